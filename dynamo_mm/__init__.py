@@ -1,0 +1,1 @@
+"""Multimodal LLM serving with separate encode, prefill and decode workers."""

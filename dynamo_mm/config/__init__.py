@@ -1,0 +1,1 @@
+"""Settings, and the YAML files that they are read from."""

@@ -1,0 +1,1 @@
+"""One shared text decoder, and one small adapter per model family."""

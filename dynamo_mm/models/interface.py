@@ -1,0 +1,106 @@
+"""What a model family gives to the frontend (its prompt side) and to the engine (its weights)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    vocab_size: int
+    max_positions: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+    embedding_width: int  # of a media row: the hidden size, times one more per extra layer input
+    position_axes: int  # 1, or 3 for (time, height, width)
+
+
+class Decoder(Protocol):
+    def __call__(
+        self,
+        token_ids: torch.Tensor,  # int64 [tokens]
+        positions: torch.Tensor,  # int64 [position_axes, tokens]
+        media: tuple[torch.Tensor, torch.Tensor] | None,  # token indices, and their rows
+        kv: torch.Tensor,  # [blocks, layers, 2, kv_heads, block_size, head_dim]; written to
+        batch: AttentionBatch,
+        logit_rows: torch.Tensor,  # int64 token indices, rising; may be empty
+    ) -> torch.Tensor:
+        """Return float32 logits, [len(logit_rows), vocab_size]."""
+
+
+class Tower(Protocol):
+    def __call__(self, tiles: Sequence[np.ndarray]) -> Generator[None, None, list[torch.Tensor]]:
+        """Encode `TileData.pixels` of any mix of sizes, to [rows, embedding_width] each.
+
+        It yields after every small piece of work, so that decode steps can run in between.
+        """
+
+
+@dataclass(frozen=True)
+class Processed:
+    layout: Layout
+    tiles: list[np.ndarray]  # as `TileData.pixels`
+
+
+@dataclass(frozen=True)
+class FramePlan:
+    """Which frames a family wants of a clip, and how to shrink each as soon as it is decoded."""
+
+    times: tuple[float, ...]
+    transform: Callable[[np.ndarray], np.ndarray]
+
+
+class MediaAdapter(ABC):
+    """A family's prompt side. It loads no weights, and any thread may call it.
+
+    `options` are the request's `mm_processor_kwargs`, whose names are among `option_names`.
+    A bad value, layout or size raises `RequestError`.
+    """
+
+    option_names: ClassVar[frozenset[str]]
+    # By modality: the text that the chat template writes for a part, which `expand` replaces.
+    markers: Mapping[str, str]
+    # By modality: the token that takes one embedding row.
+    placeholder_ids: Mapping[str, int]
+    # Every token text that `expand` can write and that a user's text must never turn into.
+    reserved_tokens: Sequence[str]
+
+    @abstractmethod
+    def process_image(
+        self, image: Image, options: Mapping[str, Any], *, low_detail: bool
+    ) -> Processed: ...
+
+    @abstractmethod
+    def plan_frames(
+        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+    ) -> FramePlan:
+        """None stands for the model's own rate and cap."""
+
+    @abstractmethod
+    def process_video(self, video: Video) -> Processed:
+        """`video` holds the transformed frames, which may be fewer than planned."""
+
+    @abstractmethod
+    def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
+        """The layout of an image embedding of this shape that came with at most a grid."""
+
+    @abstractmethod
+    def tile_rows(self, layout: Layout) -> list[int]:
+        """The embedding rows of each tile. This also vets a layout that a client sent."""
+
+    @abstractmethod
+    def expand(self, layout: Layout) -> str:
+        """The prompt text of an item, with one placeholder per row."""
+
+    def positions(self, token_ids: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray | None:
+        """`Prompt.positions`. Generated tokens continue from the last column's largest, plus 1."""
+        return None

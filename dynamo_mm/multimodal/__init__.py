@@ -1,0 +1,1 @@
+"""Fetching, decoding and sampling of media."""

@@ -1,0 +1,83 @@
+"""What a request is made of once its text is tokens and its media is tiles."""
+
+import numpy as np
+
+from dynamo_mm.protocol.codec import message
+
+
+@message
+class Sampling:
+    """How one choice is generated."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    seed: int = 0  # any 64-bit integer; always set, so that a moved request continues unchanged
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # holds the model's end tokens too, unless ignored
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    grammar: str | None = None  # an llguidance grammar that has passed validation
+
+
+@message
+class Tile:
+    """The smallest piece of media that can be encoded alone: an image tile or a frame group."""
+
+    key: bytes  # a hash of its content and the cache salt
+    rows: int  # how many embedding rows it gives
+
+
+@message
+class TileData:
+    """A tile's content: exactly one of the two arrays."""
+
+    key: bytes
+    pixels: np.ndarray | None = None  # uint8 [frames, 3, height, width]
+    embedding: np.ndarray | None = None  # float32 [rows, width]
+
+
+@message
+class MediaItem:
+    """One image or clip in a prompt.
+
+    The span runs from its first placeholder to its last. The placeholders take the tiles' rows
+    in order; other tokens inside the span (separators, time labels) stay text.
+    """
+
+    identifier: bytes  # a hash of the tiles' keys, their layout and `dropped_rows`
+    offset: int
+    length: int
+    placeholder_id: int
+    tiles: tuple[Tile, ...]
+    dropped_rows: int = 0  # removed by video pruning, which treats each tile as one frame
+
+
+@message
+class Prompt:
+    """Tokens, spans and positions are those before pruning: only a worker sees which rows go."""
+
+    token_ids: np.ndarray  # int32 [tokens]
+    items: tuple[MediaItem, ...] = ()
+    positions: np.ndarray | None = None  # int32 [3, tokens] where they are not 0, 1, 2, ...
+    salt: str = ""
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model sees."""
+        return len(self.token_ids) - sum(item.dropped_rows for item in self.items)
+
+
+@message
+class Token:
+    """One generated token. A stop token is delivered too, with the reason "stop"."""
+
+    token_id: int
+    finish_reason: str | None = None  # "stop" or "length"
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()

@@ -1,0 +1,55 @@
+"""What workers report about themselves."""
+
+from dynamo_mm.protocol.codec import message
+
+
+@message
+class WorkerStats:
+    """Live gauges, then counters that run from the worker's start."""
+
+    running: int = 0
+    waiting: int = 0
+    leases: int = 0
+    kv_blocks_used: int = 0
+    kv_blocks_total: int = 0
+    embedding_pages_used: int = 0
+    embedding_pages_total: int = 0
+
+    steps: int = 0
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    prompt_tokens_received: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    tiles_encoded: int = 0
+    embedding_cache_hits: int = 0
+    embedding_cache_misses: int = 0
+    kv_bytes_received: int = 0
+    embedding_bytes_received: int = 0
+    transfer_seconds: float = 0.0
+    failed_reads: int = 0
+
+
+GAUGES = (
+    "running",
+    "waiting",
+    "leases",
+    "kv_blocks_used",
+    "kv_blocks_total",
+    "embedding_pages_used",
+    "embedding_pages_total",
+)
+
+
+@message
+class WorkerStatus:
+    """One row of `GET /workers`."""
+
+    id: str
+    role: str  # aggregated, encode, prefill or decode
+    state: str  # starting, ready, draining or dead
+    node: str = ""
+    pid: int = 0
+    threads: int = 0
+    transport: str = ""  # nixl or ray; empty where nothing is transferred
+    stats: WorkerStats = WorkerStats()

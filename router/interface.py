@@ -1,0 +1,63 @@
+"""What the frontend may ask of the router. Every call is made on the frontend's event loop."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
+from dynamo_mm.protocol.status import WorkerStatus
+
+
+@dataclass
+class Trace:
+    """Where a request went and what each stage cost. Complete once the first token is out."""
+
+    prefill_worker_id: str | None = None
+    decode_worker_id: str | None = None
+    encode_worker_ids: list[str] = field(default_factory=list)
+    cached_tokens: int = 0
+    cached_tiles: int = 0
+    migrations: int = 0
+    # These four add up to the time from `submit` to the first token.
+    queue_seconds: float = 0.0
+    encode_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+
+
+class Generation(Protocol):
+    """A running request. Its owner must call `close`."""
+
+    trace: Trace
+
+    def __aiter__(self) -> AsyncIterator[list[tuple[int, Token]]]:
+        """Yield the (choice, token) pairs that have arrived, until every choice has ended.
+
+        Raises `RequestError`. A refusal by a worker comes before the first token.
+        """
+
+    def stop(self, choice: int) -> None:
+        """End one choice early. Pairs of it that were already queued may still be yielded."""
+
+    def close(self) -> None:
+        """Free everything that the request holds. Safe to repeat."""
+
+
+class Backend(Protocol):
+    @property
+    def ready(self) -> bool:
+        """Whether a request can be served now."""
+
+    @property
+    def max_seq_len(self) -> int:
+        """The most prompt and output tokens, together, that every worker can hold."""
+
+    def workers(self) -> list[WorkerStatus]: ...
+
+    def submit(
+        self, prompt: Prompt, tiles: Mapping[bytes, TileData], choices: Sequence[Sampling]
+    ) -> Generation:
+        """Start a request. `tiles` has the content of every tile that the prompt names.
+
+        Raises `RequestError`: 429 when the queue is full, 400 when the request can never fit.
+        """
