@@ -1,0 +1,39 @@
+"""What goes into the media pipeline, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dynamo_mm.multimodal.types import Layout
+from dynamo_mm.protocol.request import Tile, TileData
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    kind: Literal["image_url", "video_url", "image_embeds"]
+    # The URL, or vLLM's `image_embeds` value. It is None or empty when `uuid` stands for it.
+    source: str | Mapping[str, str] | None = field(repr=False)
+    uuid: str | None = None
+    low_detail: bool = False
+    param: str = ""  # the part's JSON path, for error messages
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """A request's own values. None stands for the server's."""
+
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    video_pruning_rate: float | None = None
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class PreparedMedia:
+    """One image or clip. Its arrays are shared between requests, so nobody may write to them."""
+
+    identifier: bytes
+    layout: Layout
+    tiles: tuple[Tile, ...]
+    data: tuple[TileData, ...]  # one per tile; equal tiles are the same object
+    dropped_rows: int
