@@ -1,0 +1,15 @@
+"""The few operations that a transformer spends its time in, for each kind of device."""
+
+from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.reference import Kernels, Linear, Norm, PagedAttention
+from dynamo_mm.kernels.selection import default_dtype, select_kernels
+
+__all__ = [
+    "AttentionBatch",
+    "Kernels",
+    "Linear",
+    "Norm",
+    "PagedAttention",
+    "default_dtype",
+    "select_kernels",
+]

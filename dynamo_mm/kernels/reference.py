@@ -1,0 +1,224 @@
+"""The kernels' contracts, in plain torch. Tuned versions subclass these and are tested on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+
+from dynamo_mm.kernels.batch import AttentionBatch
+
+
+def _swiglu(x: torch.Tensor) -> torch.Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "swiglu": _swiglu,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A normalization over the last axis."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    eps: float
+    kind: Literal["rms", "layer"] = "rms"
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Norm":
+        weight = self.weight.detach().to(device, dtype).contiguous()
+        bias = None if self.bias is None else self.bias.detach().to(device, dtype).contiguous()
+        return Norm(weight, bias, self.eps, self.kind)
+
+
+def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    if norm is None:
+        return x
+    function = F.layer_norm if norm.kind == "layer" else F.rms_norm
+    y = function(x.float(), x.shape[-1:], norm.weight.float(), eps=norm.eps)
+    return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+
+def rotate(x: torch.Tensor, rotary: torch.Tensor | None) -> torch.Tensor:
+    """Rotate-half rotary on `x` [tokens, heads, head_dim]."""
+    if rotary is None:
+        return x
+    cos, sin = rotary.unsqueeze(1).chunk(2, dim=-1)
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+class Linear:
+    """`residual + activation(norm(x) @ weight.T + bias)`."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+    ) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._activation = activation
+        self._norm = norm
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """`x` is [tokens, in]. The result may be `residual` itself, changed in place."""
+        y = ACTIVATIONS[self._activation](self._product(normalize(x, self._norm)))
+        return y if residual is None else y.add_(residual)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """The same as a call, in float32."""
+        return self(x).float()
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """`weight[ids]`, exact unless quantized, so a tied embedding table is stored once."""
+        return F.embedding(ids, self._weight)
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self._weight, self._bias)
+
+
+@dataclass(eq=False)
+class PagedAttention:
+    """Per-head norms, rotary, the write of K and V to the pool, and causal attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    q_norm: Norm | None
+    k_norm: Norm | None
+
+    def __call__(
+        self,
+        qkv: torch.Tensor,
+        rotary: torch.Tensor | None,
+        kv: torch.Tensor,
+        layer: int,
+        batch: AttentionBatch,
+    ) -> torch.Tensor:
+        """Returns [tokens, heads * head_dim], and may overwrite `qkv`.
+
+        qkv: [tokens, (heads + 2 * kv_heads) * head_dim].
+        rotary: float32 [tokens, head_dim], cosines and then sines.
+        kv: the whole pool, [blocks, layers, 2, kv_heads, block_size, head_dim]. Slots that were
+            never written may hold anything.
+        """
+        q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split(
+            [self.heads, self.kv_heads, self.kv_heads], dim=1
+        )
+        q = rotate(normalize(q, self.q_norm), rotary)
+        k = rotate(normalize(k, self.k_norm), rotary)
+        fresh = torch.stack([k, v], dim=1)
+        pool = kv[:, layer]
+        out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+        for tokens, context_len, blocks in batch.sequences():
+            positions = torch.arange(context_len, device=q.device)
+            new = positions[tokens.start - tokens.stop :]
+            pool[blocks[new // batch.block_size], :, :, new % batch.block_size] = fresh[tokens]
+            context = pool[blocks].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context_len]
+            is_whole_prompt = len(new) == context_len
+            out[tokens] = F.scaled_dot_product_attention(
+                q[None, tokens].transpose(1, 2),
+                context[:1],
+                context[1:],
+                attn_mask=None if is_whole_prompt or len(new) == 1 else positions <= new[:, None],
+                is_causal=is_whole_prompt,
+                scale=self.scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        return out.flatten(1)
+
+
+class Kernels:
+    """Builds layers for one device and dtype. Weights are moved and converted as needed."""
+
+    #: The arrangement inside one (block, layer, K or V, head) cell. Peers must agree on it.
+    kv_layout = "token-major"
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantization: str | None, description: str
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.quantization = quantization
+        self.description = description
+
+    def linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activation: str | None = None,
+        norm: Norm | None = None,
+        quantize: bool = True,
+    ) -> Linear:
+        """`weight` is [out, in]; for "swiglu" it is [gate; up] and the output half as wide."""
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation {activation!r} is not one of {list(ACTIVATIONS)}")
+        return self._linear(
+            weight.detach().to(self.device, self.dtype),
+            None if bias is None else bias.detach().to(self.device, self.dtype),
+            activation,
+            self._place(norm),
+            quantize and self.quantization == "int8",
+        )
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return normalize(x, norm.to(self.device, torch.float32))
+
+    def attention(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> PagedAttention:
+        return self._attention_class(
+            heads, kv_heads, head_dim, scale, self._place(q_norm), self._place(k_norm)
+        )
+
+    def dense_attention(
+        self,
+        qkv: torch.Tensor,
+        heads: int,
+        segment_lens: Sequence[int],
+        rotary: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Non-causal attention within each segment of `qkv` [tokens, 3 * heads * head_dim]."""
+        q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        parts = (rotate(q, rotary), rotate(k, rotary), v, out)
+        split = (part[None].transpose(1, 2).split(list(segment_lens), dim=2) for part in parts)
+        for queries, keys, values, result in zip(*split, strict=True):
+            result.copy_(F.scaled_dot_product_attention(queries, keys, values))
+        return out.flatten(1)
+
+    _attention_class = PagedAttention
+
+    def _linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+        int8: bool,
+    ) -> Linear:
+        return Linear(weight, bias, activation, norm)
+
+    def _place(self, norm: Norm | None) -> Norm | None:
+        return None if norm is None else norm.to(self.device, torch.float32)
