@@ -1,0 +1,1 @@
+"""A load generator and report for any OpenAI-compatible server."""

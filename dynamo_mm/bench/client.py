@@ -1,0 +1,133 @@
+"""Drives a server over HTTP.
+
+The client may share its cores with the server, so while the clock runs it only sends bodies that
+were encoded beforehand and notes when bytes arrive.
+"""
+
+import asyncio
+import gc
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import aiohttp
+import uvloop
+
+from dynamo_mm.bench.plan import Plan, Reply, Request, User
+from dynamo_mm.bench.results import ServerInfo
+from dynamo_mm.bench.stream import one_line, read_stream
+from dynamo_mm.errors import StartupError
+
+MODEL_LIST_TIMEOUT_S = 10
+
+
+@dataclass
+class _Exchange:
+    body: bytes
+    reply: Reply
+    times: list[float] = field(default_factory=list)
+    reads: list[bytes] = field(default_factory=list)
+
+
+class HttpServer:
+    is_baseline = False
+
+    def __init__(
+        self, label: str, url: str, *, model: str | None, api_key: str | None, timeout_s: float
+    ) -> None:
+        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._timeout_s = timeout_s
+        # A compressed stream would arrive in batches.
+        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        listed = uvloop.run(self._list_models())
+        if not (model or listed):
+            raise StartupError(f"{self._api}/models lists no model")
+        self.info = ServerInfo(label=label, address=url, model=model or listed[0])
+
+    def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
+        by_user = [
+            [self._prepare(request, user) for request in user.requests] for user in plan.users
+        ]
+        gc.disable()
+        try:
+            uvloop.run(self._send_all(plan, by_user, on_reply))
+        finally:
+            gc.enable()
+        exchanges = [exchange for own in by_user for exchange in own]
+        for exchange in exchanges:
+            if exchange.reply.error is None:
+                read_stream(zip(exchange.times, exchange.reads, strict=True), exchange.reply)
+        return [exchange.reply for exchange in exchanges]
+
+    def _open(self, timeout_s: float) -> aiohttp.ClientSession:
+        # A connection for each request: a kept one can be closed by the server as it is reused.
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+        )
+
+    async def _list_models(self) -> list[str]:
+        url = f"{self._api}/models"
+        try:
+            async with self._open(MODEL_LIST_TIMEOUT_S) as http, http.get(url) as response:
+                if response.status != 200:
+                    hint = " (check --api-key)" if response.status in (401, 403) else ""
+                    raise StartupError(f"{url} answered {await _refusal(response)}{hint}")
+                return [str(model["id"]) for model in json.loads(await response.read())["data"]]
+        except TimeoutError as error:
+            raise StartupError(f"{url} did not answer in {MODEL_LIST_TIMEOUT_S} s") from error
+        except aiohttp.ClientError as error:
+            raise StartupError(f"Cannot reach {url}: {one_line(error)}") from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise StartupError(f"{url} gave no list of models: {one_line(error)}") from error
+
+    def _prepare(self, request: Request, user: User) -> _Exchange:
+        body = {
+            "model": self.info.model,
+            "messages": request.messages,
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return _Exchange(json.dumps(body).encode(), Reply(request.max_tokens, user.background))
+
+    async def _send_all(
+        self, plan: Plan, by_user: list[list[_Exchange]], on_reply: Callable[[], None]
+    ) -> None:
+        places = asyncio.Semaphore(plan.concurrency or len(plan.users))
+
+        async def act(user: User, exchanges: list[_Exchange]) -> None:
+            await asyncio.sleep(user.start_s)
+            async with places:
+                for exchange in exchanges:
+                    await self._send(http, exchange)
+                    on_reply()
+
+        async with self._open(self._timeout_s) as http:
+            await asyncio.gather(*map(act, plan.users, by_user))
+
+    async def _send(self, http: aiohttp.ClientSession, exchange: _Exchange) -> None:
+        reply, times, reads = exchange.reply, exchange.times, exchange.reads
+        reply.sent = perf_counter()
+        try:
+            async with http.post(f"{self._api}/chat/completions", data=exchange.body) as response:
+                if response.status != 200:
+                    reply.error = await _refusal(response)
+                while data := await response.content.readany():
+                    times.append(perf_counter())
+                    reads.append(data)
+        except TimeoutError:
+            reply.error = f"not finished after {self._timeout_s:g} s"
+        except aiohttp.ClientError as error:
+            reply.error = f"connection failed: {one_line(error)}"
+        reply.finished = perf_counter()
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    return f"HTTP {response.status}: {one_line(await response.text(errors='replace'))}"

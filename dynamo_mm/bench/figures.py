@@ -1,0 +1,72 @@
+"""From one run's replies to its figures."""
+
+import numpy as np
+
+from dynamo_mm.bench.plan import Reply
+from dynamo_mm.bench.results import Targets
+
+TITLES = {
+    "decode_tokens_per_s": "tokens/s after the first",
+    "output_tokens_per_s": "output tokens/s",
+    "requests_per_s": "requests/s",
+    "goodput_per_s": "goodput, requests/s",
+    "first_token_p50_ms": "first token, ms",
+    "first_token_mean_ms": "mean first token, ms",
+    "first_token_p99_ms": "p99 first token, ms",
+    "gap_p50_ms": "p50 gap, ms",
+    "gap_p999_ms": "p99.9 gap, ms",
+}
+
+
+def measure(replies: list[Reply], targets: Targets) -> dict[str, float]:
+    """A figure that the replies cannot give, such as the gaps of a single token, is left out."""
+    answered = [reply for reply in replies if reply.error is None]
+    if not answered:
+        return {}
+    duration = max(reply.finished for reply in replies) - min(reply.sent for reply in replies)
+    output_tokens = sum(reply.output_tokens for reply in answered)
+    figures = {
+        "duration_s": duration,
+        "requests_per_s": len(answered) / duration,
+        "output_tokens_per_s": output_tokens / duration,
+        "goodput_per_s": sum(_meets(reply, targets) for reply in answered) / duration,
+        "prompt_tokens": sum(reply.prompt_tokens for reply in answered) / len(answered),
+        "short_answers": sum(reply.output_tokens < reply.max_tokens for reply in answered),
+        "tokens_per_chunk": output_tokens / sum(len(reply.token_times) for reply in answered),
+    }
+    if foreground := [reply for reply in answered if not reply.background]:
+        figures |= _latencies(foreground)
+    if background := [_first_token_ms(reply) for reply in answered if reply.background]:
+        figures["background_first_token_p50_ms"] = np.median(background)
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _latencies(replies: list[Reply]) -> dict[str, float]:
+    first_tokens = [_first_token_ms(reply) for reply in replies]
+    figures = {
+        "first_token_mean_ms": np.mean(first_tokens),
+        "first_token_p50_ms": np.median(first_tokens),
+        "first_token_p99_ms": np.percentile(first_tokens, 99),
+    }
+    gaps = np.concatenate([_gaps_ms(reply) for reply in replies])
+    if gaps.size:
+        names = ["gap_p50_ms", "gap_p99_ms", "gap_p999_ms", "gap_max_ms"]
+        figures |= zip(names, np.percentile(gaps, [50, 99, 99.9, 100]), strict=True)
+    # Up to the finishing chunk, because the last tokens may have no text and so no chunk.
+    decoding = sum(reply.finished - reply.token_times[0] for reply in replies)
+    if gaps.size and decoding:
+        figures["decode_tokens_per_s"] = sum(r.output_tokens - 1 for r in replies) / decoding
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _first_token_ms(reply: Reply) -> float:
+    return (reply.token_times[0] - reply.sent) * 1000
+
+
+def _gaps_ms(reply: Reply) -> np.ndarray:
+    return np.diff(reply.token_times) * 1000
+
+
+def _meets(reply: Reply, targets: Targets) -> bool:
+    longest_gap = _gaps_ms(reply).max(initial=0)
+    return _first_token_ms(reply) <= targets.first_token_ms and longest_gap <= targets.gap_ms

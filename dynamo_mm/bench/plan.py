@@ -1,0 +1,78 @@
+"""What one run sends, and what comes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from dynamo_mm.bench.results import ServerInfo
+
+Message = dict[str, Any]
+
+WARM_UP_TOKENS = 8
+WARM_UP_ARRIVALS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Message]
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class User:
+    """Arrives at `start_s` and sends its requests one after another."""
+
+    requests: list[Request]
+    start_s: float = 0.0
+    # Background users disturb the others, and stay out of the others' latency figures.
+    background: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    users: list[User]
+    # How many users are served at once. With None, nobody waits for anybody.
+    concurrency: int | None = None
+    # Sent before the clock starts, to fill the server's caches.
+    primer: "Plan | None" = None
+
+    @property
+    def num_requests(self) -> int:
+        return sum(len(user.requests) for user in self.users)
+
+    def shortened(self) -> "Plan":
+        """A quick plan with the same kinds of request and batch sizes, to warm a server up."""
+        at_once = [user for user in self.users if not user.start_s][: self.concurrency]
+        later = [user for user in self.users if user.start_s][:WARM_UP_ARRIVALS]
+        users = [
+            User([_shorten(request) for request in user.requests[:2]]) for user in at_once + later
+        ]
+        return replace(self, users=users)
+
+
+def _shorten(request: Request) -> Request:
+    return replace(request, max_tokens=min(request.max_tokens, WARM_UP_TOKENS))
+
+
+@dataclass
+class Reply:
+    """Times are seconds on `time.perf_counter`. With an error, the tokens are not used."""
+
+    max_tokens: int
+    background: bool = False
+    sent: float = 0.0
+    finished: float = 0.0
+    error: str | None = None
+    # When each chunk that carried a token arrived.
+    token_times: list[float] = field(default_factory=list)
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Server(Protocol):
+    info: ServerInfo
+    # Whether it takes only one request at a time, and no video.
+    is_baseline: bool
+
+    def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
+        """Send the plan without its primer. A failed request is a reply with an error."""

@@ -1,0 +1,157 @@
+"""The named workloads and the custom loads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from dynamo_mm.bench.content import Content, Part
+from dynamo_mm.bench.plan import Message, Plan, Request, User
+from dynamo_mm.bench.results import Headline, SweepPoint, WorkloadInfo
+
+PROMPT_WORDS = 110
+QUESTION_WORDS = 8
+# More than one, or a split deployment could answer without its decode stage.
+SHORT_ANSWER_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    info: WorkloadInfo
+    plan: Callable[[Content], Plan]
+    suits_baseline: bool = False
+
+
+def _ask(parts: list[Part], max_tokens: int) -> Request:
+    return Request([{"role": "user", "content": parts}], max_tokens)
+
+
+def _ask_about(content: Content, media: Part, max_tokens: int = SHORT_ANSWER_TOKENS) -> Request:
+    return _ask([media, content.text(QUESTION_WORDS)], max_tokens)
+
+
+def _streams(content: Content, count: int, max_tokens: int) -> Plan:
+    return Plan([User([_ask([content.text(PROMPT_WORDS)], max_tokens)]) for _ in range(count)])
+
+
+def _long_prompt(content: Content) -> Plan:
+    return Plan([User([_ask([content.text(2000)], SHORT_ANSWER_TOKENS)])])
+
+
+def _image_1(content: Content) -> Plan:
+    return Plan([User([_ask_about(content, content.image())])])
+
+
+def _image_4(content: Content) -> Plan:
+    return Plan([User([_ask_about(content, content.image(), 64)]) for _ in range(8)], concurrency=4)
+
+
+def _image_again(content: Content) -> Plan:
+    image = content.image()
+    first, *again = (_ask_about(content, image) for _ in range(6))
+    return Plan([User(again)], primer=Plan([User([first])]))
+
+
+def _interference(content: Content) -> Plan:
+    images = [
+        User([_ask_about(content, content.image())], start_s=2 + 1.5 * index, background=True)
+        for index in range(6)
+    ]
+    return Plan(_streams(content, 4, 256).users + images)
+
+
+def _video_1(content: Content) -> Plan:
+    return Plan([User([_ask_about(content, content.video())])])
+
+
+def _chat(content: Content) -> Plan:
+    return Plan([_conversation(content) for _ in range(6)], concurrency=3)
+
+
+def _conversation(content: Content) -> User:
+    requests = [_ask_about(content, content.image(), 32)]
+    for _ in range(3):
+        # Earlier answers are made up, so that every server gets the same history.
+        turn: list[Message] = [
+            {"role": "assistant", "content": content.words(32)},
+            {"role": "user", "content": [content.text(QUESTION_WORDS)]},
+        ]
+        requests.append(Request(requests[-1].messages + turn, 32))
+    return User(requests)
+
+
+def _named(
+    name: str, headline: Headline, plan: Callable[[Content], Plan], *, suits_baseline: bool = False
+) -> Workload:
+    return Workload(WorkloadInfo(name=name, headline=headline), plan, suits_baseline)
+
+
+STANDARD = [
+    _named(
+        "decode_1",
+        "decode_tokens_per_s",
+        partial(_streams, count=1, max_tokens=128),
+        suits_baseline=True,
+    ),
+    _named("decode_16", "output_tokens_per_s", partial(_streams, count=16, max_tokens=128)),
+    _named("long_prompt", "first_token_p50_ms", _long_prompt, suits_baseline=True),
+    _named("image_1", "first_token_p50_ms", _image_1, suits_baseline=True),
+    _named("image_4", "requests_per_s", _image_4),
+    _named("image_again", "first_token_p50_ms", _image_again, suits_baseline=True),
+    _named("interference", "gap_p999_ms", _interference),
+]
+NAMED = {
+    workload.info.name: workload
+    for workload in [
+        *STANDARD,
+        _named("video_1", "first_token_p50_ms", _video_1),
+        # The mean, because a median hides the turns that went to a worker without the image.
+        _named("chat", "first_token_mean_ms", _chat),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class CustomLoad:
+    requests: int = 32
+    prompt_words: int = PROMPT_WORDS
+    output_tokens: int = 64
+    images: int = 0
+    repeated_images: float = 0.0
+
+    def at(self, point: SweepPoint) -> Workload:
+        info = WorkloadInfo(
+            name=f"{point.axis}={point.value:g}",
+            headline="goodput_per_s" if point.axis == "rate" else "output_tokens_per_s",
+            point=point,
+            settings=vars(self),
+        )
+        return Workload(info, partial(self._plan, point))
+
+    def _plan(self, point: SweepPoint, content: Content) -> Plan:
+        images = self._draw_images(content)
+        requests = [
+            _ask([*shown, content.text(self.prompt_words)], self.output_tokens) for shown in images
+        ]
+        if point.axis == "concurrency":
+            return Plan([User([request]) for request in requests], concurrency=int(point.value))
+        # A Poisson process with a given number of arrivals is uniform over its window. Fixing
+        # the window keeps a short run from offering a rate far from the one asked for.
+        starts = sorted(content.random.uniform(0, self.requests / point.value, self.requests))
+        return Plan(
+            [User([request], start) for request, start in zip(requests, starts, strict=True)]
+        )
+
+    def _draw_images(self, content: Content) -> list[list[Part]]:
+        """Each request's images. A repeated image is one that an earlier request showed."""
+        total = self.requests * self.images
+        can_repeat = content.random.permutation(range(self.images, total))
+        repeats = set(can_repeat[: round(total * self.repeated_images)])
+        known: list[Part] = []
+        drawn = []
+        for request in range(self.requests):
+            count = sum(request * self.images + slot in repeats for slot in range(self.images))
+            old = [known[index] for index in content.random.permutation(len(known))[:count]]
+            new = [content.image() for _ in range(self.images - count)]
+            known += new
+            drawn.append(old + new)
+        return drawn

@@ -1,0 +1,205 @@
+"""`dynamo-mm bench`: measure and compare OpenAI-compatible servers."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import platform
+import re
+import secrets
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from dynamo_mm.errors import StartupError
+
+if TYPE_CHECKING:
+    from dynamo_mm.bench.plan import Server
+    from dynamo_mm.bench.results import Results
+    from dynamo_mm.bench.workloads import Workload
+
+_BASELINE = "transformers:"
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_CUSTOM_FLAGS = ("requests", "prompt_words", "output_tokens", "images", "repeated_images")
+
+
+def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
+    return lambda text: sorted({parse(item) for item in text.split(",")})
+
+
+_count = _number(int, "a whole number above 0", lambda value: value > 0)
+_whole = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
+_positive = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
+_share = _number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="decode_1, decode_16, long_prompt, image_1, image_4, image_again, interference "
+        "(these seven are the default), video_1, chat",
+    )
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--url", metavar="[LABEL=]URL", help="the server to measure")
+    source("--results", type=Path, metavar="FILE", help="show saved results instead of measuring")
+    add(
+        "--vs",
+        action="append",
+        default=[],
+        metavar="[LABEL=]URL",
+        help=f"a server to compare with, or {_BASELINE}MODEL; may be given several times",
+    )
+    add("--model", help="the model to ask for (default: the first that each server lists)")
+    add("--api-key", metavar="KEY", help="sent to every server")
+    add("--repeats", type=_count, default=3, metavar="N", help="runs after the warm-up (default 3)")
+    add("--seed", type=_whole, metavar="N", help="of the content (default: new, to miss caches)")
+    add("--timeout", type=_positive, default=600, metavar="S", help="per request (default 600)")
+    add("--output", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+
+    add = parser.add_argument_group("goodput targets").add_argument
+    add("--first-token-ms", type=_positive, default=2000, metavar="MS", help="default 2000")
+    add("--gap-ms", type=_positive, default=250, metavar="MS", help="longest gap (default 250)")
+
+    custom = parser.add_argument_group("custom load", "Several rates or concurrencies are a sweep.")
+    load = custom.add_mutually_exclusive_group().add_argument
+    load("--rate", type=_several(_positive), metavar="R,...", help="Poisson arrivals per second")
+    load("--concurrency", type=_several(_count), metavar="N,...", help="requests at a time")
+    add = custom.add_argument
+    add("--requests", type=_count, metavar="N", help="per run (default 32)")
+    add("--prompt-words", type=_count, metavar="N", help="about one token each (default 110)")
+    add("--output-tokens", type=_count, metavar="N", help="default 64")
+    add("--images", type=_whole, metavar="N", help="per request (default 0)")
+    add("--repeated-images", type=_share, metavar="SHARE", help="from 0 to 1 (default 0)")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if any request failed."""
+    from dynamo_mm.bench.report import render
+    from dynamo_mm.bench.results import Results
+
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise StartupError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    for path in (args.output, args.plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise StartupError(f"Cannot write {path}: it must be a file in a folder that exists")
+    if args.results and (args.workloads or args.vs or args.output or args.rate or args.concurrency):
+        raise StartupError("--results shows a saved run as it is, and goes only with --plot")
+    results = Results.load(args.results) if args.results else _measure(args)
+    print(render(results))
+    if args.plot:
+        from dynamo_mm.bench.plots import plot
+
+        plot(results, args.plot)
+    return int(any(trial.failures for trial in results.trials))
+
+
+def _measure(args: argparse.Namespace) -> Results:
+    from dynamo_mm.bench.results import Results, Targets
+    from dynamo_mm.bench.runner import run_workload
+
+    workloads = _choose_workloads(args)
+    servers = _connect(args, workloads)
+    results = Results(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        client=f"{platform.platform()}, {os.cpu_count()} cores",
+        seed=secrets.randbits(32) if args.seed is None else args.seed,
+        targets=Targets(first_token_ms=args.first_token_ms, gap_ms=args.gap_ms),
+        servers=[server.info for server in servers],
+    )
+    for workload in workloads:
+        try:
+            run_workload(workload, servers, args.repeats, results)
+        finally:
+            # An interrupted run keeps what it has measured.
+            if args.output:
+                results.save(args.output)
+    return results
+
+
+def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
+    from dynamo_mm.bench.results import SweepPoint
+    from dynamo_mm.bench.workloads import NAMED, STANDARD, CustomLoad
+
+    for name in args.workloads:
+        if name not in NAMED:
+            raise StartupError(f"Unknown workload {name!r}. Choose from {', '.join(NAMED)}")
+    named = [NAMED[name] for name in dict.fromkeys(args.workloads)]
+    points = [SweepPoint(axis="rate", value=rate) for rate in args.rate or ()]
+    points += [SweepPoint(axis="concurrency", value=count) for count in args.concurrency or ()]
+    given = {name: value for name in _CUSTOM_FLAGS if (value := getattr(args, name)) is not None}
+    if given and not points:
+        flag = "--" + next(iter(given)).replace("_", "-")
+        raise StartupError(f"{flag} shapes a custom load, so it needs --rate or --concurrency")
+    load = CustomLoad(**given)
+    if load.repeated_images and not load.images:
+        raise StartupError("--repeated-images needs --images")
+    if args.concurrency and args.concurrency[-1] > load.requests:
+        raise StartupError(
+            f"--concurrency {args.concurrency[-1]} needs at least as many --requests"
+        )
+    return named + [load.at(point) for point in points] or STANDARD
+
+
+def _connect(args: argparse.Namespace, workloads: list[Workload]) -> list[Server]:
+    from dynamo_mm.bench.client import HttpServer
+
+    labelled = [_split_label(text) for text in [args.url, *args.vs]]
+    if len(dict(labelled)) < len(labelled):
+        raise StartupError("Two servers have the same label. Name them, as in --vs other=URL")
+    servers: list[Server] = []
+    for label, address in labelled:
+        if address.startswith(_BASELINE):
+            if not any(workload.suits_baseline for workload in workloads):
+                raise StartupError(
+                    "transformers runs only decode_1, long_prompt, image_1 and image_again"
+                )
+            from dynamo_mm.bench.baseline import TransformersBaseline
+
+            model = Path(address.removeprefix(_BASELINE)).expanduser()
+            servers.append(TransformersBaseline(label, str(model)))
+        else:
+            servers.append(
+                HttpServer(
+                    label, address, model=args.model, api_key=args.api_key, timeout_s=args.timeout
+                )
+            )
+    return servers
+
+
+def _split_label(text: str) -> tuple[str, str]:
+    """A label may hold a slash, as P/D does, but no colon."""
+    match = re.fullmatch(r"([^:=]+)=(.*)", text)
+    label, address = match.groups() if match else ("", text)
+    if address.startswith(_BASELINE):
+        return label or "transformers", address
+    if "://" not in address:
+        address = f"http://{address}"
+    try:
+        url = urlsplit(address)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise StartupError(f"{text!r} is not an address such as http://127.0.0.1:8000")
+    if url.username:
+        raise StartupError("Give credentials with --api-key: addresses are saved in the results")
+    return label or url.netloc, address
