@@ -1,0 +1,1 @@
+"""One module per model family: its vision tower and its prompt side."""

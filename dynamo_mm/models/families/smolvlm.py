@@ -1,0 +1,221 @@
+"""SmolVLM and Idefics3: square tiles through SigLIP. A layout's grid is (rows, columns).
+
+A grid of (0, 0) is the overview tile alone; any other is followed by the overview.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.models import adapter, vit
+from dynamo_mm.models.config import ModelConfig, require
+from dynamo_mm.models.family import Family
+from dynamo_mm.models.interface import FramePlan, Processed
+from dynamo_mm.models.weights import Weights
+from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+
+_IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
+_MAX_TILES_PER_SIDE = 6  # the tokenizer has row and column tokens up to here
+_MAX_EDGE = 4096  # the processor's own limit
+
+
+def _patches_per_side(config: ModelConfig) -> int:
+    return config.vision["image_size"] // config.vision["patch_size"]
+
+
+class SmolVlmTower(vit.PatchTower):
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        vision, merge = config.vision, config.top["scale_factor"]
+        patch, width, side = vision["patch_size"], vision["hidden_size"], _patches_per_side(config)
+        super().__init__(config, weights.kernels, vit.HALF_STATISTICS, patch, merge)
+        name = "vision_model.embeddings"
+        self._embed = weights.linear({f"{name}.patch_embedding": width}, 3, patch, patch)
+        self._position_table = weights.tensor(f"{name}.position_embedding.weight", side**2, width)
+        # The model finds positions by float32 bucketing, whose rounding it was trained with.
+        coordinates = torch.arange(side) * (1 / torch.tensor(side))
+        buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
+        positions = (buckets[:, None] * side + buckets).flatten()
+        self._positions = positions[vit.merge_order(side, side, merge)].to(weights.kernels.device)
+        self._blocks = [
+            vit.load_clip_block(f"vision_model.encoder.layers.{index}", vision, weights)
+            for index in range(vision["num_hidden_layers"])
+        ]
+        eps = vision["layer_norm_eps"]
+        self._norm = weights.norm("vision_model.post_layernorm", width, eps, "layer")
+        self._project = weights.linear(
+            {"connector.modality_projection.proj": config.text.hidden_size},
+            width * merge**2,
+            bias=False,
+        )
+
+    def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
+        positions = self._position_table[self._positions.repeat(len(tiles))]
+        x = self._embed(self._patches(tiles), positions)
+        yield
+        for block in self._blocks:
+            x = yield from block.run(x, [len(self._positions)] * len(tiles))
+        x = self._kernels.norm(x, self._norm)
+        return self._project(x.view(len(x) // self._merge**2, -1)).chunk(len(tiles))
+
+
+class Idefics3Adapter(adapter.BaseAdapter):
+    option_names = frozenset({"do_image_splitting", "size"})
+    max_aspect_ratio = 10_000
+
+    def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
+        super().__init__(config, tokenizer)
+        tile = self._images.max_image_size["longest_edge"]
+        require("tile size", tile, config.vision["image_size"])
+        self._rows = (_patches_per_side(config) // config.top["scale_factor"]) ** 2
+        self._edge = self._images.size["longest_edge"]
+        self._max_edge = max(self._edge, min(_MAX_EDGE, _MAX_TILES_PER_SIDE * tile))
+        self._max_side = -(-self._max_edge // tile)
+        self.markers = {"image": _IMAGE}
+        self.placeholder_ids = {"image": self._token_id(_IMAGE)}
+        sides = range(self._max_side)
+        cells = [_cell(row, column) for row in sides for column in sides]
+        self.reserved_tokens = [_IMAGE, _BORDER, _OVERVIEW, *cells]
+
+    def process_image(
+        self, image: Image, options: Mapping[str, Any], *, low_detail: bool
+    ) -> Processed:
+        split, edge = self._read_options(options)
+        result = self._images(
+            [[self._bounded(image)]],
+            do_image_splitting=split and not low_detail,
+            size={"longest_edge": edge},
+            do_pad=False,
+            return_row_col_info=True,
+            **adapter.RAW_PIXELS,
+        )
+        layout = Layout("image", (int(result["rows"][0][0]), int(result["cols"][0][0])))
+        return Processed(layout, adapter.as_tiles(result["pixel_values"][0]))
+
+    def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
+        if grid is None and np.prod(shape[:-1]) != self._rows:
+            raise RequestError(
+                f"an image embedding needs its grid (tile rows, tile columns) unless it is one "
+                f"tile of {self._rows} rows"
+            )
+        return Layout("image", grid or (0, 0))
+
+    def tile_rows(self, layout: Layout) -> list[int]:
+        self._check_layout(layout, 2)
+        rows, columns = layout.grid
+        if max(rows, columns) > self._max_side or (rows == 0) != (columns == 0):
+            raise RequestError(f"a tile grid must be (0, 0), or 1 to {self._max_side} each way")
+        tiles = len(layout.times) if layout.modality == "video" else rows * columns + 1
+        return [self._rows] * tiles
+
+    def expand(self, layout: Layout) -> str:
+        rows, columns = layout.grid
+        tile = _IMAGE * self._rows
+        lines = [
+            "".join(_BORDER + _cell(row, column) + tile for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        return "".join(lines) + ("\n" if rows else "") + _BORDER + _OVERVIEW + tile + _BORDER
+
+    def _read_options(self, options: Mapping[str, Any]) -> tuple[bool, int]:
+        size = adapter.size_options(options, "longest_edge")
+        return (
+            adapter.bool_option(options, "do_image_splitting", self._images.do_image_splitting),
+            adapter.int_option(size, "size.longest_edge", self._edge, 1, self._max_edge),
+        )
+
+
+class SmolVlmAdapter(Idefics3Adapter):
+    def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
+        from transformers import SmolVLMVideoProcessor
+
+        super().__init__(config, tokenizer)
+        self._videos = SmolVLMVideoProcessor.from_pretrained(config.directory)
+        self.markers = {"image": _IMAGE, "video": "<video>"}
+        self.placeholder_ids = dict.fromkeys(self.markers, self._token_id(_IMAGE))
+
+    def plan_frames(
+        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+    ) -> FramePlan:
+        self._read_options(options)
+        fitting = self._video_tokens // (self._rows + adapter.LABEL_TOKENS)
+        sample = partial(
+            self._videos.sample_frames,
+            num_frames=max_frames
+            or min(self._videos.num_frames or adapter.DEFAULT_MAX_FRAMES, fitting),
+            fps=min(fps or self._videos.fps or adapter.DEFAULT_FPS, info.fps),
+        )
+        # Pruning can make a clip of twice the context fit.
+        limit = min(adapter.MAX_FRAMES, 2 * self._context // self._rows)
+        return FramePlan(self._sample_times(info, sample, limit), self._shrink_frame)
+
+    def process_video(self, video: Video) -> Processed:
+        return Processed(Layout("video", (0, 0), video.times, video.info.duration), video.frames)
+
+    def expand(self, layout: Layout) -> str:
+        from num2words import num2words
+        from transformers.models.smolvlm import processing_smolvlm as texts
+
+        if layout.modality == "image":
+            return super().expand(layout)
+        intro = texts.DEFAULT_VIDEO_INTRO.format(
+            frame_count=num2words(len(layout.times)),
+            video_duration=timedelta(seconds=int(layout.duration)),
+        )
+        frame = super().expand(Layout("image", (0, 0)))
+        stamps = ("{:02d}:{:02d}".format(*divmod(int(time), 60)) for time in layout.times)
+        frames = (texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp) + frame for stamp in stamps)
+        return intro + "".join(frames) + texts.DEFAULT_MEDIA_OUTTRO
+
+    def _shrink_frame(self, frame: np.ndarray) -> np.ndarray:
+        videos = self._videos
+        tile = videos.resize(adapter.channels_first(frame), videos.size, videos.resample)
+        return adapter.as_tiles([tile])[0]
+
+
+def _cell(row: int, column: int) -> str:
+    return f"<row_{row + 1}_col_{column + 1}>"
+
+
+def _with_video_template(template: str) -> str:
+    """The checkpoints' templates drop video parts; for those the processor has its own."""
+    from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+    has_video = (
+        "messages | map(attribute='content') | select | reject('string')"
+        " | map('selectattr', 'type', 'equalto', 'video') | map('list') | select | list"
+    )
+    own = template.removesuffix("\n")  # as Jinja does at the end of a template
+    return f"{{% if {has_video} %}}{DEFAULT_CHAT_TEMPLATE}{{% else %}}{own}{{% endif %}}"
+
+
+_family = partial(
+    Family,
+    text_type="llama",
+    tower=SmolVlmTower,
+    defaults={"scale_factor": 2},
+    vision_defaults={
+        "hidden_size": 1152,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "image_size": 224,
+        "patch_size": 32,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-6,
+    },
+)
+IDEFICS3 = _family(
+    "Idefics3ForConditionalGeneration", modalities=("image",), adapter=Idefics3Adapter
+)
+SMOLVLM = _family(
+    "SmolVLMForConditionalGeneration",
+    modalities=("image", "video"),
+    adapter=SmolVlmAdapter,
+    adapt_template=_with_video_template,
+)

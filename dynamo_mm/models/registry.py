@@ -1,0 +1,129 @@
+"""Opens a checkpoint folder as a model of a known family."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from dynamo_mm.errors import StartupError
+from dynamo_mm.kernels import Kernels
+from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
+from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
+from dynamo_mm.models.decoder import TextDecoder
+from dynamo_mm.models.families import smolvlm
+from dynamo_mm.models.family import Family
+from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
+from dynamo_mm.models.weights import Weights
+
+# By the model_type in config.json.
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", "llama"),
+    "qwen2": Family("Qwen2ForCausalLM", "qwen2"),
+    "qwen3": Family("Qwen3ForCausalLM", "qwen3"),
+    "idefics3": smolvlm.IDEFICS3,
+    "smolvlm": smolvlm.SMOLVLM,
+}
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Model:
+    """A checkpoint whose config and tensor shapes are checked. Parts load only when asked for."""
+
+    def __init__(self, config: ModelConfig, family: Family, source: TensorSource) -> None:
+        self._config = config
+        self._family = family
+        self._source = source
+        self.directory = config.directory
+        self.modalities = family.modalities
+        self.random_weights = isinstance(source, RandomTensors)
+
+        text = config.text
+        extra_inputs = len(config.vision.get("deepstack_visual_indexes", ()))
+        self.shape = ModelShape(
+            vocab_size=text.vocab_size,
+            max_positions=text.max_position_embeddings,
+            layers=text.num_hidden_layers,
+            kv_heads=text.num_key_value_heads,
+            head_dim=text.head_dim,
+            embedding_width=text.hidden_size * (1 + extra_inputs),
+            position_axes=3 if text.mrope_section else 1,
+        )
+
+        generation = read_json(self.directory / "generation_config.json")
+        self.generation_defaults: dict[str, Any] = {
+            key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
+        }
+        places = (generation, config.top, config.top.get("text_config") or {})
+        ends = [place["eos_token_id"] for place in places if place.get("eos_token_id") is not None]
+        self.stop_token_ids: tuple[int, ...] = tuple(torch.tensor(ends[:1]).flatten().tolist())
+
+        self.weight_bytes("decoder", torch.float32)
+        self.weight_bytes("tower", torch.float32)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for copies of one checkpoint, and different for its fine-tunes."""
+        config = json.dumps(read_json(self.directory / "config.json"), sort_keys=True)
+        return hashlib.sha256(config.encode() + self._source.digest()).hexdigest()[:32]
+
+    def weight_bytes(self, part: Literal["decoder", "tower"], dtype: torch.dtype) -> int:
+        """Found by a dry run of loading, which also checks every tensor's name and shape."""
+        build = TextDecoder if part == "decoder" else self._family.tower
+        weights = Weights(self._source, Kernels(torch.device("meta"), dtype, None, "dry run"))
+        if build:
+            build(self._config, weights)
+        return weights.bytes_loaded
+
+    def load_decoder(self, kernels: Kernels) -> Decoder:
+        return TextDecoder(self._config, Weights(self._source, kernels))
+
+    def load_tower(self, kernels: Kernels) -> Tower:
+        if self._family.tower is None:
+            raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
+        return self._family.tower(self._config, Weights(self._source, kernels))
+
+    def load_tokenizer(self) -> Any:
+        """A transformers tokenizer, with the chat template that the model's processor uses."""
+        from transformers import AutoTokenizer, ProcessorMixin
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.directory)
+            processor = ProcessorMixin.get_processor_dict(self.directory)[0]
+        except (OSError, ValueError) as error:
+            raise self._unreadable("tokenizer", error) from error
+        template = processor.get("chat_template") if self.modalities else None
+        template = template or tokenizer.chat_template
+        is_single = isinstance(template, str)
+        tokenizer.chat_template = self._family.adapt_template(template) if is_single else template
+        return tokenizer
+
+    def load_adapter(self, tokenizer: Any) -> MediaAdapter | None:
+        try:
+            return self._family.adapter(self._config, tokenizer) if self._family.adapter else None
+        except (OSError, ValueError) as error:
+            raise self._unreadable("image processor", error) from error
+
+    def _unreadable(self, part: str, error: Exception) -> StartupError:
+        cause = " ".join(str(error).split())
+        return StartupError(f"cannot load the {part} in {self.directory}: {cause}")
+
+
+def open_model(directory: Path, *, random_weights: bool = False) -> Model:
+    """With `random_weights`, only config.json is needed: that is for timing, not for answers."""
+    given = read_json(directory / "config.json")
+    if not given:
+        raise StartupError(f"{directory} is not a model: it has no config.json")
+    family = FAMILIES.get(given.get("model_type", ""))
+    names = given.get("architectures") or [family.architecture if family else "(none named)"]
+    if family is None or family.architecture not in names:
+        supported = ", ".join(sorted(known.architecture for known in FAMILIES.values()))
+        raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
+    if any(part.get("quantization_config") for part in (given, given.get("text_config") or {})):
+        raise StartupError(f"{directory} is a quantized checkpoint; use the unquantized one")
+    top = family.defaults | given
+    vision = family.vision_defaults | (top.get("vision_config") or {})
+    config = ModelConfig(directory, top, read_text_config(top, family.text_type), vision)
+    return Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))

@@ -1,0 +1,74 @@
+"""Builds the kernels' layers from named tensors, one at a time."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+
+from dynamo_mm.kernels import Kernels, Linear, Norm
+from dynamo_mm.models.checkpoint import TensorSource
+from dynamo_mm.models.config import require
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "silu": "silu",
+}
+
+
+def kernel_activation(name: str) -> str:
+    """The kernels' name for an activation that a config names."""
+    require("activation", name, *_ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+class Weights:
+    def __init__(self, source: TensorSource, kernels: Kernels) -> None:
+        self.source = source
+        self.kernels = kernels
+        self.bytes_loaded = 0
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self._stack({name: shape[0]}, "", shape[1:], dtype or self.kernels.dtype)
+
+    def norm(
+        self, name: str, width: int, eps: float, kind: Literal["rms", "layer"] = "rms"
+    ) -> Norm:
+        weight = self.tensor(f"{name}.weight", width, dtype=torch.float32)
+        bias = self.tensor(f"{name}.bias", width, dtype=torch.float32) if kind == "layer" else None
+        return Norm(weight, bias, eps, kind)
+
+    def linear(
+        self,
+        outputs: Mapping[str, int],
+        *inputs: int,
+        bias: bool = True,
+        activation: str | None = None,
+        norm: Norm | None = None,
+        scale: str | None = None,
+    ) -> Linear:
+        """One product for all `outputs`, each a layer's name and width.
+
+        Several `inputs` are the shape of a patch convolution, which is never quantized.
+        `scale` names a tensor with a factor per output.
+        """
+        weight = self._stack(outputs, ".weight", inputs, self.kernels.dtype).flatten(1)
+        offsets = self._stack(outputs, ".bias", (), self.kernels.dtype) if bias else None
+        if scale:
+            factors = self.tensor(scale, len(weight))
+            weight *= factors[:, None]
+            offsets = None if offsets is None else offsets * factors
+        return self.kernels.linear(
+            weight, offsets, activation=activation, norm=norm, quantize=len(inputs) == 1
+        )
+
+    def _stack(
+        self, rows: Mapping[str, int], suffix: str, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        out = torch.empty(sum(rows.values()), *shape, dtype=dtype, device=self.kernels.device)
+        for name, part in zip(rows, out.split_with_sizes(list(rows.values())), strict=True):
+            self.source.read(name + suffix, part)
+        self.bytes_loaded += out.nbytes
+        return out

@@ -1,0 +1,113 @@
+"""The least code that takes messages through an adapter, a tower and a decoder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dynamo_mm.kernels import AttentionBatch, select_kernels
+from dynamo_mm.models.registry import open_model
+from dynamo_mm.multimodal.types import Video, VideoInfo
+
+BLOCK_SIZE = 16
+
+
+def picture(width, height, seed=0):
+    """Smooth at a large scale, so that it survives shrinking."""
+    cells = np.random.default_rng(seed).integers(0, 256, (7, 9, 3), dtype=np.uint8)
+    return Image.fromarray(cells).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def image_part(width, height, seed=0):
+    return {"type": "image", "image": picture(width, height, seed)}
+
+
+def video_part(frames, fps, width=56, height=40):
+    clip = [np.asarray(picture(width, height, seed)) for seed in range(frames)]
+    return {"type": "video", "video": clip, "fps": fps}
+
+
+def user(*parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+    return {"role": "user", "content": content}
+
+
+def finish(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as stop:
+        return stop.value
+
+
+@dataclass
+class Prompt:
+    token_ids: np.ndarray
+    positions: np.ndarray
+    tiles: list
+    tile_rows: list
+
+
+class Driver:
+    def __init__(self, directory, dtype=torch.float32):
+        self.model = open_model(directory)
+        self.kernels = select_kernels(torch.device("cpu"), dtype)
+        self.tokenizer = self.model.load_tokenizer()
+        self.adapter = self.model.load_adapter(self.tokenizer)
+        self.decoder = self.model.load_decoder(self.kernels)
+        self.tower = self.model.load_tower(self.kernels) if self.adapter else None
+
+    def process(self, part, **options):
+        if part["type"] == "image":
+            return self.adapter.process_image(part["image"], options, low_detail=False)
+        frames, fps = part["video"], part["fps"]
+        info = VideoInfo(len(frames) / fps, fps, frames[0].shape[1], frames[0].shape[0])
+        plan = self.adapter.plan_frames(info, options, None, None)
+        sampled = [plan.transform(frames[round(time * fps)]) for time in plan.times]
+        return self.adapter.process_video(Video(info, sampled, plan.times))
+
+    def prompt(self, messages, **options):
+        rest = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
+        items = [self.process(part, **options) for part in parts if part["type"] != "text"]
+        text = ""
+        for item in items:
+            before, rest = rest.split(self.adapter.markers[item.layout.modality], 1)
+            text += before + self.adapter.expand(item.layout)
+        token_ids = np.array(self.tokenizer.encode(text + rest, add_special_tokens=False))
+        layouts = [item.layout for item in items]
+        positions = self.adapter.positions(token_ids, layouts) if self.adapter else None
+        if positions is None:
+            positions = np.tile(np.arange(len(token_ids)), (self.model.shape.position_axes, 1))
+        tiles = [tile for item in items for tile in item.tiles]
+        rows = [count for layout in layouts for count in self.adapter.tile_rows(layout)]
+        return Prompt(token_ids, positions, tiles, rows)
+
+    @torch.inference_mode()
+    def logits(self, prompt, chunk=10**6, last=10**6):
+        """The logits of the `last` tokens, computed `chunk` tokens at a time."""
+        shape, length = self.model.shape, len(prompt.token_ids)
+        token_ids, positions = torch.tensor(prompt.token_ids), torch.tensor(prompt.positions).long()
+        rows = torch.zeros(length, shape.embedding_width, dtype=self.kernels.dtype)
+        is_media = torch.zeros(length, dtype=torch.bool)
+        if prompt.tiles:
+            embeddings = finish(self.tower(prompt.tiles))
+            assert [len(embedding) for embedding in embeddings] == prompt.tile_rows
+            is_media = torch.isin(token_ids, torch.tensor([*self.adapter.placeholder_ids.values()]))
+            rows[is_media] = torch.cat(embeddings)
+        blocks = list(range(length // BLOCK_SIZE + 1))[::-1]
+        cell = (shape.layers, 2, shape.kv_heads, BLOCK_SIZE, shape.head_dim)
+        kv = torch.zeros(len(blocks), *cell, dtype=self.kernels.dtype)
+        logits = []
+        for span in torch.arange(length).split(chunk):
+            batch = AttentionBatch.build([len(span)], [int(span[-1]) + 1], [blocks], 16, "cpu")
+            where = is_media[span].nonzero()[:, 0]
+            media = (where, rows[span][where]) if len(where) else None
+            wanted = (span >= length - last).nonzero()[:, 0]
+            logits.append(
+                self.decoder(token_ids[span], positions[:, span], media, kv, batch, wanted)
+            )
+        return torch.cat(logits)

@@ -1,0 +1,73 @@
+"""The expected answer: transformers' own processor and `generate`, in float32.
+
+Messages are in transformers' chat format. Media parts are
+
+    {"type": "image", "image": PIL_IMAGE}
+    {"type": "video", "video": FRAMES, "fps": 10}
+
+where FRAMES is every frame of the clip, as uint8 [height, width, 3], and the processor samples
+them. For frames that are already sampled, give `"metadata"` in place of `"fps"`: a dict with
+`total_num_frames`, `fps`, `duration` and `frames_indices`.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as tf
+from transformers.video_utils import VideoMetadata
+
+
+class Oracle:
+    def __init__(self, directory: Path):
+        self.has_vision = hasattr(tf.AutoConfig.from_pretrained(directory), "vision_config")
+        model_class = tf.AutoModelForImageTextToText if self.has_vision else tf.AutoModelForCausalLM
+        self.model = model_class.from_pretrained(directory, dtype=torch.float32).eval()
+        processor_class = tf.AutoProcessor if self.has_vision else tf.AutoTokenizer
+        self.processor = processor_class.from_pretrained(directory)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+
+    def inputs(self, messages, **image_options):
+        """The model's inputs. `image_options` go to the image processor."""
+        text = self.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        common = {"add_special_tokens": False, "return_tensors": "pt"}
+        parts = [part for m in messages if isinstance(m["content"], list) for part in m["content"]]
+        if images := [part["image"] for part in parts if part["type"] == "image"]:
+            common |= {"images": [images], "images_kwargs": image_options}
+        if clips := [self._sampled(part) for part in parts if part["type"] == "video"]:
+            videos, metadata = map(list, zip(*clips, strict=True))
+            sampled = {"video_metadata": metadata, "do_sample_frames": False}
+            common |= {"videos": [videos], "videos_kwargs": sampled}
+        inputs = self.processor(text=[text], **common)
+        inputs.pop("token_type_ids", None)
+        return inputs
+
+    def generate(self, messages, max_tokens, *, ignore_eos=False, **image_options):
+        """Greedy: the prompt's ids, the new ids (with any end token), and the logprob of each."""
+        inputs = self.inputs(messages, **image_options)
+        with torch.inference_mode():
+            result = self.model.generate(
+                **inputs,
+                max_new_tokens=max_tokens,
+                do_sample=False,
+                use_cache=True,
+                output_logits=True,
+                return_dict_in_generate=True,
+                **({"eos_token_id": None} if ignore_eos else {}),
+            )
+        prompt_ids = inputs["input_ids"][0].tolist()
+        token_ids = result.sequences[0, len(prompt_ids) :].tolist()
+        logprobs = torch.cat(result.logits).log_softmax(-1)[range(len(token_ids)), token_ids]
+        return prompt_ids, token_ids, logprobs.tolist()
+
+    def _sampled(self, part):
+        frames = np.stack(part["video"])
+        if "metadata" in part:
+            return frames, VideoMetadata(**part["metadata"])
+        metadata = VideoMetadata(len(frames), part["fps"], duration=len(frames) / part["fps"])
+        videos = self.processor.video_processor
+        numbers = videos.sample_frames(metadata, fps=videos.fps or 2)
+        metadata.frames_indices = [int(number) for number in numbers]
+        return frames[metadata.frames_indices], metadata
