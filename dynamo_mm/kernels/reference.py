@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +58,12 @@ def rotate(x: torch.Tensor, rotary: torch.Tensor | None) -> torch.Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
+def quantize_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """int8 levels, and the float32 scale of each row."""
+    scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
 class Linear:
     """`residual + activation(norm(x) @ weight.T + bias)`."""
 
@@ -88,6 +94,28 @@ class Linear:
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self._weight, self._bias)
+
+
+class Int8Linear(Linear):
+    """Stores int8 and widens it for each product, which saves memory but not time."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+    ) -> None:
+        levels, scales = quantize_rows(weight)
+        super().__init__(levels, bias, activation, norm)
+        self._scales = scales[:, None]
+        self._dtype = weight.dtype
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return (super().rows(ids) * self._scales[ids]).to(self._dtype)
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, (self._weight * self._scales).to(self._dtype), self._bias)
 
 
 @dataclass(eq=False)
@@ -188,7 +216,9 @@ class Kernels:
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
     ) -> PagedAttention:
-        return self._attention_class(
+        if heads % kv_heads:
+            raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
+        return self._attention(
             heads, kv_heads, head_dim, scale, self._place(q_norm), self._place(k_norm)
         )
 
@@ -208,7 +238,8 @@ class Kernels:
             result.copy_(F.scaled_dot_product_attention(queries, keys, values))
         return out.flatten(1)
 
-    _attention_class = PagedAttention
+    def _attention(self, *settings: Any) -> PagedAttention:
+        return PagedAttention(*settings)
 
     def _linear(
         self,
@@ -218,7 +249,7 @@ class Kernels:
         norm: Norm | None,
         int8: bool,
     ) -> Linear:
-        return Linear(weight, bias, activation, norm)
+        return (Int8Linear if int8 else Linear)(weight, bias, activation, norm)
 
     def _place(self, norm: Norm | None) -> Norm | None:
         return None if norm is None else norm.to(self.device, torch.float32)

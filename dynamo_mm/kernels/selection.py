@@ -2,6 +2,8 @@
 
 import torch
 
+from dynamo_mm.kernels import cpu
+from dynamo_mm.kernels.onednn import OneDnnKernels, onednn_supports
 from dynamo_mm.kernels.reference import Kernels
 
 
@@ -19,4 +21,24 @@ def select_kernels(
 ) -> Kernels:
     if quantization not in (None, "int8"):
         raise ValueError(f"quantization {quantization!r} is not supported; use 'int8' or none")
-    return Kernels(device, dtype, quantization, "torch operators")
+    if device.type != "cpu":
+        return Kernels(device, dtype, quantization, _slow(f"there are no kernels for {device}"))
+    reason = _why_not_native(dtype)
+    if reason is None:
+        return cpu.NativeKernels(next(iter(cpu.instruction_sets())), quantization)
+    fallback = OneDnnKernels if onednn_supports(dtype) else Kernels
+    return fallback(device, dtype, quantization, _slow(reason))
+
+
+def _slow(reason: str) -> str:
+    return f"torch operators, which are slower, because {reason}"
+
+
+def _why_not_native(dtype: torch.dtype) -> str | None:
+    if dtype != torch.bfloat16:
+        return f"the C++ kernels need bfloat16 and the dtype is {str(dtype).removeprefix('torch.')}"
+    try:
+        available = cpu.instruction_sets()
+    except ImportError as error:
+        return f"the C++ kernels are missing; they build at install on x86-64 with g++ ({error})"
+    return None if available else "this processor lacks AVX2"

@@ -1,0 +1,207 @@
+// Paged and dense attention: head preparation, the KV pool's layout, and the division of work.
+//
+// Where block size and head_dim are whole groups, a pool cell holds flash.h's groups and is read
+// in place. Other cells are token-major, and like dense inputs are regrouped into scratch.
+#pragma once
+
+#include "flash.h"
+
+// Queries that share one pass over the keys. A row is one token of one head.
+constexpr long kTaskRows = 96;
+constexpr long kWriteTokens = 4 * kGroup;
+
+struct Sequence {
+  int32_t first_token, query_len, context_len, blocks[];
+
+  long past() const { return context_len - query_len; }
+};
+
+struct Span {
+  const Sequence* sequence;
+  long kv_head, begin, end;
+};
+
+class AttentionWorker {
+ public:
+  explicit AttentionWorker(const AttentionJob& job)
+      : job_(job),
+        width_(round_up(job.head_dim, kGroup)),
+        sharing_(job.heads / job.kv_heads),
+        in_place_(job.pool && job.block_size % kGroup == 0 && width_ == job.head_dim) {}
+
+  // Stores the keys and values of a span of positions.
+  void write(const Span& span) {
+    const long dim = job_.head_dim;
+    for (long position = span.begin; position < span.end; ++position) {
+      const long token = span.sequence->first_token + position - span.sequence->past();
+      const bf16* key = prepare(token, job_.heads + span.kv_head, job_.k_norm);
+      const bf16* value = head(token, job_.heads + job_.kv_heads + span.kv_head);
+      if (in_place_) {
+        const long within = position % kGroup;
+        put_key((int32_t*)slot(span, 0, position - within), within, key, dim);
+        put_value((int32_t*)slot(span, 1, position - within), within, value, dim);
+      } else {
+        std::copy_n(key, dim, slot(span, 0, position));
+        std::copy_n(value, dim, slot(span, 1, position));
+      }
+    }
+  }
+
+  // Computes a span of rows.
+  void read(const Span& span) {
+    static thread_local Scratch<int32_t> words;
+    static thread_local Scratch<float> state;
+    const Sequence& sequence = *span.sequence;
+    const long rows = span.end - span.begin, floats = rows * (width_ + kLanes);
+    int32_t* queries = words.get(rows * width_ / 2);
+    float *sums = state.get(floats + rows), *totals = sums + rows * width_, *peaks = sums + floats;
+    std::fill_n(sums, floats, 0.f);
+    std::fill_n(peaks, rows, -INFINITY);
+
+    long tokens[kTaskRows], heads[kTaskRows], limits[kTaskRows];
+    for (long r = 0; r < rows; ++r) {
+      const long offset = (span.begin + r) / sharing_;
+      tokens[r] = sequence.first_token + offset;
+      heads[r] = span.kv_head * sharing_ + (span.begin + r) % sharing_;
+      limits[r] = job_.pool ? sequence.past() + offset + 1 : sequence.context_len;
+      std::copy_n(prepare(tokens[r], heads[r], job_.q_norm), width_, (bf16*)queries + r * width_);
+    }
+    if (!in_place_) regroup(span);
+
+    for (long start = 0; start < limits[rows - 1]; start += kChunk) {
+      const Chunk chunk = locate(span, start, std::min(kChunk, limits[rows - 1] - start));
+      long visible[kTaskRows];
+      for (long r = 0; r < rows; ++r) visible[r] = std::clamp(limits[r] - start, 0l, kChunk);
+      for (long r = 0; r < rows; r += kTileRows)
+        attend(chunk, {queries + r * width_ / 2, sums + r * width_, totals + r * kLanes, peaks + r},
+               std::min(kTileRows, rows - r), visible + r);
+    }
+
+    for (long r = 0; r < rows; ++r) {
+      const float inverse = 1 / sum_lanes(load(totals + r * kLanes));
+      bf16* out = job_.out + (tokens[r] * job_.heads + heads[r]) * job_.head_dim;
+      for (long d = 0; d < job_.head_dim; d += kLanes)
+        store(out + d, load(sums + r * width_ + d) * inverse, job_.head_dim - d);
+    }
+  }
+
+ private:
+  const bf16* head(long token, long index) const {
+    return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + index) * job_.head_dim;
+  }
+
+  bf16* slot(const Span& span, long is_value, long position) const {
+    const long block = span.sequence->blocks[position / job_.block_size];
+    const long cell =
+        ((block * job_.layers + job_.layer) * 2 + is_value) * job_.kv_heads + span.kv_head;
+    return job_.pool + (cell * job_.block_size + position % job_.block_size) * job_.head_dim;
+  }
+
+  // A head after its norm and rotary, padded with zeros. Valid until the next call.
+  __attribute__((noinline)) const bf16* prepare(long token, long index, const Norm& norm) const {
+    const long dim = job_.head_dim, half = dim / 2;
+    if (!norm.weight && !job_.rotary && dim == width_) return head(token, index);
+    static thread_local Scratch<float> scratch;
+    float* wide = scratch.get(2 * width_);
+    bf16* out = (bf16*)(wide + width_);
+    std::fill(out + dim, out + width_, 0);
+    normalize(norm, head(token, index), dim, wide);
+    if (!job_.rotary) return convert(wide, dim, out), out;
+    const float* angles = job_.rotary + token * dim;
+    for (long i = 0; i < half; i += kLanes) {
+      const long count = half - i;
+      const Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
+      const Floats low = load(wide + i, count), high = load(wide + half + i, count);
+      store(out + i, low * cos - high * sin, count);
+      store(out + half + i, high * cos + low * sin, count);
+    }
+    return out;
+  }
+
+  void regroup(const Span& span) {
+    if (span.sequence == regrouped_.sequence && span.kv_head == regrouped_.kv_head) return;
+    static thread_local Scratch<int32_t> scratch;
+    const long length = span.sequence->context_len;
+    groups_ = scratch.get(round_up(length, kGroup) * width_);
+    std::vector<bf16> padded(width_);
+    for (long position = 0; position < length; ++position) {
+      const long token = span.sequence->first_token + position, within = position % kGroup;
+      int32_t* keys = groups_ + (position - within) * width_;
+      auto pad = [&](const bf16* row) {
+        return (const bf16*)std::memcpy(padded.data(), row, job_.head_dim * sizeof(bf16));
+      };
+      const long k = job_.heads + span.kv_head, v = k + job_.kv_heads;
+      put_key(keys, within,
+              job_.pool ? pad(slot(span, 0, position)) : prepare(token, k, job_.k_norm), width_);
+      put_value(keys + group_words(), within,
+                pad(job_.pool ? slot(span, 1, position) : head(token, v)), width_);
+    }
+    regrouped_ = span;
+  }
+
+  Chunk locate(const Span& span, long start, long count) const {
+    Chunk chunk;
+    chunk.head_dim = job_.head_dim, chunk.width = width_, chunk.scale = job_.scale * kLog2E;
+    const long groups = ceil_div(count, kGroup);
+    for (long g = 0; g < groups; ++g) {
+      const long position = start + g * kGroup;
+      chunk.keys[g] = in_place_ ? (int32_t*)slot(span, 0, position) : groups_ + position * width_;
+      chunk.values[g] =
+          in_place_ ? (int32_t*)slot(span, 1, position) : chunk.keys[g] + group_words();
+    }
+    // With few rows the wait is for memory, and blocks are too scattered for the hardware to guess.
+    if (span.end - span.begin <= kTileRows)
+      for (auto* part : {chunk.keys, chunk.values})
+        for (long g = 0; g < groups; ++g)
+          for (long w = 0; w < group_words(); w += 16) __builtin_prefetch(part[g] + w, 0, 2);
+    // An odd last value shares its words with an unwritten slot, and zero times NaN is NaN.
+    if (count % 2) {
+      static thread_local Scratch<int32_t> scratch;
+      int32_t* tail = scratch.get(group_words());
+      const long last = count % kGroup / 2 * width_;
+      std::copy_n(chunk.values[groups - 1], last + width_, tail);
+      for (long d = 0; d < width_; ++d) tail[last + d] &= 0xffff;
+      chunk.values[groups - 1] = tail;
+    }
+    return chunk;
+  }
+
+  long group_words() const { return kGroup * width_ / 2; }
+
+  const AttentionJob& job_;
+  const long width_, sharing_;
+  const bool in_place_;
+  Span regrouped_{};
+  int32_t* groups_ = nullptr;
+};
+
+void attention(const AttentionJob& job) {
+  const long sharing = job.heads / job.kv_heads;
+  // A task that has all of a head's queries writes their keys itself, which spares decode a pass.
+  auto writes_its_own = [&](const Sequence* s) { return s->query_len * sharing <= kTaskRows; };
+  std::vector<Span> writes, reads;
+  for (long i = 0; i < job.sequences; ++i) {
+    const auto* s = (const Sequence*)(job.table + i * job.table_width);
+    const long rows = s->query_len * sharing, length = s->context_len, dim = job.head_dim;
+    if (length == 0) {
+      std::fill_n(job.out + s->first_token * job.heads * dim, rows * job.kv_heads * dim, 0);
+      continue;
+    }
+    for (long head = 0; head < job.kv_heads; ++head) {
+      for (long row = 0; row < rows; row += kTaskRows)
+        reads.push_back({s, head, row, std::min(rows, row + kTaskRows)});
+      // Cut at fixed positions, so that two threads never share a word of values.
+      if (job.pool && !writes_its_own(s))
+        for (long at = s->past(); at < length; at = writes.back().end)
+          writes.push_back({s, head, at, std::min(length, round_up(at + 1, kWriteTokens))});
+    }
+  }
+  AttentionWorker worker(job);
+  parallel_for(writes.size(), job.threads, [&](long task) { worker.write(writes[task]); });
+  parallel_for(reads.size(), job.threads, [&, worker](long task) mutable {
+    const Span& span = reads[task];
+    const Sequence* s = span.sequence;
+    if (job.pool && writes_its_own(s)) worker.write({s, span.kv_head, s->past(), s->context_len});
+    worker.read(span);
+  });
+}

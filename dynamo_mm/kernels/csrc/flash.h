@@ -1,0 +1,120 @@
+// Streaming-softmax attention of a tile of queries over one chunk of keys.
+//
+// Keys and values come in groups of 16 tokens, laid out as the products read them:
+//   keys    [width / 2][16 tokens]   words of two neighbouring dimensions
+//   values  [8 token pairs][width]   words of two neighbouring tokens
+// Chunks start at fixed positions, so a query sums in the same order in prefill and in decode.
+#pragma once
+
+#include "tile.h"
+
+constexpr long kGroup = 16;
+constexpr long kChunk = 256;
+
+inline void put_key(int32_t* group, long token, const bf16* key, long width) {
+  for (long w = 0; w < width / 2; ++w) group[w * kGroup + token] = ((const int32_t*)key)[w];
+}
+
+inline void put_value(int32_t* group, long token, const bf16* value, long width) {
+  uint32_t* __restrict pair = (uint32_t*)group + token / 2 * width;
+  const int shift = token % 2 * 16;
+  for (long d = 0; d < width; ++d)
+    pair[d] = (pair[d] & (0xffff0000u >> shift)) | uint32_t(value[d]) << shift;
+}
+
+struct Chunk {
+  const int32_t* keys[kChunk / kGroup];
+  const int32_t* values[kChunk / kGroup];
+  long head_dim, width;  // width is head_dim in whole groups
+  float scale;           // includes log2(e)
+};
+
+// The running state of a tile's rows.
+struct Queries {
+  const int32_t* words;  // [rows][width / 2]
+  float* sums;           // [rows][width]
+  float* totals;         // [rows][kLanes]
+  float* peaks;          // [rows]
+};
+
+template <int Rows>
+void score(const Chunk& chunk, const int32_t* queries, long count, float* scores) {
+  const long words = ceil_div(chunk.head_dim, 2), stride = chunk.width / 2;
+  for (long start = 0; start < count; start += kPanel) {
+    auto column = [&](long token) { return chunk.keys[token / kGroup] + token % kGroup; };
+    const int32_t* low = column(start);
+    const int32_t* high = start + kLanes < count ? column(start + kLanes) : low;
+    Tile<Floats, Rows, 2> tile{};
+    for (long w = 0; w < words; ++w)
+      tile.add(queries + w, stride, {load(low + w * kGroup), load(high + w * kGroup)});
+    tile.write(scores + start, kChunk);
+  }
+}
+
+template <int Rows, int Vectors>
+void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, float* sums) {
+  const long width = chunk.width, pairs = ceil_div(count, 2);
+  Tile<Floats, Rows, Vectors> tile;
+  tile.read(sums + dim, width);
+  const int32_t* values = nullptr;
+  for (long pair = 0; pair < pairs; ++pair, values += width) {
+    if (pair % (kGroup / 2) == 0) values = chunk.values[pair / (kGroup / 2)] + dim;
+    Words columns[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = load(values + v * kLanes);
+    tile.add(weights + pair, kChunk / 2, columns);
+  }
+  tile.write(sums + dim, width);
+}
+
+// Turns the first `visible[row]` scores into weights, and the rest up to `count` into zeros.
+// Not inlined, so that every tile height rounds through the same instructions.
+__attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries, long rows,
+                                      const long* visible, long count, float* scores,
+                                      bf16* weights) {
+  const long width = chunk.width;
+  const float scale = chunk.scale;
+  float peaks[kTileRows];
+  for (long r = 0; r < rows; ++r) {
+    float* row = scores + r * kChunk;
+    for (long i = visible[r] / kLanes * kLanes; i < round_up(count, kPanel); i += kLanes)
+      store(row + i, keep_first(visible[r] - i, load(row + i), -INFINITY));
+    Floats low = splat(queries.peaks[r]), high = low;
+    for (long i = 0; i < count; i += kPanel) {
+      low = maximum(low, load(row + i));
+      high = maximum(high, load(row + i + kLanes));
+    }
+    peaks[r] = max_lane(maximum(low, high));
+  }
+  for (long r = 0; r < rows; ++r) {
+    Floats total = load(queries.totals + r * kLanes);
+    if (peaks[r] != queries.peaks[r]) {
+      const Floats decay = exp2(splat((queries.peaks[r] - peaks[r]) * scale));
+      float* sums = queries.sums + r * width;
+      for (long d = 0; d < width; d += kLanes) store(sums + d, load(sums + d) * decay);
+      total *= decay;
+      queries.peaks[r] = peaks[r];
+    }
+    for (long i = r * kChunk; i < r * kChunk + count; i += kLanes) {
+      const Floats weight = exp2((load(scores + i) - peaks[r]) * scale);
+      total += weight;
+      store(weights + i, weight);
+    }
+    store(queries.totals + r * kLanes, total);
+  }
+}
+
+// `visible` rises from row to row.
+void attend(const Chunk& chunk, const Queries& queries, long rows, const long* visible) {
+  const long count = visible[rows - 1];
+  if (count == 0) return;
+  alignas(64) float scores[kTileRows * kChunk];
+  alignas(64) int32_t weights[kTileRows * kChunk / 2];
+  with_rows(rows, [&](auto constant) {
+    score<constant>(chunk, queries.words, count, scores);
+    soften(chunk, queries, rows, visible, count, scores, (bf16*)weights);
+    long dim = 0;
+    for (; dim + kPanel <= chunk.width; dim += kPanel)
+      mix<constant, 2>(chunk, weights, count, dim, queries.sums);
+    if (dim < chunk.width) mix<constant, 1>(chunk, weights, count, dim, queries.sums);
+  });
+}

@@ -1,0 +1,78 @@
+// What Python asks for, and what each instruction set offers. Field order is argument order.
+#pragma once
+
+#include <cstdint>
+
+using bf16 = uint16_t;
+
+struct Norm {
+  const float* weight;  // null for no norm
+  const float* bias;
+  float eps;
+  bool centered;
+};
+
+// In the order of ACTIVATIONS in reference.py.
+enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kSwiglu };
+
+// Inputs that share one int8 scale. An outlier coarsens only its own group.
+constexpr long kQuantGroup = 64;
+
+// Panels of [words][2 * lanes], where a word is two bf16 or four int8 inputs of one output.
+// A SwiGLU panel has gates in its first half and ups in its second.
+struct Weights {
+  const int32_t* panels;
+  const float* scales;  // null unless int8
+  long words, inputs, outputs;
+};
+
+struct LinearJob {
+  Weights weights;
+  const float* bias;
+  long activation;
+  Norm norm;
+  const bf16* x;
+  long rows;
+  void* out;
+  bool accumulate, float_out;
+  long threads;
+};
+
+struct RowsJob {
+  Weights weights;
+  const int64_t* slots;
+  long count;
+  bf16* out;
+};
+
+struct NormJob {
+  Norm norm;
+  const bf16* x;
+  long rows, width;
+  bf16* out;
+  long threads;
+};
+
+struct AttentionJob {
+  long heads, kv_heads, head_dim;
+  float scale;
+  Norm q_norm, k_norm;
+  const bf16* qkv;
+  const float* rotary;
+  bf16* out;
+  const int32_t* table;  // AttentionBatch's rows
+  long sequences, table_width;
+  bf16* pool;  // null for dense attention, which is not causal
+  long blocks, layers, layer, block_size;
+  long threads;
+};
+
+struct InstructionSet {
+  long lanes, int8_offset;
+  void (*linear)(const LinearJob&);
+  void (*rows)(const RowsJob&);
+  void (*norm)(const NormJob&);
+  void (*attention)(const AttentionJob&);
+};
+
+extern const InstructionSet kAvx2, kAvx512;

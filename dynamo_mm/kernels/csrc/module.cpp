@@ -1,0 +1,116 @@
+// The Python entry points. They take addresses and sizes, which cpu.py has checked, and so need
+// no torch headers and survive a torch upgrade.
+#include <Python.h>
+
+#include <new>
+#include <type_traits>
+
+#include "jobs.h"
+
+namespace {
+
+// Hands out the next argument as whatever type the job's next field has.
+struct Arguments {
+  PyObject* const* next;
+  PyObject* const* end;
+
+  template <class T, class = std::enable_if_t<std::is_scalar_v<T>>>
+  operator T() {
+    if (next == end) return PyErr_SetString(PyExc_TypeError, "too few arguments"), T{};
+    if constexpr (std::is_floating_point_v<T>) return PyFloat_AsDouble(*next++);
+    else return T(PyLong_AsLong(*next++));
+  }
+
+  Norm norm() { return {*this, *this, *this, *this}; }
+  Weights weights() { return {*this, *this, *this, *this, *this}; }
+};
+
+template <class Job>
+PyObject* run(void (*kernel)(const Job&), const Job& job) {
+  if (PyErr_Occurred()) return nullptr;
+  bool out_of_memory = false;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    kernel(job);
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+  PyEval_RestoreThread(state);
+  return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+template <const InstructionSet& set>
+PyObject* linear(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run(set.linear, {in.weights(), in, in, in.norm(), in, in, in, in, in, in});
+}
+
+template <const InstructionSet& set>
+PyObject* rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run(set.rows, {in.weights(), in, in, in});
+}
+
+template <const InstructionSet& set>
+PyObject* norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run(set.norm, {in.norm(), in, in, in, in, in});
+}
+
+bool blocks_are_in_pool(const AttentionJob& job) {
+  for (long i = 0; i < job.sequences; ++i) {
+    const int32_t* row = job.table + i * job.table_width;
+    for (long b = 0; b * job.block_size < row[2]; ++b)
+      if (row[3 + b] < 0 || row[3 + b] >= job.blocks) return false;
+  }
+  return true;
+}
+
+template <const InstructionSet& set>
+PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  const AttentionJob job{in, in, in, in, in.norm(), in.norm(), in, in, in,
+                         in, in, in, in, in,        in,        in, in, in};
+  if (!PyErr_Occurred() && job.pool && !blocks_are_in_pool(job))
+    return PyErr_Format(PyExc_IndexError, "a block is outside the pool of %ld", job.blocks);
+  return run(set.attention, job);
+}
+
+// Adds a namespace of one instruction set's kernels to `sets`.
+template <const InstructionSet& set>
+bool offer(PyObject* sets, const char* name) {
+  static PyMethodDef methods[] = {{"linear", (PyCFunction)linear<set>, METH_FASTCALL},
+                                  {"rows", (PyCFunction)rows<set>, METH_FASTCALL},
+                                  {"norm", (PyCFunction)norm<set>, METH_FASTCALL},
+                                  {"attention", (PyCFunction)attention<set>, METH_FASTCALL},
+                                  {}};
+  PyObject* kernels = PyModule_New(name);
+  const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&
+                     !PyModule_AddIntConstant(kernels, "LANES", set.lanes) &&
+                     !PyModule_AddIntConstant(kernels, "INT8_OFFSET", set.int8_offset) &&
+                     !PyModule_AddIntConstant(kernels, "QUANT_GROUP", kQuantGroup) &&
+                     !PyDict_SetItemString(sets, name, kernels);
+  Py_XDECREF(kernels);
+  return added;
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bf16") &&
+                      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  PyObject* sets = PyDict_New();
+  if (sets && (!avx512 || offer<kAvx512>(sets, "AVX-512")) && (!avx2 || offer<kAvx2>(sets, "AVX2")))
+    return sets;
+  Py_XDECREF(sets);
+  return nullptr;
+}
+
+PyMethodDef kMethods[] = {{"instruction_sets", instruction_sets, METH_NOARGS,
+                           "The kernels that this processor can run, by name, fastest first."},
+                          {}};
+PyModuleDef kModule = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, kMethods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&kModule); }

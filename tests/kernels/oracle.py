@@ -1,0 +1,90 @@
+"""Inputs that every dtype holds exactly, and answers computed the long way in float32."""
+
+import torch
+
+from dynamo_mm.kernels import AttentionBatch, Norm
+from dynamo_mm.kernels.reference import Kernels, normalize, rotate
+
+REFERENCE = Kernels(torch.device("cpu"), torch.float32, None, "reference")
+RELATIVE_ERROR = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def randn(*shape, scale=1.0):
+    return (torch.randn(*shape) * scale).bfloat16().float()
+
+
+def place(kernels, x):
+    return x.to(kernels.device, kernels.dtype, copy=True)
+
+
+def random_norm(width, kind):
+    if kind is None:
+        return None
+    return Norm(1 + randn(width, scale=0.2), randn(width) if kind == "layer" else None, 1e-5, kind)
+
+
+def random_rotary(tokens, head_dim):
+    angles = 3 * torch.randn(tokens, head_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Compares against the size of a typical value, since sums cancel."""
+    tolerance = tolerance or RELATIVE_ERROR[actual.dtype]
+    typical = float(expected.square().mean().sqrt()) if expected.numel() else 0.0
+    torch.testing.assert_close(
+        actual.cpu().float(), expected, rtol=tolerance, atol=2 * tolerance * typical
+    )
+
+
+def plain_attention(qkv, rotary, heads, kv_heads, scale, causal, q_norm=None, k_norm=None):
+    by_head = qkv.unflatten(1, (heads + 2 * kv_heads, -1))
+    q, k, v = by_head.split([heads, kv_heads, kv_heads], dim=1)
+    q, k = rotate(normalize(q, q_norm), rotary), rotate(normalize(k, k_norm), rotary)
+    k, v = (part.repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    if causal:
+        scores += torch.full_like(scores, -torch.inf).triu(1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+
+
+class Sequences:
+    """Random sequences, fed through layer 1 of a pool that starts as NaN."""
+
+    def __init__(self, kernels, lengths, heads, kv_heads, head_dim, block_size, norm=None):
+        self.kernels, self.block_size = kernels, block_size
+        self.qkv = [randn(n, (heads + 2 * kv_heads) * head_dim) for n in lengths]
+        self.rotary = [random_rotary(n, head_dim) for n in lengths]
+        norms = random_norm(head_dim, norm), random_norm(head_dim, norm)
+        scale = head_dim**-0.5
+        self.attention = kernels.attention(heads, kv_heads, head_dim, scale, *norms)
+        self.expected = [
+            plain_attention(qkv, rotary, heads, kv_heads, scale, True, *norms)
+            for qkv, rotary in zip(self.qkv, self.rotary, strict=True)
+        ]
+        counts = [n // block_size + 2 for n in lengths]
+        self.tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
+        shape = (sum(counts), 2, 2, kv_heads, block_size, head_dim)
+        self.pool = place(kernels, torch.full(shape, torch.nan))
+
+    def run(self, *steps):
+        """Starts afresh. A step gives each sequence's new tokens. Returns each one's outputs."""
+        self.pool.fill_(torch.nan)
+        done, outputs = [0] * len(self.qkv), [[] for _ in self.qkv]
+        for step in steps:
+            spans = {i: slice(done[i], done[i] + n) for i, n in enumerate(step) if n}
+            query_lens = [n for n in step if n]
+            batch = AttentionBatch.build(
+                query_lens,
+                [span.stop for span in spans.values()],
+                [self.tables[i] for i in spans],
+                self.block_size,
+                self.kernels.device,
+            )
+            qkv = place(self.kernels, torch.cat([self.qkv[i][span] for i, span in spans.items()]))
+            rotary = torch.cat([self.rotary[i][span] for i, span in spans.items()])
+            out = self.attention(qkv, rotary.to(qkv.device), self.pool, 1, batch)
+            for i, part in zip(spans, out.split(query_lens), strict=True):
+                outputs[i].append(part)
+                done[i] += len(part)
+        return [torch.cat(parts) for parts in outputs if parts]

@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from dynamo_mm.kernels.reference import ACTIVATIONS, quantize_rows
+from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm
+
+# tokens, inputs, outputs
+SHAPES = [(0, 8, 6), (1, 3, 2), (3, 65, 34), (13, 200, 94), (300, 129, 66)]
+
+
+def check_layer(kernels, shape, activation=None, norm=None, tolerance=None):
+    tokens, inputs, outputs = shape
+    weight, bias = randn(outputs, inputs, scale=inputs**-0.5), randn(outputs)
+    options = {"activation": activation, "norm": random_norm(inputs, norm)}
+    x = randn(tokens, inputs)
+    expected = REFERENCE.linear(weight, bias, **options)(x)
+    residual = randn(*expected.shape)
+    linear = kernels.linear(weight, bias, **options)
+    assert_close(linear(place(kernels, x)), expected, tolerance)
+    added = linear(place(kernels, x), place(kernels, residual))
+    assert_close(added, expected + residual, tolerance)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("norm", [None, "rms", "layer"])
+def test_any_shape_matches_the_reference(kernels, shape, norm):
+    check_layer(kernels, shape, norm=norm)
+
+
+@pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
+def test_swiglu_pairs_each_gate_with_its_up(kernels, shape):
+    check_layer(kernels, shape, "swiglu", "rms")
+
+
+@pytest.mark.parametrize("activation", list(ACTIVATIONS))
+def test_activations_hold_from_zero_to_the_extremes(native, activation):
+    extremes = torch.tensor([0, 1e-20, 90, -90, 1e4, -1e4, 1e15, -1e15])
+    x = torch.cat([torch.linspace(-12, 12, 999), extremes]).bfloat16()[:, None]
+    weight = torch.ones(2, 1)
+    actual = native.linear(weight, activation=activation).logits(x)
+    expected = ACTIVATIONS[activation](x.double() @ weight.double().T).float()
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-6)
+
+
+def test_logits_are_not_rounded_to_bfloat16(native):
+    weight, x = randn(70, 90), randn(5, 90)
+    assert_close(native.linear(weight).logits(x.bfloat16()), x @ weight.T)
+
+
+def test_rows_come_back_exactly_and_the_layer_still_works(kernels):
+    weight, ids, x = randn(70, 33), torch.tensor([69, 0, 17, 17, 32]), randn(2, 33)
+    linear = kernels.linear(weight)
+    assert torch.equal(linear.rows(ids.to(kernels.device)), place(kernels, weight[ids]))
+    assert_close(linear(place(kernels, x)), x @ weight.T)
+
+
+def test_strided_input_may_also_be_the_residual(kernels):
+    weight, x = randn(96, 96, scale=0.1), randn(300, 96)
+    linear = kernels.linear(weight)
+    for same in (place(kernels, x), place(kernels, x).T.contiguous().T):
+        assert_close(linear(same, same), x + x @ weight.T)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("shape", [(0, 5), (3, 7), (2, 35, 100)], ids=str)
+def test_norm_matches_the_reference(kernels, kind, shape):
+    x, norm = randn(*shape) + 4, random_norm(shape[-1], kind)
+    x = x.bfloat16().float()
+    assert_close(kernels.norm(place(kernels, x), norm), REFERENCE.norm(x, norm))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("activation", "norm"), [(None, None), ("swiglu", "layer")])
+def test_int8_stays_near_the_reference(int8_kernels, shape, activation, norm):
+    check_layer(int8_kernels, shape, activation, norm, tolerance=0.05)
+
+
+def test_an_int8_outlier_spares_the_other_groups(int8_kernels):
+    weight, x = randn(40, 256), randn(4, 256)
+    weight[:, :64], x[:, 5] = 0, 20_000
+    assert_close(int8_kernels.linear(weight)(place(int8_kernels, x)), x @ weight.T, 0.03)
+
+
+def test_int8_extremes_do_not_saturate(int8_kernels):
+    weight, x = torch.tensor([[1.0], [-1], [0]]).expand(3, 128), -torch.ones(1, 128)
+    assert_close(int8_kernels.linear(weight).logits(place(int8_kernels, x)), x @ weight.T)
+
+
+def test_int8_rows_are_dequantized_unless_opted_out(int8_kernels):
+    weight, ids = randn(40, 70), torch.tensor([39, 3], device=int8_kernels.device)
+    levels, scales = quantize_rows(weight)
+    rounded = place(int8_kernels, levels * scales[:, None])
+    assert torch.equal(int8_kernels.linear(weight).rows(ids), rounded[ids])
+    exact = int8_kernels.linear(weight, quantize=False).rows(ids)
+    assert torch.equal(exact, place(int8_kernels, weight)[ids])
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_a_nan_stays_visible_and_in_its_own_row(int8_kernels, quantize):
+    x = randn(3, 70)
+    x[1, 9] = torch.nan
+    linear = int8_kernels.linear(randn(20, 70), activation="silu", quantize=quantize)
+    assert linear(place(int8_kernels, x)).isnan().sum(1).tolist() == [0, 20, 0]
+
+
+def test_native_layers_refuse_what_would_read_out_of_bounds(native):
+    linear, x = native.linear(randn(6, 8)), randn(2, 8).bfloat16()
+    for wrong in [(x[:, :7],), (x.float(),), (x, x), (x, x[:1, :6])]:
+        with pytest.raises(ValueError, match=r"expected torch\.bfloat16"):
+            linear(*wrong)
+    with pytest.raises(IndexError):
+        linear.rows(torch.tensor([6]))
+    with pytest.raises(ValueError, match=r"\[8\]"):
+        native.linear(randn(6, 8), norm=random_norm(7, "rms"))
