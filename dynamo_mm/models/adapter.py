@@ -116,6 +116,10 @@ class BaseAdapter(MediaAdapter):
         size = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(self._images, image, size, self._images.resample)
 
+    def _frame_limit(self, rows_per_frame: int) -> int:
+        """Pruning can make a clip of twice the context fit."""
+        return min(MAX_FRAMES, 2 * self._context // rows_per_frame)
+
     def _sample_times(
         self, info: VideoInfo, sample: Callable[[Any], Any], limit: int
     ) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.decoder import TextDecoder
-from dynamo_mm.models.families import smolvlm
+from dynamo_mm.models.families import internvl, llava, qwen_vl, smolvlm
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
 from dynamo_mm.models.weights import Weights
@@ -25,6 +25,12 @@ FAMILIES = {
     "qwen3": Family("Qwen3ForCausalLM", "qwen3"),
     "idefics3": smolvlm.IDEFICS3,
     "smolvlm": smolvlm.SMOLVLM,
+    "qwen2_vl": qwen_vl.QWEN2_VL,
+    "qwen2_5_vl": qwen_vl.QWEN2_5_VL,
+    "qwen3_vl": qwen_vl.QWEN3_VL,
+    "llava": llava.LLAVA,
+    "llava_next": llava.LLAVA_NEXT,
+    "internvl": internvl.INTERNVL,
 }
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

@@ -16,7 +16,8 @@ Steps = Generator[None, None, T]  # work that pauses after each small piece
 
 HALF_STATISTICS = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 CLIP_STATISTICS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
-_CUDA_BATCH_PATCHES = 16384
+# By device type. A CPU gains nothing from a batch, and its pauses would be further apart.
+BATCH_PATCHES = {"cuda": 16384}
 
 
 class Block(NamedTuple):
@@ -75,6 +76,18 @@ def merge_order(height: int, width: int, merge: int) -> torch.Tensor:
     return grid.transpose(1, 2).flatten()
 
 
+def with_class_token(
+    patches: torch.Tensor, token: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """Put `token` before each tile's patches, and add one tile's `positions` to all."""
+    tiles = patches.unflatten(0, (-1, len(positions) - 1))
+    return (torch.cat([token.expand(len(tiles), 1, -1), tiles], dim=1) + positions).flatten(0, 1)
+
+
+def without_class_token(x: torch.Tensor, tiles: int) -> torch.Tensor:
+    return x.unflatten(0, (tiles, -1))[:, 1:].flatten(0, 1)
+
+
 class PatchTower(ABC):
     """A `Tower` whose family supplies `_encode`."""
 
@@ -111,8 +124,7 @@ class PatchTower(ABC):
         """Encode one batch."""
 
     def _batches(self, tiles: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        """A CPU gains nothing from a batch, and its pauses would be further apart."""
-        limit = _CUDA_BATCH_PATCHES if self._kernels.device.type == "cuda" else 0
+        limit = BATCH_PATCHES.get(self._kernels.device.type, 0)
         batch: list[np.ndarray] = []
         patches = 0
         for tile in tiles:

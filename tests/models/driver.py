@@ -111,3 +111,16 @@ class Driver:
                 self.decoder(token_ids[span], positions[:, span], media, kv, batch, wanted)
             )
         return torch.cat(logits)
+
+
+@torch.inference_mode()
+def assert_matches(driver, oracle, messages, chunks=(10**6, 13), tolerance=2e-4, **options):
+    """The same prompt ids as transformers, and the same logits at every token."""
+    prompt, inputs = driver.prompt(messages, **options), oracle.inputs(messages, **options)
+    assert prompt.token_ids.tolist() == inputs["input_ids"][0].tolist()
+    if driver.model.shape.position_axes == 3 and prompt.tiles:
+        positions, _ = oracle.model.model.get_rope_index(**inputs)
+        assert prompt.positions.tolist() == positions[:, 0].tolist()
+    expected = oracle.model(**inputs).logits[0]
+    for chunk in chunks:
+        torch.testing.assert_close(driver.logits(prompt, chunk), expected, atol=tolerance, rtol=0)

@@ -7,8 +7,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
-VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-IMAGE_FAMILIES = ("idefics3", *VIDEO_FAMILIES)
+VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl")
+IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", *VIDEO_FAMILIES)
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
 CONTEXT = 4096
 
@@ -191,7 +191,65 @@ def _qwen_vl(family):
     return model_class, config, processor_class(images, tokenizer, videos, chat_template=template)
 
 
+def _llava(family):
+    """A crop is 32 pixels and 64 rows. LLaVA-NeXT adds a canvas of 2 to 4 crops."""
+    tokenizer = _tokenizer(["<image>"])
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    if family == "llava":
+        model_class, processor_class = tf.LlavaForConditionalGeneration, tf.LlavaProcessor
+        images, more = tf.CLIPImageProcessor(**sizes), {}
+        text = _text_config(tokenizer, model_type="llama")
+    else:
+        model_class, processor_class = tf.LlavaNextForConditionalGeneration, tf.LlavaNextProcessor
+        more = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]}
+        images = tf.LlavaNextImageProcessor(**sizes, **more)
+        text = _text_config(tokenizer, model_type="mistral", sliding_window=None)
+    config = model_class.config_class(
+        text_config=text,
+        vision_config=_vision_config(model_type="clip_vision_model", num_hidden_layers=3),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        **more,
+    )
+    processor = processor_class(
+        images,
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=_template(_CHATML, image="<image>\n"),
+    )
+    return model_class, config, processor
+
+
+def _internvl(family):
+    """Tiles are 32 pixels and 16 rows, at most 4 and a thumbnail. Video: 2 per second."""
+    tokenizer = _tokenizer(
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
+    )
+    size = {"height": 32, "width": 32}
+    processor = tf.InternVLProcessor(
+        tf.GotOcr2ImageProcessor(size=size, max_patches=4),
+        tokenizer,
+        tf.InternVLVideoProcessor(size=size),
+        image_seq_length=16,
+        chat_template=_template(_CHATML, image="<IMG_CONTEXT>\n", video="<video>\n"),
+    )
+    config = tf.InternVLConfig(
+        text_config=_text_config(tokenizer, model_type="qwen2"),
+        vision_config=_vision_config(attention_bias=True),
+        image_token_id=tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"),
+        image_seq_length=16,
+        tie_word_embeddings=False,
+    )
+    return tf.InternVLForConditionalGeneration, config, processor
+
+
 _BUILDERS = {
+    "internvl": _internvl,
+    **dict.fromkeys(("llava", "llava_next"), _llava),
     **dict.fromkeys(TEXT_FAMILIES, _text_only),
     **dict.fromkeys(("smolvlm", "idefics3"), _smolvlm),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), _qwen_vl),

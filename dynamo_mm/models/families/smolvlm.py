@@ -150,9 +150,8 @@ class SmolVlmAdapter(Idefics3Adapter):
             or min(self._videos.num_frames or adapter.DEFAULT_MAX_FRAMES, fitting),
             fps=min(fps or self._videos.fps or adapter.DEFAULT_FPS, info.fps),
         )
-        # Pruning can make a clip of twice the context fit.
-        limit = min(adapter.MAX_FRAMES, 2 * self._context // self._rows)
-        return FramePlan(self._sample_times(info, sample, limit), self._shrink_frame)
+        times = self._sample_times(info, sample, self._frame_limit(self._rows))
+        return FramePlan(times, self._shrink_frame)
 
     def process_video(self, video: Video) -> Processed:
         return Processed(Layout("video", (0, 0), video.times, video.info.duration), video.frames)

@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+from dynamo_mm.models import vit
+from dynamo_mm.models.download import fetch_model
+from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text(family, driver, oracle):
+    assert_matches(driver(family), oracle(family), QUESTION, chunks=(10**6, 13, 1))
+
+
+@pytest.mark.parametrize("size", [(90, 50), (26, 28), (31, 200), (64, 64)])
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_one_image(family, size, driver, oracle):
+    assert_matches(driver(family), oracle(family), [user(image_part(*size), "What is it?")])
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_images_interleaved_over_turns(family, driver, oracle):
+    messages = [
+        user("Compare", image_part(70, 41, 1), image_part(20, 33, 2), "please."),
+        {"role": "assistant", "content": "They differ."},
+        user("And", image_part(300, 200, 3)),
+    ]
+    assert_matches(driver(family), oracle(family), messages)
+
+
+@pytest.mark.parametrize(("frames", "fps"), [(37, 10), (25, 10), (5, 2), (70, 29.97), (9, 2.5)])
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_video(family, frames, fps, driver, oracle):
+    assert_matches(driver(family), oracle(family), [user(video_part(frames, fps), "What happens?")])
+
+
+# SmolVLM's processor keeps the pixels of only one kind of media.
+@pytest.mark.parametrize("family", sorted(set(VIDEO_FAMILIES) - {"smolvlm"}))
+def test_video_between_images(family, driver, oracle):
+    messages = [user(image_part(40, 70), "then", video_part(30, 10), image_part(50, 30, 1), "?")]
+    assert_matches(driver(family), oracle(family), messages)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("smolvlm", {"do_image_splitting": False}),
+        ("idefics3", {"size": {"longest_edge": 160}}),
+        ("qwen2_vl", {"max_pixels": 1000}),
+        ("qwen2_5_vl", {"min_pixels": 9000, "max_pixels": 20000}),
+        ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 700}}),
+        ("internvl", {"crop_to_patches": False}),
+        ("internvl", {"min_patches": 6, "max_patches": 9}),
+    ],
+)
+def test_processor_options(family, options, driver, oracle):
+    messages = [user(image_part(90, 50))]
+    changed, plain = driver(family).prompt(messages, **options), driver(family).prompt(messages)
+    assert len(changed.token_ids) != len(plain.token_ids)
+    assert_matches(driver(family), oracle(family), messages, **options)
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_the_answer_depends_on_the_image(family, driver):
+    first, second = (
+        driver(family).logits(driver(family).prompt([user(image_part(64, 48, seed), "?")]), last=1)
+        for seed in (1, 2)
+    )
+    assert (first - second).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("last", [1, 20])
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_asking_for_fewer_logits_does_not_change_them(family, last, driver):
+    model = driver(family)
+    prompt = model.prompt(QUESTION if family == "llama" else [user(image_part(64, 48))])
+    some = model.logits(prompt, chunk=13, last=last)
+    torch.testing.assert_close(some, model.logits(prompt)[-last:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_tiles_in_one_batch_do_not_see_each_other(family, driver, monkeypatch):
+    model = driver(family)
+    parts = [image_part(90, 50), image_part(30, 60, 1)]
+    if family in VIDEO_FAMILIES:
+        parts.append(video_part(20, 10))
+    tiles = model.prompt([user(*parts)]).tiles
+    alone = finish(model.tower(tiles))
+    monkeypatch.setitem(vit.BATCH_PATCHES, "cpu", 10**6)
+    torch.testing.assert_close(finish(model.tower(tiles)), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_bfloat16_stays_close(family, checkpoint, driver):
+    prompt = driver(family).prompt([user(image_part(64, 48), "?")])
+    expected = driver(family).logits(prompt)
+    error = Driver(checkpoint(family), torch.bfloat16).logits(prompt) - expected
+    assert error.norm() < 0.1 * expected.norm()
+
+
+def test_real_smolvlm2():
+    directory = fetch_model("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    driver, oracle = Driver(directory), Oracle(directory)
+    image = [user(image_part(640, 480), "Describe it.")]
+    assert driver.prompt(image).token_ids.tolist() == oracle.inputs(image)["input_ids"][0].tolist()
+    assert_matches(driver, oracle, image, [50], 5e-3, do_image_splitting=False)
+    assert_matches(driver, oracle, [user(video_part(20, 10), "Describe it.")], [10**6], 5e-3)
