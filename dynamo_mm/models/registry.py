@@ -92,7 +92,10 @@ class Model:
         return self._family.tower(self._config, Weights(self._source, kernels))
 
     def load_tokenizer(self) -> Any:
-        """A transformers tokenizer, with the chat template that the model's processor uses."""
+        """A transformers tokenizer, with the chat template that the model's processor uses.
+
+        The template writes the whole prompt: encode it without adding special tokens.
+        """
         from transformers import AutoTokenizer, ProcessorMixin
 
         try:
@@ -100,10 +103,10 @@ class Model:
             processor = ProcessorMixin.get_processor_dict(self.directory)[0]
         except (OSError, ValueError) as error:
             raise self._unreadable("tokenizer", error) from error
-        template = processor.get("chat_template") if self.modalities else None
-        template = template or tokenizer.chat_template
-        is_single = isinstance(template, str)
-        tokenizer.chat_template = self._family.adapt_template(template) if is_single else template
+        template = processor.get("chat_template") or tokenizer.chat_template
+        if self.modalities and isinstance(template, str):
+            template = _with_start_token(template, tokenizer)
+            tokenizer.chat_template = self._family.adapt_template(template)
         return tokenizer
 
     def load_adapter(self, tokenizer: Any) -> MediaAdapter | None:
@@ -115,6 +118,18 @@ class Model:
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())
         return StartupError(f"cannot load the {part} in {self.directory}: {cause}")
+
+
+def _with_start_token(template: str, tokenizer: Any) -> str:
+    """A processor lets the tokenizer add the start token where the template has none."""
+    start = tokenizer.bos_token
+    if not start or "bos_token" in template or start in template:
+        return template
+    # SentencePiece puts a space before a text, but not after a start token in the text.
+    for prefix in (start, start + " "):
+        if tokenizer.encode(prefix + "A", add_special_tokens=False) == tokenizer.encode("A"):
+            return f"{{{{ {prefix!r} }}}}{template}"
+    return template
 
 
 def open_model(directory: Path, *, random_weights: bool = False) -> Model:

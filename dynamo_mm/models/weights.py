@@ -56,8 +56,9 @@ class Weights:
         """
         weight = self._stack(outputs, ".weight", inputs, self.kernels.dtype).flatten(1)
         offsets = self._stack(outputs, ".bias", (), self.kernels.dtype) if bias else None
-        if scale:
-            factors = self.tensor(scale, len(weight))
+        factors = self.tensor(scale, len(weight)) if scale else None
+        # Arithmetic in a dry run would import torch's compiler.
+        if factors is not None and not weight.is_meta:
             weight *= factors[:, None]
             offsets = None if offsets is None else offsets * factors
         return self.kernels.linear(

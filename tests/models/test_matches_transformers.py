@@ -101,6 +101,24 @@ def test_bfloat16_stays_close(family, checkpoint, driver):
     assert error.norm() < 0.1 * expected.norm()
 
 
+def test_a_start_token_that_the_template_lacks_is_added(driver):
+    model = driver("llava")
+    assert model.prompt(QUESTION).token_ids[0] == model.tokenizer.bos_token_id
+
+
+def test_real_smollm2():
+    directory = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert_matches(Driver(directory), Oracle(directory), QUESTION, [20], 5e-3)
+
+
+def test_real_smolvlm():
+    directory = fetch_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    image = [user(image_part(640, 480), "Describe it.")]
+    assert_matches(
+        Driver(directory), Oracle(directory), image, [50], 5e-3, do_image_splitting=False
+    )
+
+
 def test_real_smolvlm2():
     directory = fetch_model("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     driver, oracle = Driver(directory), Oracle(directory)

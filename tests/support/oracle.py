@@ -32,7 +32,10 @@ class Oracle:
         text = self.processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-        common = {"add_special_tokens": False, "return_tensors": "pt"}
+        # As the processors' and the tokenizers' own apply_chat_template decide it.
+        start = self.tokenizer.bos_token
+        add_start = self.has_vision and not (start and text.startswith(start))
+        common = {"add_special_tokens": add_start, "return_tensors": "pt"}
         parts = [part for m in messages if isinstance(m["content"], list) for part in m["content"]]
         if images := [part["image"] for part in parts if part["type"] == "image"]:
             common |= {"images": [images], "images_kwargs": image_options}

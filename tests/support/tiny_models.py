@@ -193,7 +193,10 @@ def _qwen_vl(family):
 
 def _llava(family):
     """A crop is 32 pixels and 64 rows. LLaVA-NeXT adds a canvas of 2 to 4 crops."""
-    tokenizer = _tokenizer(["<image>"])
+    tokenizer = _tokenizer(["<image>", "<s>"])
+    # As in the real checkpoints, the start token comes from the tokenizer and not the template.
+    tokenizer.bos_token = "<s>"
+    tokenizer.add_bos_token = True
     sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
     if family == "llava":
         model_class, processor_class = tf.LlavaForConditionalGeneration, tf.LlavaProcessor

@@ -18,7 +18,7 @@ from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
 
 _START, _ROW, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 _MERGE = 2
-_MAX_PATCHES = 40  # the most tiles that the model's authors test with
+_MAX_PATCHES = 40  # the most tiles that a request may ask for
 
 
 def _square(vision: Json, name: str) -> int:
@@ -103,21 +103,16 @@ class InternVlAdapter(adapter.BaseAdapter):
     def process_image(
         self, image: Image, options: Mapping[str, Any], *, low_detail: bool
     ) -> Processed:
-        high = adapter.int_option(options, "max_patches", self._images.max_patches, 1, _MAX_PATCHES)
-        low = adapter.int_option(options, "min_patches", self._images.min_patches, 1, high)
-        pixels = self._images(
-            [self._bounded(image)],
-            crop_to_patches=adapter.bool_option(options, "crop_to_patches", True)
-            and not low_detail,
-            min_patches=min(low, high),
-            max_patches=high,
-            **adapter.RAW_PIXELS,
-        )["pixel_values"]
+        tiling = self._read_options(options) | ({"crop_to_patches": False} if low_detail else {})
+        pixels = self._images([self._bounded(image)], **tiling, **adapter.RAW_PIXELS)[
+            "pixel_values"
+        ]
         return Processed(Layout("image", (len(pixels),)), adapter.as_tiles(pixels))
 
     def plan_frames(
         self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
     ) -> FramePlan:
+        self._read_options(options)
         fitting = self._video_tokens // (self._rows + adapter.LABEL_TOKENS)
         total = adapter.clip_frames(info)
         wanted = int(info.duration * min(fps or adapter.DEFAULT_FPS, info.fps))
@@ -145,6 +140,12 @@ class InternVlAdapter(adapter.BaseAdapter):
         if layout.modality == "image":
             return _START + tile * tiles + _END
         return "\n".join(f"Frame{index + 1}: {_START}{tile}{_END}" for index in range(tiles))
+
+    def _read_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        high = adapter.int_option(options, "max_patches", self._images.max_patches, 1, _MAX_PATCHES)
+        low = adapter.int_option(options, "min_patches", self._images.min_patches, 1, high)
+        crop = adapter.bool_option(options, "crop_to_patches", True)
+        return {"crop_to_patches": crop, "min_patches": min(low, high), "max_patches": high}
 
     def _shrink_frame(self, frame: np.ndarray) -> np.ndarray:
         tile = self._resize(adapter.channels_first(frame), self._size, self._size)

@@ -121,8 +121,10 @@ class Qwen2Adapter(adapter.BaseAdapter):
         if cap < self._group:
             return [0]
         numbers = self._videos.sample_frames(metadata, fps=rate)
-        if len(numbers) > cap:
-            return self._videos.sample_frames(metadata, num_frames=cap - cap % self._group)
+        wanted = max(len(numbers), int(metadata.duration * rate))
+        if wanted > min(cap, self._videos.max_frames):
+            count = min(cap, wanted)
+            return self._videos.sample_frames(metadata, num_frames=count - count % self._group)
         return numbers
 
     def _fit(self, height: int, width: int, low: int, high: int) -> tuple[int, int]:

@@ -133,9 +133,11 @@ class Idefics3Adapter(adapter.BaseAdapter):
 class SmolVlmAdapter(Idefics3Adapter):
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         from transformers import SmolVLMVideoProcessor
+        from transformers.image_utils import SizeDict
 
         super().__init__(config, tokenizer)
         self._videos = SmolVLMVideoProcessor.from_pretrained(config.directory)
+        self._frame_size = SizeDict(longest_edge=self._videos.size["longest_edge"])
         self.markers = {"image": _IMAGE, "video": "<video>"}
         self.placeholder_ids = dict.fromkeys(self.markers, self._token_id(_IMAGE))
 
@@ -172,8 +174,8 @@ class SmolVlmAdapter(Idefics3Adapter):
         return intro + "".join(frames) + texts.DEFAULT_MEDIA_OUTTRO
 
     def _shrink_frame(self, frame: np.ndarray) -> np.ndarray:
-        videos = self._videos
-        tile = videos.resize(adapter.channels_first(frame), videos.size, videos.resample)
+        pixels = adapter.channels_first(frame)
+        tile = self._videos.resize(pixels, self._frame_size, self._videos.resample)
         return adapter.as_tiles([tile])[0]
 
 
