@@ -1,5 +1,7 @@
 """From one run's replies to its figures."""
 
+from statistics import fmean, median
+
 import numpy as np
 
 from dynamo_mm.bench.plan import Reply
@@ -36,27 +38,29 @@ def measure(replies: list[Reply], targets: Targets) -> dict[str, float]:
     }
     if foreground := [reply for reply in answered if not reply.background]:
         figures |= _latencies(foreground)
-    if background := [_first_token_ms(reply) for reply in answered if reply.background]:
-        figures["background_first_token_p50_ms"] = np.median(background)
-    return {name: float(value) for name, value in figures.items()}
+    if background := [reply for reply in answered if reply.background]:
+        last_stream_end = max((reply.finished for reply in foreground), default=0)
+        figures["background_overlaps"] = sum(reply.sent < last_stream_end for reply in background)
+        figures["background_first_token_p50_ms"] = median(map(_first_token_ms, background))
+    return figures
 
 
 def _latencies(replies: list[Reply]) -> dict[str, float]:
     first_tokens = [_first_token_ms(reply) for reply in replies]
     figures = {
-        "first_token_mean_ms": np.mean(first_tokens),
-        "first_token_p50_ms": np.median(first_tokens),
-        "first_token_p99_ms": np.percentile(first_tokens, 99),
+        "first_token_mean_ms": fmean(first_tokens),
+        "first_token_p50_ms": median(first_tokens),
+        "first_token_p99_ms": float(np.percentile(first_tokens, 99)),
     }
     gaps = np.concatenate([_gaps_ms(reply) for reply in replies])
     if gaps.size:
         names = ["gap_p50_ms", "gap_p99_ms", "gap_p999_ms", "gap_max_ms"]
-        figures |= zip(names, np.percentile(gaps, [50, 99, 99.9, 100]), strict=True)
+        figures |= zip(names, np.percentile(gaps, [50, 99, 99.9, 100]).tolist(), strict=True)
     # Up to the finishing chunk, because the last tokens may have no text and so no chunk.
     decoding = sum(reply.finished - reply.token_times[0] for reply in replies)
     if gaps.size and decoding:
         figures["decode_tokens_per_s"] = sum(r.output_tokens - 1 for r in replies) / decoding
-    return {name: float(value) for name, value in figures.items()}
+    return figures
 
 
 def _first_token_ms(reply: Reply) -> float:
@@ -68,5 +72,5 @@ def _gaps_ms(reply: Reply) -> np.ndarray:
 
 
 def _meets(reply: Reply, targets: Targets) -> bool:
-    longest_gap = _gaps_ms(reply).max(initial=0)
+    longest_gap = float(_gaps_ms(reply).max(initial=0))
     return _first_token_ms(reply) <= targets.first_token_ms and longest_gap <= targets.gap_ms

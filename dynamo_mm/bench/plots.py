@@ -29,6 +29,8 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.titlesize": 11,
     "font.size": 9,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.1,
 }
 
 
@@ -74,6 +76,7 @@ def _bars(results: Results, workload: WorkloadInfo, axes: Axes) -> None:
     axes.set_yticks(range(len(results.servers)), [server.label for server in results.servers])
     axes.set(title=workload.name, xlabel=_caption(figure), ylim=(len(results.servers) - 0.5, -0.5))
     axes.set_xlim(0, axes.get_xlim()[1] * 1.2)
+    axes.locator_params(axis="x", nbins=5)
 
 
 def _curves(results: Results, figure: str, axes: Axes) -> None:
@@ -84,11 +87,19 @@ def _curves(results: Results, figure: str, axes: Axes) -> None:
         if not any(each.trials for each in series):
             continue
         medians = [each.median(figure) for each in series]
-        axes.plot(loads, medians, "o-", color=f"C{index}", markersize=4, label=server.label)
+        heights = [math.nan if middle is None else middle for middle in medians]
+        axes.plot(loads, heights, "o-", color=f"C{index}", markersize=4, label=server.label)
         for load, middle, each in zip(loads, medians, series, strict=True):
             if each.failures:
-                note = f"{each.failures.total()} failed"
-                axes.annotate(note, (load, middle or 0), color=f"C{index}", va="bottom")
+                axes.annotate(
+                    f"{each.failures.total()} failed",
+                    (load, middle or 0),
+                    (0, 8),
+                    textcoords="offset points",
+                    ha="center",
+                    color=f"C{index}",
+                    backgroundcolor="white",
+                )
     axes.set(title=_caption(figure), xlabel=_AXIS_TITLES[sweep[0][0].axis])
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.grid(alpha=0.3)

@@ -106,7 +106,10 @@ def _series_notes(series: Series) -> Iterator[str]:
     if (per_chunk := series.median("tokens_per_chunk") or 0) > MAX_TOKENS_PER_CHUNK:
         yield f"{per_chunk:.1f} tokens came per chunk, and gaps are between chunks"
     if background := series.median("background_first_token_p50_ms"):
-        yield f"the image requests got their first token in {number(background)} ms"
+        yield (
+            f"the images got their first token in {number(background)} ms, and "
+            f"{series.median('background_overlaps') or 0:g} of them arrived while the streams ran"
+        )
 
 
 def _table(rows: list[list[str]]) -> str:

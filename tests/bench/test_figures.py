@@ -38,9 +38,10 @@ def test_goodput_leaves_out_late_starts_stalls_and_failures():
 
 
 def test_background_requests_stay_out_of_the_latencies():
-    figures = measure([reply(1, 1.25), reply(3, 5, background=True)], TARGETS)
+    images = [reply(3, 5, background=True), reply(5, 6, sent=2, background=True)]
+    figures = measure([reply(1, 1.25), *images], TARGETS)
     assert (figures["first_token_p99_ms"], figures["gap_max_ms"]) == (1000, 250)
-    assert figures["background_first_token_p50_ms"] == 3000
+    assert (figures["background_first_token_p50_ms"], figures["background_overlaps"]) == (3000, 1)
 
 
 def test_one_stall_of_four_streams_shows_in_the_p999_gap():
