@@ -1,0 +1,159 @@
+"""What the three generating routes share: the life of a request, streamed or whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.frontend.faults import as_request_error, error_body
+from dynamo_mm.frontend.offload import offload
+from dynamo_mm.frontend.output.choice import Delta
+from dynamo_mm.frontend.run import HUNG_UP, Run
+from dynamo_mm.frontend.schema.options import SamplingOptions
+from dynamo_mm.frontend.service import Service
+from dynamo_mm.frontend.wire import dumps, error_response, read_body
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds the tokens back
+}
+_INLINE_TOKENS = 1024
+
+
+class Writer(ABC):
+    """Words one request's reply. A stream gets `opening`, `events` for each batch and an end."""
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def opening(self) -> str: ...
+
+    @abstractmethod
+    def events(self, deltas: list[Delta]) -> str: ...
+
+    @abstractmethod
+    def closing(self) -> str: ...
+
+    def failure(self, error: RequestError) -> str:
+        return f"data: {dumps(error_body(error))}\n\ndata: [DONE]\n\n"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    id_prefix: str
+    body: type[SamplingOptions]
+    start: Callable[[Service, Run, Any, str], Awaitable[Writer]]  # takes the body and the tenant
+
+    async def serve(self, service: Service, request: web.Request) -> web.StreamResponse:
+        client_id = request.headers.get("X-Request-Id", "")[:200]
+        if not (client_id.isascii() and client_id.isprintable()):
+            client_id = ""
+        run = Run(service.metrics, self.name, self.id_prefix, client_id)
+        headers = {"X-Request-Id": client_id or run.id}
+        stream = web.StreamResponse(headers=_STREAM_HEADERS | headers)
+        status, reason = HUNG_UP, ""
+        try:
+            writer = await self._start(service, run, request)
+            response = await (
+                _stream(request, stream, run, writer) if run.streams else _whole(run, writer)
+            )
+            status = 200
+        except ConnectionError:
+            return stream
+        except Exception as caught:
+            error = as_request_error(caught)
+            status, reason = error.status, str(error)
+            if stream.prepared:
+                with suppress(ConnectionError):
+                    await stream.write_eof(writer.failure(error).encode())
+                return stream
+            response = error_response(error)
+        finally:
+            run.end(status, reason)
+        if response is not stream:
+            response.headers.update(headers)
+        return response
+
+    async def _start(self, service: Service, run: Run, request: web.Request) -> Writer:
+        """The body, which may be large, is let go when this returns."""
+        body = await read_body(request, self.body)
+        run.streams = body.stream
+        service.check_model(body)
+        # A header may hold bytes that are no text.
+        tenant = request.headers.get("X-Tenant-Id", "").encode(errors="backslashreplace").decode()
+        return await self.start(service, run, body, tenant)
+
+
+async def _whole(run: Run, writer: Writer) -> web.StreamResponse:
+    deltas: list[Delta] = []
+    async for batch in run.deltas():
+        deltas += batch
+    body = await offload(len(deltas) > _INLINE_TOKENS, lambda: dumps(writer.whole(deltas)))
+    return web.Response(body=body.encode(), content_type="application/json")
+
+
+async def _stream(
+    request: web.Request, stream: web.StreamResponse, run: Run, writer: Writer
+) -> web.StreamResponse:
+    async with aclosing(run.deltas()) as batches:
+        async for batch in batches:
+            if stream.prepared:
+                text = writer.events(batch)
+            else:
+                text = writer.opening() + writer.events(batch)
+                await stream.prepare(request)
+            if run.finished:
+                await stream.write_eof((text + writer.closing()).encode())
+            elif text:
+                await stream.write(text.encode())
+    return stream
+
+
+class ChunkWriter(Writer):
+    """The chunks and the envelope that chat and plain completions have in common."""
+
+    def __init__(
+        self, service: Service, run: Run, options: SamplingOptions, kinds: tuple[str, str]
+    ) -> None:
+        """`kinds` are the `object` names of a whole reply and of a chunk."""
+        self._run = run
+        self._vocabulary = service.vocabulary
+        self._extra_fields = options.nvext.extra_fields
+        self._ends_with_usage = options.stream_options.include_usage
+        self._always_has_usage = options.stream_options.continuous_usage_stats
+        self._envelope = {
+            "id": run.id,
+            "object": kinds[options.stream],
+            "created": run.created,
+            "model": service.config.served_model_name,
+        }
+        self._head = f'data: {dumps(self._envelope)[:-1]},"choices":['
+
+    def _reply(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        extension = self._run.extension(self._extra_fields)
+        return {**self._envelope, "choices": choices, "usage": self._run.usage(), **extension}
+
+    def _by_choice(self, deltas: list[Delta]) -> list[list[Delta]]:
+        groups: list[list[Delta]] = [[] for _ in self._run.choices]
+        for delta in deltas:
+            groups[delta.index].append(delta)
+        return groups
+
+    def _chunk(self, choice: dict[str, Any], *, last_of_batch: bool = False) -> str:
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._always_has_usage:
+            chunk["usage"] = self._run.usage()
+        if last_of_batch and self._run.finished and not self._ends_with_usage:
+            chunk |= self._run.extension(self._extra_fields)
+        return f"data: {dumps(chunk)}\n\n"
+
+    def closing(self) -> str:
+        usage = f"data: {dumps(self._reply([]))}\n\n" if self._ends_with_usage else ""
+        return usage + "data: [DONE]\n\n"

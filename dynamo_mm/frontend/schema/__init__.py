@@ -1,0 +1,1 @@
+"""The bodies that the routes take and give."""

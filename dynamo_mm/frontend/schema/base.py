@@ -1,0 +1,71 @@
+"""How every request body is read, and how its faults are worded."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from dynamo_mm.errors import RequestError
+
+_T = TypeVar("_T")
+_BodyT = TypeVar("_BodyT", bound="Body")
+
+# Stopping at the first bad item keeps a long, wrong list cheap to refuse.
+Items = Annotated[list[_T], Field(fail_fast=True)]
+Label = Annotated[str, Field(max_length=1024)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Body(BaseModel):
+    """Unknown fields are refused, and null stands for a field that was left out."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict) and None in data.values():
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+def parse(kind: type[_BodyT], raw: bytes | bytearray) -> _BodyT:
+    try:
+        data = from_json(raw, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error, data) from None
+
+
+def _explain(error: ValidationError, data: Any) -> RequestError:
+    # A union reports once for each member. The member that got furthest is the one meant.
+    faults = error.errors(include_url=False, include_input=False, include_context=False)[:32]
+    located = [(_path(fault["loc"], data, fault["type"] == "missing"), fault) for fault in faults]
+    path, fault = max(
+        located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
+    )
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)[1:]
+    if fault["type"] == "extra_forbidden":
+        return RequestError(f"{param} is not supported.", param=param)
+    if fault["type"] == "model_type":
+        return RequestError(f"{param or 'The body'} must be a JSON object.", param=param or None)
+    reason = fault["msg"].removeprefix("Value error, ")[:300]
+    return RequestError(f"{param}: {reason}." if param else f"{reason}.", param=param or None)
+
+
+def _path(location: tuple[int | str, ...], data: Any, missing: bool) -> list[int | str]:
+    """Keep the steps that lead through the client's JSON, without pydantic's union labels."""
+    path: list[int | str] = []
+    labelled = None
+    for step in location[:-1] if missing else location:
+        if isinstance(data, dict) and data is not labelled and step == data.get("type"):
+            labelled = data
+        elif (isinstance(data, dict) and step in data) or (
+            isinstance(data, list) and isinstance(step, int)
+        ):
+            path.append(step)
+            data = data[step]
+    return [*path, location[-1]] if missing else path
