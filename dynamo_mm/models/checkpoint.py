@@ -50,7 +50,10 @@ class RandomTensors(TensorSource):
             return
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
         bound = math.prod(out.shape[1:]) ** -0.5
-        out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(seed))
+        generator = torch.Generator(out.device).manual_seed(seed)
+        # Drawn in float32, so that every dtype gets the same model.
+        values = torch.empty_like(out, dtype=torch.float32)
+        out.copy_(values.uniform_(-bound, bound, generator=generator))
 
     def digest(self) -> bytes:
         return b"random"

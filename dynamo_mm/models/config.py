@@ -5,7 +5,6 @@ cost every worker seconds and about 200 MB. So the defaults are repeated here, a
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -106,7 +105,7 @@ def require(name: str, value: Any, *supported: Any) -> None:
         raise StartupError(f"the model's {name} is {value!r}; supported: {choices}")
 
 
-def read_text_config(top: Mapping[str, Any], default_type: str) -> TextConfig:
+def read_text_config(top: Json, default_type: str) -> TextConfig:
     given = top.get("text_config") or top
     kind = given.get("model_type", default_type).removesuffix("_text")
     require("text model_type", kind, *TEXT_DEFAULTS)

@@ -1,10 +1,12 @@
 """Opens a checkpoint folder as a model of a known family."""
 
+import ctypes
 import hashlib
 import json
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -17,6 +19,8 @@ from dynamo_mm.models.families import internvl, llava, qwen_vl, smolvlm
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
 from dynamo_mm.models.weights import Weights
+
+Part = TypeVar("Part")
 
 # By the model_type in config.json.
 FAMILIES = {
@@ -84,12 +88,12 @@ class Model:
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels) -> Decoder:
-        return TextDecoder(self._config, Weights(self._source, kernels))
+        return self._load(TextDecoder, kernels)
 
     def load_tower(self, kernels: Kernels) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._family.tower(self._config, Weights(self._source, kernels))
+        return self._load(self._family.tower, kernels)
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -114,6 +118,13 @@ class Model:
             return self._family.adapter(self._config, tokenizer) if self._family.adapter else None
         except (OSError, ValueError) as error:
             raise self._unreadable("image processor", error) from error
+
+    def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
+        part = build(self._config, Weights(self._source, kernels))
+        # Packing frees each tensor's first copy, and glibc keeps those pages until it is asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        return part
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())

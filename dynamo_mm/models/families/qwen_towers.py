@@ -33,7 +33,7 @@ class Qwen2Tower(vit.PatchTower):
         patch, merge = vision["patch_size"], vision["spatial_merge_size"]
         super().__init__(config, weights.kernels, vit.CLIP_STATISTICS, patch, merge)
         # Only Qwen2-VL has embed_dim; its hidden_size is that of the text model.
-        self._width = vision.get("embed_dim", vision["hidden_size"])
+        self._width: int = vision.get("embed_dim") or vision["hidden_size"]
         self._text_width = config.text.hidden_size
         self._frames = vision["temporal_patch_size"]
         theta = (vision.get("rope_parameters") or vision).get("rope_theta", 1e4)
