@@ -16,7 +16,10 @@ class MediaPolicy:
     allowed_media_domains: tuple[str, ...] = ()
     max_file_size_mb: float = 1024
     media_fetch_timeout: float = 120.0
+    media_decode_timeout: float = 300.0
+    max_decoded_media_mb: float = 2048  # resized pixels and embeddings of one request
     max_image_pixels: int = 300_000_000
+    max_video_pixels: int = 40_000_000  # of one frame
     max_video_seconds: float = 4 * 3600
     max_video_frames: int = 1024  # sampled frames of one clip
     enable_mm_embeds: bool = False

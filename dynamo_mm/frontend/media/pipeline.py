@@ -1,51 +1,212 @@
-"""The frontend's entry to media."""
+"""The frontend's entry to media: read each part once, and decode only what is new."""
 
-import base64
-import hashlib
-import io
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from PIL import Image
-
-from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.errors import RequestError
+from dynamo_mm.config.frontend import MB, FrontendConfig
+from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.frontend.media.cache import Items, ProcessorCache, SharedWork
+from dynamo_mm.frontend.media.decoder import Job, MediaDecoder
+from dynamo_mm.frontend.media.lanes import Lanes
+from dynamo_mm.frontend.media.limits import Tally, check_counts
+from dynamo_mm.frontend.media.options import Settings, resolve
 from dynamo_mm.frontend.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.frontend.media.sources import Sources
+from dynamo_mm.frontend.media.tiles import pruned
+from dynamo_mm.frontend.media.uuids import Uuids
 from dynamo_mm.models.interface import MediaAdapter
-from dynamo_mm.protocol.request import Tile, TileData
+from dynamo_mm.multimodal.fetch import MAX_LINK_LENGTH
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
+# Of one request, so that its many parts neither fill the queues nor outrun its limits.
+_PARTS_AT_ONCE = 8
+
 
 class MediaPipeline:
+    """Used from one event loop. Bad server settings raise `StartupError`."""
+
     def __init__(
         self, config: FrontendConfig, model: "Model", adapter: MediaAdapter | None
     ) -> None:
-        self._adapter = adapter
-        self.cache_hits = self.cache_misses = self.cache_bytes = 0
+        self._config = config
+        self._option_names = adapter.option_names if adapter else frozenset()
+        self._lanes = Lanes(config.media.media_decode_timeout)
+        self._sources = Sources(config.media, self._lanes)
+        self._decoder = None
+        if adapter is not None and not config.text_only:
+            self._decoder = MediaDecoder(config.media, model, adapter, self._lanes)
+            try:
+                resolve(MediaOptions(), config, self._option_names)
+            except RequestError as error:
+                raise StartupError(str(error)) from None
+        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB))
+        self._shared = SharedWork()
+        self._uuids = Uuids()
+        self.cache_hits = 0  # parts that needed no decoding of their own
+        self.cache_misses = 0
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.bytes
 
     async def prepare(
         self, parts: Sequence[MediaPart], options: MediaOptions, max_tokens: int
     ) -> list[list[PreparedMedia]]:
-        """The items of each part. `max_tokens` is the context length."""
-        return [[self._image(part, options)] for part in parts]
+        """The items of each part. `max_tokens` is the context length.
 
-    def _image(self, part: MediaPart, options: MediaOptions) -> PreparedMedia:
-        if self._adapter is None or part.kind != "image_url" or not isinstance(part.source, str):
-            raise RequestError("This media is not supported.", param=part.param)
-        image = Image.open(io.BytesIO(base64.b64decode(part.source.partition(",")[2])))
-        done = self._adapter.process_image(
-            image.convert("RGB"), options.mm_processor_kwargs or {}, low_detail=part.low_detail
-        )
-        keys = [hashlib.sha256(t.tobytes() + options.salt.encode()).digest() for t in done.tiles]
-        return PreparedMedia(
-            hashlib.sha256(b"".join(keys)).digest(),
-            done.layout,
-            tuple(map(Tile, keys, self._adapter.tile_rows(done.layout))),
-            tuple(map(TileData, keys, done.tiles)),
-            0,
-        )
+        With ready embeddings, an item's `layout.modality` need not be that of its part's kind.
+        """
+        unread = {part.uuid for part in parts if part.uuid and part.source}
+        settings = resolve(options, self._config, self._option_names)
+        try:
+            return await self._prepare(parts, settings, max_tokens, unread) if parts else []
+        finally:
+            # The client has given these a new meaning, even if its data was never read.
+            for uuid in unread:
+                self._uuids.forget(uuid, settings.salt)
 
     async def close(self) -> None:
-        """Release connections and threads."""
+        self._shared.cancel()
+        self._lanes.close()
+        await self._sources.close()
+
+    async def _prepare(
+        self, parts: Sequence[MediaPart], settings: Settings, max_tokens: int, unread: set[str]
+    ) -> list[list[PreparedMedia]]:
+        decoder = self._admit(parts)
+        parts = _with_named_sources(parts)
+        tally = Tally(self._config.media, max_tokens)
+        results: list[list[PreparedMedia]] = [[] for _ in parts]
+
+        def deliver(index: int, items: Items) -> None:
+            results[index] = [pruned(item, settings.pruning_rate) for item in items]
+            tally.add(results[index])
+
+        async def load(group: list[int]) -> None:
+            with _blaming(parts[group[0]]):
+                content = await self._sources.read(parts[group[0]])
+            for index in group:
+                part = parts[index]
+                if part.uuid:
+                    self._uuids.bind(part.uuid, settings.salt, content.digest)
+                    unread.discard(part.uuid)
+                with _blaming(part):
+                    job = Job(part, content, settings, max_tokens)
+                    deliver(index, await self._process(job, decoder))
+
+        # These come first, before the request's other parts can push them out of the cache.
+        for index, part in enumerate(parts):
+            if not part.source:
+                with _blaming(part):
+                    deliver(index, self._recall(part, settings))
+        await _run_bounded(load, _group_by_source(parts))
+        return results
+
+    def _admit(self, parts: Sequence[MediaPart]) -> MediaDecoder:
+        """The refusals that need no data."""
+        if self._decoder is None:
+            cause = "was started with --text-only" if self._config.text_only else "has a text model"
+            raise RequestError(f"This server {cause} and takes no media.", param=parts[0].param)
+        for part in parts:
+            if part.kind == "image_embeds":
+                with _blaming(part):
+                    self._decoder.require_embeddings()
+        policy = self._config.media
+        if not policy.enable_mm_embeds:  # or else only a file's content tells its modality
+            check_counts(Counter(part.kind.removesuffix("_url") for part in parts), policy)
+        return self._decoder
+
+    def _recall(self, part: MediaPart, settings: Settings) -> Items:
+        if not part.uuid:
+            raise RequestError("The part has neither media nor a uuid.")
+        digest = self._uuids.find(part.uuid, settings.salt)
+        items = self._cache.get(_cache_key(digest, part, settings)) if digest else None
+        if items is None:
+            raise RequestError(
+                f"No media with the uuid {part.uuid[:128]!r} is cached for these options. "
+                "Send the part again with its data."
+            )
+        self.cache_hits += 1
+        return items
+
+    async def _process(self, job: Job, decoder: MediaDecoder) -> Items:
+        key = _cache_key(job.content.digest, job.part, job.settings)
+        if (items := self._cache.get(key)) is not None:
+            self.cache_hits += 1
+            return items
+
+        async def decode() -> Items:
+            return self._cache.put(key, await decoder.decode(job))
+
+        # Whether a clip is refused as too long depends on these too.
+        work = (key, job.settings.pruning_rate, job.max_tokens)
+        if work in self._shared:
+            self.cache_hits += 1
+        else:
+            self.cache_misses += 1
+        return await self._shared.join(work, decode)
+
+
+def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
+    own = (settings.fps, settings.max_frames) if part.kind == "video_url" else part.low_detail
+    return digest, part.kind, own, settings.processor_json, settings.salt
+
+
+def _with_named_sources(parts: Sequence[MediaPart]) -> list[MediaPart]:
+    """A bare uuid stands for the data that the same request gives it."""
+    named = {part.uuid: part.source for part in parts if part.uuid and part.source}
+    for part in parts:
+        if part.uuid and part.source and part.source != named[part.uuid]:
+            raise RequestError("Two parts have one uuid but different data.", param=part.param)
+    return [
+        replace(part, source=named[part.uuid]) if part.uuid in named else part for part in parts
+    ]
+
+
+def _group_by_source(parts: Sequence[MediaPart]) -> list[list[int]]:
+    """A link that is named twice is fetched once. Long data is not worth hashing for this."""
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for index, part in enumerate(parts):
+        if source := part.source:
+            short = isinstance(source, str) and len(source) <= MAX_LINK_LENGTH
+            groups[source if short and part.kind != "image_embeds" else index].append(index)
+    return list(groups.values())
+
+
+async def _run_bounded(
+    load: Callable[[list[int]], Awaitable[None]], groups: list[list[int]]
+) -> None:
+    """The first failure ends the rest."""
+    if len(groups) == 1:
+        await load(groups[0])
+        return
+    waiting = iter(groups)
+
+    async def work() -> None:
+        for group in waiting:
+            await load(group)
+            await asyncio.sleep(0)  # cache hits never wait, and would keep the loop to themselves
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in groups[:_PARTS_AT_ONCE]:
+                tasks.create_task(work())
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+@contextlib.contextmanager
+def _blaming(part: MediaPart) -> Iterator[None]:
+    """Raises a copy, since requests that share a decoding also share its error."""
+    try:
+        yield
+    except RequestError as error:
+        param = error.param or part.param
+        raise RequestError(str(error), error.status, param=param) from error.__cause__

@@ -1,0 +1,116 @@
+"""`dynamo-mm encode`: write the embeddings of images and videos to a file that a server takes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dynamo_mm.errors import StartupError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from dynamo_mm.frontend.media import PreparedMedia
+    from dynamo_mm.models.interface import Tower
+    from dynamo_mm.models.registry import Model
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("media", nargs="+", metavar="MEDIA", help="image or video files, or public links")
+    add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
+    add("--model", default=_DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
+    add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
+    add("--video", action="store_true", help="take GIFs as videos, not as their first frame")
+    add("--mm-processor-kwargs", type=_json, metavar="JSON", help="as in a request")
+    add("--media-io-kwargs", type=_json, metavar="JSON", help="as in a request")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output.suffix != ".safetensors":
+        raise StartupError(f"the output's name must end in .safetensors: {args.output}")
+    if not args.output.parent.is_dir():
+        raise StartupError(f"the output's folder does not exist: {args.output.parent}")
+
+    import torch
+
+    from dynamo_mm.kernels import default_dtype, select_kernels
+    from dynamo_mm.models.download import fetch_model
+    from dynamo_mm.models.registry import open_model
+    from dynamo_mm.multimodal.embeddings import serialize
+
+    model = open_model(fetch_model(args.model))
+    items = _prepare(args, model)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)
+    with torch.inference_mode():
+        tower = model.load_tower(select_kernels(device, dtype))
+        pixels = {t.key: t.pixels for item in items for t in item.data if t.pixels is not None}
+        rows = {key: _encode(tower, tile) for key, tile in pixels.items()}
+        encoded = [(i.layout, torch.cat([rows[tile.key] for tile in i.tiles])) for i in items]
+    _write(args.output, serialize(encoded, model.identity))
+    total = sum(len(tensor) for _, tensor in encoded)
+    print(f"Wrote {total} embedding rows of {len(items)} item(s) to {args.output}")
+    return 0
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
+def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:
+    import asyncio
+
+    from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
+    from dynamo_mm.frontend.media import MediaOptions, MediaPart
+    from dynamo_mm.frontend.media.offline import prepare_files
+
+    adapter = model.load_adapter(model.load_tokenizer())
+    if adapter is None:
+        raise StartupError(f"{args.model} takes only text, so there is nothing to encode")
+    parts = [
+        MediaPart(
+            "video_url" if args.video else "image_url",
+            name if "://" in name else str(Path(name).absolute()),
+            low_detail=args.detail == "low",
+            param=name,
+        )
+        for name in args.media
+    ]
+    # The files and the machine are the user's own.
+    policy = MediaPolicy(
+        allowed_local_media_path=Path("/"), max_file_size_mb=math.inf, media_decode_timeout=86400
+    )
+    options = MediaOptions(args.mm_processor_kwargs, args.media_io_kwargs)
+    config = FrontendConfig(args.model, media=policy)
+    return asyncio.run(prepare_files(parts, options, config, model, adapter))
+
+
+def _encode(tower: Tower, tile: np.ndarray) -> torch.Tensor:
+    steps = tower([tile])
+    while True:
+        try:
+            next(steps)
+        except StopIteration as finished:
+            return finished.value[0].cpu()
+
+
+def _write(path: Path, content: bytes) -> None:
+    """A server that reads the file meanwhile sees the old one or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise StartupError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,51 @@
+"""The server's own steps from media to tiles, for a command that runs without a server."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.errors import RequestError
+from dynamo_mm.frontend.media.decoder import Job, MediaDecoder
+from dynamo_mm.frontend.media.lanes import Lanes
+from dynamo_mm.frontend.media.options import resolve
+from dynamo_mm.frontend.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.frontend.media.sources import Sources
+from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.multimodal.signatures import is_video
+from dynamo_mm.multimodal.tensor_files import is_tensor_file
+
+if TYPE_CHECKING:
+    from dynamo_mm.models.registry import Model
+
+
+async def prepare_files(
+    parts: Sequence[MediaPart],
+    options: MediaOptions,
+    config: FrontendConfig,
+    model: "Model",
+    adapter: MediaAdapter,
+) -> list[PreparedMedia]:
+    """One item per part. A part that holds a video is taken as one, whatever its kind."""
+    settings = resolve(options, config, adapter.option_names)
+    lanes = Lanes(config.media.media_decode_timeout)
+    sources = Sources(config.media, lanes)
+    decoder = MediaDecoder(config.media, model, adapter, lanes)
+
+    async def prepare(part: MediaPart) -> PreparedMedia:
+        try:
+            content = await sources.read(part)
+            if is_tensor_file(content.blob):
+                raise RequestError("The file is not an image or a video.")
+            if is_video(content.blob):
+                part = MediaPart("video_url", None, param=part.param)
+            # What fits the context depends on the pruning rate of the request that sends it.
+            return (await decoder.decode(Job(part, content, settings, sys.maxsize)))[0]
+        except RequestError as error:
+            raise RequestError(f"{part.param}: {error}", error.status) from error
+
+    try:
+        return [await prepare(part) for part in parts]
+    finally:
+        lanes.close()
+        await sources.close()

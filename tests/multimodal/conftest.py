@@ -1,0 +1,54 @@
+import asyncio
+from dataclasses import fields
+from functools import cache
+
+import pytest
+import uvloop
+
+from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
+from dynamo_mm.frontend.media import MediaPipeline
+from dynamo_mm.models.registry import open_model
+from tests.multimodal.harness import Client
+from tests.support.media import MediaServer
+from tests.support.tiny_models import build_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a family's model and adapter."""
+
+    @cache
+    def load(family):
+        model = open_model(build_tiny(family, tmp_path_factory.mktemp(family)))
+        return model, model.load_adapter(model.load_tokenizer())
+
+    return load
+
+
+@pytest.fixture
+def start(tiny):
+    """Starts a pipeline with these server settings."""
+    pipelines = []
+
+    def start(family="smolvlm", **settings):
+        names = {field.name for field in fields(MediaPolicy)} & settings.keys()
+        policy = MediaPolicy(**{name: settings.pop(name) for name in names})
+        config = FrontendConfig("tiny", media=policy, **settings)
+        pipelines.append(MediaPipeline(config, *tiny(family)))
+        return Client(pipelines[-1], runner)
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        yield start
+        for pipeline in pipelines:
+            runner.run(pipeline.close())
+
+
+@pytest.fixture
+def client(start):
+    return start()
+
+
+@pytest.fixture
+def server():
+    with MediaServer() as server:
+        yield server
