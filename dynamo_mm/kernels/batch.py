@@ -67,6 +67,13 @@ class AttentionBatch:
                 yield slice(start, start + query_len), context_len, blocks
 
 
+def segment_table(segment_lens: Sequence[int]) -> torch.Tensor:
+    """The same table for dense attention, where a segment is its own context and has no blocks."""
+    lengths = np.asarray(segment_lens, np.int32)
+    starts = lengths.cumsum(dtype=np.int32) - lengths
+    return torch.from_numpy(np.stack([starts, lengths, lengths], axis=1))
+
+
 def _fill(
     rows: np.ndarray,
     query_lens: Sequence[int],

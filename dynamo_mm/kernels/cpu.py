@@ -3,14 +3,13 @@
 import importlib
 from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.batch import AttentionBatch, segment_table
 from dynamo_mm.kernels.huge_pages import HugePageArena
 from dynamo_mm.kernels.reference import (
     ACTIVATIONS,
@@ -64,6 +63,7 @@ class NativeLinear(Linear):
         bias: torch.Tensor | None,
         activation: str | None,
         norm: Norm | None,
+        *,
         int8: bool,
     ) -> None:
         rows, self._inputs = weight.shape
@@ -211,23 +211,13 @@ class NativeKernels(Kernels):
         rotary: torch.Tensor | None = None,
     ) -> torch.Tensor:
         head_dim = qkv.shape[1] // (3 * heads)
-        ends = accumulate(segment_lens)
-        rows = [(end - n, n, n) for end, n in zip(ends, segment_lens, strict=True)]
-        table = torch.tensor(rows, dtype=torch.int32).view(len(rows), 3)
         attention = self._attention(heads, heads, head_dim, head_dim**-0.5, None, None)
-        return attention.run(qkv, sum(segment_lens), rotary, table)
+        return attention.run(qkv, sum(segment_lens), rotary, segment_table(segment_lens))
 
     def _attention(self, *settings: Any) -> NativeAttention:
         attention = NativeAttention(*settings)
         attention.native = self._native
         return attention
 
-    def _linear(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        activation: str | None,
-        norm: Norm | None,
-        int8: bool,
-    ) -> Linear:
-        return NativeLinear(self._native, self._arena, weight, bias, activation, norm, int8)
+    def _linear(self, *parts: Any, int8: bool) -> Linear:
+        return NativeLinear(self._native, self._arena, *parts, int8=int8)

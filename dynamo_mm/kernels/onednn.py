@@ -1,8 +1,10 @@
 """The torch path on a CPU, with weights reordered once for oneDNN rather than at each call."""
 
+from typing import Any
+
 import torch
 
-from dynamo_mm.kernels.reference import Kernels, Linear, Norm
+from dynamo_mm.kernels.reference import Kernels, Linear
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:
@@ -26,15 +28,9 @@ class OneDnnLinear(Linear):
 
 
 class OneDnnKernels(Kernels):
-    def _linear(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        activation: str | None,
-        norm: Norm | None,
-        int8: bool,
-    ) -> Linear:
+    def _linear(self, *parts: Any, int8: bool) -> Linear:
         if int8:
-            return super()._linear(weight, bias, activation, norm, int8)
+            return super()._linear(*parts, int8=True)
+        weight, *rest = parts
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
-        return OneDnnLinear(packed, bias, activation, norm)
+        return OneDnnLinear(packed, *rest)

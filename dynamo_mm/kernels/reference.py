@@ -81,7 +81,7 @@ class Linear:
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is [tokens, in]. The result may be `residual` itself, changed in place."""
-        y = ACTIVATIONS[self._activation](self._product(normalize(x, self._norm)))
+        y = self._activate(self._product(self._normalize(x)))
         return y if residual is None else y.add_(residual)
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
@@ -94,6 +94,12 @@ class Linear:
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self._weight, self._bias)
+
+    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
+        return normalize(x, self._norm)
+
+    def _activate(self, y: torch.Tensor) -> torch.Tensor:
+        return ACTIVATIONS[self._activation](y)
 
 
 class Int8Linear(Linear):
@@ -201,7 +207,7 @@ class Kernels:
             None if bias is None else bias.detach().to(self.device, self.dtype),
             activation,
             self._place(norm),
-            quantize and self.quantization == "int8",
+            int8=quantize and self.quantization == "int8",
         )
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -241,15 +247,8 @@ class Kernels:
     def _attention(self, *settings: Any) -> PagedAttention:
         return PagedAttention(*settings)
 
-    def _linear(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        activation: str | None,
-        norm: Norm | None,
-        int8: bool,
-    ) -> Linear:
-        return (Int8Linear if int8 else Linear)(weight, bias, activation, norm)
+    def _linear(self, *parts: Any, int8: bool) -> Linear:
+        return (Int8Linear if int8 else Linear)(*parts)
 
     def _place(self, norm: Norm | None) -> Norm | None:
         return None if norm is None else norm.to(self.device, torch.float32)

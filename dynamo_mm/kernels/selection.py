@@ -1,5 +1,7 @@
 """Chooses the fastest kernels that a device can run."""
 
+from importlib.util import find_spec
+
 import torch
 
 from dynamo_mm.kernels import cpu
@@ -21,13 +23,19 @@ def select_kernels(
 ) -> Kernels:
     if quantization not in (None, "int8"):
         raise ValueError(f"quantization {quantization!r} is not supported; use 'int8' or none")
+    if device.type == "cuda" and find_spec("triton"):
+        # Imported late: Triton takes time and memory that a CPU worker has no use for.
+        from dynamo_mm.kernels.cuda import TritonKernels
+
+        return TritonKernels(device, dtype, quantization)
     if device.type != "cpu":
-        return Kernels(device, dtype, quantization, _slow(f"there are no kernels for {device}"))
-    reason = _why_not_native(dtype)
-    if reason is None:
+        reason = "Triton is not installed" if device.type == "cuda" else f"the device is {device}"
+        return Kernels(device, dtype, quantization, _slow(reason))
+    obstacle = _why_not_native(dtype)
+    if obstacle is None:
         return cpu.NativeKernels(next(iter(cpu.instruction_sets())), quantization)
     fallback = OneDnnKernels if onednn_supports(dtype) else Kernels
-    return fallback(device, dtype, quantization, _slow(reason))
+    return fallback(device, dtype, quantization, _slow(obstacle))
 
 
 def _slow(reason: str) -> str:

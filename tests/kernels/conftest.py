@@ -4,12 +4,27 @@ import torch
 from dynamo_mm.kernels import cpu
 from dynamo_mm.kernels.onednn import OneDnnKernels, onednn_supports
 from dynamo_mm.kernels.reference import Kernels
+from tests.kernels.oracle import INTERPRETED
 
 CPU = torch.device("cpu")
 INSTRUCTION_SETS = ["AVX-512", "AVX2"]
+# Without a GPU, test_triton.py runs these tests again under the interpreter, which lacks bfloat16.
+if INTERPRETED:
+    TRITON = {"triton_float16": (CPU, torch.float16)}
+elif torch.cuda.is_available():
+    TRITON = {
+        f"triton_{name}": (torch.device("cuda"), getattr(torch, name))
+        for name in ("bfloat16", "float16", "float32")
+    }
+else:
+    TRITON = {}
 
 
 def build(backend, quantization=None):
+    if backend in TRITON:
+        from dynamo_mm.kernels.cuda import TritonKernels
+
+        return TritonKernels(*TRITON[backend], quantization)
     if backend == "torch":
         return Kernels(CPU, torch.float32, quantization, backend)
     if backend == "oneDNN":
@@ -26,12 +41,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", "oneDNN"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", "oneDNN", *TRITON])
 def kernels(request):
     return build(request.param)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "torch"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", *TRITON])
 def int8_kernels(request):
     return build(request.param, "int8")
 

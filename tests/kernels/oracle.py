@@ -1,11 +1,16 @@
 """Inputs that every dtype holds exactly, and answers computed the long way in float32."""
 
+import os
+
 import torch
 
 from dynamo_mm.kernels import AttentionBatch, Norm
 from dynamo_mm.kernels.reference import Kernels, normalize, rotate
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, None, "reference")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# Enough tokens to cross the kernels' tiles. Triton's are narrower, and its interpreter is slow.
+LONG = 67 if INTERPRETED else 291
 RELATIVE_ERROR = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 

@@ -3,6 +3,7 @@ import torch
 
 from dynamo_mm.kernels import AttentionBatch
 from tests.kernels.oracle import (
+    LONG,
     Sequences,
     assert_close,
     place,
@@ -25,18 +26,18 @@ from tests.kernels.oracle import (
     ],
 )
 def test_mixed_steps_match_plain_attention(kernels, heads, kv_heads, head_dim, block_size, norm):
-    sequences = Sequences(kernels, [290, 37, 2], heads, kv_heads, head_dim, block_size, norm)
-    outputs = sequences.run([141, 35, 0], [147, 1, 1], [1, 1, 0], [1, 0, 1])
+    sequences = Sequences(kernels, [LONG, 7, 2], heads, kv_heads, head_dim, block_size, norm)
+    outputs = sequences.run([35, 5, 0], [LONG - 37, 1, 1], [1, 1, 0], [1, 0, 1])
     for actual, expected in zip(outputs, sequences.expected, strict=True):
         assert_close(actual, expected)
     written = ~sequences.pool.isnan()
-    assert written.sum() == written[:, 1].sum() == (290 + 37 + 2) * 2 * kv_heads * head_dim
+    assert written.sum() == written[:, 1].sum() == (LONG + 7 + 2) * 2 * kv_heads * head_dim
 
 
 def test_padding_rows_of_a_graph_batch_write_nothing(kernels):
     sequences = Sequences(kernels, [21], 4, 2, 16, 16)
     sequences.run([20])
-    batch = AttentionBatch.for_graph(3, 4, 16, kernels.device)
+    batch = AttentionBatch.for_graph(3, 9, 16, kernels.device)
     address = batch.table.data_ptr()
     batch.refill([1, 1, 1], [[0], [1], [2]])
     batch.refill([21], sequences.tables)
@@ -51,8 +52,8 @@ def test_padding_rows_of_a_graph_batch_write_nothing(kernels):
 
 
 def test_sharp_scores_do_not_overflow(kernels):
-    qkv = randn(300, 48, scale=30)
-    out = kernels.dense_attention(place(kernels, qkv), 1, [300])
+    qkv = randn(LONG, 48, scale=30)
+    out = kernels.dense_attention(place(kernels, qkv), 1, [LONG])
     assert_close(out, plain_attention(qkv, None, 1, 1, 0.25, False), 0.02)
 
 
@@ -60,7 +61,7 @@ def test_sharp_scores_do_not_overflow(kernels):
     ("head_dim", "rotated"), [(64, False), (72, False), (80, True), (6, True), (5, False)]
 )
 def test_dense_attention_stays_within_segments(kernels, head_dim, rotated):
-    lengths = [275, 1, 0, 34]
+    lengths = [LONG, 1, 0, 6]
     qkv = randn(sum(lengths), 3 * 2 * head_dim)
     rotary = random_rotary(len(qkv), head_dim) if rotated else None
     angles = rotary.split(lengths) if rotated else [None] * len(lengths)

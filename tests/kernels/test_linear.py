@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from dynamo_mm.kernels.reference import ACTIVATIONS, quantize_rows
-from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm
+from tests.kernels.oracle import LONG, REFERENCE, assert_close, place, randn, random_norm
 
 # tokens, inputs, outputs
-SHAPES = [(0, 8, 6), (1, 3, 2), (3, 65, 34), (13, 200, 94), (300, 129, 66)]
+SHAPES = [(0, 8, 6), (1, 3, 2), (3, 65, 34), (13, 200, 94), (LONG, 129, 66)]
 
 
 def check_layer(kernels, shape, activation=None, norm=None, tolerance=None):
@@ -62,7 +62,7 @@ def test_strided_input_may_also_be_the_residual(kernels):
 
 
 @pytest.mark.parametrize("kind", ["rms", "layer"])
-@pytest.mark.parametrize("shape", [(0, 5), (3, 7), (2, 35, 100)], ids=str)
+@pytest.mark.parametrize("shape", [(0, 5), (3, 7), (2, 18, 100)], ids=str)
 def test_norm_matches_the_reference(kernels, kind, shape):
     x, norm = randn(*shape) + 4, random_norm(shape[-1], kind)
     x = x.bfloat16().float()

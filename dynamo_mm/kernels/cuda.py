@@ -1,0 +1,158 @@
+"""cuBLAS products with Triton around them. Nothing here waits for the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
+from dynamo_mm.kernels.reference import Int8Linear, Kernels, Linear, Norm, PagedAttention
+from dynamo_mm.kernels.triton_attention import attention_kernel, merge_kernel
+from dynamo_mm.kernels.triton_rowwise import norm_kernel, prepare_kernel, swiglu_kernel
+
+# Decode splits each context until there are about two programs for each of an H100's 132 SMs.
+_DECODE_PROGRAMS = 256
+_MAX_SPLITS = 32
+_KEY_STEP = 64
+_SWIGLU_BLOCK = 1024
+
+
+def _norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
+    if norm is None:
+        return None, None, 0.0, False
+    return norm.weight, norm.bias, norm.eps, norm.kind == "layer"
+
+
+def _normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    x, width = x.contiguous(), x.shape[-1]
+    out = torch.empty_like(x)
+    *affine, centered = _norm_arguments(norm)
+    warps = 8 if width > 2048 else 4
+    norm_kernel[(x.numel() // width,)](x, out, *affine, width, centered, num_warps=warps)
+    return out
+
+
+class TritonLinear(Linear):
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        is_plain = self._activation is None and self._bias is None and self._norm is None
+        if residual is None or not is_plain or self._weight.dtype != x.dtype or x is residual:
+            return super().__call__(x, residual)
+        return residual.addmm_(x, self._weight.T)
+
+    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self._norm is None else _normalize(x, self._norm)
+
+    def _activate(self, y: torch.Tensor) -> torch.Tensor:
+        if self._activation != "swiglu":
+            return super()._activate(y)
+        tokens, width = len(y), y.shape[1] // 2
+        out = y.new_empty(tokens, width)
+        swiglu_kernel[tokens, triton.cdiv(width, _SWIGLU_BLOCK)](y, out, width, _SWIGLU_BLOCK)
+        return out
+
+
+class TritonInt8Linear(TritonLinear, Int8Linear):
+    """The widened product of `Int8Linear`, between Triton's norm and activation."""
+
+
+class TritonAttention(PagedAttention):
+    def __call__(
+        self,
+        qkv: torch.Tensor,
+        rotary: torch.Tensor | None,
+        kv: torch.Tensor,
+        layer: int,
+        batch: AttentionBatch,
+    ) -> torch.Tensor:
+        splits = None
+        if batch.max_query_len == 1:
+            longest = (batch.table.shape[1] - HEADER_COLUMNS) * batch.block_size
+            wanted = triton.cdiv(_DECODE_PROGRAMS, len(qkv) * self.kv_heads)
+            splits = max(min(wanted, triton.cdiv(longest, _KEY_STEP), _MAX_SPLITS), 1)
+        return self.run(qkv, rotary, kv[:, layer], batch.table, batch.block_size, splits)
+
+    def run(
+        self,
+        qkv: torch.Tensor,
+        rotary: torch.Tensor | None,
+        keys: torch.Tensor,
+        table: torch.Tensor,
+        block_size: int,
+        decode_splits: int | None,
+    ) -> torch.Tensor:
+        """A block size of 0 is dense attention, for which `keys` is scratch."""
+        tokens, sharing = len(qkv), self.heads // self.kv_heads
+        queries = qkv.new_empty(tokens, self.heads * self.head_dim)
+        if not tokens:
+            return queries
+        where = (table, *table.shape, keys.stride(0))
+        shape = (self.heads, self.kv_heads, self.head_dim, block_size)
+        prepare_kernel[(tokens,)](
+            qkv.contiguous(),
+            queries,
+            keys,
+            None if rotary is None else rotary.contiguous(),
+            *where,
+            *_norm_arguments(self.q_norm),
+            *_norm_arguments(self.k_norm),
+            *shape,
+        )
+
+        # Wide heads take smaller tiles, to fit in shared memory.
+        is_wide = self.head_dim * qkv.element_size() > 256
+        rows = 16 if decode_splits else 32 if is_wide else 128
+        out = parts = torch.empty_like(queries)
+        splits, log_totals = decode_splits or 1, None
+        if splits > 1:
+            log_totals = out.new_empty(tokens * self.heads, splits, dtype=torch.float32)
+            parts = log_totals.new_empty(*log_totals.shape, self.head_dim)
+        attention_kernel[tokens * sharing // rows + len(table), self.kv_heads, splits](
+            queries,
+            keys,
+            parts,
+            log_totals,
+            *where,
+            self.scale * math.log2(math.e),
+            *shape,
+            rows,
+            _KEY_STEP // 2 if is_wide else _KEY_STEP,
+            num_warps=8 if rows == 128 else 4,
+            num_stages=2,
+        )
+        if splits > 1:
+            merge_kernel[(tokens * self.heads,)](
+                parts, log_totals, out, splits, self.head_dim, _MAX_SPLITS
+            )
+        return out
+
+
+class TritonKernels(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None) -> None:
+        note = (
+            ", with int8 weights widened for each product, which is slower" if quantization else ""
+        )
+        super().__init__(device, dtype, quantization, f"Triton kernels and cuBLAS{note}")
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return _normalize(x, norm.to(self.device, torch.float32))
+
+    def dense_attention(
+        self,
+        qkv: torch.Tensor,
+        heads: int,
+        segment_lens: Sequence[int],
+        rotary: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        head_dim = qkv.shape[1] // (3 * heads)
+        keys = qkv.new_empty(len(qkv), 2 * heads * head_dim)
+        table = segment_table(segment_lens).to(self.device, non_blocking=True)
+        attention = TritonAttention(heads, heads, head_dim, head_dim**-0.5, None, None)
+        return attention.run(qkv, rotary, keys, table, block_size=0, decode_splits=None)
+
+    def _attention(self, *settings: Any) -> PagedAttention:
+        return TritonAttention(*settings)
+
+    def _linear(self, *parts: Any, int8: bool) -> Linear:
+        return (TritonInt8Linear if int8 else TritonLinear)(*parts)
