@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
@@ -15,6 +16,7 @@ from dynamo_mm.multimodal.blob import Blob, BlobWriter
 MAX_REDIRECTS = 5
 MAX_LINK_LENGTH = 65536
 _REDIRECTS = (301, 302, 303, 307, 308)
+_URL_CHARACTERS = "%/?:@!$&'()*+,;=[]"
 _HEADERS = {"User-Agent": "dynamo-mm", "Accept-Encoding": "identity"}
 
 
@@ -45,7 +47,7 @@ class Fetcher:
         seconds = self._policy.media_fetch_timeout
         try:
             async with asyncio.timeout(seconds):
-                return await self._follow(URL(link.strip()))
+                return await self._follow(_parse(link.strip()))
         except TimeoutError:
             cause = f"it took longer than {seconds:g} seconds (--media-fetch-timeout)"
         except (aiohttp.ClientError, ValueError) as error:
@@ -68,7 +70,7 @@ class Fetcher:
                     return await self._download(response)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise _refusal(f"its server answered with status {response.status}")
-                url = url.join(URL(response.headers["Location"]))
+                url = url.join(_parse(response.headers["Location"]))
         raise _refusal(f"it redirects more than {MAX_REDIRECTS} times")
 
     async def _download(self, response: aiohttp.ClientResponse) -> Blob:
@@ -90,6 +92,18 @@ class Fetcher:
                 read_bufsize=MB,
             )
         return self._session
+
+
+def _parse(link: str) -> URL:
+    """Escapes stay as they were written, since a signed link's signature covers them."""
+    url, written = URL(link), URL(link, encoded=True)
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=quote(written.raw_path, _URL_CHARACTERS),
+        query_string=quote(written.raw_query_string, _URL_CHARACTERS),
+        encoded=True,
+    )
 
 
 def _refusal(cause: str) -> RequestError:

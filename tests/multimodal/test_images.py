@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from dynamo_mm.errors import RequestError
 from dynamo_mm.multimodal import images
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes, picture
+from tests.support.tiny_models import IMAGE_FAMILIES
 
 LOSSLESS = {"PNG": {}, "BMP": {}, "TIFF": {}, "WEBP": {"lossless": True}}
 LOSSY = {"JPEG": {"quality": 95}, "GIF": {}, "AVIF": {"quality": 95}, "HEIF": {"quality": 95}}
@@ -106,10 +107,18 @@ def test_an_animation_gives_its_first_frame(client):
     assert distance(client, content, first) == 0
 
 
-@pytest.mark.parametrize("size", [(1, 1), (3, 3), (5000, 1), (1, 5000), (26, 28)])
-def test_tiny_and_thin_images_are_served(client, size):
-    item = client.item(image_bytes(Image.new("RGB", size, (9, 80, 200))))
-    assert {tuple(tile.pixels[0, :, 0, 0]) for tile in item.data} == {(9, 80, 200)}
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_tiny_images_are_served_and_slivers_served_or_refused(start, family):
+    client, colour = start(family), (9, 80, 200)
+    small = [image_bytes(Image.new("RGB", size, colour)) for size in [(1, 1), (3, 3), (26, 28)]]
+    slivers = [image_bytes(Image.new("RGB", size, colour)) for size in [(5000, 1), (1, 5000)]]
+    if family in ("smolvlm", "idefics3"):
+        small += slivers
+    else:
+        for sliver in slivers:
+            client.refusal(sliver, match="too narrow")
+    for item in client.items(*small):
+        assert tuple(item.data[0].pixels[0, :, 0, 0]) == colour
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from dynamo_mm.multimodal import video as sampling
 from dynamo_mm.multimodal.data_url import read_data_url
 from tests.multimodal.harness import video
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes
+from tests.support.tiny_models import VIDEO_FAMILIES
 
 FRAMES = clip_frames(60)
 CLIP = clip_bytes(FRAMES)
@@ -235,3 +236,11 @@ def test_a_clip_that_cannot_fit_is_refused_before_sampling(client, monkeypatch):
 
 def test_a_model_without_video_says_so(start):
     start("idefics3").refusal(video(CLIP), match="no video input")
+
+
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_every_family_takes_the_shortest_clips(start, family):
+    clips = [video(clip_bytes(FRAMES[:count], 30)) for count in (1, 2, 3, 5)]
+    for item in start(family).items(*clips, video_pruning_rate=0.9):
+        assert item.layout.times[0] == 0
+        assert sum(tile.rows for tile in item.tiles) - item.dropped_rows == item.tiles[0].rows

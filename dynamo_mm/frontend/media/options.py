@@ -22,7 +22,7 @@ class Settings:
     fps: float | None
     max_frames: int | None
     pruning_rate: float
-    salt: bytes
+    salt: str
 
 
 def resolve(options: MediaOptions, config: FrontendConfig, names: Collection[str]) -> Settings:
@@ -47,7 +47,7 @@ def resolve(options: MediaOptions, config: FrontendConfig, names: Collection[str
         None if fps is None else float(fps),
         None if max_frames == -1 else max_frames,
         rate,
-        options.salt.encode(errors="surrogatepass"),
+        options.salt,
     )
 
 

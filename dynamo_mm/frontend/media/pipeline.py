@@ -63,13 +63,13 @@ class MediaPipeline:
         With ready embeddings, an item's `layout.modality` need not be that of its part's kind.
         """
         unread = {part.uuid for part in parts if part.uuid and part.source}
-        settings = resolve(options, self._config, self._option_names)
         try:
+            settings = resolve(options, self._config, self._option_names)
             return await self._prepare(parts, settings, max_tokens, unread) if parts else []
         finally:
             # The client has given these a new meaning, even if its data was never read.
             for uuid in unread:
-                self._uuids.forget(uuid, settings.salt)
+                self._uuids.forget(uuid, options.salt)
 
     async def close(self) -> None:
         self._shared.cancel()

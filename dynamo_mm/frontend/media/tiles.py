@@ -14,10 +14,10 @@ from dynamo_mm.protocol.request import Tile, TileData
 
 
 def build_item(
-    layout: Layout, arrays: Sequence[np.ndarray], rows: Sequence[int], salt: bytes
+    layout: Layout, arrays: Sequence[np.ndarray], rows: Sequence[int], salt: str
 ) -> PreparedMedia:
     """`arrays` are uint8 pixels or float32 embeddings, one per tile."""
-    salted = hashlib.sha256(salt).digest()
+    salted = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
     distinct: dict[bytes, TileData] = {}
     data = []
     for array in arrays:

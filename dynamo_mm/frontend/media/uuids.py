@@ -1,6 +1,7 @@
 """Clients' own names for media that they have sent before."""
 
 import hashlib
+import json
 from collections import OrderedDict
 
 _MAX_NAMES = 100_000
@@ -12,22 +13,21 @@ class Uuids:
     def __init__(self) -> None:
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def find(self, uuid: str, salt: bytes) -> bytes | None:
+    def find(self, uuid: str, salt: str) -> bytes | None:
         name = _name(uuid, salt)
         if name in self._digests:
             self._digests.move_to_end(name)
         return self._digests.get(name)
 
-    def bind(self, uuid: str, salt: bytes, digest: bytes) -> None:
+    def bind(self, uuid: str, salt: str, digest: bytes) -> None:
         self.forget(uuid, salt)
         self._digests[_name(uuid, salt)] = digest
         if len(self._digests) > _MAX_NAMES:
             self._digests.popitem(last=False)
 
-    def forget(self, uuid: str, salt: bytes) -> None:
+    def forget(self, uuid: str, salt: str) -> None:
         self._digests.pop(_name(uuid, salt), None)
 
 
-def _name(uuid: str, salt: bytes) -> bytes:
-    text = uuid.encode(errors="surrogatepass")
-    return hashlib.sha256(hashlib.sha256(salt).digest() + text).digest()
+def _name(uuid: str, salt: str) -> bytes:
+    return hashlib.sha256(json.dumps([salt, uuid]).encode()).digest()
