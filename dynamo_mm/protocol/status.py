@@ -53,3 +53,36 @@ class WorkerStatus:
     threads: int = 0
     transport: str = ""  # nixl or ray; empty where nothing is transferred
     stats: WorkerStats = WorkerStats()
+
+
+@message
+class EngineInfo:
+    """What a loaded engine can hold, and what must be equal for two engines to work together."""
+
+    fingerprint: tuple[tuple[str, str], ...]
+    max_seq_len: int  # 0 without a decoder
+    block_size: int
+    embedding_pages: int
+    page_rows: int
+    has_tower: bool
+    transport: str
+    description: str
+    notes: tuple[str, ...] = ()
+
+
+@message
+class Endpoint:
+    """How to reach a loaded worker."""
+
+    host: str
+    port: int
+    secret: bytes
+    engine: EngineInfo
+
+
+@message
+class Member:
+    """A worker as the supervisor knows it."""
+
+    status: WorkerStatus
+    endpoint: Endpoint | None = None

@@ -1,0 +1,33 @@
+"""Everything that describes one deployment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.router import RouterConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+ROLES = ("aggregated", "encode", "prefill", "decode")
+
+
+@dataclass(frozen=True)
+class RoleConfig:
+    count: int
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    gpus: float | None = None  # per worker; None shares out what the cluster has
+    devices: str | None = None  # CUDA_VISIBLE_DEVICES, in place of Ray's choice
+    threads: int | None = None  # None divides the host's cores among its busy workers
+    labels: Mapping[str, str] = field(default_factory=dict)  # of the nodes that may host it
+
+
+@dataclass(frozen=True)
+class DeploymentConfig:
+    model: str  # a name on the hub, or a folder
+    frontend: FrontendConfig
+    # Either "aggregated", or "prefill" and "decode"; "encode" may join both.
+    roles: Mapping[str, RoleConfig]
+    router: RouterConfig = field(default_factory=RouterConfig)
+    ray_address: str | None = None  # None starts a private cluster on loopback
+    frontends: int = 1
+    drain_timeout: float = 30.0

@@ -1,0 +1,69 @@
+"""The connection between a router and a worker: length-prefixed messages over TCP.
+
+Tokens don't travel as Ray calls, which cost ten times as much CPU on cores that the model needs.
+A closed socket also reports a worker's death at once. The caller opens with the worker's secret,
+which it learns through Ray; nothing is decoded before that has matched.
+"""
+
+import asyncio
+import hmac
+from typing import Any
+
+from dynamo_mm.protocol import codec
+
+SECRET_BYTES = 32
+HEARTBEAT_SECONDS = 1.0
+_HEADER_BYTES = 8
+_GREETING_SECONDS = 10.0
+_READ_BUFFER_BYTES = 4 * 1024 * 1024
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._silent_beats = 0
+
+    @classmethod
+    async def connect(cls, host: str, port: int, secret: bytes) -> "Link":
+        async with asyncio.timeout(_GREETING_SECONDS):
+            reader, writer = await asyncio.open_connection(host, port, limit=_READ_BUFFER_BYTES)
+        writer.write(secret)
+        return cls(reader, writer)
+
+    async def authenticate(self, secret: bytes) -> bool:
+        try:
+            async with asyncio.timeout(_GREETING_SECONDS):
+                return hmac.compare_digest(await self._reader.readexactly(SECRET_BYTES), secret)
+        except (OSError, EOFError):
+            return False
+
+    def send(self, value: Any) -> None:
+        """Never blocks or fails: a broken link shows in `receive`."""
+        if not self._writer.is_closing():
+            body = codec.encode(value)
+            self._writer.write(len(body).to_bytes(_HEADER_BYTES, "little") + body)
+
+    async def receive(self) -> Any:
+        """Raises `ConnectionError` once the link has ended."""
+        try:
+            size = int.from_bytes(await self._reader.readexactly(_HEADER_BYTES), "little")
+            body = await self._reader.readexactly(size)
+        except (OSError, EOFError) as error:
+            raise ConnectionError("the link has ended") from error
+        self._silent_beats = 0
+        return codec.decode(body)
+
+    def beat(self, heartbeat: Any, silence_limit: float) -> None:
+        """Call once per `HEARTBEAT_SECONDS`. Ends the link when the peer has long said nothing.
+
+        Silence is counted in our own beats, so a pause of this process is not blamed on the peer.
+        """
+        self._silent_beats += 1
+        if self._silent_beats * HEARTBEAT_SECONDS > silence_limit:
+            self.close()
+        else:
+            self.send(heartbeat)
+
+    def close(self) -> None:
+        self._writer.transport.abort()

@@ -1,0 +1,125 @@
+"""What the router and a worker say to each other.
+
+A job is one attempt at one stage of a request. The router makes its id; clients never do.
+"""
+
+from dynamo_mm.protocol.codec import message
+from dynamo_mm.protocol.request import Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.protocol.status import WorkerStats
+
+# Router to worker.
+
+
+@message
+class Generate:
+    """Run a prompt. Without `sampling`, compute its KV, offer it and hold it until `Cancel`."""
+
+    job: str
+    request: str  # the same for all jobs of a request
+    prompt: Prompt
+    sampling: Sampling | None
+    output: tuple[int, ...] = ()  # what an earlier worker generated
+    expects_kv: bool = False  # wait for `Offer`s instead of computing the prompt
+
+
+@message
+class Encode:
+    """Offer one tile's embedding, and hold it until `Cancel`."""
+
+    job: str
+    request: str
+    tile: Tile
+
+
+@message
+class SupplyTile:
+    job: str
+    data: TileData
+
+
+@message
+class SupplyOffer:
+    """Answers `NeedTiles` with the offer of the worker that encoded the tile."""
+
+    job: str
+    key: bytes
+    handoff: bytes
+
+
+@message
+class Cancel:
+    """End a job and its lease. Harmless for a job that has ended."""
+
+    job: str
+
+
+# Both ways: the router passes a prefill worker's offers on without opening them.
+
+
+@message
+class Offer:
+    job: str
+    handoff: bytes
+    last: bool = True
+
+
+# Worker to router.
+
+
+@message
+class Started:
+    job: str
+    queue_seconds: float
+    cached_tokens: int
+    cached_tiles: int
+
+
+@message
+class NeedTiles:
+    """Workers ask for what they lack, so that nobody has to mirror their caches."""
+
+    job: str
+    keys: tuple[bytes, ...]
+
+
+@message
+class MediaReady:
+    job: str
+
+
+@message
+class Received:
+    """The job is done with a lease, whether or not its read succeeded."""
+
+    job: str
+    key: bytes | None = None  # a tile's, or None for the KV
+
+
+@message
+class Output:
+    job: str
+    token: Token
+
+
+@message
+class Failed:
+    """The job has ended. With status 503, another attempt may succeed."""
+
+    job: str
+    reason: str
+    status: int
+
+
+@message
+class Report:
+    """A step's events. An idle or slow worker sends one each second, as its heartbeat."""
+
+    events: tuple["JobEvent", ...]
+    stats: WorkerStats | None = None
+    # KV block hashes and tile keys.
+    stored: tuple[bytes, ...] = ()
+    evicted: tuple[bytes, ...] = ()
+
+
+Command = Generate | Encode | SupplyTile | SupplyOffer | Offer | Cancel
+JobEvent = Started | NeedTiles | MediaReady | Offer | Received | Output | Failed

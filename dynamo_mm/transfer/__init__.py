@@ -1,0 +1,1 @@
+"""Moves KV blocks and embeddings between workers."""

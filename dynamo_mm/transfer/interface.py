@@ -1,0 +1,42 @@
+"""What an engine needs of a transport.
+
+A region is a contiguous tensor whose first axis counts pages: KV blocks, or runs of embedding
+rows. A page is the unit of transfer.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+KV = "kv"
+EMBEDDINGS = "embeddings"
+
+
+class Transport(Protocol):
+    name: str
+
+    def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
+        """Let others read these pages, which must stay unchanged until `revoke(lease)`."""
+
+    def revoke(self, lease: str) -> None:
+        """After this the pages may be reused: a read that overlaps the reuse will fail."""
+
+    def read(
+        self,
+        offer: bytes,
+        region: str,
+        first: int,
+        pages: Sequence[int],
+        done: Callable[[bool], None],
+    ) -> None:
+        """Start to copy the offered pages, from number `first` on, into our own `pages`.
+
+        `done(True)` means that all arrived while the lease held. It is called once, on another
+        thread, and only when nothing more will be written; for a frozen owner that can be late.
+        """
+
+    def close(self) -> None: ...
+
+
+TransportFactory = Callable[[Mapping[str, torch.Tensor]], Transport]
