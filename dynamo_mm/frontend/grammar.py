@@ -180,10 +180,10 @@ class GrammarWriter:
 def _expression(constraint: Constraint) -> str:
     value = constraint.value
     if constraint.kind == "regex":
-        return f"/{regex_to_lark(value)}/" if value else '""'
+        return f"/{regex_to_lark(value, 'd')}/" if value else '""'
     if constraint.kind == "choice":
         # As one terminal, thousands of choices cost the parser a single item.
-        return "CHOICE\nCHOICE: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value)
+        return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))
     if isinstance(value, str):
         try:
             value = from_json(value)
