@@ -47,8 +47,8 @@ class AttentionWorker {
     }
   }
 
-  // Computes a span of rows.
-  void read(const Span& span) {
+  // Computes a span of rows. `next` is the one that this thread will probably take after it.
+  void read(const Span& span, const Span* next) {
     static thread_local Scratch<int32_t> words;
     static thread_local Scratch<float> state;
     const Sequence& sequence = *span.sequence;
@@ -70,11 +70,20 @@ class AttentionWorker {
 
     for (long start = 0; start < limits[rows - 1]; start += kChunk) {
       const Chunk chunk = locate(span, start, std::min(kChunk, limits[rows - 1] - start));
+      const int32_t* next_groups[kChunk / kGroup];
+      Upcoming values{chunk.values, 0, width_}, next_keys{next_groups, 0, width_};
+      if (in_place_) {
+        values.count = ceil_div(std::min(kChunk, limits[rows - 1] - start), kGroup);
+        if (start + kChunk < limits[rows - 1])
+          next_keys.count = find_groups(span, 0, start + kChunk, next_groups);
+        else if (next)
+          next_keys.count = find_groups(*next, 0, 0, next_groups);
+      }
       long visible[kTaskRows];
       for (long r = 0; r < rows; ++r) visible[r] = std::clamp(limits[r] - start, 0l, kChunk);
-      for (long r = 0; r < rows; r += kTileRows)
+      for (long r = 0; r < rows; r += kTileRows, values.count = next_keys.count = 0)
         attend(chunk, {queries + r * width_ / 2, sums + r * width_, totals + r * kLanes, peaks + r},
-               std::min(kTileRows, rows - r), visible + r);
+               std::min(kTileRows, rows - r), visible + r, values, next_keys);
     }
 
     for (long r = 0; r < rows; ++r) {
@@ -139,21 +148,21 @@ class AttentionWorker {
     regrouped_ = span;
   }
 
+  // The keys or values of the chunk that begins at `start`. Returns the number of groups.
+  long find_groups(const Span& span, long is_value, long start, const int32_t** groups) const {
+    const long count = ceil_div(std::min(kChunk, span.sequence->context_len - start), kGroup);
+    for (long g = 0, position = start; g < count; ++g, position += kGroup)
+      groups[g] = in_place_ ? (const int32_t*)slot(span, is_value, position)
+                            : groups_ + position * width_ + is_value * group_words();
+    return count;
+  }
+
   Chunk locate(const Span& span, long start, long count) const {
     Chunk chunk;
     chunk.head_dim = job_.head_dim, chunk.width = width_, chunk.scale = job_.scale * kLog2E;
     const long groups = ceil_div(count, kGroup);
-    for (long g = 0; g < groups; ++g) {
-      const long position = start + g * kGroup;
-      chunk.keys[g] = in_place_ ? (int32_t*)slot(span, 0, position) : groups_ + position * width_;
-      chunk.values[g] =
-          in_place_ ? (int32_t*)slot(span, 1, position) : chunk.keys[g] + group_words();
-    }
-    // With few rows the wait is for memory, and blocks are too scattered for the hardware to guess.
-    if (span.end - span.begin <= kTileRows)
-      for (auto* part : {chunk.keys, chunk.values})
-        for (long g = 0; g < groups; ++g)
-          for (long w = 0; w < group_words(); w += 16) __builtin_prefetch(part[g] + w, 0, 2);
+    find_groups(span, 0, start, chunk.keys);
+    find_groups(span, 1, start, chunk.values);
     // An odd last value shares its words with an unwritten slot, and zero times NaN is NaN.
     if (count % 2) {
       static thread_local Scratch<int32_t> scratch;
@@ -202,6 +211,6 @@ void attention(const AttentionJob& job) {
     const Span& span = reads[task];
     const Sequence* s = span.sequence;
     if (job.pool && writes_its_own(s)) worker.write({s, span.kv_head, s->past(), s->context_len});
-    worker.read(span);
+    worker.read(span, &span == &reads.back() ? nullptr : &span + 1);
   });
 }

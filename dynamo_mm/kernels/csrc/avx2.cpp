@@ -44,6 +44,7 @@ inline void store(bf16* p, Floats x) {
   const Words bits = x == x ? Words(x) : splat(0x7fc00000);
   _mm_storeu_si128((__m128i*)p, narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
+inline void store(bf16* p, Floats low, Floats high) { store(p, low), store(p + kLanes, high); }
 inline void store(int8_t* p, Words x) {
   _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(narrow(x), narrow(x)));
 }

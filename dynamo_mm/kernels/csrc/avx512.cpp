@@ -31,6 +31,9 @@ inline Floats load(const bf16* p) {
   return Floats(Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))) << 16);
 }
 inline void store(bf16* p, Floats x) { _mm256_storeu_epi16(p, __m256i(_mm512_cvtneps_pbh(x))); }
+inline void store(bf16* p, Floats low, Floats high) {
+  _mm512_storeu_si512(p, __m512i(_mm512_cvtne2ps_pbh(high, low)));
+}
 inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
 
 inline Floats dot(Floats sum, Words x, Words weights) {

@@ -29,6 +29,18 @@ struct Chunk {
   float scale;           // includes log2(e)
 };
 
+// Groups that are about to be needed. Blocks are too scattered for the hardware to guess them.
+struct Upcoming {
+  const int32_t* const* groups;
+  long count, width;
+
+  INLINE void prefetch_one() {
+    if (count == 0) return;
+    for (long w = 0; w < kGroup * width / 2; w += 16) __builtin_prefetch(*groups + w, 0, 2);
+    ++groups, --count;
+  }
+};
+
 // The running state of a tile's rows.
 struct Queries {
   const int32_t* words;  // [rows][width / 2]
@@ -38,12 +50,14 @@ struct Queries {
 };
 
 template <int Rows>
-void score(const Chunk& chunk, const int32_t* queries, long count, float* scores) {
+void score(const Chunk& chunk, const int32_t* queries, long count, Upcoming upcoming,
+           float* scores) {
   const long words = ceil_div(chunk.head_dim, 2), stride = chunk.width / 2;
   for (long start = 0; start < count; start += kPanel) {
     auto column = [&](long token) { return chunk.keys[token / kGroup] + token % kGroup; };
     const int32_t* low = column(start);
     const int32_t* high = start + kLanes < count ? column(start + kLanes) : low;
+    for (long token = 0; token < kPanel; token += kGroup) upcoming.prefetch_one();
     Tile<Floats, Rows, 2> tile{};
     for (long w = 0; w < words; ++w)
       tile.add(queries + w, stride, {load(low + w * kGroup), load(high + w * kGroup)});
@@ -52,13 +66,17 @@ void score(const Chunk& chunk, const int32_t* queries, long count, float* scores
 }
 
 template <int Rows, int Vectors>
-void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, float* sums) {
+void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, Upcoming& upcoming,
+         float* sums) {
   const long width = chunk.width, pairs = ceil_div(count, 2);
   Tile<Floats, Rows, Vectors> tile;
   tile.read(sums + dim, width);
   const int32_t* values = nullptr;
   for (long pair = 0; pair < pairs; ++pair, values += width) {
-    if (pair % (kGroup / 2) == 0) values = chunk.values[pair / (kGroup / 2)] + dim;
+    if (pair % (kGroup / 2) == 0) {
+      values = chunk.values[pair / (kGroup / 2)] + dim;
+      upcoming.prefetch_one();
+    }
     Words columns[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = load(values + v * kLanes);
     tile.add(weights + pair, kChunk / 2, columns);
@@ -94,27 +112,30 @@ __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries,
       total *= decay;
       queries.peaks[r] = peaks[r];
     }
-    for (long i = r * kChunk; i < r * kChunk + count; i += kLanes) {
-      const Floats weight = exp2((load(scores + i) - peaks[r]) * scale);
-      total += weight;
-      store(weights + i, weight);
+    const Floats peak = splat(peaks[r]);
+    for (long i = r * kChunk; i < r * kChunk + count; i += kPanel) {
+      const Floats low = rough_exp2((load(scores + i) - peak) * scale);
+      const Floats high = rough_exp2((load(scores + i + kLanes) - peak) * scale);
+      total += low + high;
+      store(weights + i, low, high);
     }
     store(queries.totals + r * kLanes, total);
   }
 }
 
-// `visible` rises from row to row.
-void attend(const Chunk& chunk, const Queries& queries, long rows, const long* visible) {
+// `visible` rises from row to row. Each product fetches what the next one will read.
+void attend(const Chunk& chunk, const Queries& queries, long rows, const long* visible,
+            Upcoming values, Upcoming next_keys) {
   const long count = visible[rows - 1];
   if (count == 0) return;
   alignas(64) float scores[kTileRows * kChunk];
   alignas(64) int32_t weights[kTileRows * kChunk / 2];
   with_rows(rows, [&](auto constant) {
-    score<constant>(chunk, queries.words, count, scores);
+    score<constant>(chunk, queries.words, count, values, scores);
     soften(chunk, queries, rows, visible, count, scores, (bf16*)weights);
     long dim = 0;
     for (; dim + kPanel <= chunk.width; dim += kPanel)
-      mix<constant, 2>(chunk, weights, count, dim, queries.sums);
-    if (dim < chunk.width) mix<constant, 1>(chunk, weights, count, dim, queries.sums);
+      mix<constant, 2>(chunk, weights, count, dim, next_keys, queries.sums);
+    if (dim < chunk.width) mix<constant, 1>(chunk, weights, count, dim, next_keys, queries.sums);
   });
 }

@@ -6,7 +6,7 @@
 constexpr long kGroupWords = kQuantGroup / 4;
 // A block of prepared rows stays in L2 while the panels stream past it.
 constexpr long kBlockBytes = 256 << 10;
-constexpr long kPrefetchBytes = 4096;
+constexpr long kPrefetchBytes = 3072;
 
 // Follows a row's int8 values, one for each group.
 struct GroupScale {
@@ -40,7 +40,7 @@ void multiply_bf16(const int32_t* x, long stride, const int32_t* panel, long wor
 template <int Rows>
 void multiply_int8(const int32_t* x, long stride, const int32_t* panel, long words,
                    Prefetcher ahead, float* out) {
-  Tile<Floats, Rows, 2>{}.write(out, kPanel);
+  Tile<Floats, Rows, 2> total{};
   for (long group = 0; group < words / kGroupWords; ++group) {
     auto of_row = [&](int r) { return (const GroupScale*)(x + r * stride + words) + group; };
     Tile<Words, Rows, 2> tile;
@@ -51,11 +51,10 @@ void multiply_int8(const int32_t* x, long stride, const int32_t* panel, long wor
       tile.add(x + group * kGroupWords + w, stride, {load(panel), load(panel + kLanes)});
     }
     UNROLLED for (int r = 0; r < Rows; ++r)
-      UNROLLED for (int v = 0; v < 2; ++v) {
-        float* sum = out + r * kPanel + v * kLanes;
-        store(sum, load(sum) + __builtin_convertvector(tile.sums[r][v], Floats) * of_row(r)->scale);
-      }
+      UNROLLED for (int v = 0; v < 2; ++v)
+        total.sums[r][v] += __builtin_convertvector(tile.sums[r][v], Floats) * of_row(r)->scale;
   }
+  total.write(out, kPanel);
 }
 
 void quantize(const float* x, long words, int32_t* out) {
@@ -84,7 +83,8 @@ class LinearWorker {
     const long scale_words = weights_.scales ? 2 * weights_.words / kGroupWords : 0;
     // An odd number of cache lines, so that a tile's rows fall into different cache sets.
     stride_ = (ceil_div(weights_.words + scale_words, 16) | 1) * 16;
-    panels_ = ceil_div(weights_.outputs, job.activation == kSwiglu ? kLanes : kPanel);
+    panel_outputs_ = job.activation == kSwiglu ? kLanes : kPanel;
+    panels_ = ceil_div(weights_.outputs, panel_outputs_);
     const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
     block_rows_ = round_up(ceil_div(job.rows, blocks), kTileRows);
   }
@@ -103,6 +103,9 @@ class LinearWorker {
     alignas(64) float sums[kTileRows * kPanel];
     for (long row = 0; row < rows; row += kTileRows, ahead.next += 2 * ahead.half_step * words) {
       const long count = std::min(kTileRows, rows - row);
+      // Each row of the output is on another line, which would otherwise miss after the product.
+      for (long r = first + row; r < first + row + count; ++r)
+        __builtin_prefetch((bf16*)job_.out + r * weights_.outputs + index * panel_outputs_);
       with_rows(count, [&](auto constant) {
         const auto multiply = weights_.scales ? multiply_int8<constant> : multiply_bf16<constant>;
         multiply(x_ + row * stride_, stride_, panel, words, ahead, sums);
@@ -134,37 +137,37 @@ class LinearWorker {
   }
 
   // Not inlined, so that every tile height rounds through the same instructions.
-  __attribute__((noinline)) void finish(const float* sums, long first, long rows, long panel) {
-    // Copies, since the stores below could alias the job for all the compiler knows.
-    const LinearJob job = job_;
-    const long outputs = job.weights.outputs;
-    auto affine = [&](long row, long half) {
-      const long slot = panel * kPanel + half * kLanes;
-      Floats y = load(sums + row * kPanel + half * kLanes);
-      if (job.weights.scales) y *= load(job.weights.scales + slot);
-      return job.bias ? y + load(job.bias + slot) : y;
-    };
-    auto emit = [&](long row, long column, Floats y) {
-      const long at = (first + row) * outputs + column, count = outputs - column;
-      if (count <= 0) return;
-      if (job.float_out) return store((float*)job.out + at, y, count);
-      bf16* out = (bf16*)job.out + at;
-      store(out, job.accumulate ? y + load(out, count) : y, count);
-    };
-    for (long row = 0; row < rows; ++row) {
-      const Floats low = affine(row, 0), high = affine(row, 1);
-      if (job.activation == kSwiglu) {
-        emit(row, panel * kLanes, times_sigmoid(low * high, low));
-      } else {
-        emit(row, panel * kPanel, activate(job.activation, low));
-        emit(row, panel * kPanel + kLanes, activate(job.activation, high));
+  __attribute__((noinline)) void finish(float* sums, long first, long rows, long panel) const {
+    const Floats one = splat(1.f), zero{};
+    for (long lane = 0; lane < kPanel && (weights_.scales || job_.bias); lane += kLanes) {
+      const Floats scale = weights_.scales ? load(weights_.scales + panel * kPanel + lane) : one;
+      const Floats bias = job_.bias ? load(job_.bias + panel * kPanel + lane) : zero;
+      for (float* y = sums + lane; y < sums + rows * kPanel; y += kPanel)
+        store(y, load(y) * scale + bias);
+    }
+    if (job_.activation == kSwiglu)
+      for (float* y = sums; y < sums + rows * kPanel; y += kPanel)
+        store(y, times_sigmoid(load(y) * load(y + kLanes), load(y)));
+    else
+      activate(job_.activation, sums, rows * kPanel);
+
+    const long outputs = weights_.outputs;
+    const bool float_out = job_.float_out, accumulate = job_.accumulate;
+    void* const out = job_.out;
+    for (long lane = 0; lane < panel_outputs_; lane += kLanes) {
+      const long column = panel * panel_outputs_ + lane, count = outputs - column;
+      for (long row = 0; row < rows && count > 0; ++row) {
+        const long at = (first + row) * outputs + column;
+        const Floats y = load(sums + row * kPanel + lane);
+        if (float_out) store((float*)out + at, y, count);
+        else store((bf16*)out + at, accumulate ? y + load((bf16*)out + at, count) : y, count);
       }
     }
   }
 
   const LinearJob& job_;
   const Weights weights_;
-  long stride_, panels_, block_rows_, prepared_ = -1;
+  long stride_, panel_outputs_, panels_, block_rows_, prepared_ = -1;
   int32_t* x_ = nullptr;
 };
 

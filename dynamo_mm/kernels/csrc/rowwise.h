@@ -38,7 +38,13 @@ inline void convert(const From* from, long width, To* to) {
   for (long i = 0; i < width; i += kLanes) store(to + i, load(from + i, width - i), width - i);
 }
 
-// Relative error under 1e-5; exact at 0 and at minus infinity.
+// Exact at 0 and at minus infinity, and within 1e-4 elsewhere: enough for a bfloat16 result.
+inline Floats rough_exp2(Floats x) {
+  const Floats f = fraction(x);
+  return scale_by_floor(1.f + f * (0.6951168f + f * (0.2276449f + f * 0.0770671f)), x);
+}
+
+// Relative error under 1e-5.
 inline Floats exp2(Floats x) {
   const Floats f = fraction(x);
   return scale_by_floor(
@@ -57,13 +63,17 @@ inline Floats gelu(Floats x) {
   return x * (x > 0.f ? 1.f - tail : tail);
 }
 
-inline Floats activate(long activation, Floats x) {
+inline void activate(long activation, float* values, long count) {
+  auto apply = [&](auto function) {
+    for (long i = 0; i < count; i += kLanes) store(values + i, function(load(values + i)));
+  };
   switch (activation) {
-    case kGelu: return gelu(x);
-    case kGeluTanh: return times_sigmoid(x, x * (1.59576912f + 0.07135482f * x * x));
-    case kQuickGelu: return times_sigmoid(x, 1.702f * x);
-    case kSilu: return times_sigmoid(x, x);
-    default: return x;
+    case kGelu: return apply([](Floats x) { return gelu(x); });
+    case kGeluTanh:
+      return apply(
+          [](Floats x) { return times_sigmoid(x, x * (1.59576912f + 0.07135482f * x * x)); });
+    case kQuickGelu: return apply([](Floats x) { return times_sigmoid(x, 1.702f * x); });
+    case kSilu: return apply([](Floats x) { return times_sigmoid(x, x); });
   }
 }
 
