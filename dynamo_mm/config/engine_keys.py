@@ -1,0 +1,161 @@
+"""What each key of an engine file means here. The names are TensorRT-LLM's."""
+
+from dynamo_mm.config.engine import DTYPES
+from dynamo_mm.config.values import Reader, boolean, fraction, not_negative, one_of, positive, whole
+
+_SAME_BACKEND = {"UCX": "NIXL"}  # NIXL moves its bytes with UCX
+
+
+def _transfer_backend(text: str) -> str:
+    name = one_of("DEFAULT", "NIXL", "UCX", "RAY")(text)
+    return _SAME_BACKEND.get(name, name)
+
+
+def _quantization(text: str) -> str | None:
+    return "int8" if one_of("int8", "none")(text) == "int8" else None
+
+
+def _zero_is_unset(text: str) -> int | None:
+    return whole(0)(text) or None
+
+
+def _graph_sizes_up_to(text: str) -> tuple[int, ...] | None:
+    largest = whole(0, 65536)(text)
+    sizes = [size for size in (1, 2, 4, *range(8, 128, 8)) if size < largest]
+    sizes += [2**power for power in range(7, 16) if 2**power < largest]
+    return (*sizes, largest) if largest else None
+
+
+GRAPHS = "cuda_graph_config"
+GRAPH_SIZES = f"{GRAPHS}.batch_sizes"
+GRAPH_LIMIT = f"{GRAPHS}.max_batch_size"
+GRAPH_SWITCH = "use_cuda_graph"
+
+# Each key's field of EngineConfig, and the reader of its value.
+SETTINGS: dict[str, tuple[str, Reader]] = {
+    "dtype": ("dtype", one_of(*DTYPES)),
+    "quantization": ("quantization", _quantization),
+    "max_num_tokens": ("max_num_tokens", whole(1)),
+    "max_batch_size": ("max_batch_size", whole(1)),
+    "max_seq_len": ("max_seq_len", whole(2)),
+    "enable_chunked_prefill": ("enable_chunked_prefill", boolean),
+    "token_gap_target_ms": ("token_gap_target_ms", not_negative),
+    "embedding_cache_gb": ("embedding_cache_gb", positive),
+    "disable_overlap_scheduler": ("disable_overlap_scheduler", boolean),
+    "enable_overlap_scheduler": ("disable_overlap_scheduler", lambda text: not boolean(text)),
+    "kv_cache_config.tokens_per_block": ("tokens_per_block", whole(1)),
+    "kv_cache_config.enable_block_reuse": ("enable_block_reuse", boolean),
+    "kv_cache_config.max_tokens": ("kv_max_tokens", whole(1)),
+    "kv_cache_config.max_gpu_total_bytes": ("kv_max_bytes", _zero_is_unset),
+    "kv_cache_config.free_gpu_memory_fraction": ("free_gpu_memory_fraction", fraction),
+    "cache_transceiver_config.backend": ("transfer_backend", _transfer_backend),
+    "cache_transceiver_config.kv_transfer_timeout_ms": ("kv_transfer_timeout_ms", whole(1)),
+    GRAPH_LIMIT: ("cuda_graph_batch_sizes", _graph_sizes_up_to),
+}
+
+SECTIONS = ("kv_cache_config", "cache_transceiver_config", GRAPHS)
+# Its keys moved to the top level.
+OLD_SECTION = "pytorch_backend_config"
+OLD_NAMES = {
+    "cuda_graph_batch_sizes": GRAPH_SIZES,
+    "cuda_graph_max_batch_size": GRAPH_LIMIT,
+    "cuda_graph_padding_enabled": f"{GRAPHS}.enable_padding",
+    f"{GRAPHS}.padding_enabled": f"{GRAPHS}.enable_padding",
+    "kv_cache_dtype": "kv_cache_config.dtype",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "cache_transceiver_config.max_num_tokens": "cache_transceiver_config.max_tokens_in_buffer",
+    "autotuner_enabled": "enable_autotuner",
+}
+
+_ONE_DEVICE = "a worker holds the whole model on one device; set it to 1 and add workers"
+_FLAG = "give the model with --model"
+
+# Keys that work at one value only: its reader, that value, and what to do about any other.
+FIXED: dict[str, tuple[Reader, object, str]] = {
+    "tensor_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "pipeline_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "context_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "moe_expert_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "moe_tensor_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "moe_cluster_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "max_beam_width": (whole(1), 1, "there is no beam search"),
+    "backend": (str.lower, "pytorch", "the engine runs on PyTorch"),
+    "load_format": (str.lower, "auto", "weights always come from the checkpoint"),
+    "checkpoint_format": (str.lower, "hf", "checkpoints must be in the Hugging Face format"),
+    "kv_cache_config.dtype": (str.lower, "auto", "the KV cache has the model's dtype; use auto"),
+    "kv_cache_config.host_cache_size": (not_negative, 0, "KV is not offloaded to host memory"),
+    "enable_lora": (boolean, False, "LoRA adapters are not supported"),
+    "force_dynamic_quantization": (boolean, False, "use `quantization: int8`"),
+    "mm_encoder_only": (boolean, False, "start encode workers with --encode"),
+}
+
+# Keys that would change the answers or the model, so any value but null is an error.
+UNSUPPORTED = {
+    "model": _FLAG,
+    "tokenizer": "the tokenizer comes from the model's folder",
+    "revision": f"download that revision and {_FLAG}",
+    "tokenizer_revision": f"download that revision and {_FLAG}",
+    "model_kwargs": "change config.json in a copy of the model",
+    "max_input_len": "limit the context with max_seq_len",
+    "build_config": "put max_num_tokens, max_batch_size and max_seq_len at the top level",
+    "quant_config": "use `quantization: int8`",
+    "lora_config": "LoRA adapters are not supported",
+    "speculative_config": "there is no speculative decoding",
+    "decoding_config": "there is no speculative decoding",
+    "sparse_attention_config": "attention is always exact",
+    "env_overrides": "set the variables where the server starts",
+    "kv_connector_config": "KV is not offloaded to other stores",
+    "kv_cache_config.max_attention_window": "attention windows come from the model",
+    "kv_cache_config.sink_token_length": "attention windows come from the model",
+}
+
+# Keys that tune parts of TensorRT-LLM which this engine lacks or sizes by itself.
+IGNORED = frozenset(
+    {
+        "allreduce_strategy",
+        "attention_dp_config",
+        "attn_backend",
+        "batch_wait_max_tokens_ratio",
+        "batch_wait_timeout_iters",
+        "batch_wait_timeout_ms",
+        "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
+        "cache_transceiver_config.max_tokens_in_buffer",
+        f"{GRAPHS}.enable_padding",
+        "enable_attention_dp",
+        "enable_autotuner",
+        "enable_iter_perf_stats",
+        "enable_iter_req_stats",
+        "enable_layerwise_nvtx_marker",
+        "enable_lm_head_tp_in_adp",
+        "enable_min_latency",
+        "enable_trtllm_sampler",
+        "garbage_collection_gen0_threshold",
+        "gpus_per_node",
+        "guided_decoding_backend",
+        "iter_stats_max_iterations",
+        "kv_cache_config.copy_on_partial_reuse",
+        "kv_cache_config.enable_partial_reuse",
+        "kv_cache_config.event_buffer_max_size",
+        "kv_cache_config.mamba_ssm_cache_dtype",
+        "kv_cache_config.onboard_blocks",
+        "moe_backend",
+        "moe_config",
+        "moe_load_balancer",
+        "moe_max_num_tokens",
+        "num_postprocess_workers",
+        "orchestrator_type",
+        "perf_metrics_max_requests",
+        "print_iter_log",
+        "request_stats_max_iterations",
+        "return_perf_metrics",
+        "sampler_type",
+        "scheduler_config",
+        "skip_tokenizer_init",
+        "stream_interval",
+        "torch_compile_config",
+        "torch_compile_enabled",
+        "trust_remote_code",
+    }
+)
+
+KNOWN = frozenset({*SETTINGS, *SECTIONS, *FIXED, *UNSUPPORTED, *IGNORED, GRAPH_SIZES, GRAPH_SWITCH})
