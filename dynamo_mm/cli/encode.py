@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.errors import StartupError
 
 if TYPE_CHECKING:
@@ -18,14 +19,12 @@ if TYPE_CHECKING:
     from dynamo_mm.models.interface import Tower
     from dynamo_mm.models.registry import Model
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("media", nargs="+", metavar="MEDIA", help="image or video files, or public links")
     add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
-    add("--model", default=_DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
     add("--video", action="store_true", help="take GIFs as videos, not as their first frame")

@@ -56,11 +56,12 @@ def size_options(options: Mapping[str, Any], *edges: str) -> dict[str, Any]:
 
 
 def channels_first(frame: np.ndarray) -> torch.Tensor:
+    """In memory the channels stay last, where resizing is fastest."""
     return torch.tensor(frame).permute(2, 0, 1)
 
 
 def as_tiles(images: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    return [image[None].contiguous().numpy() for image in images]
+    return [image[None].numpy().copy() for image in images]
 
 
 def clip_frames(info: VideoInfo) -> int:

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.models.adapter import RAW_PIXELS
 from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
@@ -61,6 +62,26 @@ def test_low_detail_is_one_small_tile(family, driver):
     assert_consistent(model, item)
     (rows,) = model.adapter.tile_rows(item.layout)
     assert rows <= 256
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "idefics3"])
+def test_smolvlm_tiles_have_the_processors_pixels(family, driver, oracle):
+    random = np.random.default_rng(0)
+    for width, height, edge, split in random.integers(1, [200, 200, 193, 4], (100, 4)).tolist():
+        image = picture(width, height)
+        options = {"size": {"longest_edge": edge}, "do_image_splitting": split > 1}
+        expected = oracle(family).processor.image_processor(
+            [[image]], do_pad=False, return_row_col_info=True, **options, **RAW_PIXELS
+        )
+        item = driver(family).adapter.process_image(image, options, low_detail=False)
+        assert item.layout.grid == (expected["rows"][0][0], expected["cols"][0][0])
+        np.testing.assert_array_equal(np.concatenate(item.tiles), expected["pixel_values"][0])
+
+
+def test_low_detail_leaves_an_image_of_the_tiles_size_as_it_is(driver):
+    image = picture(32, 32)
+    (tile,) = driver("smolvlm").adapter.process_image(image, {}, low_detail=True).tiles
+    np.testing.assert_array_equal(tile[0].transpose(1, 2, 0), image)
 
 
 @pytest.mark.parametrize(

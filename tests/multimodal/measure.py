@@ -19,13 +19,13 @@ import psutil
 import uvloop
 from PIL import ExifTags, Image
 
+from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.frontend import MB, FrontendConfig, MediaPolicy
 from dynamo_mm.frontend.media import MediaOptions, MediaPart, MediaPipeline
 from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from tests.support.media import clip_bytes, data_url, image_url, picture, video_url
 
-MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 MAX_DATA_URL_BYTES = 100 * MB
 
 
@@ -72,11 +72,12 @@ FILES = {
 
 async def measure(path, model, adapter):
     policy = MediaPolicy(allowed_local_media_path=path.parent)
-    pipeline = MediaPipeline(FrontendConfig(MODEL, media=policy), model, adapter)
+    pipeline = MediaPipeline(FrontendConfig(DEFAULT_MODEL, media=policy), model, adapter)
 
-    async def timed(kind, source):
+    async def timed(kind, source, salt="", low_detail=False):
         start = time.perf_counter()
-        await pipeline.prepare([MediaPart(kind, source)], MediaOptions(), 8192)
+        part = MediaPart(kind, source, low_detail=low_detail)
+        await pipeline.prepare([part], MediaOptions(salt=salt), 8192)
         return time.perf_counter() - start
 
     await timed("image_url", image_url())
@@ -97,6 +98,9 @@ async def measure(path, model, adapter):
         f"longest stall {stall * 1000:.0f} ms, again {again * 1000:.2f} ms",
         flush=True,
     )
+    if size < MB:
+        low = statistics.median([await timed(kind, source, str(n), True) for n in range(99)])
+        print(f"{path.name} at low detail, never seen before: {low * 1000:.2f} ms", flush=True)
     await pipeline.close()
 
 
@@ -106,7 +110,7 @@ def main(folder, *names):
         for path in missing:
             FILES[path.name](path)
         return
-    model = open_model(fetch_model(MODEL))
+    model = open_model(fetch_model(DEFAULT_MODEL))
     adapter = model.load_adapter(model.load_tokenizer())
     for path in paths:
         child = multiprocessing.get_context("fork").Process(

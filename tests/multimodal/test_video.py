@@ -241,6 +241,8 @@ def test_a_model_without_video_says_so(start):
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
 def test_every_family_takes_the_shortest_clips(start, family):
     clips = [video(clip_bytes(FRAMES[:count], 30)) for count in (1, 2, 3, 5)]
-    for item in start(family).items(*clips, video_pruning_rate=0.9):
-        assert item.layout.times[0] == 0
+    items = start(family).items(*clips, video_pruning_rate=0.9)
+    for count, item in zip((1, 2, 3, 5), items, strict=True):
+        # InternVL samples the middle of each part of a clip, and the others its start.
+        assert item.layout.times[0] == pytest.approx(count // 2 / 30 if family == "internvl" else 0)
         assert sum(tile.rows for tile in item.tiles) - item.dropped_rows == item.tiles[0].rows

@@ -10,7 +10,7 @@ import numpy as np
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.frontend.media.cache import Items
-from dynamo_mm.frontend.media.lanes import Checkpoint, Lanes
+from dynamo_mm.frontend.media.lanes import Checkpoint, Lane, Lanes
 from dynamo_mm.frontend.media.limits import check_bytes, check_tokens
 from dynamo_mm.frontend.media.options import Settings
 from dynamo_mm.frontend.media.parts import MediaPart, PreparedMedia
@@ -54,8 +54,11 @@ class MediaDecoder:
             return await lane.run(lambda _: self._embeddings(job))
         if job.part.kind == "video_url":
             return (await self._lanes.video.run(partial(self._video, job)),)
-        pixels = await lane.run(lambda _: count_pixels(blob, self._policy.max_image_pixels))
-        return (await self._lanes.for_decoding(blob.size, pixels).run(partial(self._image, job)),)
+        # Most images belong in the lane that reads their header, and need no second hand-over.
+        outcome = await lane.run(partial(self._image_or_lane, job, lane))
+        if isinstance(outcome, Lane):
+            outcome = await outcome.run(partial(self._image, job))
+        return (outcome,)
 
     def require_embeddings(self) -> None:
         if not self._policy.enable_mm_embeds:
@@ -64,6 +67,12 @@ class MediaDecoder:
     def _require(self, modality: str) -> None:
         if modality not in self._adapter.markers:
             raise RequestError(f"This model takes no {modality} input.")
+
+    def _image_or_lane(self, job: Job, lane: Lane, checkpoint: Checkpoint) -> PreparedMedia | Lane:
+        blob = job.content.blob
+        pixels = count_pixels(blob, self._policy.max_image_pixels)
+        fitting = self._lanes.for_decoding(blob.size, pixels)
+        return self._image(job, checkpoint) if fitting is lane else fitting
 
     def _image(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
         image = decode_image(job.content.blob, self._policy.max_image_pixels)

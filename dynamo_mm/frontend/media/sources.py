@@ -14,8 +14,8 @@ from dynamo_mm.multimodal.embeddings import EMBEDS, GRID
 from dynamo_mm.multimodal.fetch import Fetcher, is_link
 from dynamo_mm.multimodal.local_files import LocalFile
 
-# Text up to this length is decoded in less time than a thread takes to wake up and answer.
-_INLINE_CHARACTERS = 128 * 1024
+# Text up to this length takes under a millisecond, which is what waking a thread can cost.
+_INLINE_CHARACTERS = 256 * 1024
 
 
 @dataclass(frozen=True)

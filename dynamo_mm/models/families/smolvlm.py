@@ -70,8 +70,9 @@ class Idefics3Adapter(adapter.BaseAdapter):
 
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         super().__init__(config, tokenizer)
-        tile = self._images.max_image_size["longest_edge"]
+        self._tile = tile = self._images.max_image_size["longest_edge"]
         require("tile size", tile, config.vision["image_size"])
+        require("do_resize", self._images.do_resize, True)
         self._rows = (_patches_per_side(config) // config.top["scale_factor"]) ** 2
         self._edge = self._images.size["longest_edge"]
         self._max_edge = max(self._edge, min(_MAX_EDGE, _MAX_TILES_PER_SIDE * tile))
@@ -85,17 +86,21 @@ class Idefics3Adapter(adapter.BaseAdapter):
     def process_image(
         self, image: Image, options: Mapping[str, Any], *, low_detail: bool
     ) -> Processed:
+        from transformers.image_utils import SizeDict
+
         split, edge = self._read_options(options)
-        result = self._images(
-            [[self._bounded(image)]],
-            do_image_splitting=split and not low_detail,
-            size={"longest_edge": edge},
-            do_pad=False,
-            return_row_col_info=True,
-            **adapter.RAW_PIXELS,
-        )
-        layout = Layout("image", (int(result["rows"][0][0]), int(result["cols"][0][0])))
-        return Processed(layout, adapter.as_tiles(result["pixel_values"][0]))
+        # These are the processor's steps and pixels. Calling it would put the channels first,
+        # which makes each resize two to three times slower.
+        pixels, side = adapter.channels_first(np.asarray(self._bounded(image))), self._tile
+        tiles, grid = [], (0, 0)
+        if not low_detail:
+            pixels = self._images.resize(pixels, SizeDict(longest_edge=edge), self._images.resample)
+        if split and not low_detail and max(pixels.shape[1:]) > side:
+            pixels = self._images.resize_for_vision_encoder(pixels, side, self._images.resample)
+            tiles = [tile for line in pixels.split(side, 1) for tile in line.split(side, 2)]
+            grid = (pixels.shape[1] // side, pixels.shape[2] // side)
+        overview = self._resize(pixels, side, side)
+        return Processed(Layout("image", grid), adapter.as_tiles([*tiles, overview]))
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         if grid is None and np.prod(shape[:-1]) != self._rows:
