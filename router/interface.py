@@ -50,7 +50,10 @@ class Backend(Protocol):
 
     @property
     def max_seq_len(self) -> int:
-        """The most prompt and output tokens, together, that every worker can hold."""
+        """The most prompt and output tokens, together, that every worker can hold.
+
+        Raises `RequestError` with 503 until a worker has started.
+        """
 
     def workers(self) -> list[WorkerStatus]: ...
 
@@ -59,5 +62,5 @@ class Backend(Protocol):
     ) -> Generation:
         """Start a request. `tiles` has the content of every tile that the prompt names.
 
-        Raises `RequestError`: 429 when the queue is full, 400 when the request can never fit.
+        Raises `RequestError` with 429 when the queue is full.
         """

@@ -9,7 +9,7 @@ STRATEGIES = ("decode_first", "prefill_first")
 @dataclass(frozen=True)
 class RouterConfig:
     router_mode: str = "kv"
-    disaggregation_strategy: str = "prefill_first"
+    disaggregation_strategy: str = "decode_first"
     # With decode_first, a decode worker computes a prompt itself up to this many uncached tokens.
     max_local_prefill_tokens: int = 128
     max_requests: int = 4096  # running and queued, at one frontend

@@ -7,6 +7,7 @@ which it learns through Ray; nothing is decoded before that has matched.
 
 import asyncio
 import hmac
+from contextlib import suppress
 from typing import Any
 
 from dynamo_mm.protocol import codec
@@ -15,7 +16,7 @@ SECRET_BYTES = 32
 HEARTBEAT_SECONDS = 1.0
 _HEADER_BYTES = 8
 _GREETING_SECONDS = 10.0
-_READ_BUFFER_BYTES = 4 * 1024 * 1024
+READ_BUFFER_BYTES = 4 * 1024 * 1024
 
 
 class Link:
@@ -27,7 +28,7 @@ class Link:
     @classmethod
     async def connect(cls, host: str, port: int, secret: bytes) -> "Link":
         async with asyncio.timeout(_GREETING_SECONDS):
-            reader, writer = await asyncio.open_connection(host, port, limit=_READ_BUFFER_BYTES)
+            reader, writer = await asyncio.open_connection(host, port, limit=READ_BUFFER_BYTES)
         writer.write(secret)
         return cls(reader, writer)
 
@@ -43,6 +44,11 @@ class Link:
         if not self._writer.is_closing():
             body = codec.encode(value)
             self._writer.write(len(body).to_bytes(_HEADER_BYTES, "little") + body)
+
+    async def drain(self) -> None:
+        """Wait until most of what was sent has left, or the link has ended."""
+        with suppress(OSError):
+            await self._writer.drain()
 
     async def receive(self) -> Any:
         """Raises `ConnectionError` once the link has ended."""

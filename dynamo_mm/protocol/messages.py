@@ -85,6 +85,7 @@ class NeedTiles:
 @message
 class MediaReady:
     job: str
+    seconds: float  # since the job arrived
 
 
 @message

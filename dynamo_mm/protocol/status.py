@@ -47,7 +47,7 @@ class WorkerStatus:
 
     id: str
     role: str  # aggregated, encode, prefill or decode
-    state: str  # starting, ready, draining or dead
+    state: str  # starting, ready, unreachable, draining or dead
     node: str = ""
     pid: int = 0
     threads: int = 0
@@ -62,8 +62,7 @@ class EngineInfo:
     fingerprint: tuple[tuple[str, str], ...]
     max_seq_len: int  # 0 without a decoder
     block_size: int
-    embedding_pages: int
-    page_rows: int
+    shares_blocks: bool  # between requests
     has_tower: bool
     transport: str
     description: str

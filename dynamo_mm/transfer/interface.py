@@ -39,4 +39,29 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+class NoTransport:
+    """For a worker that does everything itself. Whoever reads from it recomputes."""
+
+    name = ""
+
+    def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
+        return b""
+
+    def revoke(self, lease: str) -> None:
+        pass
+
+    def read(
+        self,
+        offer: bytes,
+        region: str,
+        first: int,
+        pages: Sequence[int],
+        done: Callable[[bool], None],
+    ) -> None:
+        done(False)
+
+    def close(self) -> None:
+        pass
+
+
 TransportFactory = Callable[[Mapping[str, torch.Tensor]], Transport]

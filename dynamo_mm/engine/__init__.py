@@ -1,0 +1,1 @@
+"""The engine: it schedules, runs and commits steps, whatever its worker's role."""

@@ -1,0 +1,135 @@
+"""Which pages of the embedding arena hold which tile, and who is waiting for them.
+
+A job reserves pages for all of its tiles at once or not at all, so waiting jobs hold nothing
+and cannot starve each other.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dynamo_mm.engine.journal import Journal
+from dynamo_mm.protocol.messages import NeedTiles
+from dynamo_mm.protocol.request import Tile
+
+
+@dataclass(eq=False)
+class Entry:
+    tile: Tile
+    pages: list[int]
+    holders: dict[str, None] = field(default_factory=dict)  # jobs, oldest first
+    asked_through: str | None = None  # the job whose router was asked for the content
+    filling: bool = False  # the tower or a read will write to the pages
+    ready: bool = False
+
+
+class EmbeddingCache:
+    def __init__(self, pages: int, page_rows: int, journal: Journal) -> None:
+        self.size = pages
+        self.page_rows = page_rows
+        self.entries: dict[bytes, Entry] = {}
+        self._journal = journal
+        self._blank = list(reversed(range(pages)))
+        self._idle: OrderedDict[bytes, Entry] = OrderedDict()  # ready and unheld, oldest first
+        self._idle_pages = 0
+        self._held: dict[str, list[Entry]] = {}
+        self._unasked: dict[Entry, None] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + self._idle_pages
+
+    @property
+    def has_unasked(self) -> bool:
+        return bool(self._unasked)
+
+    def is_ready(self, key: bytes) -> bool:
+        return key in self.entries and self.entries[key].ready
+
+    def can_ever_hold(self, tiles: Iterable[Tile]) -> bool:
+        return sum(map(self._pages_for, set(tiles))) <= self.size
+
+    def acquire(self, job: str, tiles: Iterable[Tile]) -> int | None:
+        """Hold all of `tiles` and return how many were known, or None if there is no room."""
+        distinct = {tile.key: tile for tile in tiles}
+        known = [self.entries[key] for key in distinct if key in self.entries]
+        new = [tile for key, tile in distinct.items() if key not in self.entries]
+        reclaimed = sum(len(entry.pages) for entry in known if entry.tile.key in self._idle)
+        if sum(map(self._pages_for, new)) > self.free - reclaimed:
+            return None
+        for entry in known:
+            self._idle.pop(entry.tile.key, None)
+        self._idle_pages -= reclaimed
+        held = self._held[job] = known + [self._create(tile) for tile in new]
+        for entry in held:
+            entry.holders[job] = None
+        self._journal.counters["embedding_cache_hits"] += len(known)
+        self._journal.counters["embedding_cache_misses"] += len(new)
+        return len(known)
+
+    def release(self, job: str) -> None:
+        for entry in reversed(self._held.pop(job, [])):
+            del entry.holders[job]
+            if entry.asked_through == job:
+                entry.asked_through = None
+            self._settle(entry)
+
+    def ask_for_missing(self) -> None:
+        keys: dict[str, list[bytes]] = {}
+        for entry in self._unasked:
+            entry.asked_through = next(iter(entry.holders))
+            keys.setdefault(entry.asked_through, []).append(entry.tile.key)
+        self._unasked.clear()
+        self._journal.events += [NeedTiles(job, tuple(wanted)) for job, wanted in keys.items()]
+
+    def begin_fill(self, key: bytes) -> Entry | None:
+        """Claim an entry for writing, or return None where its content is no longer wanted."""
+        entry = self.entries.get(key)
+        if entry is None or entry.ready or entry.filling:
+            return None
+        entry.filling = True
+        self._unasked.pop(entry, None)
+        return entry
+
+    def end_fill(self, entry: Entry, *, filled: bool) -> None:
+        entry.filling = False
+        entry.ready = filled and self.entries.get(entry.tile.key) is entry
+        entry.asked_through = None
+        self._settle(entry)
+
+    def disown(self, entry: Entry) -> None:
+        """Let the tile start afresh on other pages. These stay reserved until `end_fill`."""
+        if self.entries.get(entry.tile.key) is entry:
+            del self.entries[entry.tile.key]
+            self._journal.cache_changes[entry.tile.key] = False
+
+    def _pages_for(self, tile: Tile) -> int:
+        return -(-tile.rows // self.page_rows)
+
+    def _create(self, tile: Tile) -> Entry:
+        count = self._pages_for(tile)
+        while len(self._blank) < count:
+            _, oldest = self._idle.popitem(last=False)
+            self._idle_pages -= len(oldest.pages)
+            self._drop(oldest)
+        entry = self.entries[tile.key] = Entry(tile, [self._blank.pop() for _ in range(count)])
+        self._unasked[entry] = None
+        self._journal.cache_changes[tile.key] = True
+        return entry
+
+    def _settle(self, entry: Entry) -> None:
+        if entry.filling:
+            return
+        if entry.holders:
+            if not entry.ready and entry.asked_through is None:
+                self._unasked[entry] = None
+        elif entry.ready:
+            self._idle[entry.tile.key] = entry
+            self._idle_pages += len(entry.pages)
+        else:
+            self._drop(entry)
+
+    def _drop(self, entry: Entry) -> None:
+        self.disown(entry)
+        self._unasked.pop(entry, None)
+        self._blank += reversed(entry.pages)

@@ -1,0 +1,64 @@
+"""Constrained decoding on llguidance."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.models.registry import Model
+
+# It is imported on first use, so that the engine also runs where it is not installed.
+if TYPE_CHECKING:
+    import llguidance
+
+
+class Grammar:
+    """A grammar's state after the tokens that it has been given."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def forbidden(self) -> np.ndarray:
+        """A mask over the vocabulary. Once the text is complete, only end tokens are allowed."""
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
+        self._check()
+        return mask
+
+    def accept(self, token_ids: Sequence[int]) -> None:
+        self._matcher.consume_tokens(list(token_ids))
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().splitlines()[0]
+            raise RequestError(f"The output format cannot be followed: {cause}")
+
+
+class GrammarCompiler:
+    """Slow, above all the first time, so it is called off the engine's thread."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        import llguidance.hf
+
+        return llguidance.hf.from_tokenizer(
+            self._model.load_tokenizer(),
+            n_vocab=self._model.shape.vocab_size,
+            eos_token=list(self._model.stop_token_ids) or None,
+        )
+
+    def compile(self, grammar: str, output: Sequence[int]) -> Grammar:
+        import llguidance
+
+        compiled = Grammar(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
+        compiled.accept(output)
+        # The first mask builds most of the lexer.
+        compiled.forbidden()
+        return compiled

@@ -1,0 +1,27 @@
+"""What a worker needs of an engine."""
+
+from typing import Protocol
+
+from dynamo_mm.protocol.messages import Command, Report
+from dynamo_mm.protocol.status import EngineInfo, WorkerStats
+
+
+class Engine(Protocol):
+    """Any thread may call `submit` and `cached_keys`. One thread calls the rest."""
+
+    info: EngineInfo
+
+    def submit(self, command: Command) -> None: ...
+
+    def wait(self, timeout: float) -> bool:
+        """Block until a step has something to do, and return whether it has."""
+
+    def step(self) -> Report:
+        """Do a bounded piece of work. A fault of one job is a `Failed` event, not an exception."""
+
+    def stats(self) -> WorkerStats: ...
+
+    def cached_keys(self) -> tuple[bytes, ...]:
+        """Every block hash and tile key that is held, for a router that has just connected."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,24 @@
+"""Where the engine's parts note what happened during a step."""
+
+from collections import Counter
+
+from dynamo_mm.protocol.messages import JobEvent, Report
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.events: list[JobEvent] = []
+        self.counters: Counter[str] = Counter()  # by the names of `WorkerStats`' fields
+        self.transfer_seconds = 0.0
+        self.cache_changes: dict[bytes, bool] = {}  # whether each key is now held
+
+    def take_report(self) -> Report:
+        changes = self.cache_changes
+        report = Report(
+            tuple(self.events),
+            stored=tuple(key for key, held in changes.items() if held),
+            evicted=tuple(key for key, held in changes.items() if not held),
+        )
+        self.events.clear()
+        changes.clear()
+        return report

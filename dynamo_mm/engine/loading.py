@@ -1,0 +1,139 @@
+"""Loads the parts of a model that a worker needs, and gives them their memory."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine import memory
+from dynamo_mm.engine.decode_graphs import DecodeGraphs, cuda_capture
+from dynamo_mm.errors import StartupError
+from dynamo_mm.kernels import AttentionBatch, Kernels, default_dtype, select_kernels
+from dynamo_mm.models.interface import Decoder, ModelShape, Tower
+from dynamo_mm.models.registry import Model
+from dynamo_mm.protocol.codec import PROTOCOL_VERSION
+from dynamo_mm.protocol.status import EngineInfo
+
+_HOST = torch.device("cpu")
+_GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Needs:
+    decoder: bool = True
+    tower: bool = True
+    host_bytes: int = 1 << 62  # this worker's share of the host's free memory
+    gpu_share: float = 1.0  # of a GPU that it shares with other workers
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    config: EngineConfig
+    kernels: Kernels
+    decoder: Decoder | None
+    tower: Tower | None
+    kv: torch.Tensor
+    embeddings: torch.Tensor
+    max_seq_len: int
+    graphs: DecodeGraphs | None
+    overlap: bool  # plan the next step while this one runs
+
+    def describe(self, transport: str) -> EngineInfo:
+        config = self.config
+        fingerprint = {
+            "protocol version": PROTOCOL_VERSION,
+            "model": self.model.identity,
+            "dtype": str(self.kv.dtype).removeprefix("torch."),
+            "quantization": config.quantization,
+            "cache_transceiver_config.backend": transport,
+        }
+        description = self.kernels.description
+        if self.decoder:
+            fingerprint["tokens_per_block"] = config.tokens_per_block
+            fingerprint["KV layout"] = self.kernels.kv_layout
+            description += f"; KV for {len(self.kv) * config.tokens_per_block:,} tokens"
+        gpu_settings = {
+            "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
+            "disable_overlap_scheduler": config.disable_overlap_scheduler,
+            "cuda_graph_config": config.cuda_graph_batch_sizes,
+        }
+        unused = [key for key, value in gpu_settings.items() if value is not None]
+        return EngineInfo(
+            fingerprint=tuple((name, str(value)) for name, value in fingerprint.items()),
+            max_seq_len=self.max_seq_len,
+            block_size=config.tokens_per_block,
+            shares_blocks=config.enable_block_reuse,
+            has_tower=self.tower is not None,
+            transport=transport,
+            description=description,
+            notes=()
+            if self.kv.is_cuda
+            else tuple(f"{key} applies only on a GPU" for key in unused),
+        )
+
+
+@torch.inference_mode()
+def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device) -> Loaded:
+    shape = model.shape
+    dtype = default_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
+    context = config.max_seq_len or shape.max_positions
+    if context > shape.max_positions:
+        raise StartupError(f"max_seq_len is {context}, but the model takes {shape.max_positions}")
+    kernels = select_kernels(device, dtype, config.quantization)
+    with_tower = needs.tower and bool(model.modalities)
+    weights = needs.decoder * model.weight_bytes("decoder", dtype)
+    weights += with_tower * model.weight_bytes("tower", dtype)
+
+    on_gpu = device.type == "cuda"
+    room = _gpu_room(device, needs.gpu_share) if on_gpu else needs.host_bytes
+    if weights + memory.WORKING_BYTES > room:
+        raise StartupError(
+            f"too little memory: a worker needs {memory.gib(weights + memory.WORKING_BYTES)} for "
+            f"the model, and has {memory.gib(room)}"
+        )
+    room -= weights + memory.WORKING_BYTES
+    page = (memory.PAGE_ROWS, shape.embedding_width)
+    arena_bytes = bool(model.modalities) * int(config.embedding_cache_gb * memory.GIB)
+    arena_bytes = min(arena_bytes, (needs.host_bytes if on_gpu else room) // 3)
+    pages = arena_bytes // (math.prod(page) * dtype.itemsize)
+    room -= 0 if on_gpu else arena_bytes
+
+    block = memory.block_shape(shape, config)
+    block_bytes = math.prod(block) * dtype.itemsize
+    blocks = memory.count_blocks(config, block_bytes, context, room, device) if needs.decoder else 0
+    max_seq_len = min(context, blocks * config.tokens_per_block)
+
+    decoder = model.load_decoder(kernels) if needs.decoder else None
+    tower = model.load_tower(kernels) if with_tower else None
+    # Other threads write to these, outside inference mode.
+    with torch.inference_mode(False):
+        kv = memory.allocate((blocks, *block), dtype, device)
+        embeddings = memory.allocate((pages, *page), dtype, _HOST)
+    graphs = None
+    if decoder:
+        _warm_up(decoder, kv, shape)
+        sizes = config.cuda_graph_batch_sizes
+        if sizes is None:
+            sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
+        if on_gpu and sizes:
+            graphs = DecodeGraphs(decoder, kv, shape, sizes, max_seq_len, cuda_capture())
+    overlap = on_gpu and not config.disable_overlap_scheduler
+    return Loaded(
+        model, config, kernels, decoder, tower, kv, embeddings, max_seq_len, graphs, overlap
+    )
+
+
+def _gpu_room(device: torch.device, share: float) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * share))
+
+
+def _warm_up(decoder: Decoder, kv: torch.Tensor, shape: ModelShape) -> None:
+    """Run a prefill and a decode, so that the first request does not pay for set-up."""
+    block_size = kv.shape[-2]
+    for count in (block_size, 1):
+        token_ids = torch.zeros(count, dtype=torch.int64, device=kv.device)
+        batch = AttentionBatch.build([count], [count], [[0]], block_size, kv.device)
+        decoder(token_ids, token_ids.repeat(shape.position_axes, 1), None, kv, batch, token_ids[:1])

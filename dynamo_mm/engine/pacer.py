@@ -1,0 +1,54 @@
+"""Sizes prefill chunks and encoder slices, from measured speed, so that streams keep flowing."""
+
+import math
+from collections.abc import Sequence
+
+from dynamo_mm.engine.sequence import Chunk
+
+# Roughly the context at which a token's attention costs as much as its matrix products.
+_ATTENTION_CROSSOVER = 4096
+_SMOOTHING = 0.3
+# With no stream to serve, the tower still pauses this often to let new requests in.
+_IDLE_SLICE_SECONDS = 0.1
+# Workers that share cores divide them between steps, so a step must not last long.
+_SHARED_STEP_SECONDS = 0.25
+_FIRST_ALLOWANCE = 32.0
+
+
+def token_cost(context: int) -> float:
+    return 1 + context / _ATTENTION_CROSSOVER
+
+
+class Pacer:
+    def __init__(self, gap_target_seconds: float, *, shares_cores: bool) -> None:
+        """A target of 0 turns pacing off."""
+        self._target = gap_target_seconds or math.inf
+        self._unhurried = _SHARED_STEP_SECONDS if shares_cores else math.inf
+        self._decode_seconds = 0.0
+        self._seconds_per_cost: float | None = None
+
+    def spare_seconds(self, *, streaming: bool) -> float:
+        """How long a step may spend on new requests."""
+        if not streaming:
+            return self._unhurried
+        # Where decoding alone misses the target, new requests still get half of the time.
+        return max(self._target - self._decode_seconds, self._decode_seconds)
+
+    def prefill_allowance(self, seconds: float) -> float:
+        if self._seconds_per_cost is None:
+            return math.inf if seconds == math.inf else _FIRST_ALLOWANCE
+        return max(1.0, seconds / self._seconds_per_cost)
+
+    def encode_seconds(self, seconds: float) -> float:
+        return _IDLE_SLICE_SECONDS if seconds == math.inf else seconds
+
+    def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        prefills = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+        if not prefills:
+            self._decode_seconds += _SMOOTHING * (seconds - self._decode_seconds)
+            return
+        if len(prefills) < len(chunks):
+            seconds = max(seconds - self._decode_seconds, seconds / 4)
+        cost = sum((chunk.end - chunk.start) * token_cost(chunk.start) for chunk in prefills)
+        previous = self._seconds_per_cost or seconds / cost
+        self._seconds_per_cost = previous + _SMOOTHING * (seconds / cost - previous)

@@ -1,0 +1,130 @@
+"""Runs scheduled chunks through the decoder."""
+
+import time
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dynamo_mm.engine.embedding_arena import EmbeddingArena
+from dynamo_mm.engine.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.loading import Loaded
+from dynamo_mm.engine.pruning import rows_to_keep
+from dynamo_mm.engine.sampler import Sampled, Sampler
+from dynamo_mm.engine.sequence import Chunk, Sequence
+from dynamo_mm.engine.token_layout import TEXT
+from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.protocol.request import Token
+
+
+@dataclass
+class Launch:
+    """A step that a GPU may still be running."""
+
+    chunks: Many[Chunk]
+    started: float
+    sampled: Sampled | None
+    row_of: dict[str, int]  # by job
+    finished: torch.cuda.Event | None
+
+    def result(self) -> list[Token | None]:
+        if self.finished is not None:
+            self.finished.synchronize()
+        return self.sampled.read() if self.sampled else []
+
+
+class Runner:
+    def __init__(self, loaded: Loaded, cache: EmbeddingCache, arena: EmbeddingArena) -> None:
+        self._decoder = loaded.decoder
+        kv = self._kv = loaded.kv
+        self._device = kv.device
+        self._block_size = kv.shape[-2]
+        self._position_axes = loaded.model.shape.position_axes
+        self._cache = cache
+        self._arena = arena
+        self._graphs = loaded.graphs
+        self._sampler = Sampler(kv.device)
+
+    def launch(self, chunks: Many[Chunk], previous: Launch | None) -> Launch:
+        """Changes no sequence's counts, so it may be repeated after a fault."""
+        assert self._decoder is not None
+        started = time.perf_counter()
+        token_ids, positions, media = self._gather_inputs(chunks)
+        counts = [chunk.end - chunk.start for chunk in chunks]
+        last_tokens = np.cumsum(counts) - 1
+        if previous is not None and previous.sampled is not None:
+            unread = [i for i, chunk in enumerate(chunks) if chunk.sequence.unread]
+            rows = np.array([previous.row_of[chunks[i].sequence.job] for i in unread], np.int64)
+            sampled_ids = previous.sampled.device_token_ids[self._to_device(rows)]
+            token_ids[self._to_device(last_tokens[unread])] = sampled_ids
+
+        sampling = [chunk for chunk in chunks if chunk.samples]
+        contexts = [chunk.end for chunk in chunks]
+        tables = [chunk.sequence.blocks for chunk in chunks]
+        only_decodes = media is None and len(sampling) == len(token_ids)
+        if only_decodes and self._graphs and self._graphs.covers(len(chunks)):
+            logits = self._graphs.run(token_ids, positions, contexts, tables)
+        else:
+            batch = AttentionBatch.build(counts, contexts, tables, self._block_size, self._device)
+            logit_rows = self._to_device(last_tokens[[chunk.samples for chunk in chunks]])
+            logits = self._decoder(token_ids, positions, media, self._kv, batch, logit_rows)
+
+        sampled = self._sampler.sample(logits, sampling) if sampling else None
+        finished = torch.cuda.current_stream().record_event() if self._kv.is_cuda else None
+        row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
+        return Launch(chunks, started, sampled, row_of, finished)
+
+    def _gather_inputs(
+        self, chunks: Many[Chunk]
+    ) -> tuple[torch.Tensor, torch.Tensor, tuple[torch.Tensor, torch.Tensor] | None]:
+        total = sum(chunk.end - chunk.start for chunk in chunks)
+        inputs = np.zeros((1 + self._position_axes, total), np.int64)
+        token_ids, positions = inputs[0], inputs[1:]
+        media_tokens, media_rows = [], []
+        at = 0
+        for sequence, start, end, _ in chunks:
+            layout, length = sequence.layout, sequence.prompt_length
+            if start < length:
+                part = slice(start, min(end, length))
+                if layout.tiles:
+                    rows = self._media_rows(sequence, part)
+                    media_tokens.append(at + np.flatnonzero(layout.rows[part] != TEXT))
+                    media_rows.append(rows)
+                count = part.stop - start
+                token_ids[at : at + count] = layout.token_ids[part]
+                positions[:, at : at + count] = layout.positions[:, part]
+                at += count
+            for index in range(max(start, length), end):
+                if index - length < len(sequence.output):
+                    token_ids[at] = sequence.output[index - length]
+                positions[:, at] = index + layout.output_shift
+                at += 1
+
+        media = None
+        if any(map(len, media_rows)):
+            embeddings = self._arena.read(np.concatenate(media_rows))
+            media = self._to_device(np.concatenate(media_tokens)), self._to_device(embeddings)
+        on_device = self._to_device(inputs)
+        return on_device[0], on_device[1:], media
+
+    def _media_rows(self, sequence: Sequence, part: slice) -> np.ndarray:
+        """The arena rows of the media tokens in `part`, pruning any video that it reaches."""
+        layout = sequence.layout
+        if sequence.arena_rows is None:
+            entries = (self._cache.entries[tile.key] for tile in layout.tiles)
+            sequence.arena_rows = np.concatenate([self._arena.rows_of(e) for e in entries])
+        for span in list(layout.unpruned):
+            if span.start < part.stop and part.start < span.end:
+                entries = (self._cache.entries[tile.key] for tile in span.item.tiles)
+                frames = (self._arena.read(self._arena.rows_of(entry)) for entry in entries)
+                layout.prune(span, rows_to_keep(frames, span.item.dropped_rows))
+        rows = layout.rows[part]
+        return sequence.arena_rows[rows[rows != TEXT]]
+
+    def _to_device(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        tensor = torch.as_tensor(values)
+        if not self._kv.is_cuda:
+            return tensor
+        # A copy from pageable memory would wait for the step that is running.
+        return tensor.pin_memory().to(self._device, non_blocking=True)

@@ -1,0 +1,119 @@
+"""Takes scheduled chunks through the model, and turns the results into tokens and offers."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+
+import torch
+
+from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.kv_exchange import KvExchange
+from dynamo_mm.engine.pacer import Pacer
+from dynamo_mm.engine.runner import Launch, Runner
+from dynamo_mm.engine.sampler import needs_history
+from dynamo_mm.engine.scheduler import Scheduler
+from dynamo_mm.engine.sequence import Chunk, Sequence
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.messages import Output
+from dynamo_mm.protocol.request import Token
+
+logger = logging.getLogger(__name__)
+
+End = Callable[[str, RequestError | None], None]
+
+
+class Stepper:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        kv: KvExchange,
+        pacer: Pacer,
+        journal: Journal,
+        end: End,
+        *,
+        overlap: bool,
+    ) -> None:
+        """With `overlap`, a step is committed only once the next one has been launched."""
+        self._runner = runner
+        self._scheduler = scheduler
+        self._kv = kv
+        self._pacer = pacer
+        self._journal = journal
+        self._end = end
+        self._overlap = overlap
+        self._last_commit = 0.0
+        self.in_flight: Launch | None = None
+
+    def run(self, chunks: Many[Chunk]) -> None:
+        try:
+            launch = self._runner.launch(chunks, self.in_flight) if chunks else None
+        except Exception as error:
+            self._isolate(chunks, error)
+            return
+        self._scheduler.advance(chunks)
+        self._commit()
+        self.in_flight = launch
+        if not self._overlap or any(needs_history(chunk.sequence) for chunk in chunks):
+            self._commit()
+
+    def _isolate(self, chunks: Many[Chunk], error: Exception) -> None:
+        """Fail only the sequence that is at fault."""
+        if torch.cuda.is_initialized():
+            # This raises if the fault has broken the device, and the worker is then replaced.
+            torch.cuda.synchronize()
+        self._commit()
+        if len(chunks) > 1:
+            for chunk in chunks:
+                if not chunk.sequence.ended:
+                    self.run([chunk])
+                    self._commit()
+        elif isinstance(error, RequestError):
+            self._end(chunks[0].sequence.job, error)
+        else:
+            logger.error("A step failed", exc_info=error)
+            self._end(chunks[0].sequence.job, RequestError("The model failed on this input.", 500))
+
+    def _commit(self) -> None:
+        launch, self.in_flight = self.in_flight, None
+        if launch is None:
+            return
+        tokens = iter(launch.result())
+        now = time.perf_counter()
+        self._pacer.observe(launch.chunks, now - max(launch.started, self._last_commit))
+        self._last_commit = now
+        self._journal.counters["steps"] += 1
+        for sequence, _, end, samples in launch.chunks:
+            token = next(tokens) if samples else None
+            if sequence.ended:
+                continue
+            if samples and token is None:
+                reason = "The model gave no finite score for any token."
+                self._end(sequence.job, RequestError(reason, 500))
+                continue
+            self._scheduler.publish(sequence, end)
+            if token is not None:
+                self._emit(sequence, token)
+            elif sequence.sampling is None:
+                self._kv.export(sequence, end)
+
+    def _emit(self, sequence: Sequence, token: Token) -> None:
+        sampling = sequence.sampling
+        assert sampling is not None
+        sequence.unread -= 1
+        sequence.output.append(token.token_id)
+        if token.token_id in sampling.stop_token_ids:
+            token = dataclasses.replace(token, finish_reason="stop")
+        elif len(sequence.output) >= sampling.max_tokens:
+            token = dataclasses.replace(token, finish_reason="length")
+        self._journal.counters["generated_tokens"] += 1
+        self._journal.events.append(Output(sequence.job, token))
+        if token.finish_reason:
+            self._end(sequence.job, None)
+        elif sequence.grammar is not None:
+            try:
+                sequence.grammar.accept([token.token_id])
+            except RequestError as error:
+                self._end(sequence.job, error)

@@ -1,0 +1,226 @@
+"""Our own engine. It has no role: each job says where its KV comes from and whether to keep it."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from dynamo_mm.engine.block_pool import BlockPool
+from dynamo_mm.engine.embedding_arena import EmbeddingArena
+from dynamo_mm.engine.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
+from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.kv_exchange import KvExchange
+from dynamo_mm.engine.loading import Loaded
+from dynamo_mm.engine.memory import PAGE_ROWS
+from dynamo_mm.engine.pacer import Pacer
+from dynamo_mm.engine.reads import Reads
+from dynamo_mm.engine.runner import Runner
+from dynamo_mm.engine.scheduler import Scheduler
+from dynamo_mm.engine.sequence import Sequence
+from dynamo_mm.engine.stepper import Stepper
+from dynamo_mm.engine.tile_encoder import TileEncoder
+from dynamo_mm.engine.tile_supply import TileSupply
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol import messages
+from dynamo_mm.protocol.messages import Command, Failed, Generate, Report
+from dynamo_mm.protocol.request import Tile
+from dynamo_mm.protocol.status import WorkerStats
+from dynamo_mm.transfer.interface import EMBEDDINGS, KV, TransportFactory
+
+logger = logging.getLogger(__name__)
+
+Work = Command | Callable[[], None]
+
+
+class TorchEngine:
+    def __init__(
+        self, loaded: Loaded, connect: TransportFactory, *, shares_cores: bool = False
+    ) -> None:
+        config = loaded.config
+        pools = {KV: loaded.kv, EMBEDDINGS: loaded.embeddings}
+        regions = {name: pool for name, pool in pools.items() if len(pool)}
+        transport = self._transport = connect(regions)
+        self.info = loaded.describe(transport.name)
+        self._config = config
+        self._grammars = GrammarCompiler(loaded.model)
+        self._grammar_thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
+        self._taken: list[Work] = []
+        self._request_of: dict[str, str] = {}  # of every job
+        self._sequences: dict[str, Sequence] = {}
+        self._has_work = self._was_prefilling = self._only_asked = False
+
+        journal = self._journal = Journal()
+        self._pool = BlockPool(len(loaded.kv), journal)
+        cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, journal)
+        arena = EmbeddingArena(loaded.embeddings)
+        scheduler = self._scheduler = Scheduler(config, self._pool, cache, journal)
+        self._pacer = Pacer(config.token_gap_target_ms / 1000, shares_cores=shares_cores)
+        timeout = config.kv_transfer_timeout_ms / 1000
+        reads = self._reads = Reads(transport, regions, timeout, self._inbox.put, journal)
+        self._kv = KvExchange(
+            transport, reads, scheduler, self._pool, config.tokens_per_block, journal
+        )
+        encoder = TileEncoder(loaded.tower, loaded.kv.device) if loaded.tower else None
+        self._tiles = TileSupply(cache, arena, encoder, transport, reads, journal, self._end)
+        runner = Runner(loaded, cache, arena)
+        self._stepper = Stepper(
+            runner, scheduler, self._kv, self._pacer, journal, self._end, overlap=loaded.overlap
+        )
+
+    def submit(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def wait(self, timeout: float) -> bool:
+        if not self._has_work:
+            try:
+                self._taken.append(self._inbox.get(timeout=timeout))
+            except queue.Empty:
+                return self._reads.has_overdue()
+        return True
+
+    @torch.inference_mode()
+    def step(self) -> Report:
+        self._take_in()
+        # Asking for media is not left until after the step, or it would arrive a step late.
+        self._only_asked = self._cache.has_unasked and not self._only_asked
+        self._cache.ask_for_missing()
+        self._has_work = self._only_asked or self._compute()
+        return self._journal.take_report()
+
+    def stats(self) -> WorkerStats:
+        tiles, scheduler = self._tiles, self._scheduler
+        return WorkerStats(
+            running=len(scheduler.running) + len(tiles.running),
+            waiting=len(scheduler.waiting) + len(tiles.waiting),
+            leases=self._kv.leases + len(tiles.leased),
+            kv_blocks_used=self._pool.size - self._pool.free,
+            kv_blocks_total=self._pool.size,
+            embedding_pages_used=self._cache.size - self._cache.free,
+            embedding_pages_total=self._cache.size,
+            transfer_seconds=self._journal.transfer_seconds,
+            **self._journal.counters,
+        )
+
+    def cached_keys(self) -> tuple[bytes, ...]:
+        return tuple(self._pool.block_of) + tuple(self._cache.entries)
+
+    def close(self) -> None:
+        self._grammar_thread.shutdown(wait=False, cancel_futures=True)
+        self._transport.close()
+
+    def _compute(self) -> bool:
+        """Return whether anything was done. The tower runs first, so no token waits behind it."""
+        streaming = any(s.output and s.is_decoding for s in self._scheduler.running.values())
+        spare = self._pacer.spare_seconds(streaming=streaming)
+        if encoding := self._tiles.is_encoding:
+            started = time.perf_counter()
+            share = spare / 2 if self._was_prefilling else spare
+            self._tiles.encode(self._pacer.encode_seconds(share))
+            if streaming:
+                spare -= time.perf_counter() - started
+        known = len(self._scheduler.running)
+        chunks = self._scheduler.schedule(self._pacer.prefill_allowance(spare))
+        self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
+        was_in_flight = self._stepper.in_flight is not None
+        self._stepper.run(chunks)
+        return encoding or was_in_flight or bool(chunks) or known != len(self._scheduler.running)
+
+    def _take_in(self) -> None:
+        taken, self._taken = self._taken, []
+        taken += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for work in taken:
+            if callable(work):
+                work()
+                continue
+            try:
+                self._obey(work)
+            except Exception as error:
+                self._end(work.job, _as_request_error(error))
+        self._reads.expire()
+        # Offers go first: they free another worker, and an export that is complete frees a slot.
+        self._tiles.admit()
+        while admitted := self._scheduler.admit():
+            for sequence in admitted:
+                self._tiles.watch(sequence)
+                if sequence.sampling is None:
+                    self._kv.export(sequence, sequence.computed)
+                self._kv.resume(sequence)
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Generate():
+                self._request_of[command.job] = command.request
+                self._start(command)
+            case messages.Encode():
+                self._request_of[command.job] = command.request
+                self._check_room([command.tile])
+                self._tiles.waiting[command.job] = command
+            case messages.SupplyTile() if command.job in self._request_of:
+                self._tiles.take_data(self._request_of[command.job], command.data)
+            case messages.SupplyOffer() if command.job in self._request_of:
+                self._tiles.take_offer(command)
+            case messages.Offer() if command.job in self._sequences:
+                self._kv.accept(self._sequences[command.job], command)
+            case messages.Cancel():
+                self._end(command.job, None)
+
+    def _start(self, command: Generate) -> None:
+        config, sampling = self._config, command.sampling
+        length = command.prompt.length + (sampling.max_tokens if sampling else len(command.output))
+        if length > self.info.max_seq_len:
+            raise RequestError(
+                f"The request needs {length} tokens, and the limit is {self.info.max_seq_len}."
+            )
+        sequence = Sequence(
+            command, config.tokens_per_block, share_blocks=config.enable_block_reuse
+        )
+        self._check_room(sequence.layout.tiles)
+        self._sequences[command.job] = sequence
+        if sampling is None or sampling.grammar is None:
+            self._scheduler.waiting.append(sequence)
+            return
+        compiling = self._grammar_thread.submit(
+            self._grammars.compile, sampling.grammar, command.output
+        )
+        compiling.add_done_callback(
+            lambda done: self._inbox.put(lambda: self._queue_with_grammar(sequence, done))
+        )
+
+    def _queue_with_grammar(self, sequence: Sequence, compiled: Future[Grammar]) -> None:
+        if sequence.ended:
+            return
+        if error := compiled.exception():
+            self._end(sequence.job, _as_request_error(error))
+        else:
+            sequence.grammar = compiled.result()
+            self._scheduler.waiting.append(sequence)
+
+    def _check_room(self, tiles: list[Tile]) -> None:
+        if not self._cache.can_ever_hold(tiles):
+            raise RequestError(
+                f"The media needs more than the {self._cache.size * self._cache.page_rows} "
+                "embedding rows that a worker holds. Send less, or raise --embedding-cache-gb."
+            )
+
+    def _end(self, job: str, error: RequestError | None) -> None:
+        if self._request_of.pop(job, None) is None:
+            return
+        self._kv.forget(job)
+        self._tiles.forget(job)
+        if sequence := self._sequences.pop(job, None):
+            sequence.ended = True
+            self._scheduler.remove(sequence)
+        if error:
+            self._journal.events.append(Failed(job, str(error), error.status))
+
+
+def _as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A job could not be taken in", exc_info=error)
+    return RequestError("A worker could not take this request.", 500)

@@ -1,0 +1,146 @@
+"""One try at a request: its jobs on one decode worker and, if it is split, one prefill worker."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol import messages
+from dynamo_mm.protocol.messages import Generate, JobEvent, Offer, Output
+from dynamo_mm.protocol.request import Prompt, Sampling, Token
+from dynamo_mm.router.interface import Trace
+from dynamo_mm.router.peer import Job
+from dynamo_mm.router.policy import Pick
+from dynamo_mm.router.tile_relay import TileRelay
+
+
+@dataclass(eq=False)
+class Choice:
+    index: int
+    sampling: Sampling
+    output: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Route:
+    decode: Pick
+    prefill: Pick | None  # None where the decode worker computes the prompt
+    cache_keys: Sequence[bytes]
+
+
+class Attempt:
+    """The first choice receives the KV. The others find its blocks in the decode worker's cache."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        choices: Sequence[Choice],
+        route: Route,
+        relay: TileRelay,
+        on_token: Callable[[Choice, Token], None],
+        on_fault: Callable[[RequestError], None],
+    ) -> None:
+        self.relay = relay
+        self._request_id = request_id
+        self._prompt = prompt
+        self._on_token = on_token
+        self._on_fault = on_fault
+        self._sent_at = time.monotonic()
+        self._started: messages.Started | None = None
+        self._media_seconds = 0.0
+        self._prefilled_at: float | None = None
+        self._decoding = False
+
+        decode, prefill = route.decode, route.prefill
+        self._jobs: dict[Choice, Job] = {}
+        for choice in choices:
+            leads = not self._jobs
+            self._jobs[choice] = decode.peer.open(
+                partial(self._on_decode_event, choice),
+                self._on_loss,
+                decode.cost if leads and not prefill else 0.0,
+                route.cache_keys if leads else (),
+            )
+        self._leader = self._prompt_job = self._jobs[choices[0]]
+        if prefill is None:
+            self._start_decoding()
+        else:
+            job = prefill.peer.open(self._on_event, self._on_loss, prefill.cost, route.cache_keys)
+            self._prompt_job = job
+            prefill.peer.send(Generate(job.id, request_id, prompt, None, tuple(choices[0].output)))
+
+    def describe(self, trace: Trace, submitted_at: float) -> None:
+        """Fill in the route and the stages. Call it at the first token."""
+        now = time.monotonic()
+        trace.prefill_worker_id = self._prompt_job.peer.id
+        trace.decode_worker_id = self._leader.peer.id
+        trace.encode_worker_ids = list(self.relay.encoders)
+        admitted = self._sent_at
+        if started := self._started:
+            trace.cached_tokens, trace.cached_tiles = started.cached_tokens, started.cached_tiles
+            admitted += started.queue_seconds
+        encoded = max(admitted, self._sent_at + self._media_seconds)
+        prefilled = max(encoded, self._prefilled_at or now)
+        trace.queue_seconds = admitted - submitted_at
+        trace.encode_seconds = encoded - admitted
+        trace.prefill_seconds = prefilled - encoded
+        trace.transfer_seconds = now - prefilled
+
+    def stop(self, choice: Choice, *, cancel: bool = True) -> None:
+        if job := self._jobs.pop(choice, None):
+            self._close(job, cancel=cancel)
+
+    def close(self) -> None:
+        for choice in list(self._jobs):
+            self.stop(choice)
+        self._close(self._prompt_job)
+
+    def _close(self, job: Job, *, cancel: bool = True) -> None:
+        job.peer.close(job, cancel=cancel)
+        self.relay.forget(job)
+
+    def _start_decoding(self) -> None:
+        self._decoding = True
+        for choice, job in self._jobs.items():
+            expects_kv = job is self._leader and job is not self._prompt_job
+            output = tuple(choice.output)
+            job.peer.send(
+                Generate(
+                    job.id, self._request_id, self._prompt, choice.sampling, output, expects_kv
+                )
+            )
+
+    def _on_decode_event(self, choice: Choice, job: Job, event: JobEvent) -> None:
+        if type(event) is not Output:
+            self._on_event(job, event)
+            return
+        if job.cost or job.expected:
+            job.peer.settle(job)
+        self._on_token(choice, event.token)
+
+    def _on_event(self, job: Job, event: JobEvent) -> None:
+        match event:
+            case messages.Started() if job is self._prompt_job:
+                self._started = event
+            case messages.MediaReady() if job is self._prompt_job:
+                self._media_seconds = event.seconds
+            case messages.NeedTiles():
+                self.relay.supply(job, event.keys)
+            case Offer():
+                if not self._decoding:
+                    self._start_decoding()
+                self._leader.peer.send(Offer(self._leader.id, event.handoff, event.last))
+                if event.last:
+                    self._prefilled_at = time.monotonic()
+                    job.peer.settle(job)
+            case messages.Received(key=bytes(key)):
+                self.relay.release(job, key)
+            case messages.Received():
+                self._close(self._prompt_job)
+            case messages.Failed():
+                self._on_fault(RequestError(event.reason, event.status))
+
+    def _on_loss(self, job: Job) -> None:
+        self._on_fault(RequestError("A worker was lost.", 503))

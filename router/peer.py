@@ -1,0 +1,102 @@
+"""A live connection to one worker, and the jobs that it carries."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dynamo_mm.protocol.link import Link
+from dynamo_mm.protocol.messages import Cancel, Command, JobEvent, Report, SupplyTile
+from dynamo_mm.protocol.request import TileData
+from dynamo_mm.protocol.status import EngineInfo, WorkerStats
+from dynamo_mm.router.cache_index import CacheIndex
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    id: str
+    peer: "Peer"
+    on_event: Callable[["Job", JobEvent], None]
+    on_loss: Callable[["Job"], None]
+    cost: float  # of the prompt work that it still has to do
+    expected: Sequence[bytes]  # the cache keys that it will bring to its worker
+
+
+class Peer:
+    def __init__(
+        self, worker_id: str, engine: EngineInfo, link: Link, index: CacheIndex, job_prefix: str
+    ) -> None:
+        self.id = worker_id
+        self.engine = engine
+        self.link = link
+        self.slot = index.join()
+        self.stats = WorkerStats()
+        self.jobs: dict[str, Job] = {}
+        self.backlog = 0.0
+        self.reported_jobs = 0  # those of other routers too
+        self._index = index
+        self._job_ids = (f"{job_prefix}.{number}" for number in itertools.count())
+        self._tiles: deque[SupplyTile] = deque()
+        self._sending: asyncio.Task[None] | None = None
+
+    def open(
+        self,
+        on_event: Callable[[Job, JobEvent], None],
+        on_loss: Callable[[Job], None],
+        cost: float = 0.0,
+        expected: Sequence[bytes] = (),
+    ) -> Job:
+        """From now on the job counts as load. The caller sends its command, now or later."""
+        job = Job(next(self._job_ids), self, on_event, on_loss, cost, expected)
+        self.jobs[job.id] = job
+        self.backlog += cost
+        self._index.expect(self.slot, expected)
+        return job
+
+    def settle(self, job: Job) -> None:
+        """The job's prompt work is over."""
+        self.backlog -= job.cost
+        self._index.settle(self.slot, job.expected)
+        job.cost, job.expected = 0.0, ()
+
+    def close(self, job: Job, *, cancel: bool = True) -> None:
+        if self.jobs.pop(job.id, None):
+            self.settle(job)
+            if cancel:
+                self.send(Cancel(job.id))
+
+    def send(self, command: Command) -> None:
+        self.link.send(command)
+
+    def supply(self, job: Job, data: TileData) -> None:
+        """Tiles leave one by one, so that a long video holds up neither tokens nor commands."""
+        self._tiles.append(SupplyTile(job.id, data))
+        if self._sending is None:
+            self._sending = asyncio.create_task(self._send_tiles())
+
+    def take(self, report: Report) -> None:
+        if stats := report.stats:
+            self.stats = stats
+            self.reported_jobs = stats.running + stats.waiting
+        if report.stored or report.evicted:
+            self._index.update(self.slot, report.stored, report.evicted)
+        for event in report.events:
+            if job := self.jobs.get(event.job):
+                job.on_event(job, event)
+
+    def lose(self) -> None:
+        self.link.close()
+        for job in list(self.jobs.values()):
+            if job.id in self.jobs:
+                self.close(job, cancel=False)
+                job.on_loss(job)
+        self._index.leave(self.slot)
+
+    async def _send_tiles(self) -> None:
+        while self._tiles:
+            if (command := self._tiles.popleft()).job in self.jobs:
+                self.send(command)
+                await self.link.drain()
+                await asyncio.sleep(0)
+        self._sending = None

@@ -1,0 +1,147 @@
+"""Drives a request to its end, moving it to other workers when one fails."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import cached_property
+
+from dynamo_mm.config.router import RouterConfig
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.blocks import BlockHashes
+from dynamo_mm.protocol.request import Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.router.attempt import Attempt, Choice, Route
+from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.interface import Trace
+from dynamo_mm.router.policy import Demand, Policy
+from dynamo_mm.router.tile_relay import TileRelay
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Prompt,
+        tiles: Mapping[bytes, TileData],
+        choices: Sequence[Sampling],
+        config: RouterConfig,
+        fleet: Fleet,
+        policy: Policy,
+        on_close: Callable[["Request"], None],
+    ) -> None:
+        self.trace = Trace()
+        self._id = secrets.token_hex(16)
+        self._prompt = prompt
+        self._tiles = tiles
+        self._config = config
+        self._fleet = fleet
+        self._policy = policy
+        self._on_close = on_close
+        self._unfinished = {index: Choice(index, each) for index, each in enumerate(choices)}
+        self._attempt: Attempt | None = None
+        self._arrived: list[tuple[int, Token]] = []
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+        self._submitted_at = self._progress_at = time.monotonic()
+
+    async def __aiter__(self) -> AsyncIterator[list[tuple[int, Token]]]:
+        while True:
+            if self._arrived:
+                arrived, self._arrived = self._arrived, []
+                yield arrived
+            elif self._error:
+                raise self._error
+            elif not self._unfinished:
+                return
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def stop(self, choice: int, *, cancel: bool = True) -> None:
+        if (stopped := self._unfinished.pop(choice, None)) and self._attempt:
+            self._attempt.stop(stopped, cancel=cancel)
+        if not self._unfinished:
+            self.close()
+
+    def close(self) -> None:
+        self._unfinished.clear()
+        self._give_up_attempt()
+        self._changed.set()
+        self._on_close(self)
+
+    def place(self) -> None:
+        """Start whatever waits for a worker, if there now is one."""
+        if self._attempt:
+            self._attempt.relay.place()
+        elif self._unfinished and (route := self._route()):
+            relay = TileRelay(
+                self._id, self._prompt, self._tiles, self._fleet, self._policy, self._on_fault
+            )
+            choices = list(self._unfinished.values())
+            self._attempt = Attempt(
+                self._id, self._prompt, choices, route, relay, self._on_token, self._on_fault
+            )
+
+    def check_deadline(self, now: float) -> None:
+        waited = now - self._progress_at
+        if self._attempt is None or self._attempt.relay.unplaced:
+            if waited > self._config.worker_wait_timeout:
+                self._fail(RequestError(f"No worker became ready in {waited:.0f} s.", 503))
+        elif waited > self._config.queue_timeout:
+            self._fail(RequestError(f"The request got no token in {waited:.0f} s.", 503))
+
+    @cached_property
+    def _tiles_to_encode(self) -> list[Tile]:
+        tiles = {tile.key: tile for item in self._prompt.items for tile in item.tiles}
+        return [tile for key, tile in tiles.items() if self._tiles[key].pixels is not None]
+
+    def _route(self) -> Route | None:
+        serving, config = self._fleet.serving, self._config
+        role = "decode" if "decode" in serving else "aggregated"
+        if not (peers := serving.get(role)):
+            return None
+        output = next(iter(self._unfinished.values())).output
+        tokens, engine = self._prompt.length + len(output), peers[0].engine
+        hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
+        demand = Demand(tokens, hashes if engine.shares_blocks else (), self._tiles_to_encode)
+        keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
+        decode = self._policy.for_prompt(role, peers, demand)
+        if role == "aggregated" or (
+            config.disaggregation_strategy == "decode_first"
+            and decode.uncached_tokens <= config.max_local_prefill_tokens
+            and not decode.uncached_rows
+        ):
+            return Route(decode, None, keys)
+        if not (peers := serving.get("prefill")):
+            return None
+        return Route(decode, self._policy.for_prompt("prefill", peers, demand), keys)
+
+    def _on_token(self, choice: Choice, token: Token) -> None:
+        if self.trace.decode_worker_id is None and self._attempt:
+            self._attempt.describe(self.trace, self._submitted_at)
+        self._progress_at = time.monotonic()
+        choice.output.append(token.token_id)
+        self._arrived.append((choice.index, token))
+        self._changed.set()
+        if token.finish_reason:
+            self.stop(choice.index, cancel=False)
+
+    def _on_fault(self, error: RequestError) -> None:
+        limit = self._config.migration_limit
+        if error.status != 503:
+            self._fail(error)
+        elif self.trace.migrations >= limit:
+            self._fail(RequestError(f"{error} The request has been moved {limit} times.", 503))
+        else:
+            self.trace.migrations += 1
+            self._progress_at = time.monotonic()
+            self._give_up_attempt()
+            self.place()
+
+    def _fail(self, error: RequestError) -> None:
+        self._error = error
+        self.close()
+
+    def _give_up_attempt(self) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt:
+            attempt.close()

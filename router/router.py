@@ -1,0 +1,74 @@
+"""The backend that a frontend submits requests to."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+
+from dynamo_mm.config.router import RouterConfig
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
+from dynamo_mm.protocol.request import Prompt, Sampling, TileData
+from dynamo_mm.protocol.status import Member, WorkerStatus
+from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.policy import Policy
+from dynamo_mm.router.request import Request
+
+
+class Router:
+    """Make it, and call it, on one event loop."""
+
+    def __init__(self, config: RouterConfig) -> None:
+        self._config = config
+        self._fleet = Fleet(self._place_requests)
+        self._policy = Policy(config.router_mode, self._fleet.index)
+        self._requests: dict[Request, None] = {}  # oldest first
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._fleet.serving) and all(self._fleet.serving.values())
+
+    @property
+    def max_seq_len(self) -> int:
+        if not self._fleet.max_seq_len:
+            raise RequestError("The workers are still starting.", 503)
+        return self._fleet.max_seq_len
+
+    def set_members(self, members: Sequence[Member]) -> None:
+        self._fleet.set_members(members)
+
+    def workers(self) -> list[WorkerStatus]:
+        return self._fleet.statuses()
+
+    def submit(
+        self, prompt: Prompt, tiles: Mapping[bytes, TileData], choices: Sequence[Sampling]
+    ) -> Request:
+        if len(self._requests) >= self._config.max_requests:
+            raise RequestError(
+                f"The server is full, with {len(self._requests)} requests. Try again shortly.", 429
+            )
+        request = Request(
+            prompt, tiles, choices, self._config, self._fleet, self._policy, self._forget
+        )
+        self._requests[request] = None
+        request.place()
+        return request
+
+    async def close(self) -> None:
+        self._watching.cancel()
+        await self._fleet.close()
+
+    def _forget(self, request: Request) -> None:
+        self._requests.pop(request, None)
+
+    def _place_requests(self) -> None:
+        for request in list(self._requests):
+            request.place()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._fleet.beat(self._config.worker_silence_timeout)
+            now = time.monotonic()
+            for request in list(self._requests):
+                request.check_deadline(now)

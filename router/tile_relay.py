@@ -1,0 +1,92 @@
+"""Gets each tile that a worker asks for to it: as it came, or from a worker that has a tower."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.messages import Encode, Failed, JobEvent, NeedTiles, Offer, SupplyOffer
+from dynamo_mm.protocol.request import Prompt, TileData
+from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.peer import Job
+from dynamo_mm.router.policy import Policy
+
+# A worker asks again after each read that failed.
+_MAX_ASKS = 4
+
+Ask = tuple[Job, bytes]
+
+
+class TileRelay:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        data: Mapping[bytes, TileData],
+        fleet: Fleet,
+        policy: Policy,
+        on_fault: Callable[[RequestError], None],
+    ) -> None:
+        self.tiles = {tile.key: tile for item in prompt.items for tile in item.tiles}
+        self.encoders: dict[str, None] = {}  # the ids of the workers that were sent pixels
+        self.unplaced: list[Ask] = []  # they wait for a worker with a tower
+        self._request_id = request_id
+        self._data = data
+        self._fleet = fleet
+        self._policy = policy
+        self._on_fault = on_fault
+        self._sources: dict[Ask, Job] = {}
+        self._asks: Counter[Ask] = Counter()
+
+    def supply(self, asker: Job, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            data = self._data[key]
+            self._asks[asker, key] += 1
+            if self._asks[asker, key] > _MAX_ASKS:
+                self._on_fault(RequestError("An embedding could not be transferred.", 503))
+                return
+            if data.pixels is None:
+                asker.peer.supply(asker, data)
+            elif asker.peer.engine.has_tower:
+                self.encoders[asker.peer.id] = None
+                asker.peer.supply(asker, data)
+            else:
+                self.unplaced.append((asker, key))
+        self.place()
+
+    def place(self) -> None:
+        if not self.unplaced:
+            return
+        serving = self._fleet.serving
+        if peers := serving.get("encode", serving.get("prefill")):
+            asks, self.unplaced = self.unplaced, []
+            for ask in asks:
+                self.release(*ask)
+                tile = self.tiles[ask[1]]
+                peer = self._policy.for_tile(peers, tile)
+                job = peer.open(partial(self._on_event, ask), self._on_loss, tile.rows, [tile.key])
+                self._sources[ask] = job
+                peer.send(Encode(job.id, self._request_id, tile))
+
+    def release(self, asker: Job, key: bytes) -> None:
+        if source := self._sources.pop((asker, key), None):
+            source.peer.close(source)
+
+    def forget(self, asker: Job) -> None:
+        self.unplaced = [ask for ask in self.unplaced if ask[0] is not asker]
+        for ask in [ask for ask in self._sources if ask[0] is asker]:
+            self.release(*ask)
+
+    def _on_event(self, ask: Ask, job: Job, event: JobEvent) -> None:
+        asker, key = ask
+        match event:
+            case NeedTiles():
+                self.supply(job, event.keys)
+            case Offer():
+                job.peer.settle(job)
+                asker.peer.send(SupplyOffer(asker.id, key, event.handoff))
+            case Failed():
+                self._on_fault(RequestError(event.reason, event.status))
+
+    def _on_loss(self, job: Job) -> None:
+        self._on_fault(RequestError("A worker was lost.", 503))

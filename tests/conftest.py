@@ -1,0 +1,17 @@
+from functools import cache
+
+import pytest
+
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import build_tiny
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a family's tiny checkpoint."""
+    return cache(lambda family: build_tiny(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def oracle(checkpoint):
+    return cache(lambda family: Oracle(checkpoint(family)))

@@ -1,0 +1,152 @@
+"""Connects routers to an engine, which runs on a thread of its own."""
+
+import asyncio
+import dataclasses
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+from dynamo_mm.engine.interface import Engine
+from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, READ_BUFFER_BYTES, SECRET_BYTES, Link
+from dynamo_mm.protocol.messages import (
+    Cancel,
+    Command,
+    Encode,
+    Failed,
+    Generate,
+    JobEvent,
+    Output,
+    Report,
+)
+from dynamo_mm.protocol.status import Endpoint, WorkerStats
+from dynamo_mm.workers.cores import CoreShare
+
+logger = logging.getLogger(__name__)
+
+# A router renews all of its jobs and leases with each heartbeat. After this silence they end.
+_LEASE_SECONDS = 30.0
+_STUCK_STEP_SECONDS = 600.0
+_IDLE_WAKE_SECONDS = 0.25
+
+
+class WorkerServer:
+    def __init__(self, load: Callable[[], Engine], cores: CoreShare | None = None) -> None:
+        """`load` runs on the engine's thread: a second thread would bring a second OpenMP team."""
+        self.stats = WorkerStats()
+        self.broken = asyncio.Event()  # the engine has crashed or is stuck
+        self._load = load
+        self._cores = cores
+        self._secret = secrets.token_bytes(SECRET_BYTES)
+        self._links: set[Link] = set()
+        self._link_of: dict[str, Link] = {}  # by job
+        self._last_turn = time.monotonic()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+
+    @property
+    def routers(self) -> int:
+        return len(self._links)
+
+    async def start(self, host: str) -> Endpoint:
+        self._loop = asyncio.get_running_loop()
+        self._loaded: asyncio.Future[Engine] = self._loop.create_future()
+        self._thread.start()
+        self._engine = await self._loaded
+        self._listener = await asyncio.start_server(self._talk, host, 0, limit=READ_BUFFER_BYTES)
+        self._beating = asyncio.create_task(self._beat())
+        port = self._listener.sockets[0].getsockname()[1]
+        return Endpoint(host, port, self._secret, self._engine.info)
+
+    async def close(self) -> None:
+        self._hang_up()
+        self._stopping = True
+        self._engine.submit(Cancel(""))
+        await asyncio.to_thread(self._thread.join, _LEASE_SECONDS)
+
+    def _hang_up(self) -> None:
+        self._beating.cancel()
+        self._listener.close()
+        for link in self._links:
+            link.close()
+
+    def _work(self) -> None:
+        post = self._loop.call_soon_threadsafe
+        try:
+            engine = self._load()
+        except Exception as error:
+            post(self._loaded.set_exception, error)
+            return
+        self.stats = engine.stats()
+        self._last_turn = time.monotonic()
+        post(self._loaded.set_result, engine)
+        try:
+            while not self._stopping:
+                self._last_turn = time.monotonic()
+                if self._wait_for_work(engine):
+                    post(self._deliver, engine.step(), engine.stats())
+        except Exception:
+            logger.exception("The engine has crashed")
+            post(self._break)
+        finally:
+            engine.close()
+
+    def _wait_for_work(self, engine: Engine) -> bool:
+        if not engine.wait(0):
+            if self._cores:
+                self._cores.release()
+            if not engine.wait(_IDLE_WAKE_SECONDS):
+                return False
+        if self._cores:
+            self._cores.claim()
+        return True
+
+    def _deliver(self, report: Report, stats: WorkerStats) -> None:
+        changed = stats != self.stats or report.stored or report.evicted
+        self.stats = stats
+        events: dict[Link, list[JobEvent]] = {link: [] for link in self._links}
+        for event in report.events:
+            if link := self._link_of.get(event.job):
+                events[link].append(event)
+                if type(event) is Failed or (type(event) is Output and event.token.finish_reason):
+                    del self._link_of[event.job]
+        for link, own in events.items():
+            if own or changed:
+                link.send(dataclasses.replace(report, events=tuple(own), stats=stats))
+
+    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        try:
+            if await link.authenticate(self._secret):
+                self._links.add(link)
+                link.send(Report((), self.stats, stored=self._engine.cached_keys()))
+                while True:
+                    if command := await link.receive():
+                        self._pass_on(command, link)
+        except ConnectionError:
+            pass
+        finally:
+            link.close()
+            self._links.discard(link)
+            for job in [job for job, owner in self._link_of.items() if owner is link]:
+                self._pass_on(Cancel(job), link)
+
+    def _pass_on(self, command: Command, link: Link) -> None:
+        if isinstance(command, Generate | Encode):
+            self._link_of[command.job] = link
+        elif isinstance(command, Cancel):
+            self._link_of.pop(command.job, None)
+        self._engine.submit(command)
+
+    async def _beat(self) -> None:
+        while time.monotonic() - self._last_turn < _STUCK_STEP_SECONDS:
+            for link in self._links:
+                link.beat(Report(()), _LEASE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        logger.error("A step has not ended in %.0f s", _STUCK_STEP_SECONDS)
+        self._break()
+
+    def _break(self) -> None:
+        self._hang_up()
+        self.broken.set()
