@@ -122,7 +122,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise StartupError(f"Cannot listen on {host}, port {port}: {reason.lower()}.") from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit this, which ends those whose client has stopped reading.

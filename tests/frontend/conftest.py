@@ -56,6 +56,15 @@ VARIANTS = {
         + _PROMPT,
         [],
     ),
+    # As LLaVA-NeXT: puts a user's images first, and of other roles reads only the first part.
+    "images_first": (
+        "llava_next",
+        "{% for m in messages %}{% if m.role == 'user' %}Q: "
+        "{{ '<image>\n' * (m.content | selectattr('type', 'eq', 'image') | list | length) }}"
+        "{{ m.content | selectattr('type', 'eq', 'text') | join(' ', 'text') }}"
+        "{% else %}{{ ' A: ' + m.content[0].text }}{% endif %}{% endfor %}",
+        [],
+    ),
 }
 
 

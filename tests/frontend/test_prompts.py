@@ -39,6 +39,17 @@ def test_token_ids_equal_the_processors(scripted_for, checkpoint, family):
         assert prompt.items[1].identifier == prompt.items[2].identifier
 
 
+def test_a_template_that_moves_images_and_reads_one_part_is_followed(scripted_for, checkpoint):
+    server, images = scripted_for("images_first"), (picture(1), picture(2, (30, 70)))
+    listed = chat_with(*({"type": "image", "image": i} for i in images))
+    for message in listed[::2]:
+        message["content"] = [text_part(message["content"])]
+    expected = Oracle(checkpoint("images_first")).inputs(listed).input_ids[0].tolist()
+    assert server.prompt_for(chat_with(*map(image_part, images))).token_ids.tolist() == expected
+    two_parts = {"role": "assistant", "content": [text_part("one"), text_part("two")]}
+    assert "A: one\ntwo" in server.prompt_text([*user("?"), two_parts, *user("?")])
+
+
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
 def test_spans_cover_each_items_placeholders_in_order(scripted_for, family):
     parts = [image_part(picture(1)), video_part(0), text_part("?"), image_part(picture(2))]

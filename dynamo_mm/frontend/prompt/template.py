@@ -24,7 +24,7 @@ from dynamo_mm.frontend.prompt.conversation import (
 
 _FIRST, _SECOND = "1029384756", "5647382910"
 _USER = {"role": "user", "content": "?"}
-_FUNCTION = {"name": "probe", "arguments": {"a": 1}}
+_FUNCTION: dict[str, Any] = {"name": "probe", "arguments": {"a": 1}}
 _CALL = {
     "role": "assistant",
     "content": "",
@@ -45,6 +45,7 @@ class _Forms:
 
     strings: bool
     lists: bool
+    single: bool  # a list of one text, where it reads no further
     media: Mapping[str, str]  # by modality, what it writes for a part
 
 
@@ -90,7 +91,7 @@ class ChatTemplate:
         return Thinking.OPEN if ending.endswith(THINK_OPEN) else Thinking.MAYBE
 
     def _takes(self, role: str) -> bool:
-        return self._forms[role].strings or self._forms[role].lists
+        return self._forms[role].strings or self._forms[role].lists or self._forms[role].single
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
         if not self._takes(turn.role):
@@ -102,8 +103,10 @@ class ChatTemplate:
             else part
             for part in turn.parts
         ]
-        if not forms.lists or (forms.strings and turn.is_string):
+        if forms.strings and (turn.is_string or not forms.lists):
             return "\n".join(parts)
+        if not forms.lists:
+            return [_text("\n".join(parts))]
         return [_text(part) if isinstance(part, str) else {"type": part.modality} for part in parts]
 
     def _apply(self, messages: list[Any], **options: Any) -> str:
@@ -136,12 +139,15 @@ class ChatTemplate:
             # A template that wants a string may print the list itself.
             return found[1] if found and "type" not in found[1] else None
 
-        media = {name: between({"type": name}) or "" for name in markers}
-        return _Forms(
-            strings=_FIRST in written(_FIRST),
-            lists=between() is not None,
-            media={name: text for name, text in media.items() if markers[name] in text},
-        )
+        lists = between() is not None
+        media = {}
+        for name, marker in markers.items() if lists else ():
+            part = {"type": name}
+            if marker in (in_place := between(part) or ""):
+                media[name] = in_place
+            elif moved := re.search(re.escape(marker) + r"\n?", written([_text(_FIRST), part])):
+                media[name] = moved[0]  # LLaVA was trained with a turn's images ahead of its text
+        return _Forms(_FIRST in written(_FIRST), lists, _FIRST in written([_text(_FIRST)]), media)
 
 
 def _text(text: str) -> dict[str, str]:
