@@ -125,9 +125,14 @@ class _View:
 
     def render(self, frame: av.VideoFrame) -> np.ndarray:
         has_alpha = any(component.is_alpha for component in frame.format.components)
-        pixels = self._reformatter.reformat(
-            frame, *self._size, format="rgba" if has_alpha else "rgb24", threads=1
-        ).to_ndarray()
+        try:
+            pixels = self._reformatter.reformat(
+                frame, *self._size, format="rgba" if has_alpha else "rgb24", threads=1
+            ).to_ndarray()
+        except av.FFmpegError as error:
+            raise RequestError(
+                "The video's colour space cannot be converted. Use BT.601, BT.709 or BT.2020."
+            ) from error
         if has_alpha:
             pixels = np.array(on_white(Image.fromarray(pixels)))
         if self._transposed:

@@ -70,6 +70,10 @@ FILES = {
 }
 
 
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 async def measure(path, model, adapter):
     policy = MediaPolicy(allowed_local_media_path=path.parent)
     pipeline = MediaPipeline(FrontendConfig(DEFAULT_MODEL, media=policy), model, adapter)
@@ -84,7 +88,7 @@ async def measure(path, model, adapter):
     await timed("video_url", video_url())
     size, kind = path.stat().st_size, "video_url" if path.suffix == ".mp4" else "image_url"
     source = data_url(path.read_bytes()) if size < MAX_DATA_URL_BYTES else str(path)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    reset_peak_memory()
     before, stall = psutil.Process().memory_info().rss, 0.0
     first = asyncio.create_task(timed(kind, source))
     while not first.done():

@@ -109,6 +109,24 @@ def test_rotation_is_applied(client, turns, mirrored):
     assert client.identifier(video(tagged)) == client.identifier(video(CLIP))
 
 
+def tagged(yuv, colour_space):
+    """One frame of one colour. `colour_space` is a number from ITU-T H.273."""
+    file, frame = io.BytesIO(), av.VideoFrame(32, 32, "yuv420p")
+    for plane, value in zip(frame.planes, yuv, strict=True):
+        plane.update(bytes([value]) * plane.buffer_size)
+    with av.open(file, "w", "mp4") as output:
+        stream = output.add_stream("libx264", 10, {"qp": "0"}, width=32, height=32)
+        stream.codec_context.colorspace = frame.colorspace = colour_space
+        output.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()
+
+
+def test_a_clips_colour_space_is_applied_or_refused(client):
+    for green, space in (((173, 42, 26), 1), ((145, 54, 34), 6), ((164, 47, 25), 9)):
+        assert opened(tagged(green, space)).first_frame[0, 0] == pytest.approx([0, 255, 0], abs=2)
+    client.refusal(video(tagged((128, 128, 128), 8)), match="colour space")
+
+
 def test_pixels_that_are_not_square_are_stretched():
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
