@@ -1,0 +1,27 @@
+import argparse
+
+import pytest
+
+from dynamo_mm.cli import serve_options
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    monkeypatch.delenv("DYNAMO_MM_API_KEY", raising=False)
+
+    def parse(*words):
+        parser = argparse.ArgumentParser()
+        serve_options.add_arguments(parser)
+        return serve_options.deployment_config(parser.parse_args([str(word) for word in words]))
+
+    return parse
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(content, name="engine.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write_file
