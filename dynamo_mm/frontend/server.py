@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler
 from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.frontend.faults import as_request_error
+from dynamo_mm.frontend.playground import playground
 from dynamo_mm.frontend.routes.chat import CHAT
 from dynamo_mm.frontend.routes.completions import COMPLETIONS
 from dynamo_mm.frontend.routes.openapi import OPEN_PATHS, openapi
@@ -53,6 +54,7 @@ class Frontend:
                 web.post("/tokenize", partial(tokenize, service)),
                 web.post("/detokenize", partial(detokenize, service)),
                 web.post("/scale", operations.scale),
+                web.get("/", playground),
                 web.get("/v1/models", operations.models),
                 web.get("/v1/models/{model:.+}", operations.model),
                 web.get("/workers", operations.workers),

@@ -50,11 +50,11 @@ def test_hanging_up_closes_the_generation(scripted, stream, before):
         assert scripted.client.metric(f"dynamo_frontend_{gauge}_requests") == 0
 
 
-def test_the_key_guards_all_but_the_probes_and_metrics(checkpoint):
+def test_the_key_guards_all_but_the_page_the_probes_and_metrics(checkpoint):
     with scripted_server(checkpoint("llama"), api_key="sésame".encode().hex()) as server:
         client = server.client
         assert client.text() == "ok"
-        for path in ("/live", "/health", "/metrics"):
+        for path in ("/", "/live", "/health", "/metrics"):
             assert client.raw(path).status == 200
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer \xff"}):
             for path in (

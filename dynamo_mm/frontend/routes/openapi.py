@@ -16,7 +16,7 @@ from dynamo_mm.frontend.schema.responses import ResponsesRequest
 from dynamo_mm.frontend.wire import json_response
 
 # These need no API key.
-OPEN_PATHS = frozenset({"/live", "/health", "/metrics"})
+OPEN_PATHS = frozenset({"/", "/live", "/health", "/metrics"})
 
 _Model = type[BaseModel] | None
 # By path: a summary, the body of a POST, and the reply.
@@ -34,7 +34,9 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "/health": ("Whether a request can be served", None, replies.Status),
     "/metrics": ("Prometheus metrics", None, None),
     "/openapi.json": ("This document", None, None),
+    "/": ("The playground", None, None),
 }
+_TEXT_TYPES = {"/metrics": "text/plain", "/": "text/html"}
 
 
 async def openapi(needs_key: bool, request: web.Request) -> web.Response:
@@ -48,7 +50,8 @@ def _json(model: _Model) -> dict[str, Any]:
 
 def _operation(path: str, needs_key: bool) -> dict[str, Any]:
     summary, body, reply = _ROUTES[path]
-    content = {"text/plain": {"schema": {"type": "string"}}} if path == "/metrics" else _json(reply)
+    text_type = _TEXT_TYPES.get(path)
+    content = {text_type: {"schema": {"type": "string"}}} if text_type else _json(reply)
     responses = {
         "200": {"description": "Success", "content": content},
         "default": {"description": "A refusal or a failure", "content": _json(replies.Error)},

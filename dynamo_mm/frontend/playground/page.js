@@ -1,0 +1,299 @@
+// Addresses are relative, so the page also works under a proxy's path prefix.
+const STAGES = ["fetch", "tokenize", "queue", "encode", "prefill", "transfer", "decode"];
+const ROLES = ["aggregated", "encode", "prefill", "decode"];
+const POLL_MS = 500;
+const POLL_TIMEOUT_MS = 5000;
+
+const $ = (id) => document.getElementById(id);
+let messages = [];
+let attachments = [];
+let running = null; // the AbortController of the answer being written
+
+// The only way in which anything gets onto the page: strings become text nodes.
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+const fact = (label, value, className = "") =>
+  element("span", className, `${label} `, element("b", "", value));
+const facts = (...items) => element("div", "facts", ...items.filter(Boolean));
+const count = (number) => number.toLocaleString("en");
+const duration = (ms) =>
+  ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms.toFixed(ms < 10 ? 1 : 0)} ms`;
+
+class Refusal extends Error {}
+
+async function call(path, options = {}) {
+  const key = sessionStorage.getItem("key") ?? "";
+  const headers = { "Content-Type": "application/json" };
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await fetch(path, { ...options, headers });
+  $("unlock").hidden = response.status !== 401;
+  $("wrong-key").hidden = !key;
+  if (response.ok) return response;
+  const body = await response.json().catch(() => ({}));
+  throw new Refusal(body.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read; !(read = await reader.read()).done; ) {
+    const events = (rest + read.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Refusal(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Refusal("The answer was cut off.");
+}
+
+const isVideo = (file) => file.type.startsWith("video/") || /\.mkv$/i.test(file.name);
+
+function preview({ file, url }) {
+  const media = element(isVideo(file) ? "video" : "img", "");
+  Object.assign(media, { src: url, alt: file.name, title: file.name, controls: true });
+  return element("div", "", media);
+}
+
+function showAttachments() {
+  const previews = attachments.map((attachment) => {
+    const remove = element("button", "", "×");
+    Object.assign(remove, { type: "button", ariaLabel: `Remove ${attachment.file.name}` });
+    remove.onclick = () => {
+      attachments = attachments.filter((other) => other !== attachment);
+      URL.revokeObjectURL(attachment.url);
+      showAttachments();
+    };
+    const node = preview(attachment);
+    node.append(remove);
+    return node;
+  });
+  $("attachments").replaceChildren(...previews);
+}
+
+function attach(files) {
+  for (const file of files) attachments.push({ file, url: URL.createObjectURL(file) });
+  showAttachments();
+  $("question").focus();
+}
+
+async function mediaPart({ file }) {
+  const url = await new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });
+  return isVideo(file)
+    ? { type: "video_url", video_url: { url } }
+    : { type: "image_url", image_url: { url, detail: $("detail").value } };
+}
+
+function trace({ usage, nvext: { timing, worker_id: route } }, finishReason) {
+  const stages = STAGES.map((name) => [name, timing[`${name}_ms`]]).filter(([, ms]) => ms >= 0.05);
+  const bars = stages.map(([name, ms]) => {
+    const bar = element("div", name);
+    bar.style.flex = `${ms * 1000} 1 0`;
+    bar.title = `${name}: ${duration(ms)}`;
+    return bar;
+  });
+  const legend = facts(...stages.map(([name, ms]) => fact(name, duration(ms), name)));
+  legend.classList.add("stages");
+  const hops = [route.encode_worker_ids.join(" + "), route.prefill_worker_id, route.decode_worker_id];
+  const written = usage.completion_tokens;
+  const speed = ((written - 1) * 1000) / timing.decode_ms;
+  const summary = facts(
+    fact("route", [...new Set(hops.filter(Boolean))].join(" → "), "route"),
+    fact("first token", duration(timing.ttft_ms)),
+    fact("answer", `${count(written)} tokens`),
+    timing.decode_ms > 0 && fact("speed", `${count(Math.round(speed))} tokens/s`),
+    fact("cached", `${count(timing.cached_tokens)} of ${count(usage.prompt_tokens)} tokens`, "cached"),
+    timing.cached_tiles > 0 && fact("cached tiles", count(timing.cached_tiles)),
+    timing.migrations > 0 && fact("moves", count(timing.migrations)),
+    finishReason === "length" && fact("ended by", "the token limit"),
+  );
+  return element("div", "trace", element("div", "timeline", ...bars), legend, summary);
+}
+
+// Keeps the end in view, unless the reader has scrolled away from it.
+function following(change) {
+  const view = $("scroller");
+  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
+  change();
+  if (atEnd) view.scrollTop = view.scrollHeight;
+}
+
+async function write(history, reply, answer, signal) {
+  const [thought, text] = answer.children;
+  const body = JSON.stringify({
+    messages: history,
+    temperature: $("temperature").valueAsNumber,
+    max_tokens: $("max-tokens").valueAsNumber || null,
+    stream: true,
+    stream_options: { include_usage: true },
+    nvext: { extra_fields: ["worker_id", "timing"] },
+  });
+  let finishReason;
+  for await (const chunk of chunks(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+    const { content, reasoning } = chunk.choices[0]?.delta ?? {};
+    finishReason ??= chunk.choices[0]?.finish_reason;
+    following(() => {
+      if (reasoning) thought.append(reasoning);
+      if (content) text.append(text.firstChild ? content : content.trimStart());
+      if (chunk.usage) answer.append(trace(chunk, finishReason));
+    });
+    reply.content += content ?? "";
+  }
+}
+
+function setRunning(controller) {
+  running = controller;
+  $("send").hidden = Boolean(controller);
+  $("stop").hidden = !controller;
+}
+
+async function send() {
+  const typed = $("question").value;
+  const media = attachments;
+  if (running || !(typed.trim() || media.length)) return;
+  setRunning(new AbortController());
+  const { signal } = running;
+  const question = element("div", "question", element("div", "media", ...media.map(preview)));
+  if (typed) question.append(element("div", "text", typed));
+  const answer = element("div", "answer", element("div", "thought"), element("div", "text"));
+  answer.ariaBusy = "true";
+  $("question").value = "";
+  $("failure").hidden = true;
+  attachments = [];
+  showAttachments();
+  $("chat").append(question, answer);
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+
+  const asked = { role: "user", content: [] };
+  const reply = { role: "assistant", content: "" };
+  let failure = null;
+  try {
+    asked.content = await Promise.all(media.map(mediaPart));
+    if (typed) asked.content.push({ type: "text", text: typed });
+    await write([...messages, asked], reply, answer, signal);
+  } catch (error) {
+    failure = error;
+  }
+  answer.ariaBusy = "false";
+  setRunning(null);
+  if (!answer.isConnected) return; // a new chat has begun
+  if (!failure || (signal.aborted && reply.content)) {
+    // The template writes its own space after the role. A second would miss the prefix cache.
+    messages.push(asked, { ...reply, content: reply.content.trimStart() });
+    return;
+  }
+  // The turn goes back to the composer, so that a bad file does not spoil every later turn.
+  question.remove();
+  answer.remove();
+  $("question").value = [typed, $("question").value].filter(Boolean).join("\n");
+  attachments = [...media, ...attachments];
+  showAttachments();
+  $("failure").textContent =
+    failure instanceof Refusal ? failure.message : `The request failed: ${failure.message}`;
+  $("failure").hidden = signal.aborted;
+}
+
+function workerCard(worker) {
+  const hasKv = worker.kv_blocks_total > 0;
+  const [label, used, total] = hasKv
+    ? ["KV blocks", worker.kv_blocks_used, worker.kv_blocks_total]
+    : ["embedding pages", worker.embedding_pages_used, worker.embedding_pages_total];
+  const fill = element("div", "");
+  fill.style.width = used ? `max(3px, ${(100 * used) / total}%)` : "0";
+  const state = element("span", `state ${worker.state}`, worker.state);
+  const card = element(
+    "div",
+    `worker ${worker.role}`,
+    element("div", "name", element("b", "", worker.id), state),
+    facts(fact("running", count(worker.running)), fact("waiting", count(worker.waiting))),
+    fact(label, `${count(used)} of ${count(total)}`),
+    element("div", "gauge", fill),
+    facts(
+      worker.tiles_encoded > 0 && fact("tiles", count(worker.tiles_encoded)),
+      worker.prompt_tokens_computed > 0 && fact("prefilled", count(worker.prompt_tokens_computed)),
+      worker.generated_tokens > 0 && fact("generated", count(worker.generated_tokens)),
+    ),
+  );
+  card.title = `${worker.role} worker on ${worker.node}, process ${worker.pid}`;
+  return card;
+}
+
+async function refresh() {
+  const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
+  let health;
+  try {
+    const { workers } = await (await call("workers", { signal })).json();
+    workers.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role));
+    $("workers").replaceChildren(...workers.map(workerCard));
+    $("model").textContent ||= (await (await call("v1/models", { signal })).json()).data[0].id;
+    health = (await fetch("health", { signal })).ok ? "ready" : "not ready";
+  } catch (error) {
+    $("workers").replaceChildren();
+    $("model").textContent = "";
+    health = error instanceof Refusal && !$("unlock").hidden ? "locked" : "unreachable";
+  }
+  if ($("health").textContent !== health) $("health").textContent = health;
+  $("health").classList.toggle("ready", health === "ready");
+}
+
+$("composer").onsubmit = (event) => {
+  event.preventDefault();
+  send();
+};
+$("question").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("composer").requestSubmit();
+};
+$("stop").onclick = () => running?.abort();
+$("new-chat").onclick = () => {
+  running?.abort();
+  for (const media of $("chat").querySelectorAll("img, video")) URL.revokeObjectURL(media.src);
+  messages = [];
+  $("chat").replaceChildren();
+  $("failure").hidden = true;
+  $("question").focus();
+};
+$("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", $("key").value.trim());
+  refresh();
+};
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach($("files").files);
+  $("files").value = "";
+};
+document.onpaste = ({ clipboardData }) => {
+  // Office programs put a picture of copied text beside the text.
+  if (clipboardData.files.length && !clipboardData.types.includes("text/rtf")) attach(clipboardData.files);
+};
+document.ondragover = (event) => {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  document.body.classList.add("dragging");
+};
+document.ondragleave = () => document.body.classList.remove("dragging");
+document.ondrop = (event) => {
+  document.body.classList.remove("dragging");
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach(event.dataTransfer.files);
+};
+
+for (;;) {
+  if (!document.hidden) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+}
