@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
-from dynamo_mm.config.deployment import RoleConfig
+from dynamo_mm.config.engine import EngineConfig
 
 
 def parts_for(role: str, roles: Collection[str]) -> tuple[bool, bool]:
@@ -14,23 +13,14 @@ def parts_for(role: str, roles: Collection[str]) -> tuple[bool, bool]:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    name: str  # of its Ray actor
+    actor_name: str
     role: str
     roles: tuple[str, ...]  # of the whole deployment
     model: str
-    config: RoleConfig
+    engine: EngineConfig
     text_only: bool
-    gpu_share: float
-    host_share: float  # of its host's free memory
-    cores_file: str  # workers that name the same one share their host's cores
-    alone: bool
-
-
-@dataclass(frozen=True)
-class Host:
-    """Where a worker has landed."""
-
-    address: str
-    pid: int
-    free_bytes: int
-    session: Path
+    threads: int | None
+    devices: str | None
+    gpu_share: float  # 0 keeps it off the GPUs
+    host_bytes: int
+    has_neighbours: bool  # other workers on its host

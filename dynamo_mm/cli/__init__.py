@@ -1,0 +1,1 @@
+"""The `dynamo-mm` command."""

@@ -1,0 +1,41 @@
+"""Reads the command line and runs one command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from dynamo_mm.errors import RequestError, StartupError
+
+# Each names a module here that has `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "serve": "serve a model behind an OpenAI-compatible API",
+    "chat": "ask a running server a question",
+    "batch": "answer a file of requests in OpenAI's batch format",
+    "encode": "write the embeddings of images and videos to a file",
+    "bench": "measure any OpenAI-compatible server",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="dynamo-mm", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=metadata.version("dynamo-mm"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:
+            module = import_module(f"dynamo_mm.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dynamo_mm").setLevel(logging.INFO)
+    try:
+        return module.run(args)
+    except (StartupError, RequestError) as error:
+        print(f"dynamo-mm: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,0 +1,68 @@
+"""`dynamo-mm serve`: run a deployment until it is told to stop."""
+
+import argparse
+import json
+import logging
+import shlex
+import signal
+import time
+from contextlib import suppress
+
+from dynamo_mm.cli import serve_options
+from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
+from dynamo_mm.cluster.deployment import Deployment
+from dynamo_mm.config.frontend import FrontendConfig
+
+logger = logging.getLogger(__name__)
+
+_RED_DISC = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAADAAAAAwAQMAAABtzGvEAAAABlBMVEX////cAADRUR8qAAAAcUlEQVR42pXPsQ3CQABD"
+    "0XeGgoowApsQNmKEjJYRGIERUlBQoBxFFBCpEjeWvmxZZoOagXA7Qqm1E6FFU+sgThzEmb1MpWiJoqLMsED3jUwWaBdw"
+    "hY3Q/8PFno4qesZf/cFbDLzEk7sY6e1wuc6n1+sDuX4YfKRwPRYAAAAASUVORK5CYII="
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    serve_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = serve_options.deployment_config(args)
+    started = time.monotonic()
+    # SIGINT too, which a shell's background jobs are born ignoring.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    logger.info("Serving %s", config.model)
+    with Deployment(config) as deployment:
+        with suppress(KeyboardInterrupt):
+            print(
+                f"\nReady in {time.monotonic() - started:.0f} s at {deployment.url}\n"
+                f"Open that in a browser, or paste this:\n\n"
+                f"{_example(deployment, config.frontend)}\n",
+                flush=True,
+            )
+            while True:
+                time.sleep(3600)
+        logger.info("Finishing the running requests. Interrupt again to stop at once.")
+    return 0
+
+
+def _example(deployment: Deployment, config: FrontendConfig) -> str:
+    content: object = "What is the capital of France?"
+    if deployment.takes_images:
+        content = [
+            {"type": "image_url", "image_url": {"url": _RED_DISC, "detail": "low"}},
+            {"type": "text", "text": "What colour is the circle?"},
+        ]
+    body = {
+        "model": config.served_model_name,
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": 32,
+        "temperature": 0,
+    }
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if config.api_key else ""
+    return (
+        f"curl {deployment.url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"  -d {shlex.quote(json.dumps(body))}"
+    )

@@ -1,0 +1,1 @@
+"""Starts or joins Ray, and places and supervises the actors."""

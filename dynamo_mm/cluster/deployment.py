@@ -1,0 +1,119 @@
+"""A running deployment, for code that is not asynchronous. It has a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from dynamo_mm.cluster import ray_runtime
+from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.errors import StartupError
+from dynamo_mm.models.download import fetch_model
+
+if TYPE_CHECKING:
+    from dynamo_mm.cluster.supervisor import Supervisor
+
+_TICK_SECONDS = 0.1
+
+
+class Deployment:
+    """Entering waits until it can serve, or raises `StartupError`. Leaving drains it."""
+
+    def __init__(self, config: DeploymentConfig) -> None:
+        self._config = config
+        self._started: Future[Supervisor] = Future()
+        self._draining = threading.Event()
+        self._stopping = threading.Event()
+        self._ended = threading.Event()
+
+    @property
+    def url(self) -> str:
+        return self._started.result().frontends[0].url
+
+    @property
+    def takes_images(self) -> bool:
+        workers = self._started.result().workers
+        return any(worker.endpoint and worker.endpoint.engine.has_tower for worker in workers)
+
+    def __enter__(self) -> Self:
+        config = self._config
+        _check_port(config.frontend.host, config.frontend.port)
+        # A cluster's other hosts have caches of their own, and each fetches a model by its name.
+        if config.ray_address is None or Path(config.model).expanduser().is_dir():
+            self._config = replace(config, model=str(fetch_model(config.model)))
+        threading.Thread(target=self._run, name="supervisor", daemon=True).start()
+        try:
+            self._started.result()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """An interrupt during the drain ends it at once."""
+        self._draining.set()
+        try:
+            self._ended.wait()
+        finally:
+            self._stop()
+
+    def scale(self, counts: Mapping[str, int]) -> None:
+        """Raises `RequestError`."""
+        resizing = self._started.result().resize(counts)
+        asyncio.run_coroutine_threadsafe(resizing, self._loop).result()
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        self._ended.wait()
+
+    def _run(self) -> None:
+        try:
+            with ray_runtime.connected(self._config.ray_address):
+                asyncio.run(self._supervise())
+        except BaseException as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+        finally:
+            self._ended.set()
+
+    async def _supervise(self) -> None:
+        from dynamo_mm.cluster.supervisor import Supervisor
+
+        async def live() -> None:
+            await supervisor.start()
+            self._started.set_result(supervisor)
+            await _until(self._draining)
+            await supervisor.drain()
+
+        self._loop = asyncio.get_running_loop()
+        supervisor = Supervisor(self._config)
+        living, stopped = asyncio.create_task(live()), asyncio.create_task(_until(self._stopping))
+        await asyncio.wait([living, stopped], return_when=asyncio.FIRST_COMPLETED)
+        ended = not living.cancel()
+        await supervisor.stop()
+        if ended:
+            living.result()
+
+
+async def _until(event: threading.Event) -> None:
+    while not event.is_set():  # noqa: ASYNC110
+        await asyncio.sleep(_TICK_SECONDS)
+
+
+def _check_port(host: str, port: int) -> None:
+    """The frontend would find the same fault, but only after downloads and loading."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise StartupError(
+            f"cannot listen on {host}, port {port}: {cause}; choose another --port or --host"
+        ) from None

@@ -1,0 +1,153 @@
+"""Places one worker, gives it its share of its host, and admits it only if it fits the others."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
+from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
+from dynamo_mm.errors import StartupError
+from dynamo_mm.protocol.status import Endpoint, EngineInfo, Member, WorkerStats, WorkerStatus
+from dynamo_mm.workers.actor import WorkerActor
+from dynamo_mm.workers.spec import WorkerSpec
+
+logger = logging.getLogger(__name__)
+
+# The rest is for the frontend and for Ray, whose monitor kills workers at 95%.
+_WORKERS_MEMORY_SHARE = 0.85
+_NEIGHBOUR_WAIT_SECONDS = 5.0
+
+
+@dataclass
+class Crew:
+    """What the workers of a deployment have in common."""
+
+    config: DeploymentConfig
+    on_change: Callable[[], None]
+    workers: dict[str, "WorkerKeeper"] = field(default_factory=dict)
+    # By node, the most that was ever seen free: later our own workers have taken some of it.
+    room: dict[str, int] = field(default_factory=dict)
+    # By field, its value and the worker that first had it.
+    fingerprint: dict[str, tuple[str, str]] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+
+
+class WorkerKeeper(Keeper):
+    def __init__(self, crew: Crew, role: str, number: int) -> None:
+        silence_limit = crew.config.router.worker_silence_timeout
+        super().__init__(f"{role}-{number}", silence_limit, crew.on_change)
+        self.role = role
+        self.number = number
+        self.stats = WorkerStats()
+        self.endpoint: Endpoint | None = None
+        self._crew = crew
+        self._config = crew.config.roles[role]
+        self._routers = self._threads = 0
+
+    def member(self) -> Member:
+        place = self.placement
+        endpoint = self.endpoint if self.state in ("ready", "draining") else None
+        status = WorkerStatus(
+            self.name,
+            self.role,
+            self.state,
+            node=place.address if place else "",
+            pid=place.pid if place else 0,
+            threads=self._threads,
+            transport=endpoint.engine.transport if endpoint else "",
+        )
+        return Member(status, endpoint)
+
+    async def drain(self, timeout: float) -> None:
+        """Requests that outlast `timeout` move to other workers."""
+        if self.state == "ready":
+            logger.info("%s is draining", self.name)
+            self._routers = 1
+            self._set_state("draining")
+            deadline = time.monotonic() + timeout
+            while self.state == "draining" and self._routers and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(PROBE_SECONDS / 10)
+        await self.stop()
+        logger.info("%s has stopped", self.name)
+
+    def _actor_class(self) -> tuple[type, dict[str, Any]]:
+        self._gpus = 0.0 if self._config.devices is not None else self._gpus_wanted()
+        options = {"num_gpus": self._gpus, "scheduling_strategy": "SPREAD"}
+        return WorkerActor, options | {"label_selector": dict(self._config.labels)}
+
+    async def _start(self) -> str:
+        crew, config = self._crew, self._crew.config
+        neighbours = await self._count_neighbours()
+        assert self.placement is not None
+        node = self.placement.node_id
+        crew.room[node] = max(crew.room.get(node, 0), self.placement.free_bytes)
+        devices = _devices(self._config, self.number)
+        on_same_device = [
+            _devices(config.roles[other.role], other.number) == devices
+            for other in crew.workers.values()
+        ]
+        spec = WorkerSpec(
+            actor_name=self.actor_name,
+            role=self.role,
+            roles=tuple(config.roles),
+            model=config.model,
+            engine=self._config.engine,
+            text_only=config.frontend.text_only,
+            threads=self._config.threads,
+            devices=devices,
+            gpu_share=1 / sum(on_same_device) if devices else min(self._gpus, 1.0),
+            host_bytes=int(crew.room[node] * _WORKERS_MEMORY_SHARE / (1 + neighbours)),
+            has_neighbours=neighbours > 0,
+        )
+        endpoint, self._threads = await self.actor.start.remote(spec)
+        self._admit(endpoint.engine)
+        self.endpoint = endpoint
+        transport = f"; transfers by {endpoint.engine.transport}" * bool(endpoint.engine.transport)
+        return f"{endpoint.engine.description}; up to {self._threads} threads{transport}"
+
+    def _observe(self, answer: tuple[WorkerStats, int]) -> None:
+        self.stats, self._routers = answer
+
+    def _gpus_wanted(self) -> float:
+        if self._config.gpus is not None:
+            return self._config.gpus
+        available = ray.cluster_resources().get("GPU", 0)
+        workers = sum(role.count for role in self._crew.config.roles.values())
+        # Ray counts in ten-thousandths, and a third that is rounded up would not fit three times.
+        return math.floor(1e4 / math.ceil(workers / available)) / 1e4 if available else 0.0
+
+    async def _count_neighbours(self) -> int:
+        others = [other for other in self._crew.workers.values() if other is not self]
+        deadline = time.monotonic() + _NEIGHBOUR_WAIT_SECONDS
+        while time.monotonic() < deadline and any(  # noqa: ASYNC110
+            other.state == "starting" and other.placement is None for other in others
+        ):
+            await asyncio.sleep(0.02)
+        assert self.placement is not None
+        node = self.placement.node_id
+        return sum(other.placement is None or other.placement.node_id == node for other in others)
+
+    def _admit(self, engine: EngineInfo) -> None:
+        crew = self._crew
+        for name, value in engine.fingerprint:
+            agreed, first = crew.fingerprint.setdefault(name, (value, self.name))
+            if value != agreed:
+                raise StartupError(f"its {name} is {value}, but {first}'s is {agreed}")
+        for note in engine.notes:
+            if note not in crew.notes:
+                crew.notes.add(note)
+                logger.warning("%s", note)
+
+
+def _devices(config: RoleConfig, number: int) -> str | None:
+    """The workers of a role take the listed devices in turn."""
+    if config.devices is None:
+        return None
+    listed = config.devices.split(",")
+    return listed[number % len(listed)]

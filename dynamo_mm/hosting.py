@@ -1,0 +1,50 @@
+"""What all of our Ray actors do to their process. It is imported only once Ray has started."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private.utils import estimate_available_memory, get_num_cpus
+from ray._private.worker import global_worker
+
+# On a machine this small, a core's second thread is still worth having.
+_FEW_CORES = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    node_id: str
+    address: str
+    pid: int
+    free_bytes: int
+
+
+class Hosted:
+    def __init__(self, name: str, log_level: int) -> None:
+        self._name = name
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("dynamo_mm").setLevel(log_level)
+
+    def __repr__(self) -> str:
+        """Ray puts this before each line that the actor logs."""
+        return self._name
+
+    async def locate(self) -> Placement:
+        node_id = ray.get_runtime_context().get_node_id()
+        # Ray's figure heeds a container's limit.
+        free = estimate_available_memory()
+        return Placement(node_id, ray.util.get_node_ip_address(), os.getpid(), free)
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    physical = max(psutil.cpu_count(logical=False) or 1, _FEW_CORES)
+    return max(1, min(allowed or 1, physical, get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def session_folder() -> Path:
+    """Ray's own folder on this host, which goes when the cluster does."""
+    return Path(global_worker.node.get_session_dir_path())

@@ -1,0 +1,97 @@
+"""The Ray actor around a worker. The supervisor imports it too, so torch is imported late."""
+
+from __future__ import annotations
+
+import gc
+import ipaddress
+import logging
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from dynamo_mm.errors import StartupError
+from dynamo_mm.hosting import Hosted, session_folder, usable_cores
+from dynamo_mm.protocol.status import Endpoint, WorkerStats
+from dynamo_mm.workers.spec import WorkerSpec, parts_for
+
+if TYPE_CHECKING:
+    import torch
+
+    from dynamo_mm.engine.interface import Engine
+    from dynamo_mm.transfer.interface import Transport
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerActor(Hosted):
+    async def start(self, spec: WorkerSpec) -> tuple[Endpoint, int]:
+        """Load the engine. Returns how to reach it, and the most threads that it will use."""
+        self._spec = spec
+        address = ray.util.get_node_ip_address()
+        if ipaddress.ip_address(address).is_loopback:
+            # UCX has no authentication, and would otherwise listen on every interface.
+            os.environ["UCX_NET_DEVICES"] = "lo"
+        if spec.devices is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = spec.devices
+        self._threads = spec.threads or usable_cores()
+        os.environ["OMP_NUM_THREADS"] = str(self._threads)
+
+        from dynamo_mm.workers.cores import CoreShare
+        from dynamo_mm.workers.server import WorkerServer
+
+        cores = None if spec.threads else CoreShare(session_folder() / "cores", self._threads)
+        self._server = WorkerServer(self._load, cores)
+        endpoint = await self._server.start(address)
+        # A full collection would otherwise walk all that was imported, in the middle of a stream.
+        gc.freeze()
+        return endpoint, self._threads
+
+    async def probe(self) -> tuple[WorkerStats, int]:
+        """Its figures, and how many routers are connected."""
+        if self._server.broken.is_set():
+            raise StartupError("its engine has stopped")
+        return self._server.stats, self._server.routers
+
+    async def offered(self, token: str) -> list[Any]:
+        return self._object_store.offered(token)
+
+    def _load(self) -> Engine:
+        import torch
+
+        from dynamo_mm.engine.loading import Needs, load
+        from dynamo_mm.engine.torch_engine import TorchEngine
+        from dynamo_mm.models.download import fetch_model
+        from dynamo_mm.models.registry import open_model
+
+        spec = self._spec
+        torch.set_num_threads(self._threads)
+        model = open_model(fetch_model(spec.model))
+        decoder, tower = parts_for(spec.role, spec.roles)
+        if not decoder and not model.modalities:
+            raise StartupError("this model takes only text, so it has no use for encode workers")
+        needs = Needs(decoder, tower and not spec.text_only, spec.host_bytes, spec.gpu_share)
+        on_gpu = spec.gpu_share > 0 and torch.cuda.is_available()
+        loaded = load(model, spec.engine, needs, torch.device("cuda:0" if on_gpu else "cpu"))
+        shares_cores = spec.has_neighbours and not (on_gpu or spec.threads)
+        return TorchEngine(loaded, self._connect, shares_cores=shares_cores)
+
+    def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
+        from dynamo_mm.transfer.interface import NoTransport
+        from dynamo_mm.transfer.object_store import ObjectStoreTransport
+
+        backend = self._spec.engine.transfer_backend
+        if self._spec.roles == ("aggregated",):
+            return NoTransport()
+        if backend != "RAY":
+            if find_spec("nixl"):
+                from dynamo_mm.transfer.nixl import NixlTransport
+
+                return NixlTransport(regions)
+            if backend == "NIXL":
+                raise StartupError("cache_transceiver_config.backend needs NIXL: pip install nixl")
+            logger.warning("NIXL is not installed: transfers go through Ray's object store, slower")
+        self._object_store = ObjectStoreTransport(regions, self._spec.actor_name)
+        return self._object_store
