@@ -62,7 +62,7 @@ def _configure(*, private: bool) -> Any:
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-    os.environ.setdefault("RAY_enable_metrics_collection", "0")  # noqa: SIM112
+    os.environ.setdefault("RAY_enable_metrics_collection", "0")
 
     import ray
     from ray._private import node, ray_constants, utils
