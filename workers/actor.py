@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
     import torch
 
     from dynamo_mm.engine.interface import Engine
+    from dynamo_mm.engine.loading import Loaded, Needs
+    from dynamo_mm.models.registry import Model
     from dynamo_mm.transfer.interface import Transport
+    from dynamo_mm.workers.cores import CoreShare
 
 logger = logging.getLogger(__name__)
 
@@ -29,22 +33,12 @@ logger = logging.getLogger(__name__)
 class WorkerActor(Hosted):
     async def start(self, spec: WorkerSpec) -> tuple[Endpoint, int]:
         """Load the engine. Returns how to reach it, and the most threads that it will use."""
-        self._spec = spec
-        address = ray.util.get_node_ip_address()
-        if ipaddress.ip_address(address).is_loopback:
-            # UCX has no authentication, and would otherwise listen on every interface.
-            os.environ["UCX_NET_DEVICES"] = "lo"
-        if spec.devices is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = spec.devices
-        self._threads = spec.threads or usable_cores()
-        os.environ["OMP_NUM_THREADS"] = str(self._threads)
+        cores = self._prepare(spec)
 
-        from dynamo_mm.workers.cores import CoreShare
         from dynamo_mm.workers.server import WorkerServer
 
-        cores = None if spec.threads else CoreShare(session_folder() / "cores", self._threads)
         self._server = WorkerServer(self._load, cores)
-        endpoint = await self._server.start(address)
+        endpoint = await self._server.start(ray.util.get_node_ip_address())
         # A full collection would otherwise walk all that was imported, in the middle of a stream.
         gc.freeze()
         return endpoint, self._threads
@@ -58,11 +52,36 @@ class WorkerActor(Hosted):
     async def offered(self, token: str) -> list[Any]:
         return self._object_store.offered(token)
 
+    def _prepare(self, spec: WorkerSpec) -> CoreShare | None:
+        """Call this before torch is imported."""
+        self._spec = spec
+        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+            # UCX has no authentication, and would otherwise listen on every interface.
+            os.environ["UCX_NET_DEVICES"] = "lo"
+        if spec.devices is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = spec.devices
+        self._threads = spec.threads or usable_cores()
+        os.environ["OMP_NUM_THREADS"] = str(self._threads)
+
+        from dynamo_mm.workers.cores import CoreShare
+
+        return None if spec.threads else CoreShare(session_folder() / "cores", self._threads)
+
     def _load(self) -> Engine:
+        from dynamo_mm.engine.loading import load
+        from dynamo_mm.engine.torch_engine import TorchEngine
+        from dynamo_mm.transfer.sharded import ShardedTransport
+
+        model, needs, device = self._open()
+        loaded = load(model, self._spec.engine, needs, device)
+        # Its peers may have several ranks.
+        connect = partial(ShardedTransport, self._connect)
+        return TorchEngine(loaded, connect, shares_cores=self._shares_cores(loaded))
+
+    def _open(self) -> tuple[Model, Needs, torch.device]:
         import torch
 
-        from dynamo_mm.engine.loading import Needs, load
-        from dynamo_mm.engine.torch_engine import TorchEngine
+        from dynamo_mm.engine.loading import Needs
         from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
 
@@ -74,9 +93,10 @@ class WorkerActor(Hosted):
             raise StartupError("this model takes only text, so it has no use for encode workers")
         needs = Needs(decoder, tower and not spec.text_only, spec.host_bytes, spec.gpu_share)
         on_gpu = spec.gpu_share > 0 and torch.cuda.is_available()
-        loaded = load(model, spec.engine, needs, torch.device("cuda:0" if on_gpu else "cpu"))
-        shares_cores = spec.has_neighbours and not (on_gpu or spec.threads)
-        return TorchEngine(loaded, self._connect, shares_cores=shares_cores)
+        return model, needs, torch.device("cuda:0" if on_gpu else "cpu")
+
+    def _shares_cores(self, loaded: Loaded) -> bool:
+        return self._spec.has_neighbours and not (loaded.kv.is_cuda or self._spec.threads)
 
     def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
         from dynamo_mm.transfer.interface import NoTransport

@@ -24,3 +24,5 @@ class WorkerSpec:
     gpu_share: float  # 0 keeps it off the GPUs
     host_bytes: int
     has_neighbours: bool  # other workers on its host
+    rank: int = 0
+    group: str = ""  # the same for all ranks of one start of a worker

@@ -138,6 +138,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("extra_engine_args", "FILE", _path, "YAML for all workers; it overrides flags"),
         *(Flag(f"{role}_engine_args", "FILE", _path, f"YAML on top of that, for {role} workers")
           for role in ("encode", "prefill", "decode")),
+        _engine("tensor_parallel_size", "N", "devices that one worker's decoder is spread over"),
         _engine("max_batch_size", "N", "sequences that a worker runs at once"),
         _engine("max_num_tokens", "N", "tokens in one step"),
         _engine("max_seq_len", "N", "tokens of prompt and answer (default: the model's)"),

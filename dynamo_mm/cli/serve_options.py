@@ -63,6 +63,8 @@ def deployment_config(args: argparse.Namespace) -> DeploymentConfig:
     given["text_only"] = _is_text_only(given, counts)
     engines = _engines(given, counts)
     placements = _placements(args, counts)
+    for role, placement in placements.items():
+        _check_ranks(role, engines[role].tensor_parallel_size, placement)
     media = MediaPolicy(**_fields(MediaPolicy, given))
     return DeploymentConfig(
         frontend=FrontendConfig(media=media, **_fields(FrontendConfig, given)),
@@ -136,6 +138,8 @@ def _engines(given: dict[str, Any], counts: dict[str, int]) -> dict[str, EngineC
                 logger.warning("%s overrides %s with %s", path, FLAGS[name].names[0], value)
         for role in counts if scope == "extra" else (scope,):
             settings[role] |= file.settings
+    # The vision tower is never divided.
+    settings.get("encode", {}).pop("tensor_parallel_size", None)
     engines = {role: EngineConfig(**values) for role, values in settings.items()}
     _check_agreement(engines)
     if ignored:
@@ -160,6 +164,15 @@ def _check_agreement(engines: dict[str, EngineConfig]) -> None:
         if len(set(by_role.values())) > 1:
             found = " and ".join(f"{value} for {role}" for role, value in by_role.items())
             raise StartupError(f"{key} must be the same for all workers, but it is {found}")
+
+
+def _check_ranks(role: str, ranks: int, placement: dict[str, Any]) -> None:
+    wanted = f"{role} workers have a tensor_parallel_size of {ranks}, and each rank needs a GPU"
+    if ranks > 1 and placement.get("gpus") not in (None, 0, ranks):
+        raise StartupError(f"{wanted}: --gpus must be {ranks}, or 0 for the CPU")
+    devices = placement.get("devices")
+    if devices not in (None, "", "-1") and len(set(devices.split(","))) < ranks:
+        raise StartupError(f"{wanted}: --devices lists too few")
 
 
 def _placements(args: argparse.Namespace, counts: dict[str, int]) -> dict[str, dict[str, Any]]:

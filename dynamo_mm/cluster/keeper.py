@@ -52,6 +52,12 @@ class Keeper(ABC):
     def _observe(self, answer: Any) -> None:  # noqa: B027
         """Take the answer to a probe."""
 
+    def _release(self) -> None:  # noqa: B027
+        """Give up whatever was taken along with the actor."""
+
+    def _describe_wants(self, options: dict[str, Any]) -> str:
+        return str(options)
+
     def _set_state(self, state: str) -> None:
         self.state = state
         self._on_change()
@@ -70,6 +76,7 @@ class Keeper(ABC):
                 if self.actor is not None:
                     ray.kill(self.actor)
                 self.actor = self.placement = None
+                self._release()
             if not self.first_start.done():
                 self.first_start.set_exception(StartupError(f"{self.name}: {cause}"))
                 return
@@ -89,7 +96,8 @@ class Keeper(ABC):
         self.actor = remote.remote(self.name, logger.getEffectiveLevel())
         locating = asyncio.ensure_future(self.actor.locate.remote())
         if not (await asyncio.wait([locating], timeout=_PLACEMENT_NOTICE_SECONDS))[0]:
-            logger.warning("%s is waiting for a node that has %s", self.name, options)
+            wants = self._describe_wants(options)
+            logger.warning("%s is waiting for a node that has %s", self.name, wants)
         self.placement = await locating
         self._on_change()
         description = await self._start()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from dynamo_mm.cluster.frontend_keeper import FrontendKeeper
+from dynamo_mm.cluster.group_keeper import GroupKeeper
 from dynamo_mm.cluster.keeper import Keeper
 from dynamo_mm.cluster.worker_keeper import Crew, WorkerKeeper
 from dynamo_mm.config.deployment import DeploymentConfig
@@ -76,7 +77,8 @@ class Supervisor:
 
     def _add(self, role: str) -> WorkerKeeper:
         taken = {worker.number for worker in self.workers if worker.role == role}
-        worker = WorkerKeeper(self._crew, role, min(set(range(len(taken) + 1)) - taken))
+        keeper = GroupKeeper if self._config.roles[role].ranks > 1 else WorkerKeeper
+        worker = keeper(self._crew, role, min(set(range(len(taken) + 1)) - taken))
         self._crew.workers[worker.name] = worker
         return worker
 

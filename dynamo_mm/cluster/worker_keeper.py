@@ -13,6 +13,7 @@ import ray
 from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.errors import StartupError
+from dynamo_mm.hosting import Placement
 from dynamo_mm.protocol.status import Endpoint, EngineInfo, Member, WorkerStats, WorkerStatus
 from dynamo_mm.workers.actor import WorkerActor
 from dynamo_mm.workers.spec import WorkerSpec
@@ -50,6 +51,11 @@ class WorkerKeeper(Keeper):
         self._config = crew.config.roles[role]
         self._routers = self._threads = 0
 
+    @property
+    def placements(self) -> list[Placement | None]:
+        """Of each of its processes."""
+        return [self.placement]
+
     def member(self) -> Member:
         place = self.placement
         endpoint = self.endpoint if self.state in ("ready", "draining") else None
@@ -82,17 +88,28 @@ class WorkerKeeper(Keeper):
         return WorkerActor, options | {"label_selector": dict(self._config.labels)}
 
     async def _start(self) -> str:
-        crew, config = self._crew, self._crew.config
-        neighbours = await self._count_neighbours()
-        assert self.placement is not None
-        node = self.placement.node_id
-        crew.room[node] = max(crew.room.get(node, 0), self.placement.free_bytes)
-        devices = _devices(self._config, self.number)
+        endpoint, self._threads = await self._start_engine()
+        self._admit(endpoint.engine)
+        self.endpoint = endpoint
+        transport = f"; transfers by {endpoint.engine.transport}" * bool(endpoint.engine.transport)
+        return f"{endpoint.engine.description}; up to {self._threads} threads{transport}"
+
+    async def _start_engine(self) -> tuple[Endpoint, int]:
+        return await self.actor.start.remote(await self._spec())
+
+    async def _spec(self, rank: int = 0) -> WorkerSpec:
+        crew, config, place = self._crew, self._crew.config, self.placements[rank]
+        assert place is not None
+        node = place.node_id
+        neighbours = await self._count_neighbours(node)
+        crew.room[node] = max(crew.room.get(node, 0), place.free_bytes)
+        devices = _devices(self._config, self.number, rank)
         on_same_device = [
-            _devices(config.roles[other.role], other.number) == devices
+            _devices(config.roles[other.role], other.number, each) == devices
             for other in crew.workers.values()
+            for each in range(len(other.placements))
         ]
-        spec = WorkerSpec(
+        return WorkerSpec(
             actor_name=self.actor_name,
             role=self.role,
             roles=tuple(config.roles),
@@ -105,11 +122,6 @@ class WorkerKeeper(Keeper):
             host_bytes=int(crew.room[node] * _WORKERS_MEMORY_SHARE / (1 + neighbours)),
             has_neighbours=neighbours > 0,
         )
-        endpoint, self._threads = await self.actor.start.remote(spec)
-        self._admit(endpoint.engine)
-        self.endpoint = endpoint
-        transport = f"; transfers by {endpoint.engine.transport}" * bool(endpoint.engine.transport)
-        return f"{endpoint.engine.description}; up to {self._threads} threads{transport}"
 
     def _observe(self, answer: tuple[WorkerStats, int]) -> None:
         self.stats, self._routers = answer
@@ -118,20 +130,25 @@ class WorkerKeeper(Keeper):
         if self._config.gpus is not None:
             return self._config.gpus
         available = ray.cluster_resources().get("GPU", 0)
-        workers = sum(role.count for role in self._crew.config.roles.values())
+        if available and self._config.ranks > 1:
+            return self._config.ranks
+        # Ranks cannot share a GPU, so the other workers divide what is left.
+        roles = self._crew.config.roles.values()
+        groups = [role for role in roles if role.ranks > 1 and role.gpus != 0]
+        available = max(available - sum(role.count * role.ranks for role in groups), available > 0)
+        workers = sum(role.count for role in roles if role.ranks == 1)
         # Ray counts in ten-thousandths, and a third that is rounded up would not fit three times.
         return math.floor(1e4 / math.ceil(workers / available)) / 1e4 if available else 0.0
 
-    async def _count_neighbours(self) -> int:
+    async def _count_neighbours(self, node: str) -> int:
         others = [other for other in self._crew.workers.values() if other is not self]
         deadline = time.monotonic() + _NEIGHBOUR_WAIT_SECONDS
         while time.monotonic() < deadline and any(  # noqa: ASYNC110
-            other.state == "starting" and other.placement is None for other in others
+            other.state == "starting" and None in other.placements for other in others
         ):
             await asyncio.sleep(0.02)
-        assert self.placement is not None
-        node = self.placement.node_id
-        return sum(other.placement is None or other.placement.node_id == node for other in others)
+        places = [place for worker in (self, *others) for place in worker.placements]
+        return sum(place is None or place.node_id == node for place in places) - 1
 
     def _admit(self, engine: EngineInfo) -> None:
         crew = self._crew
@@ -145,9 +162,9 @@ class WorkerKeeper(Keeper):
                 logger.warning("%s", note)
 
 
-def _devices(config: RoleConfig, number: int) -> str | None:
-    """The workers of a role take the listed devices in turn."""
+def _devices(config: RoleConfig, number: int, rank: int) -> str | None:
+    """The workers of a role, and their ranks, take the listed devices in turn."""
     if config.devices is None:
         return None
     listed = config.devices.split(",")
-    return listed[number % len(listed)]
+    return listed[(number * config.ranks + rank) % len(listed)]

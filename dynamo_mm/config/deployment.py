@@ -20,6 +20,10 @@ class RoleConfig:
     threads: int | None = None  # None divides the host's cores among its busy workers
     labels: Mapping[str, str] = field(default_factory=dict)  # of the nodes that may host it
 
+    @property
+    def ranks(self) -> int:
+        return self.engine.tensor_parallel_size
+
 
 @dataclass(frozen=True)
 class DeploymentConfig:

@@ -9,6 +9,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 class EngineConfig:
     dtype: str = "auto"
     quantization: str | None = None
+    tensor_parallel_size: int = 1
     max_num_tokens: int = 2048
     max_batch_size: int = 256
     max_seq_len: int | None = None

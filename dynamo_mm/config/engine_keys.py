@@ -35,6 +35,7 @@ GRAPH_SWITCH = "use_cuda_graph"
 SETTINGS: dict[str, tuple[str, Reader]] = {
     "dtype": ("dtype", one_of(*DTYPES)),
     "quantization": ("quantization", _quantization),
+    "tensor_parallel_size": ("tensor_parallel_size", whole(1)),
     "max_num_tokens": ("max_num_tokens", whole(1)),
     "max_batch_size": ("max_batch_size", whole(1)),
     "max_seq_len": ("max_seq_len", whole(2)),
@@ -67,17 +68,16 @@ OLD_NAMES = {
     "autotuner_enabled": "enable_autotuner",
 }
 
-_ONE_DEVICE = "a worker holds the whole model on one device; set it to 1 and add workers"
+_ONLY_TENSORS = "this engine divides a model only by tensor_parallel_size"
 _FLAG = "give the model with --model"
 
 # Keys that work at one value only: its reader, that value, and what to do about any other.
 FIXED: dict[str, tuple[Reader, object, str]] = {
-    "tensor_parallel_size": (whole(1), 1, _ONE_DEVICE),
-    "pipeline_parallel_size": (whole(1), 1, _ONE_DEVICE),
-    "context_parallel_size": (whole(1), 1, _ONE_DEVICE),
-    "moe_expert_parallel_size": (whole(1), 1, _ONE_DEVICE),
-    "moe_tensor_parallel_size": (whole(1), 1, _ONE_DEVICE),
-    "moe_cluster_parallel_size": (whole(1), 1, _ONE_DEVICE),
+    "pipeline_parallel_size": (whole(1), 1, _ONLY_TENSORS),
+    "context_parallel_size": (whole(1), 1, _ONLY_TENSORS),
+    "moe_expert_parallel_size": (whole(1), 1, _ONLY_TENSORS),
+    "moe_tensor_parallel_size": (whole(1), 1, _ONLY_TENSORS),
+    "moe_cluster_parallel_size": (whole(1), 1, _ONLY_TENSORS),
     "max_beam_width": (whole(1), 1, "there is no beam search"),
     "backend": (str.lower, "pytorch", "the engine runs on PyTorch"),
     "load_format": (str.lower, "auto", "weights always come from the checkpoint"),

@@ -1,6 +1,7 @@
 """Loads the parts of a model that a worker needs, and gives them their memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,7 @@ class Needs:
     tower: bool = True
     host_bytes: int = 1 << 62  # this worker's share of the host's free memory
     gpu_share: float = 1.0  # of a GPU that it shares with other workers
+    agree: Callable[[int], int] = int  # on the count of KV blocks, with its other ranks
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     block = memory.block_shape(shape, config)
     block_bytes = math.prod(block) * dtype.itemsize
     blocks = memory.count_blocks(config, block_bytes, context, room, device) if needs.decoder else 0
+    blocks = needs.agree(blocks)
     max_seq_len = min(context, blocks * config.tokens_per_block)
 
     decoder = model.load_decoder(kernels) if needs.decoder else None

@@ -40,6 +40,12 @@ class AttentionBatch:
         return cls(table, rows, block_size, sum(query_lens), max(query_lens, default=0))
 
     @classmethod
+    def from_table(cls, rows: np.ndarray, block_size: int, device: torch.device | str) -> Self:
+        """The batch whose `host_table` this was."""
+        table = torch.from_numpy(rows).to(device, non_blocking=True)
+        return cls(table, rows, block_size, int(rows[:, 1].sum()), int(rows[:, 1].max()))
+
+    @classmethod
     def for_graph(
         cls, batch_size: int, max_blocks: int, block_size: int, device: torch.device | str
     ) -> Self:

@@ -22,13 +22,30 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _SAMPLE_BYTES = 512
 
 
+@dataclass(frozen=True)
+class Cut:
+    """A part of a stored tensor."""
+
+    axis: int
+    part: range
+    whole: int  # the stored length of that axis
+
+
+def _whole_shape(out: torch.Tensor, cut: Cut | None) -> tuple[int, ...]:
+    return tuple(cut.whole if cut and axis == cut.axis else n for axis, n in enumerate(out.shape))
+
+
+def _part(whole: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+    return whole.narrow(cut.axis, cut.part.start, len(cut.part)) if cut else whole
+
+
 class TensorSource(ABC):
     @abstractmethod
     def __contains__(self, name: str) -> bool:
         """Whether an optional tensor is there."""
 
     @abstractmethod
-    def read(self, name: str, out: torch.Tensor) -> None:
+    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
         """Fill `out`, converting as needed. On the meta device, only check that it could."""
 
     @abstractmethod
@@ -42,18 +59,19 @@ class RandomTensors(TensorSource):
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, out: torch.Tensor) -> None:
+    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
         if out.is_meta:
             return
         if out.ndim == 1:
             out.fill_(name.endswith("weight"))
             return
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
-        bound = math.prod(out.shape[1:]) ** -0.5
+        shape = _whole_shape(out, cut)
+        bound = math.prod(shape[1:]) ** -0.5
         generator = torch.Generator(out.device).manual_seed(seed)
         # Drawn in float32, so that every dtype gets the same model.
-        values = torch.empty_like(out, dtype=torch.float32)
-        out.copy_(values.uniform_(-bound, bound, generator=generator))
+        values = out.new_empty(shape, dtype=torch.float32)
+        out.copy_(_part(values.uniform_(-bound, bound, generator=generator), cut))
 
     def digest(self) -> bytes:
         return b"random"
@@ -84,20 +102,20 @@ class Checkpoint(TensorSource):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, out: torch.Tensor) -> None:
+    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
         stored = self._tensors.get(name)
         if stored is None:
             raise StartupError(f"the weights in {self._directory} have no tensor {name}")
         if stored.dtype not in _FLOAT_TYPES:
             raise StartupError(f"{stored.name} is quantized ({stored.dtype}): not supported")
-        if stored.shape != out.shape:
+        if stored.shape != (shape := _whole_shape(out, cut)):
             raise StartupError(
-                f"{stored.name} has shape {stored.shape}, but config.json needs {tuple(out.shape)}"
+                f"{stored.name} has shape {stored.shape}, but config.json needs {shape}"
             )
         if not out.is_meta:
             # A mapping per tensor, so that the pages read so far do not stay resident.
             with safe_open(stored.path, "pt") as file:
-                out.copy_(file.get_tensor(stored.name))
+                out.copy_(_part(file.get_tensor(stored.name), cut))
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()

@@ -1,7 +1,6 @@
 """The text decoder of the Llama and Qwen lines."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from dynamo_mm.kernels import AttentionBatch, Linear, PagedAttention
 from dynamo_mm.models.config import ModelConfig, TextConfig
 from dynamo_mm.models.rotary import TextRotary
+from dynamo_mm.models.sharding import LLAMA_SPLITS
 from dynamo_mm.models.weights import Weights
 
 
@@ -21,6 +21,8 @@ class _Layer(NamedTuple):
 
 
 class TextDecoder:
+    splits = LLAMA_SPLITS
+
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         text = self._text = config.text
         self._rotary = TextRotary(config, weights.kernels.device)
@@ -34,8 +36,7 @@ class TextDecoder:
         )
         self._embed: Callable[[torch.Tensor], torch.Tensor] = self._head.rows
         if not tied:
-            table = weights.tensor("embed_tokens.weight", text.vocab_size, text.hidden_size)
-            self._embed = partial(torch.index_select, table, 0)
+            self._embed = weights.embedding("embed_tokens", text.vocab_size, text.hidden_size)
         self._layers = [
             _load_layer(f"layers.{index}", text, weights) for index in range(text.num_hidden_layers)
         ]
@@ -86,7 +87,7 @@ def _load_layer(name: str, text: TextConfig, weights: Weights) -> _Layer:
             bias=text.qkv_bias,
             norm=weights.norm(f"{name}.input_layernorm", hidden, eps),
         ),
-        weights.kernels.attention(heads, kv_heads, head_dim, head_dim**-0.5, *head_norms),
+        weights.attention(heads, kv_heads, head_dim, head_dim**-0.5, *head_norms),
         weights.linear({f"{attention}.o_proj": hidden}, heads * head_dim, bias=text.output_bias),
         weights.linear(
             {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},

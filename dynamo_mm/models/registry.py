@@ -1,9 +1,11 @@
 """Opens a checkpoint folder as a model of a known family."""
 
+import copy
 import ctypes
 import hashlib
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -18,6 +20,7 @@ from dynamo_mm.models.decoder import TextDecoder
 from dynamo_mm.models.families import internvl, llava, qwen_vl, smolvlm
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
+from dynamo_mm.models.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.weights import Weights
 
 Part = TypeVar("Part")
@@ -46,6 +49,7 @@ class Model:
         self._config = config
         self._family = family
         self._source = source
+        self._ranks: Ranks | None = None
         self.directory = config.directory
         self.modalities = family.modalities
         self.random_weights = isinstance(source, RandomTensors)
@@ -79,10 +83,24 @@ class Model:
         config = json.dumps(read_json(self.directory / "config.json"), sort_keys=True)
         return hashlib.sha256(config.encode() + self._source.digest()).hexdigest()[:32]
 
+    def shard(self, ranks: Ranks) -> "Model":
+        """This model as one rank holds it: a share of the decoder and of the KV heads."""
+        refusal = f"tensor_parallel_size cannot be {ranks.size}"
+        if not hasattr(TextDecoder, "splits"):
+            raise StartupError(f"{refusal}: {self._family.architecture} cannot be sharded")
+        heads = self.shape.kv_heads
+        if heads % ranks.size:
+            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            raise StartupError(f"{refusal}: it must divide the {heads} KV heads; use {sizes}")
+        shard = copy.copy(self)
+        shard._ranks = ranks
+        shard.shape = replace(self.shape, kv_heads=heads // ranks.size)
+        return shard
+
     def weight_bytes(self, part: Literal["decoder", "tower"], dtype: torch.dtype) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
         build = TextDecoder if part == "decoder" else self._family.tower
-        weights = Weights(self._source, Kernels(torch.device("meta"), dtype, None, "dry run"))
+        weights = self._weights(build, Kernels(torch.device("meta"), dtype, None, "dry run"))
         if build:
             build(self._config, weights)
         return weights.bytes_loaded
@@ -120,11 +138,16 @@ class Model:
             raise self._unreadable("image processor", error) from error
 
     def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
-        part = build(self._config, Weights(self._source, kernels))
+        part = build(self._config, self._weights(build, kernels))
         # Packing frees each tensor's first copy, and glibc keeps those pages until it is asked.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
         return part
+
+    def _weights(self, build: Any, kernels: Kernels) -> Weights:
+        if self._ranks and hasattr(build, "splits"):
+            return ShardedWeights(self._source, kernels, self._ranks, build.splits)
+        return Weights(self._source, kernels)
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())

@@ -1,11 +1,12 @@
 """Builds the kernels' layers from named tensors, one at a time."""
 
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
-from dynamo_mm.kernels import Kernels, Linear, Norm
+from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention
 from dynamo_mm.models.checkpoint import TensorSource
 from dynamo_mm.models.config import require
 
@@ -32,6 +33,15 @@ class Weights:
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self._stack({name: shape[0]}, "", shape[1:], dtype or self.kernels.dtype)
+
+    def embedding(self, name: str, *shape: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        """From token ids to their rows."""
+        table = self._stack({name: shape[0]}, ".weight", shape[1:], self.kernels.dtype)
+        return partial(torch.index_select, table, 0)
+
+    def attention(self, heads: int, kv_heads: int, *rest: Any, **options: Any) -> PagedAttention:
+        """`Kernels.attention`, for the heads whose weights are loaded."""
+        return self.kernels.attention(heads, kv_heads, *rest, **options)
 
     def norm(
         self, name: str, width: int, eps: float, kind: Literal["rms", "layer"] = "rms"

@@ -5,12 +5,21 @@ rows. A page is the unit of transfer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 KV = "kv"
 EMBEDDINGS = "embeddings"
+
+
+class Stripe(NamedTuple):
+    """A part of every page: each side's page is `runs` equal runs, and these bytes of each move."""
+
+    runs: int
+    source_start: int
+    target_start: int
+    length: int
 
 
 class Transport(Protocol):
@@ -29,6 +38,7 @@ class Transport(Protocol):
         first: int,
         pages: Sequence[int],
         done: Callable[[bool], None],
+        stripe: Stripe | None = None,
     ) -> None:
         """Start to copy the offered pages, from number `first` on, into our own `pages`.
 
@@ -57,6 +67,7 @@ class NoTransport:
         first: int,
         pages: Sequence[int],
         done: Callable[[bool], None],
+        stripe: Stripe | None = None,
     ) -> None:
         done(False)
 

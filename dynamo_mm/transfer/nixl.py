@@ -18,6 +18,7 @@ import torch
 from nixl import _bindings as nixl
 
 from dynamo_mm.protocol import codec
+from dynamo_mm.transfer.interface import Stripe
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,14 @@ def _describe(region: torch.Tensor, pages: Sequence[int]) -> np.ndarray:
     rows = np.empty((len(pages), 3), np.uint64)
     rows[:, 0] = region.data_ptr() + np.asarray(pages, np.uint64) * np.uint64(page_bytes)
     rows[:, 1:] = page_bytes, max(region.get_device(), 0)
+    return rows
+
+
+def _cut(pages: np.ndarray, runs: int, start: int, length: int) -> np.ndarray:
+    rows = pages.repeat(runs, axis=0)
+    run_numbers = np.tile(np.arange(runs, dtype=np.uint64), len(pages))
+    rows[:, 0] += run_numbers * (rows[:, 1] // runs) + start
+    rows[:, 1] = length
     return rows
 
 
@@ -105,8 +114,9 @@ class NixlTransport:
         first: int,
         pages: Sequence[int],
         done: Callable[[bool], None],
+        stripe: Stripe | None = None,
     ) -> None:
-        self._new_reads.put(self._read(codec.decode(offer), region, first, pages, done))
+        self._new_reads.put(self._read(codec.decode(offer), region, first, pages, done, stripe))
 
     def close(self) -> None:
         self._new_reads.put(None)
@@ -139,14 +149,20 @@ class NixlTransport:
         first: int,
         pages: Sequence[int],
         done: Callable[[bool], None],
+        stripe: Stripe | None,
     ) -> Generator[None, None, None]:
         slot = next(self._next_fetch) % _STAMP_SLOTS
         remote_pages = offer.pages[first : first + len(pages)].copy()
         remote_stamp = np.array([[offer.stamp_address, self._stamps.element_size(), 0]], np.uint64)
+        target = self._regions[region]
+        own_pages, own_stamp = _describe(target, pages), _describe(self._fetched_stamps, [slot])
+        if stripe:
+            remote_pages = _cut(remote_pages, stripe.runs, stripe.source_start, stripe.length)
+            own_pages = _cut(own_pages, stripe.runs, stripe.target_start, stripe.length)
         try:
             self._meet(offer)
-            yield from self._copy(offer, remote_pages, offer.on_gpu, self._regions[region], pages)
-            yield from self._copy(offer, remote_stamp, False, self._fetched_stamps, [slot])
+            yield from self._copy(offer, remote_pages, offer.on_gpu, own_pages, target.is_cuda)
+            yield from self._copy(offer, remote_stamp, False, own_stamp, False)
         except Exception as error:  # NIXL's errors share no base class
             logger.warning("A NIXL read failed: %s", error)
             self._peer_last_used.pop(offer.agent, None)
@@ -170,10 +186,10 @@ class NixlTransport:
         offer: NixlOffer,
         source: np.ndarray,
         source_on_gpu: bool,
-        target: torch.Tensor,
-        pages: Sequence[int],
+        target: np.ndarray,
+        target_on_gpu: bool,
     ) -> Generator[None, None, None]:
-        local = nixl.nixlXferDList(_segment(target.is_cuda), _describe(target, pages))
+        local = nixl.nixlXferDList(_segment(target_on_gpu), target)
         remote = nixl.nixlXferDList(_segment(source_on_gpu), source)
         handle = self._agent.createXferReq(nixl.NIXL_READ, local, remote, offer.agent)
         try:

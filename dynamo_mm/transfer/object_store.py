@@ -12,6 +12,7 @@ import ray
 import torch
 
 from dynamo_mm.protocol import codec
+from dynamo_mm.transfer.interface import Stripe
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +53,34 @@ class ObjectStoreTransport:
         first: int,
         pages: Sequence[int],
         done: Callable[[bool], None],
+        stripe: Stripe | None = None,
     ) -> None:
-        self._readers.submit(lambda: done(self._copy(offer, self._regions[region], first, pages)))
+        target = self._regions[region]
+        self._readers.submit(lambda: done(self._copy(offer, target, first, pages, stripe)))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _copy(self, offer: bytes, target: torch.Tensor, first: int, pages: Sequence[int]) -> bool:
+    def _copy(
+        self,
+        offer: bytes,
+        target: torch.Tensor,
+        first: int,
+        pages: Sequence[int],
+        stripe: Stripe | None,
+    ) -> bool:
         actor_name, token = codec.decode(offer)
         try:
             owner = ray.get_actor(actor_name)
             (reference,) = ray.get(owner.offered.remote(token), timeout=_FETCH_SECONDS)
             data = ray.get(reference, timeout=_FETCH_SECONDS)[first : first + len(pages)]
-            target[list(pages)] = torch.tensor(data, device=target.device).view(target.dtype)
+            source = torch.tensor(data, device=target.device)
+            if stripe:
+                runs, source_start, target_start, length = stripe
+                source = source.view(len(pages), runs, -1).narrow(2, source_start, length)
+                target = target.view(torch.uint8).view(len(target), runs, -1)
+                target = target.narrow(2, target_start, length)
+            target[list(pages)] = source.view(target.dtype)
         except Exception as error:  # whatever went wrong, the engine must hear that the read ended
             logger.warning("A read from the object store failed: %s", type(error).__name__)
             return False

@@ -117,7 +117,7 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("kv_cache_config: {free_gpu_memory_fraction: 90}", "at most 1"),
         ("cuda_graph_batch_sizes: 4", "must be a list"),
         ("cuda_graph_config: {batch_sizes: [8], max_batch_size: 4}", "goes above"),
-        ("tensor_parallel_size: 8", "tensor_parallel_size cannot be '8'"),
+        ("pipeline_parallel_size: 8", "pipeline_parallel_size cannot be '8'"),
         ("kv_cache_dtype: fp8", "kv_cache_dtype cannot be 'fp8'"),
         ("kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
         ("cache_transceiver_config: {backend: MPI}", "backend must be one of"),

@@ -1,0 +1,91 @@
+"""Rank 0: the ordinary engine, on a decoder and a transport that take the other ranks along."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dynamo_mm.engine.loading import Loaded
+from dynamo_mm.engine.parallel import orders
+from dynamo_mm.engine.parallel.collectives import Collectives
+from dynamo_mm.engine.parallel.followers import Followers
+from dynamo_mm.engine.torch_engine import TorchEngine
+from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.protocol.messages import Report
+from dynamo_mm.transfer.interface import Transport, TransportFactory
+from dynamo_mm.transfer.sharded import ShardedTransport
+
+
+class LeaderEngine(TorchEngine):
+    def __init__(
+        self, loaded: Loaded, ranks: Collectives, connect: TransportFactory, **options: Any
+    ) -> None:
+        followers = self._followers = Followers(orders.connect_ranks(ranks))
+
+        def connect_all(regions: Mapping[str, torch.Tensor]) -> Transport:
+            return ShardedTransport(connect, regions, 0, ranks.size, followers)
+
+        steps: Any = _SharedSteps(loaded, ranks, followers)
+        loaded = replace(loaded, decoder=steps, graphs=steps if loaded.graphs else None)
+        super().__init__(loaded, connect_all, **options)
+        description = f"{ranks.size} ranks over {ranks.name}; {self.info.description}"
+        self.info = replace(self.info, description=description)
+
+    def wait(self, timeout: float) -> bool:
+        return self._followers.fault is not None or super().wait(timeout)
+
+    def step(self) -> Report:
+        """A broken group reports nothing more: its router moves the requests when the link ends."""
+        report = super().step()
+        if fault := self._followers.fault:
+            raise ConnectionError("this worker's ranks are no longer in step") from fault
+        return report
+
+    def close(self) -> None:
+        self._followers.close()
+        super().close()
+
+
+class _SharedSteps:
+    """Stands for both the decoder and its graphs."""
+
+    def __init__(self, loaded: Loaded, ranks: Collectives, followers: Followers) -> None:
+        self._decoder: Any = loaded.decoder
+        self._graphs: Any = loaded.graphs
+        self._ranks = ranks
+        self._followers = followers
+
+    def __call__(
+        self,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        media: tuple[torch.Tensor, torch.Tensor] | None,
+        kv: torch.Tensor,
+        batch: AttentionBatch,
+        logit_rows: torch.Tensor,
+    ) -> torch.Tensor:
+        with self._followers.in_step():
+            media_rows = None if media is None else len(media[0])
+            self._followers.tell(orders.RunStep(batch.host_table, media_rows, len(logit_rows)))
+            integers = [token_ids, positions.flatten(), logit_rows, *(media or ())[:1]]
+            self._ranks.broadcast(torch.cat(integers))
+            if media is not None:
+                self._ranks.broadcast(media[1].to(kv.dtype).contiguous())
+            return self._decoder(token_ids, positions, media, kv, batch, logit_rows)
+
+    def covers(self, count: int) -> bool:
+        return self._graphs.covers(count)
+
+    def run(
+        self,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        context_lens: Sequence[int],
+        block_tables: Sequence[Sequence[int]],
+    ) -> torch.Tensor:
+        with self._followers.in_step():
+            tables = tuple(map(tuple, block_tables))
+            self._followers.tell(orders.ReplayStep(tuple(context_lens), tables))
+            self._ranks.broadcast(torch.cat([token_ids[None], positions]))
+            return self._graphs.run(token_ids, positions, context_lens, block_tables)

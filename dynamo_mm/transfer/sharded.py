@@ -1,0 +1,117 @@
+"""Moves KV between workers whose heads are spread over different numbers of ranks.
+
+Each rank reads its own heads straight from the ranks that hold them. Between workers of one size
+that is still one whole block at a time.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from dynamo_mm.protocol import codec
+from dynamo_mm.transfer.interface import KV, Stripe, TransportFactory
+
+
+@codec.message
+class ShardedOffer:
+    """A worker of one rank makes its transport's plain offer."""
+
+    parts: tuple[bytes, ...]  # by rank
+
+
+class OtherRanks(Protocol):
+    def __len__(self) -> int: ...
+
+    def offer(self, lease: str, blocks: Sequence[int]) -> list[bytes]: ...
+
+    def revoke(self, lease: str) -> None: ...
+
+    def read(
+        self, offer: bytes, first: int, blocks: Sequence[int], done: Callable[[bool], None]
+    ) -> None: ...
+
+
+class ShardedTransport:
+    def __init__(
+        self,
+        connect: TransportFactory,
+        regions: Mapping[str, torch.Tensor],
+        rank: int = 0,
+        size: int = 1,
+        others: OtherRanks | None = None,
+    ) -> None:
+        """Rank 0 passes each call about KV on to `others`. Other regions are its alone."""
+        self._own = connect(regions)
+        self.name = self._own.name
+        self._regions = regions
+        self._rank = rank
+        self._size = size
+        self._others = others
+
+    def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
+        own = self._own.offer(lease, region, pages)
+        if region != KV or not self._others:
+            return own
+        return codec.encode(ShardedOffer((own, *self._others.offer(lease, pages))))
+
+    def revoke(self, lease: str) -> None:
+        self._own.revoke(lease)
+        if self._others:
+            self._others.revoke(lease)
+
+    def read(
+        self,
+        offer: bytes,
+        region: str,
+        first: int,
+        pages: Sequence[int],
+        done: Callable[[bool], None],
+        stripe: Stripe | None = None,
+    ) -> None:
+        if region != KV or not offer:
+            self._own.read(offer, region, first, pages, done, stripe)
+            return
+        opened = codec.decode(offer)
+        sources = self._sources(opened.parts if isinstance(opened, ShardedOffer) else (offer,))
+        done = _when_all(len(sources) + len(self._others or ()), done)
+        if self._others:
+            self._others.read(offer, first, pages, done)
+        for part, part_stripe in sources:
+            self._own.read(part, KV, first, pages, done, part_stripe)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _sources(self, parts: Sequence[bytes]) -> list[tuple[bytes, Stripe | None]]:
+        if len(parts) == self._size:
+            return [(parts[self._rank], None)]
+        kv = self._regions[KV]
+        _, layers, halves, heads, block_size, head_dim = kv.shape
+        # A run is the heads of one layer's keys or values. Offsets count through the whole model's.
+        own_bytes = heads * block_size * head_dim * kv.element_size()
+        their_bytes = own_bytes * self._size // len(parts)
+        own_start = self._rank * own_bytes
+        sources: list[tuple[bytes, Stripe | None]] = []
+        for rank, part in enumerate(parts):
+            their_start = rank * their_bytes
+            start = max(own_start, their_start)
+            length = min(own_start + own_bytes, their_start + their_bytes) - start
+            if length > 0:
+                stripe = Stripe(layers * halves, start - their_start, start - own_start, length)
+                sources.append((part, stripe))
+        return sources
+
+
+def _when_all(count: int, done: Callable[[bool], None]) -> Callable[[bool], None]:
+    results: list[bool] = []
+    lock = threading.Lock()
+
+    def one_done(succeeded: bool) -> None:
+        with lock:
+            results.append(succeeded)
+            if len(results) == count:
+                done(all(results))
+
+    return one_done
