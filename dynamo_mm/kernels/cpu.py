@@ -13,6 +13,7 @@ from dynamo_mm.kernels.batch import AttentionBatch, segment_table
 from dynamo_mm.kernels.huge_pages import HugePageArena
 from dynamo_mm.kernels.reference import (
     ACTIVATIONS,
+    CrossAttention,
     Kernels,
     Linear,
     Norm,
@@ -133,6 +134,7 @@ class NativeLinear(Linear):
 
 class NativeAttention(PagedAttention):
     native: ModuleType
+    writes = reads = True  # a half of `NativeCrossAttention` does only one
 
     def __call__(
         self,
@@ -171,6 +173,8 @@ class NativeAttention(PagedAttention):
             *table.shape,
             *pool,
             torch.get_num_threads(),
+            self.writes,
+            self.reads,
         )
         return out
 
@@ -184,6 +188,23 @@ class NativeAttention(PagedAttention):
             *_norm_arguments(self.q_norm, self.head_dim),
             *_norm_arguments(self.k_norm, self.head_dim),
         )
+
+
+class NativeCrossAttention(CrossAttention):
+    def __init__(self, writer: NativeAttention, reader: NativeAttention) -> None:
+        super().__init__(writer.heads, writer.head_dim)
+        self._writer, self._reader = writer, reader
+        writer.reads = reader.writes = False
+
+    def write(
+        self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> None:
+        self._writer(F.pad(rows, (self.heads * self.head_dim, 0)), None, kv, layer, batch)
+
+    def read(
+        self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> torch.Tensor:
+        return self._reader(F.pad(queries, (0, 2 * queries.shape[1])), None, kv, layer, batch)
 
 
 class NativeKernels(Kernels):
@@ -202,6 +223,10 @@ class NativeKernels(Kernels):
         rows = (x.data_ptr(), x.numel() // width, width, out.data_ptr())
         self._native.norm(*_norm_arguments(norm, width), *rows, torch.get_num_threads())
         return out
+
+    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
+        settings = (heads, heads, head_dim, head_dim**-0.5, None, None)
+        return NativeCrossAttention(self._attention(*settings), self._attention(*settings))
 
     def dense_attention(
         self,

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
-from dynamo_mm.kernels.reference import Int8Linear, Kernels, Linear, Norm, PagedAttention
+from dynamo_mm.kernels.reference import (
+    CrossAttention,
+    Int8Linear,
+    Kernels,
+    Linear,
+    Norm,
+    PagedAttention,
+)
 from dynamo_mm.kernels.triton_attention import attention_kernel, merge_kernel
 from dynamo_mm.kernels.triton_rowwise import norm_kernel, prepare_kernel, swiglu_kernel
 
@@ -58,6 +66,8 @@ class TritonInt8Linear(TritonLinear, Int8Linear):
 
 
 class TritonAttention(PagedAttention):
+    writes = reads = True  # a half of `TritonCrossAttention` does only one
+
     def __call__(
         self,
         qkv: torch.Tensor,
@@ -84,21 +94,24 @@ class TritonAttention(PagedAttention):
     ) -> torch.Tensor:
         """A block size of 0 is dense attention, for which `keys` is scratch."""
         tokens, sharing = len(qkv), self.heads // self.kv_heads
-        queries = qkv.new_empty(tokens, self.heads * self.head_dim)
+        queries = qkv.new_empty(tokens, self.heads * self.head_dim) if self.writes else qkv
         if not tokens:
             return queries
         where = (table, *table.shape, keys.stride(0))
         shape = (self.heads, self.kv_heads, self.head_dim, block_size)
-        prepare_kernel[(tokens,)](
-            qkv.contiguous(),
-            queries,
-            keys,
-            None if rotary is None else rotary.contiguous(),
-            *where,
-            *_norm_arguments(self.q_norm),
-            *_norm_arguments(self.k_norm),
-            *shape,
-        )
+        if self.writes:
+            prepare_kernel[(tokens,)](
+                qkv.contiguous(),
+                queries,
+                keys,
+                None if rotary is None else rotary.contiguous(),
+                *where,
+                *_norm_arguments(self.q_norm),
+                *_norm_arguments(self.k_norm),
+                *shape,
+            )
+        if not self.reads:
+            return queries
 
         # Wide heads take smaller tiles, to fit in shared memory.
         is_wide = self.head_dim * qkv.element_size() > 256
@@ -118,6 +131,7 @@ class TritonAttention(PagedAttention):
             *shape,
             rows,
             _KEY_STEP // 2 if is_wide else _KEY_STEP,
+            bool(block_size) and self.writes,
             num_warps=8 if rows == 128 else 4,
             num_stages=2,
         )
@@ -126,6 +140,24 @@ class TritonAttention(PagedAttention):
                 parts, log_totals, out, splits, self.head_dim, _MAX_SPLITS
             )
         return out
+
+
+class TritonCrossAttention(CrossAttention):
+    def __init__(self, heads: int, head_dim: int) -> None:
+        super().__init__(heads, head_dim)
+        settings = (heads, heads, head_dim, head_dim**-0.5, None, None)
+        self._writer, self._reader = TritonAttention(*settings), TritonAttention(*settings)
+        self._writer.reads = self._reader.writes = False
+
+    def write(
+        self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> None:
+        self._writer(F.pad(rows, (self.heads * self.head_dim, 0)), None, kv, layer, batch)
+
+    def read(
+        self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> torch.Tensor:
+        return self._reader(queries.contiguous(), None, kv, layer, batch)
 
 
 class TritonKernels(Kernels):
@@ -137,6 +169,9 @@ class TritonKernels(Kernels):
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return _normalize(x, norm.to(self.device, torch.float32))
+
+    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
+        return TritonCrossAttention(heads, head_dim)
 
     def dense_attention(
         self,

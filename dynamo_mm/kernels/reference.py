@@ -176,6 +176,39 @@ class PagedAttention:
         return out.flatten(1)
 
 
+@dataclass(eq=False)
+class CrossAttention:
+    """Keys and values that are written to the pool once, and queries that see all of them.
+
+    `kv` is as in `PagedAttention`, and every head has its own keys.
+    """
+
+    heads: int
+    head_dim: int
+
+    def write(
+        self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> None:
+        """`rows` is [tokens, 2 * heads * head_dim], the last keys and values of each context."""
+        fresh, size = rows.unflatten(1, (2, self.heads, -1)), batch.block_size
+        for tokens, context_len, blocks in batch.sequences():
+            new = torch.arange(context_len, device=kv.device)[tokens.start - tokens.stop :]
+            kv[:, layer][blocks[new // size], :, :, new % size] = fresh[tokens]
+
+    def read(
+        self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> torch.Tensor:
+        """`queries` and the result are [tokens, heads * head_dim]."""
+        q = queries.unflatten(1, (self.heads, -1))
+        out = torch.zeros_like(q)
+        for tokens, context_len, blocks in batch.sequences():
+            context = kv[blocks, layer].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context_len]
+            out[tokens] = F.scaled_dot_product_attention(
+                q[None, tokens].transpose(1, 2), context[:1], context[1:]
+            )[0].transpose(0, 1)
+        return out.flatten(1)
+
+
 class Kernels:
     """Builds layers for one device and dtype. Weights are moved and converted as needed."""
 
@@ -227,6 +260,9 @@ class Kernels:
         return self._attention(
             heads, kv_heads, head_dim, scale, self._place(q_norm), self._place(k_norm)
         )
+
+    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
+        return CrossAttention(heads, head_dim)
 
     def dense_attention(
         self,

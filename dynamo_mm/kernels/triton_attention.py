@@ -23,6 +23,7 @@ def attention_kernel(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ):
     """The grid is (tiles, KV heads, splits of the context). A row is one token of one head.
 
@@ -48,7 +49,7 @@ def attention_kernel(
     heads = (first + rows // SHARING).to(tl.int64) * HEADS + kv_head * SHARING + rows % SHARING
     q = tl.load(queries + heads[:, None] * DIM + dims, real[:, None] & (dims < DIM), 0.0)
     limits = tl.full([ROWS], context_len, tl.int32)
-    if BLOCK_SIZE:
+    if CAUSAL:
         limits = tl.minimum(limits, context_len - query_len + rows // SHARING + 1)
     share = tl.cdiv(tl.cdiv(context_len, splits), KEYS) * KEYS
     end = tl.minimum(tl.max(limits), (split + 1) * share)

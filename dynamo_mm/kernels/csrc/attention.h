@@ -63,7 +63,7 @@ class AttentionWorker {
       const long offset = (span.begin + r) / sharing_;
       tokens[r] = sequence.first_token + offset;
       heads[r] = span.kv_head * sharing_ + (span.begin + r) % sharing_;
-      limits[r] = job_.pool ? sequence.past() + offset + 1 : sequence.context_len;
+      limits[r] = job_.pool && job_.writes ? sequence.past() + offset + 1 : sequence.context_len;
       std::copy_n(prepare(tokens[r], heads[r], job_.q_norm), width_, (bf16*)queries + r * width_);
     }
     if (!in_place_) regroup(span);
@@ -187,7 +187,10 @@ class AttentionWorker {
 void attention(const AttentionJob& job) {
   const long sharing = job.heads / job.kv_heads;
   // A task that has all of a head's queries writes their keys itself, which spares decode a pass.
-  auto writes_its_own = [&](const Sequence* s) { return s->query_len * sharing <= kTaskRows; };
+  auto writes_its_own = [&](const Sequence* s) {
+    return job.reads && s->query_len * sharing <= kTaskRows;
+  };
+  const bool stores = job.pool && job.writes;
   std::vector<Span> writes, reads;
   for (long i = 0; i < job.sequences; ++i) {
     const auto* s = (const Sequence*)(job.table + i * job.table_width);
@@ -197,10 +200,10 @@ void attention(const AttentionJob& job) {
       continue;
     }
     for (long head = 0; head < job.kv_heads; ++head) {
-      for (long row = 0; row < rows; row += kTaskRows)
+      for (long row = 0; job.reads && row < rows; row += kTaskRows)
         reads.push_back({s, head, row, std::min(rows, row + kTaskRows)});
       // Cut at fixed positions, so that two threads never share a word of values.
-      if (job.pool && !writes_its_own(s))
+      if (stores && !writes_its_own(s))
         for (long at = s->past(); at < length; at = writes.back().end)
           writes.push_back({s, head, at, std::min(length, round_up(at + 1, kWriteTokens))});
     }
@@ -210,7 +213,7 @@ void attention(const AttentionJob& job) {
   parallel_for(reads.size(), job.threads, [&, worker](long task) mutable {
     const Span& span = reads[task];
     const Sequence* s = span.sequence;
-    if (job.pool && writes_its_own(s)) worker.write({s, span.kv_head, s->past(), s->context_len});
+    if (stores && writes_its_own(s)) worker.write({s, span.kv_head, s->past(), s->context_len});
     worker.read(span, &span == &reads.back() ? nullptr : &span + 1);
   });
 }

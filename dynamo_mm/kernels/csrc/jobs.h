@@ -65,6 +65,7 @@ struct AttentionJob {
   bf16* pool;  // null for dense attention, which is not causal
   long blocks, layers, layer, block_size;
   long threads;
+  bool writes, reads;  // cross-attention does one or the other, and is not causal
 };
 
 struct InstructionSet {

@@ -70,7 +70,8 @@ template <const InstructionSet& set>
 PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
   const AttentionJob job{in, in, in, in, in.norm(), in.norm(), in, in, in,
-                         in, in, in, in, in,        in,        in, in, in};
+                         in, in, in, in, in,        in,        in, in, in,
+                         in, in};
   if (!PyErr_Occurred() && job.pool && !blocks_are_in_pool(job))
     return PyErr_Format(PyExc_IndexError, "a block is outside the pool of %ld", job.blocks);
   return run(set.attention, job);
