@@ -68,6 +68,9 @@ class LocalWorker:
         deployment = self._deployment
         # Engines here share the test's two cores.
         torch.set_num_threads(deployment.threads)
+        if deployment.load_engine:
+            self.engine = deployment.load_engine(deployment, self.role)
+            return self.engine
         needs = Needs(*parts_for(self.role, deployment.counts))
         loaded = load(deployment.model, deployment.engine, needs, torch.device("cpu"))
         alone = list(deployment.counts) == ["aggregated"]
@@ -76,6 +79,8 @@ class LocalWorker:
 
 
 class LocalDeployment:
+    load_engine = None
+
     def __init__(self, model_dir, counts, engine, threads):
         self.model = open_model(model_dir)
         self.counts = counts
@@ -133,17 +138,26 @@ async def _do(function, *arguments):
 
 @contextmanager
 def local_deployment(
-    model_dir, topology="aggregated", *, engine=None, frontend=None, router=None, threads=1
+    model_dir,
+    topology="aggregated",
+    *,
+    engine=None,
+    frontend=None,
+    router=None,
+    threads=1,
+    load_engine=None,
 ):
     """`topology` is a name in TOPOLOGIES, or counts by role. The others are their configs' fields.
 
     Unless told otherwise it runs in float32, serves the name "test" and splits every request.
     It has `.url` and an OpenAI `.client`. On leaving, it checks that nothing is still held.
+    `load_engine(deployment, role)` gives the workers another engine.
     """
     counts = TOPOLOGIES[topology] if isinstance(topology, str) else topology
     deployment = LocalDeployment(
         model_dir, counts, EngineConfig(**_ENGINE | (engine or {})), threads
     )
+    deployment.load_engine = load_engine
     routing = RouterConfig(**{"disaggregation_strategy": "prefill_first"} | (router or {}))
     deployment.router = deployment.call(_do(Router, routing))
     try:
