@@ -53,13 +53,14 @@ class Run:
         choices: Sequence[Choice],
     ) -> None:
         """Start one prompt. Every prompt of a request has the same number of choices."""
+        now = time.perf_counter()
         self._generations.append(backend.submit(built.prompt, built.tiles, samplings))
         self.choices += choices
         self._unfinished += len(choices)
         self._prompt_tokens += built.prompt.length
         self._media_seconds += built.media_seconds
         if not self._submitted:
-            self._submitted = time.perf_counter()
+            self._submitted = now
             self._metrics.active.inc()
             self._metrics.images.observe(built.modalities.count("image"))
             self._metrics.videos.observe(built.modalities.count("video"))
@@ -118,10 +119,12 @@ class Run:
             "decode_worker_id": trace.decode_worker_id,
             "encode_worker_ids": trace.encode_worker_ids,
         }
+        worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
         seconds = {
             "fetch_ms": self._media_seconds,
             "tokenize_ms": self._submitted - self._arrived - self._media_seconds,
-            "queue_ms": trace.queue_seconds,
+            # This takes in the token's wait for our own loop, so that the stages add up.
+            "queue_ms": max(0.0, self._first_token - self._submitted - worked),
             "encode_ms": trace.encode_seconds,
             "prefill_ms": trace.prefill_seconds,
             "transfer_ms": trace.transfer_seconds,
