@@ -15,6 +15,10 @@ COMMANDS = {
     "batch": "answer a file of requests in OpenAI's batch format",
     "encode": "write the embeddings of images and videos to a file",
     "bench": "measure any OpenAI-compatible server",
+    "head": "start a cluster that other hosts can join",
+    "join": "add this host to a cluster",
+    "status": "show the workers of a running server",
+    "scale": "change how many workers a running server has",
 }
 _INTERRUPTED = 130
 

@@ -1,0 +1,29 @@
+"""`dynamo-mm scale`: resize a running server, and wait until that is done."""
+
+import argparse
+
+from dynamo_mm.cli import remote
+from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.config.values import whole
+from dynamo_mm.errors import StartupError
+
+# The flags are those of `serve`.
+_ROLES = {"workers": "aggregated", "encode": "encode", "prefill": "prefill", "decode": "decode"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, role in _ROLES.items():
+        parser.add_argument(f"--{flag}", metavar="N", help=f"{role} workers (default: as now)")
+    remote.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    counts = {
+        role: read_flag(f"--{flag}", whole(0), text)
+        for flag, role in _ROLES.items()
+        if (text := getattr(args, flag)) is not None
+    }
+    if not counts:
+        raise StartupError("give a count with --workers, --encode, --prefill or --decode")
+    print(remote.table(remote.ask_workers(args, counts)))
+    return 0

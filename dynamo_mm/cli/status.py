@@ -1,0 +1,62 @@
+"""`dynamo-mm status`: the workers of a running server, live in a terminal."""
+
+import argparse
+import shutil
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+from dynamo_mm.cli import remote
+from dynamo_mm.errors import RequestError, StartupError
+
+_REFRESH_SECONDS = 1.0
+_OWN_SCREEN, _USUAL_SCREEN = "\x1b[?1049h", "\x1b[?1049l"
+_TOP, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    remote.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    workers = remote.ask_workers(args)
+    if not sys.stdout.isatty():
+        print(remote.table(workers))
+        return 0
+    try:
+        with suppress(KeyboardInterrupt):
+            print(_OWN_SCREEN, end="")
+            _follow(args, workers)
+    finally:
+        print(_USUAL_SCREEN, end="", flush=True)
+    return 0
+
+
+def _follow(args: argparse.Namespace, workers: list[remote.Worker]) -> None:
+    asked_at = time.monotonic()
+    _draw(_summary(workers), remote.table(workers, workers, _REFRESH_SECONDS))
+    while True:
+        time.sleep(_REFRESH_SECONDS)
+        try:
+            earlier, workers = workers, remote.ask_workers(args)
+        except (RequestError, StartupError) as error:  # a frontend comes back after a fault
+            _draw(str(error), "")
+            continue
+        before, asked_at = asked_at, time.monotonic()
+        _draw(_summary(workers), remote.table(workers, earlier, asked_at - before))
+
+
+def _summary(workers: list[remote.Worker]) -> str:
+    listed = Counter(worker["role"] for worker in workers)
+    ready = Counter(worker["role"] for worker in workers if worker["state"] == "ready")
+    return "Ready: " + ", ".join(f"{ready[role]} of {n} {role}" for role, n in listed.items())
+
+
+def _draw(heading: str, table: str) -> None:
+    width, height = shutil.get_terminal_size()
+    lines = [heading, "", *table.splitlines()]
+    if len(lines) > height:
+        lines[height - 1 :] = [f"and {len(lines) - height + 1} more: pipe this command to see all"]
+    text = "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines)
+    print(_TOP + text + _CLEAR_BELOW, end="", flush=True)
