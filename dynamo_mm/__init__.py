@@ -1,1 +1,42 @@
 """Multimodal LLM serving with separate encode, prefill and decode workers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dynamo_mm.errors import RequestError, StartupError
+
+if TYPE_CHECKING:
+    from dynamo_mm.api.client import Answer, Client
+    from dynamo_mm.api.llm import LLM
+    from dynamo_mm.api.media import Embeddings, Image, Video
+
+__all__ = [
+    "LLM",
+    "Answer",
+    "Client",
+    "Embeddings",
+    "Image",
+    "RequestError",
+    "StartupError",
+    "Video",
+]
+
+# Imported on first use: every worker and command imports this package.
+_MODULES = {
+    "Answer": "client",
+    "Client": "client",
+    "LLM": "llm",
+    "Embeddings": "media",
+    "Image": "media",
+    "Video": "media",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"dynamo_mm.api.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

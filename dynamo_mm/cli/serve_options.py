@@ -88,9 +88,10 @@ def _fields(config: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _domains(args: argparse.Namespace) -> tuple[str, ...]:
-    texts = args.allowed_media_domains or ()
+    if (texts := args.allowed_media_domains) is None:
+        return ()
     domains = tuple(host for text in texts for host in FLAGS["allowed_media_domains"].read(text))
-    if texts and not domains:
+    if not domains:
         raise StartupError("--allowed-media-domains is empty, which would allow every public host")
     return domains
 

@@ -1,0 +1,110 @@
+"""The input file: one request on each line."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dynamo_mm.errors import StartupError
+
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+ID_PREFIX = "batch_req_"
+_FIELDS = ("custom_id", "method", "url", "body")
+
+CustomId = str | int
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    id: str  # of the content, so that an answer is never taken for an edited request's
+    text: str
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    id: str
+    custom_id: CustomId | None = None
+    route: str = ""
+    body: bytes = b""
+    fault: str | None = None  # why it cannot be sent
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    try:
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
+            for number, raw in enumerate(file, 1):
+                # Files that were joined have byte-order marks in the middle too.
+                if text := raw.strip().removeprefix("\ufeff").lstrip():
+                    digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+                    yield Line(number, ID_PREFIX + digest[:32], text)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def survey(path: Path) -> list[str]:
+    """Every line's id. A file with no request at all is refused before a model is loaded."""
+    if path.exists() and not path.is_file():
+        raise StartupError(f"{path} must be a regular file, since it is read twice")
+    if all(parse(line).fault for line in read_lines(path)):
+        first = next(map(parse, read_lines(path)), None)
+        cause = f"; line {first.number}: {first.fault}" if first else ""
+        raise StartupError(f"{path} holds no request{cause}")
+    return [line.id for line in read_lines(path)]
+
+
+def parse(line: Line) -> Request:
+    custom_id = None
+    try:
+        fields = _load(line.text)
+        if type(fields.get("custom_id")) not in (str, int) or fields["custom_id"] == "":
+            raise ValueError("custom_id must be given, as a string")
+        custom_id = fields["custom_id"]
+        return Request(line.number, line.id, custom_id, *_call(fields))
+    except ValueError as error:
+        return Request(line.number, line.id, custom_id, fault=str(error))
+
+
+def _load(text: str) -> dict[str, Any]:
+    try:
+        text.encode()
+        fields = json.loads(text, object_pairs_hook=_without_repeats)
+    except UnicodeError:
+        raise ValueError("not UTF-8 text; save the file as UTF-8") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"not valid JSON at column {error.colno} ({error.msg}); "
+            "each line must be one whole request"
+        ) from None
+    if not isinstance(fields, dict):
+        raise ValueError("not a JSON object; each line must be one whole request")
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) != value:
+            raise ValueError(f"the key {name[:80]!r} is given twice")
+    return fields
+
+
+def _call(fields: dict[str, Any]) -> tuple[str, bytes]:
+    for name in fields:
+        if name not in _FIELDS:
+            raise ValueError(f"{name[:80]!r} is none of {', '.join(_FIELDS)}; options go in body")
+    if str(fields.get("method", "POST")).upper() != "POST":
+        raise ValueError("method must be POST")
+    if (route := fields.get("url", ROUTES[0])) not in ROUTES:
+        raise ValueError(f"url must be one of {', '.join(ROUTES)}")
+    if not isinstance(body := fields.get("body"), dict):
+        raise ValueError("body must be given, as a JSON object")
+    whole = {
+        name: value for name, value in body.items() if name not in ("stream", "stream_options")
+    }
+    return route, json.dumps(whole).encode()

@@ -1,0 +1,106 @@
+"""`dynamo-mm batch`: answer a file of requests, and go on from where an earlier run stopped."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dynamo_mm.cli import serve_options
+from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.config.values import positive, whole
+from dynamo_mm.errors import StartupError
+
+if TYPE_CHECKING:
+    from dynamo_mm.config.deployment import DeploymentConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s IN.jsonl -o OUT.jsonl [--url URL | the flags of serve]"
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN.jsonl", help="one request on each line")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="OUT.jsonl",
+        help="if it exists, its answers are kept and the other lines are run",
+    )
+    add("--url", help="a running server (default: start one, with the flags below)")
+    add(
+        "--concurrency", default="512", metavar="N", help="the most requests at once (default: 512)"
+    )
+    add("--timeout", default="3600", metavar="SECONDS", help="for one request (default: 3600)")
+    serve_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if any line failed."""
+    from dynamo_mm.batch.requests import survey
+    from dynamo_mm.batch.results import open_results
+    from dynamo_mm.batch.runner import Runner
+    from dynamo_mm.cluster.deployment import Deployment
+    from dynamo_mm.connection import Connection
+
+    concurrency = read_flag("--concurrency", whole(1), args.concurrency)
+    timeout = read_flag("--timeout", positive, args.timeout)
+    api_key = serve_options.given_api_key(args)
+    config = _own_deployment(args)
+    ids = survey(args.input)
+
+    async def answer(url: str) -> None:
+        connection = Connection(url, api_key, timeout)
+        try:
+            await Runner(connection, results, concurrency).run(args.input, len(ids))
+        finally:
+            await connection.close()
+
+    with _interruptible(), open_results(args.output, set(ids)) as results, ExitStack() as stack:
+        if results.kept:
+            print(f"Keeping {len(results.kept)} answers in {args.output}", file=sys.stderr)
+        try:
+            if results.answered < len(ids):
+                url = stack.enter_context(Deployment(config)).url if config else args.url
+                asyncio.run(answer(url))
+        finally:
+            _summarize(results.answered, results.failed, len(ids), args.output)
+    return int(results.failed > 0)
+
+
+def _own_deployment(args: argparse.Namespace) -> DeploymentConfig | None:
+    if args.url is None:
+        args.port = args.port or "0"
+        args.queue_timeout = args.queue_timeout or args.timeout
+        return serve_options.deployment_config(args)
+    if unused := [flag for flag in serve_options.given_flags(args) if flag != "--api-key"]:
+        raise StartupError(f"{unused[0]} is for starting a server, so it cannot go with --url")
+    return None
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM is passed on as SIGINT, which asyncio turns into an orderly cancellation."""
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+def _summarize(answered: int, failed: int, total: int, output: Path) -> None:
+    if not (answered or failed):
+        return
+    summary = f"{answered} of {total} lines are answered in {output}."
+    if failed:
+        summary += f" {failed} failed, and have their errors there."
+    if answered < total:
+        summary += " The same command runs the lines that have no answer."
+    print(summary, file=sys.stderr)

@@ -1,0 +1,109 @@
+"""The HTTP client under the Python API and `dynamo-mm batch`."""
+
+import io
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from dynamo_mm.errors import RequestError, StartupError
+
+UNREACHABLE, TIMED_OUT = 502, 504
+_CONNECT_SECONDS = 30
+_LONGEST_EVENT = 2**24
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    request_id: str | None
+    body: Any  # None where it was not JSON
+
+    @property
+    def error(self) -> RequestError | None:
+        if self.status == 200 and isinstance(self.body, dict):
+            return None
+        return _error(self.body, self.status)
+
+
+def base_url(url: str) -> str:
+    """Takes host:port too, with or without /v1."""
+    with suppress(ValueError):
+        parsed = URL(url if "://" in url else f"http://{url}")
+        if parsed.scheme in ("http", "https") and parsed.host and not parsed.user:
+            return str(parsed).rstrip("/").removesuffix("/v1")
+    raise StartupError("the server's URL must look like http://127.0.0.1:8000")
+
+
+class Connection:
+    """Belongs to the loop that made it. A call with no answer raises a 502 or 504 RequestError."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.url = base_url(url)
+        self.timeout = timeout
+        headers = {"Content-Type": "application/json"}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), headers=headers, read_bufsize=_LONGEST_EVENT
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def call(self, path: str, body: bytes | None = None) -> Reply:
+        """A GET without a body, else a POST."""
+        async with self._open(path, body) as response:
+            return await _reply(response)
+
+    async def events(self, path: str, body: bytes) -> AsyncGenerator[Any]:
+        async with self._open(path, body) as response:
+            if response.status != 200:
+                raise _error((await _reply(response)).body, response.status)
+            async for line in response.content:
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    event = json.loads(line.removeprefix(b"data:"))
+                    if "error" in event:
+                        raise _error(event, 500)
+                    yield event
+        raise RequestError(f"The answer from {self.url} was cut off.", UNREACHABLE)
+
+    @asynccontextmanager
+    async def _open(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        seconds = self.timeout if body else _CONNECT_SECONDS
+        try:
+            async with self._http.request(
+                "POST" if body else "GET",
+                self.url + path,
+                data=body and io.BytesIO(body),  # sent in pieces, so that the loop stays free
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+            ) as response:
+                yield response
+        except aiohttp.ClientError as error:
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise RequestError(f"Cannot reach {self.url}: {cause}", UNREACHABLE) from None
+        except TimeoutError:
+            raise RequestError(f"No whole answer came in {seconds:g} s.", TIMED_OUT) from None
+
+
+async def _reply(response: aiohttp.ClientResponse) -> Reply:
+    content = await response.read()
+    try:
+        body = json.loads(content)
+    except ValueError:
+        body = None
+    return Reply(response.status, response.headers.get("X-Request-Id"), body)
+
+
+def _error(body: Any, status: int) -> RequestError:
+    match body:
+        case {"error": {"message": str(message)} as error}:
+            return RequestError(message, status, param=error.get("param"))
+    return RequestError(f"The server's reply, with status {status}, is not OpenAI's JSON.", status)
