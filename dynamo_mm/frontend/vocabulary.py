@@ -17,7 +17,10 @@ class Vocabulary:
         # Slices only speed up masks, which workers compute.
         self.grammar_tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=count, slices=[])
         added = tokenizer.added_tokens_decoder
-        self.bytes = [self.grammar_tokenizer.decode_bytes([token]) for token in range(count)]
+        # llguidance marks special tokens with the byte 0xFF, so it loses the token for that byte.
+        decode = self.grammar_tokenizer.decode_bytes
+        self.bytes = [decode([token]) or b"\xff" for token in range(len(tokenizer))]
+        self.bytes += [b""] * (count - len(tokenizer))
         for token_id, token in added.items():
             self.bytes[token_id] = token.content.encode()
         # None marks a token that holds part of a character.

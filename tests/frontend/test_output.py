@@ -11,6 +11,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.frontend.markup import BARE_CALLS, TAGGED_CALLS, Thinking
 from dynamo_mm.frontend.output.reply import ReplyParser
 from dynamo_mm.frontend.output.scanner import Scanner
+from dynamo_mm.frontend.vocabulary import Vocabulary
 from tests.frontend.client import CLOCK, WEATHER
 
 ANSWER = 'In the "東京" rain 🌧\u2028 there\n\nthe end'
@@ -171,3 +172,10 @@ def test_our_own_faults_show_no_detail(scripted):
     with pytest.raises(openai.InternalServerError) as caught:
         scripted.client.chat()
     assert "secret" not in str(caught.value)
+
+
+def test_every_byte_has_its_token_and_spare_ids_have_no_text(scripted):
+    tokenizer = scripted.backend.tokenizer
+    vocabulary = Vocabulary(tokenizer, len(tokenizer) + 2)
+    assert sorted(vocabulary.bytes[:256]) == [bytes([byte]) for byte in range(256)]
+    assert vocabulary.texts[len(tokenizer) :] == ["", ""]
