@@ -1,15 +1,23 @@
 """Prometheus metrics, under NVIDIA Dynamo's names where it has them."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.utils import floatToGoString
 
 from dynamo_mm.frontend.media import MediaPipeline
 from dynamo_mm.protocol.status import GAUGES, WorkerStats
-from dynamo_mm.router.interface import Backend
+from dynamo_mm.router.interface import Backend, Trace
 
 _PREFIX = "dynamo_frontend_"
 _SECONDS = (
@@ -36,6 +44,37 @@ _ITEMS = (0, 1, 2, 4, 8, 16, 32, 64)
 _STATES = ("starting", "ready", "draining", "dead")
 
 
+class TokenMeter:
+    """The two metrics that every token moves. Only the event loop touches them, so they do
+    without the library's locks, which cost more than turning the token into text.
+    """
+
+    def __init__(self, model: str) -> None:
+        self.tokens = 0
+        self._model = model
+        self._gaps = [0] * (len(_SECONDS) + 1)
+        self._seconds = 0.0
+
+    def observe_gap(self, seconds: float) -> None:
+        self._gaps[bisect_left(_SECONDS, seconds)] += 1
+        self._seconds += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        tokens = CounterMetricFamily(
+            _PREFIX + "output_tokens", "Generated tokens", labels=["model"]
+        )
+        tokens.add_metric([self._model], self.tokens)
+        yield tokens
+        gaps = HistogramMetricFamily(
+            _PREFIX + "inter_token_latency_seconds", "Token gaps", labels=["model"]
+        )
+        bounds = map(floatToGoString, (*_SECONDS, "inf"))
+        gaps.add_metric(
+            [self._model], list(zip(bounds, accumulate(self._gaps), strict=True)), self._seconds
+        )
+        yield gaps
+
+
 class Metrics:
     def __init__(self, model: str, backend: Backend, media: MediaPipeline) -> None:
         self.registry = CollectorRegistry()
@@ -43,6 +82,8 @@ class Metrics:
         self._backend = backend
         self._media = media
         self.registry.register(self)
+        self.output = TokenMeter(model)
+        self.registry.register(self.output)
 
         self._requests = Counter(
             _PREFIX + "requests",
@@ -50,7 +91,12 @@ class Metrics:
             ["model", "endpoint", "request_type", "status", "error_type"],
             registry=self.registry,
         )
-        self.output_tokens = self._add(Counter, "output_tokens", "Generated tokens")
+        self._stages = Counter(
+            _PREFIX + "stage_seconds",
+            "Time before first tokens, by stage",
+            ["model", "stage"],
+            registry=self.registry,
+        )
         self.migrations = self._add(Counter, "model_migration", "Moves to another worker")
         self.cancellations = self._add(Counter, "model_cancellation", "Requests that were hung up")
         self.rejections = self._add(Counter, "model_rejection", "Refusals with 429 or 503")
@@ -60,12 +106,38 @@ class Metrics:
         self.disconnected = self._add(Gauge, "disconnected_clients", "Clients that hung up")
         self.duration = self._histogram("request_duration_seconds", "Whole requests", _SECONDS)
         self.first_token = self._histogram("time_to_first_token_seconds", "First tokens", _SECONDS)
-        self.token_gap = self._histogram("inter_token_latency_seconds", "Token gaps", _SECONDS)
         self.input_length = self._histogram("input_sequence_tokens", "Prompt lengths", _TOKENS)
         self.output_length = self._histogram("output_sequence_tokens", "Answer lengths", _TOKENS)
         self.cached_tokens = self._histogram("cached_tokens", "Prefix cache hits", _TOKENS)
         self.images = self._histogram("images_per_request", "Images in a prompt", _ITEMS)
         self.videos = self._histogram("videos_per_request", "Videos in a prompt", _ITEMS)
+
+    def count_stages(self, trace: Trace) -> None:
+        """Call it at a request's first token."""
+        for stage in ("queue", "encode", "prefill", "transfer"):
+            seconds = max(0.0, getattr(trace, f"{stage}_seconds"))
+            self._stages.labels(self._model, stage).inc(seconds)
+
+    def latency_totals(self) -> dict[str, float]:
+        """Sums of seconds, and their counts, for the planner."""
+        first_token, token_gap = (
+            {sample.name.rpartition("_")[2]: sample.value for sample in each.collect()[0].samples}
+            for each in (self.first_token, self.token_gap)
+        )
+        stages = {
+            sample.labels["stage"]: sample.value
+            for family in self._stages.collect()
+            for sample in family.samples
+            if sample.name.endswith("_total")
+        }
+        return {
+            "first_token": first_token["sum"],
+            "first_tokens": first_token["count"],
+            "token_gap": token_gap["sum"],
+            "token_gaps": token_gap["count"],
+            "encode_stage": stages.pop("encode", 0.0),
+            "other_stages": sum(stages.values()),
+        }
 
     def count_request(self, endpoint: str, streams: bool, error_type: str) -> None:
         request_type, status = (

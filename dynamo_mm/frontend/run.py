@@ -68,6 +68,7 @@ class Run:
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Yield what has arrived, until every choice has ended. Refusals come before any."""
         generations, choices, metrics = self._generations, self.choices, self._metrics
+        meter = metrics.output
         each = len(choices) // len(generations)
         batches = aiter(generations[0]) if len(generations) == 1 else _merge(generations, each)
         async for pairs in batches:
@@ -85,14 +86,15 @@ class Run:
                 continue
             now = time.perf_counter()
             if self._first_token:
-                steps = max(1, len(deltas) // len(choices))
-                metrics.token_gap.observe((now - self._last_token) / steps)
+                steps = len(deltas) // len(choices) or 1
+                meter.observe_gap((now - self._last_token) / steps)
             else:
                 self._first_token = now
                 metrics.queued.dec()
                 metrics.first_token.observe(now - self._arrived)
+                metrics.count_stages(generations[0].trace)
             self._last_token = now
-            metrics.output_tokens.inc(len(deltas))
+            meter.tokens += len(deltas)
             yield deltas
             if not self._unfinished:
                 return

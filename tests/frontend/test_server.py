@@ -140,6 +140,10 @@ def test_metrics_count_requests_tokens_workers_and_media(checkpoint):
         assert client.metric("dynamo_frontend_output_tokens_total") == 6
         assert client.metric("dynamo_frontend_time_to_first_token_seconds_count") == 2
         assert client.metric("dynamo_frontend_inter_token_latency_seconds_count") == 4
+        for bound in ("300.0", "+Inf"):
+            assert (
+                client.metric("dynamo_frontend_inter_token_latency_seconds_bucket", le=bound) == 4
+            )
         assert client.metric("dynamo_frontend_images_per_request_sum") == 2
         assert client.metric("dynamo_frontend_media_cache_hits_total") == 1
         assert client.metric("dynamo_worker_kv_blocks_total", worker="w0", role="aggregated") == 7
