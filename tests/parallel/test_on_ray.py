@@ -50,7 +50,7 @@ def follower_process():
 def assert_answers_come_from_received_kv(url, client, references):
     for messages, reference in zip(QUESTIONS, references, strict=True):
         ask(client, messages).assert_same(reference)
-    stats = worker(url, "decode")["stats"]
+    stats = worker(url, "decode")
     assert stats["prompt_tokens_computed"] == len(QUESTIONS)  # the last token of each
     assert not stats["failed_reads"]
 
@@ -74,4 +74,4 @@ def test_one_prefill_rank_feeds_two_decode_ranks_which_die_together(checkpoint, 
         moved = ask(client, QUESTIONS[0], LONG_ANSWER, midway=follower_process().kill)
         moved.assert_same(expected[1])
         wait_until(lambda: not leader.is_running())
-        assert 0 < worker(url, "decode")["stats"]["generated_tokens"] < LONG_ANSWER
+        assert 0 < worker(url, "decode")["generated_tokens"] < LONG_ANSWER
