@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,6 +56,8 @@ class Loaded:
             fingerprint["tokens_per_block"] = config.tokens_per_block
             fingerprint["KV layout"] = self.kernels.kv_layout
             description += f"; KV for {len(self.kv) * config.tokens_per_block:,} tokens"
+            if self.model.shape.state_bytes:
+                description += f", in blocks of {config.tokens_per_block:,} with a recurrent state"
         gpu_settings = {
             "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
             "disable_overlap_scheduler": config.disable_overlap_scheduler,
@@ -79,6 +81,8 @@ class Loaded:
 @torch.inference_mode()
 def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device) -> Loaded:
     shape = model.shape
+    block_size = max(config.tokens_per_block, memory.least_block_size(shape))
+    config = replace(config, tokens_per_block=block_size)
     dtype = default_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     context = config.max_seq_len or shape.max_positions
     if context > shape.max_positions:
@@ -102,7 +106,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     pages = arena_bytes // (math.prod(page) * dtype.itemsize)
     room -= 0 if on_gpu else arena_bytes
 
-    block = memory.block_shape(shape, config)
+    block = memory.block_shape(shape, config, dtype.itemsize)
     block_bytes = math.prod(block) * dtype.itemsize
     blocks = memory.count_blocks(config, block_bytes, context, room, device) if needs.decoder else 0
     blocks = needs.agree(blocks)
@@ -120,7 +124,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
         sizes = config.cuda_graph_batch_sizes
         if sizes is None:
             sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
-        if on_gpu and sizes:
+        if on_gpu and sizes and shape.capturable:
             graphs = DecodeGraphs(decoder, kv, shape, sizes, max_seq_len, cuda_capture())
     overlap = on_gpu and not config.disable_overlap_scheduler
     return Loaded(

@@ -14,12 +14,22 @@ GIB = 1 << 30
 PAGE_ROWS = 64
 _USUAL_HOST_POOL_BYTES = 2 * GIB
 _USUAL_GPU_FRACTION = 0.9
+_MOST_STATE_PER_KV = 4
 # What a step's activations take at most, beside weights and pools.
 WORKING_BYTES = GIB // 4
 
 
-def block_shape(shape: ModelShape, config: EngineConfig) -> tuple[int, ...]:
-    return shape.layers, 2, shape.kv_heads, config.tokens_per_block, shape.head_dim
+def block_shape(shape: ModelShape, config: EngineConfig, itemsize: int = 2) -> tuple[int, ...]:
+    """A recurrent state takes the room of further layers."""
+    layer = 2, shape.kv_heads, config.tokens_per_block, shape.head_dim
+    return shape.layers + math.ceil(shape.state_bytes / (math.prod(layer) * itemsize)), *layer
+
+
+def least_block_size(shape: ModelShape) -> int:
+    """The tokens that a block needs, lest its recurrent state dwarf their 16-bit KV."""
+    token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_dim * 2
+    tokens = math.ceil(shape.state_bytes / (_MOST_STATE_PER_KV * token_bytes))
+    return 1 << max(tokens - 1, 0).bit_length()
 
 
 def count_blocks(

@@ -47,7 +47,7 @@ class Runner:
         self._sampler = Sampler(kv.device)
 
     def launch(self, chunks: Many[Chunk], previous: Launch | None) -> Launch:
-        """Changes no sequence's counts, so it may be repeated after a fault."""
+        """Changes no sequence's counts. Without recurrent state, it may be repeated."""
         assert self._decoder is not None
         started = time.perf_counter()
         token_ids, positions, media = self._gather_inputs(chunks)

@@ -14,6 +14,8 @@ from dynamo_mm.protocol.messages import Started
 
 # A shorter run of text ahead of a tile is not worth its own pass over the weights.
 MIN_EARLY_CHUNK = 48
+# A stream with more room than this in its last block does not need its next one soon.
+_NEAR_TOKENS = 128
 
 
 class Scheduler:
@@ -105,6 +107,10 @@ class Scheduler:
         sequence.awaits_kv = False
         self.waiting.appendleft(sequence)
 
+    def rewind(self, sequence: Sequence) -> None:
+        """Compute its unfinished block again."""
+        sequence.computed -= sequence.computed % self._block_size
+
     def _schedule_decodes(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         for sequence in list(self.running.values()):
@@ -167,7 +173,10 @@ class Scheduler:
     def _reserve(self, sequence: Sequence, cached: list[int]) -> bool:
         needed = -(-sequence.known // self._block_size) - len(cached)
         # Leave each stream its next block, or the newcomer would only be preempted.
-        headroom = sum(other.sampling is not None for other in self.running.values())
+        headroom = sum(
+            other.sampling is not None and -other.known % self._block_size < _NEAR_TOKENS
+            for other in self.running.values()
+        )
         if needed + headroom > self._pool.free - self._pool.count_idle(cached):
             return False
         cached_tiles = self._embeddings.acquire(sequence.job, sequence.layout.tiles)

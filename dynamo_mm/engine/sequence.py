@@ -37,6 +37,7 @@ class Sequence:
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet
         self.computed = 0
         self.published = 0  # blocks
+        self.suspect_until = 0  # tokens before this were part of a step that failed
         self.blocks: list[int] = []
         self.arena_rows: np.ndarray | None = None  # where each of the layout's rows is stored
 

@@ -69,7 +69,14 @@ class TorchEngine:
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, journal, self._end)
         runner = Runner(loaded, cache, arena)
         self._stepper = Stepper(
-            runner, scheduler, self._kv, self._pacer, journal, self._end, overlap=loaded.overlap
+            runner,
+            scheduler,
+            self._kv,
+            self._pacer,
+            journal,
+            self._end,
+            overlap=loaded.overlap,
+            recurrent=loaded.model.shape.state_bytes > 0,
         )
 
     def submit(self, command: Command) -> None:

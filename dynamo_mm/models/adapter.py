@@ -75,10 +75,11 @@ class BaseAdapter(MediaAdapter):
     # Resizing a sliver takes memory in proportion to its long side, not to its area.
     max_aspect_ratio: ClassVar[int] = 200
 
-    def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
+    def __init__(self, config: ModelConfig, tokenizer: Any, images: Any = None) -> None:
+        """`images` replaces the image processor that the checkpoint names."""
         from transformers import AutoImageProcessor
 
-        self._images = AutoImageProcessor.from_pretrained(config.directory)
+        self._images = images or AutoImageProcessor.from_pretrained(config.directory)
         self._tokenizer = tokenizer
         self._context = config.text.max_position_embeddings
         self._video_tokens = self._context * 3 // 4  # by default, a clip leaves room for text

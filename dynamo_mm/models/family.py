@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynamo_mm.models.config import Json, ModelConfig
-from dynamo_mm.models.interface import MediaAdapter, Tower
+from dynamo_mm.models.decoder import TextDecoder
+from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
 from dynamo_mm.models.weights import Weights
 
 
@@ -21,3 +22,8 @@ class Family:
     vision_defaults: Json = field(default_factory=dict)
     # Applies the changes that the family's processor makes to the checkpoint's chat template.
     adapt_template: Callable[[str], str] = str
+    decoder: Callable[[ModelConfig, Weights], Decoder] = TextDecoder
+    # For another decoder: config.json in the terms of `read_text_config`, and changes to the shape.
+    respell: Callable[[Json], Json] = dict
+    reshape: Callable[[ModelConfig, ModelShape], ModelShape] = lambda _, shape: shape
+    other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture

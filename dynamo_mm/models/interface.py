@@ -22,6 +22,9 @@ class ModelShape:
     head_dim: int
     embedding_width: int  # of a media row: the hidden size, times one more per extra layer input
     position_axes: int  # 1, or 3 for (time, height, width)
+    # Recurrent state. Each block holds it as of its last token, in the cells after `layers`.
+    state_bytes: int = 0
+    capturable: bool = True  # in a CUDA graph: no step depends on values read by the host
 
 
 class Decoder(Protocol):

@@ -16,7 +16,6 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
-from dynamo_mm.models.decoder import TextDecoder
 from dynamo_mm.models.families import internvl, llava, qwen_vl, smolvlm
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
@@ -56,7 +55,7 @@ class Model:
 
         text = config.text
         extra_inputs = len(config.vision.get("deepstack_visual_indexes", ()))
-        self.shape = ModelShape(
+        shape = ModelShape(
             vocab_size=text.vocab_size,
             max_positions=text.max_position_embeddings,
             layers=text.num_hidden_layers,
@@ -65,6 +64,7 @@ class Model:
             embedding_width=text.hidden_size * (1 + extra_inputs),
             position_axes=3 if text.mrope_section else 1,
         )
+        self.shape = family.reshape(config, shape)
 
         generation = read_json(self.directory / "generation_config.json")
         self.generation_defaults: dict[str, Any] = {
@@ -86,7 +86,7 @@ class Model:
     def shard(self, ranks: Ranks) -> "Model":
         """This model as one rank holds it: a share of the decoder and of the KV heads."""
         refusal = f"tensor_parallel_size cannot be {ranks.size}"
-        if not hasattr(TextDecoder, "splits"):
+        if not hasattr(self._family.decoder, "splits"):
             raise StartupError(f"{refusal}: {self._family.architecture} cannot be sharded")
         heads = self.shape.kv_heads
         if heads % ranks.size:
@@ -99,14 +99,14 @@ class Model:
 
     def weight_bytes(self, part: Literal["decoder", "tower"], dtype: torch.dtype) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
-        build = TextDecoder if part == "decoder" else self._family.tower
+        build = self._family.decoder if part == "decoder" else self._family.tower
         weights = self._weights(build, Kernels(torch.device("meta"), dtype, None, "dry run"))
         if build:
             build(self._config, weights)
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels) -> Decoder:
-        return self._load(TextDecoder, kernels)
+        return self._load(self._family.decoder, kernels)
 
     def load_tower(self, kernels: Kernels) -> Tower:
         if self._family.tower is None:
@@ -121,7 +121,7 @@ class Model:
         from transformers import AutoTokenizer, ProcessorMixin
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.directory)
+            tokenizer = AutoTokenizer.from_pretrained(self.directory, trust_remote_code=False)
             processor = ProcessorMixin.get_processor_dict(self.directory)[0]
         except (OSError, ValueError) as error:
             raise self._unreadable("tokenizer", error) from error
@@ -171,14 +171,15 @@ def open_model(directory: Path, *, random_weights: bool = False) -> Model:
     given = read_json(directory / "config.json")
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
-    family = FAMILIES.get(given.get("model_type", ""))
+    by_type = FAMILIES | {name: known for known in FAMILIES.values() for name in known.other_names}
+    family = by_type.get(given.get("model_type", ""))
     names = given.get("architectures") or [family.architecture if family else "(none named)"]
-    if family is None or family.architecture not in names:
+    if family is None or not {family.architecture, *family.other_names} & set(names):
         supported = ", ".join(sorted(known.architecture for known in FAMILIES.values()))
         raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
     if any(part.get("quantization_config") for part in (given, given.get("text_config") or {})):
         raise StartupError(f"{directory} is a quantized checkpoint; use the unquantized one")
-    top = family.defaults | given
+    top = family.respell(family.defaults | given)
     vision = family.vision_defaults | (top.get("vision_config") or {})
     config = ModelConfig(directory, top, read_text_config(top, family.text_type), vision)
     return Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))

@@ -74,6 +74,12 @@ class ShardedWeights(Weights):
         size = self._ranks.size
         return super().attention(heads // size, kv_heads // size, *rest, **options)
 
+    def share(self, count: int) -> range:
+        return share_of(count, self._ranks)
+
+    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        return self._ranks.sum
+
     def _split(self, layer: str) -> Split | None:
         return self._splits.get(layer.rpartition(".")[2])
 

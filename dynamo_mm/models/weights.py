@@ -43,6 +43,14 @@ class Weights:
         """`Kernels.attention`, for the heads whose weights are loaded."""
         return self.kernels.attention(heads, kv_heads, *rest, **options)
 
+    def share(self, count: int) -> range:
+        """Which of `count` independent parts, such as experts, to load."""
+        return range(count)
+
+    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """From the sum over the parts of `share` to the sum over all."""
+        return lambda values: values
+
     def norm(
         self, name: str, width: int, eps: float, kind: Literal["rms", "layer"] = "rms"
     ) -> Norm:
