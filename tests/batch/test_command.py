@@ -80,7 +80,7 @@ def test_interrupts_and_kills_lose_and_repeat_nothing(command, tmp_path):
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 130)):
         slowly = [PROGRAM, *command, "--concurrency", "2"]
         with subprocess.Popen(slowly, stderr=subprocess.PIPE, text=True) as process:
-            wait_until(lambda size=len(written): output.stat().st_size > size)
+            wait_until(lambda before=written: output.stat().st_size > len(before))
             process.send_signal(number)
             assert "Traceback" not in process.communicate(timeout=30)[1]
         assert process.returncode == status

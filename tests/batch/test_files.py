@@ -36,6 +36,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, separator):
         (b"[" * 100_000, "nested too deeply"),
         (b'{"body": {}}', "custom_id must be given"),
         (b'{"custom_id": "a"}', "body must be given"),
+        (b'{"custom_id": "a", "body": NaN}', "body must be given"),
         (b'{"custom_id": "a", "custom_id": "b", "body": {}}', "'custom_id' is given twice"),
         (b'{"custom_id": "a", "body": {}, "max_tokens": 1}', "options go in body"),
         (b'{"custom_id": "a", "body": {}, "method": "GET"}', "method must be POST"),

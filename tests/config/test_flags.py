@@ -81,8 +81,9 @@ def test_a_roles_file_beats_the_common_file_which_beats_flags(configure, write, 
         *("--prefill", 1, "--max-batch-size", 1, "--max-seq-len", 99),
         *("--decode-engine-args", decode, "--extra-engine-args", common),
     ).roles
-    assert roles["prefill"].engine == EngineConfig("auto", None, 20, 2, 99)
-    assert roles["decode"].engine == EngineConfig("auto", None, 30, 2, 99)
+    shared = {"max_batch_size": 2, "max_seq_len": 99}
+    assert roles["prefill"].engine == EngineConfig(max_num_tokens=20, **shared)
+    assert roles["decode"].engine == EngineConfig(max_num_tokens=30, **shared)
     assert caplog.messages == [
         f"{common} overrides --max-batch-size with 2",
         "These keys do not apply to this engine: print_iter_log",

@@ -70,7 +70,7 @@ def test_dynamos_variables_are_honoured(launch, configure, write, tmp_path):
         "MODEL_PATH": "my models/$one",
         "SERVED_MODEL_NAME": "-m",
         "DYN_HTTP_PORT": "8123",
-        "DISAGGREGATION_STRATEGY": "decode_first",
+        "DISAGGREGATION_STRATEGY": "prefill_first",
         "ALLOWED_LOCAL_MEDIA_PATH": str(tmp_path),
         "MAX_FILE_SIZE_MB": "50",
     }
@@ -80,7 +80,7 @@ def test_dynamos_variables_are_honoured(launch, configure, write, tmp_path):
     config = configure(*launch("epd_disagg.sh", **variables)[1])
     frontend, media = config.frontend, config.frontend.media
     assert (config.model, frontend.served_model_name) == ("my models/$one", "-m")
-    assert (frontend.port, config.router.disaggregation_strategy) == (8123, "decode_first")
+    assert (frontend.port, config.router.disaggregation_strategy) == (8123, "prefill_first")
     assert (media.allowed_local_media_path, media.max_file_size_mb) == (tmp_path, 50)
     for role, n in roles.items():
         assert config.roles[role].engine.max_batch_size == n

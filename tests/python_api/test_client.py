@@ -1,13 +1,15 @@
 import asyncio
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 
-from dynamo_mm import Client, Embeddings, Image, RequestError, Video
+from dynamo_mm import Answer, Client, Embeddings, Image, RequestError, Video
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.frontend import MediaPolicy
 from tests.support.local import local_deployment, wait_until
@@ -117,6 +119,20 @@ def test_many_prompts_keep_their_order_and_their_errors(client, tmp_path):
         assert scores(answer.response) == near(client.generate(*prompt, **SCORED).response)
     assert isinstance(missing, RequestError) and "missing.png" in str(missing)
     assert isinstance(damaged, RequestError) and damaged.status == 400
+
+
+def test_the_manuals_examples_run(client, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
+    monkeypatch.setattr("dynamo_mm.api.llm.LLM", lambda **_: nullcontext(client))
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for name in ("photo.jpg", "photos/cat.jpg"):
+        picture().save(name)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert isinstance(names["caption"], Answer)
+    assert "cat.jpg" in capsys.readouterr().out
 
 
 def generated(server):

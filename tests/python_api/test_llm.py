@@ -12,7 +12,7 @@ from dynamo_mm.api.options import Options
 from dynamo_mm.frontend.schema.chat import ChatRequest
 
 PROGRAM = """
-import asyncio, json, sys, urllib.request
+import asyncio, json, sys
 import psutil, PIL.Image
 from dynamo_mm import LLM
 
