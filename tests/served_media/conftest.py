@@ -1,0 +1,51 @@
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+import torch
+
+from dynamo_mm.config.frontend import MediaPolicy
+from tests.support.local import TOPOLOGIES, local_deployment
+from tests.support.media import MediaServer
+
+
+@pytest.fixture(scope="package", autouse=True)
+def single_threaded_oracle():
+    """On tiny models, threads that wait for each other cost far more than they save."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="package")
+def media_server():
+    with MediaServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def deploy(checkpoint, media_server):
+    """Deployments that tests share. A test that needs cold caches takes a `salt`."""
+    policy = MediaPolicy(enable_mm_embeds=True, allowed_media_domains=(media_server.host,))
+    with ExitStack() as running:
+        yield cache(
+            lambda family, topology: running.enter_context(
+                local_deployment(
+                    checkpoint(family),
+                    topology,
+                    engine={"tokens_per_block": 16},
+                    frontend={"media": policy},
+                )
+            )
+        )
+
+
+@pytest.fixture(params=TOPOLOGIES)
+def topology(request):
+    return request.param
+
+
+@pytest.fixture
+def salt(request):
+    return request.node.name
