@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.frontend.closed_schema import closed
 from dynamo_mm.frontend.markup import THINK_CLOSE, THINK_OPEN, CallFormat, Thinking
 from dynamo_mm.frontend.schema.chat import ChatRequest, Function, NamedToolChoice
 from dynamo_mm.frontend.schema.options import GenerationOptions, SchemaFormat, StructuredOutputs
@@ -20,6 +21,7 @@ _MAX_CHARACTERS = 1_000_000
 _WHITESPACE = r" |\n[ \t]{0,24}"
 _ANY_TEXT = "/(?s:.*)/"
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_EMPTY_KEYWORDS = {"type", "properties", "required", "title", "description"}
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,12 @@ class GrammarWriter:
         form = calls.format
         for index, function in enumerate(calls.functions):
             schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+            if (
+                schema.get("properties") == {}
+                and schema.keys() <= _EMPTY_KEYWORDS
+                and not schema.get("required")
+            ):
+                schema |= _NO_PARAMETERS
             if schema["type"] != "object":
                 raise RequestError(
                     f"The parameters of {function.name} must have the type object.", param="tools"
@@ -197,4 +205,4 @@ def _expression(constraint: Constraint) -> str:
 def _json(schema: dict[str, Any], *, lenient: bool) -> str:
     """A lenient schema may hold keywords that llguidance cannot enforce."""
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps({**closed(schema), "x-guidance": options})

@@ -60,6 +60,34 @@ def test_regexes_and_choices_are_taken_literally(scripted_for):
     assert said <= set(choices)
 
 
+PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}}
+
+
+def test_listed_keys_are_the_only_ones_unless_the_schema_wants_more(scripted_for):
+    server = scripted_for("llama")
+    listed, more = {"a": 1}, {"a": 1, "b": 2}
+
+    def allows(schema, value):
+        return accepts(server, matcher_for(server, guided_json=schema), json.dumps(value))
+
+    nested = {"items": {"anyOf": [{"$ref": "#/$defs/pair"}]}, "$defs": {"pair": PAIR}}
+    assert allows(PAIR, listed) and not allows(PAIR, more)
+    assert allows(nested, [listed]) and not allows(nested, [more])
+    for schema in (
+        {"type": "object"},
+        PAIR | {"additionalProperties": True},
+        PAIR | {"required": ["b"]},
+        PAIR | {"anyOf": [{"required": ["b"]}]},
+        {"allOf": [{"$ref": "#/$defs/pair"}, {"required": ["b"]}], "$defs": {"pair": PAIR}},
+    ):
+        assert allows(schema, more), schema
+    for parameters, arguments in ((PAIR, listed), ({"type": "object", "properties": {}}, {})):
+        tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+        matcher = matcher_for(server, tools=[tool])
+        assert accepts(server, matcher, TAGGED_CALLS.write("f", arguments))
+        assert not accepts(server, matcher, TAGGED_CALLS.write("f", more))
+
+
 def test_whitespace_is_bounded(scripted_for):
     server = scripted_for("llama")
     loose = {"type": "object", "x-guidance": {"whitespace_pattern": " +"}}

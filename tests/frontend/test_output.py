@@ -133,6 +133,9 @@ def test_calls_in_auto_mode_become_tool_calls(scripted_for, name, stream):
 def test_a_call_that_is_cut_off_says_so(scripted):
     scripted.backend.say(TAGGED_CALLS.write("weather", {"city": "x" * 50}))
     assert scripted.client.chat(tools=[WEATHER], max_tokens=60).choices[0].finish_reason == "length"
+    scripted.backend.say("Wait.\n" + TAGGED_CALLS.write("weather", {}))
+    choice = scripted.client.chat(tools=[WEATHER], max_tokens=24).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("Wait.", "length")
 
 
 @seeded

@@ -37,6 +37,7 @@ class ReplyParser:
         }
         self._headers = Scanner(self._names)
         self._thought_end = Scanner([THINK_CLOSE, "\n" + THINK_CLOSE])
+        self._call_opening = call_format.opening
         self._call_ending = call_format.ending + call_format.closing
         self._pending = ""  # the undecided start of the answer, or what is left of a call's ending
         self._trims_newlines = thinking is Thinking.OPEN
@@ -88,8 +89,13 @@ class ReplyParser:
         return rest
 
     def _content(self, text: str, final: bool, reply: Reply) -> str:
-        content, header, rest = self._headers.feed(self._trim(text), final=final)
+        content, header, rest = self._headers.feed(self._trim(text))
         reply.content += content
+        if final and not header:
+            held = self._headers.feed("", final=True)[0]
+            # A call that is cut off before the end of its name is not content.
+            if not (self._call_opening and self._call_opening in held):
+                reply.content += held
         if header:
             call_id = "call_" + secrets.token_hex(12)
             reply.calls.append(CallDelta(self.calls, id=call_id, name=self._names[header]))
