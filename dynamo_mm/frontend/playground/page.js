@@ -3,6 +3,8 @@ const STAGES = ["fetch", "tokenize", "queue", "encode", "prefill", "transfer", "
 const ROLES = ["aggregated", "encode", "prefill", "decode"];
 const POLL_MS = 500;
 const POLL_TIMEOUT_MS = 5000;
+// Painting every token would take cores from a model on the same machine.
+const PAINT_MS = 100;
 
 const $ = (id) => document.getElementById(id);
 let messages = [];
@@ -140,16 +142,22 @@ async function write(history, reply, answer, signal) {
     stream_options: { include_usage: true },
     nvext: { extra_fields: ["worker_id", "timing"] },
   });
-  let finishReason;
-  for await (const chunk of chunks(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-    const { content, reasoning } = chunk.choices[0]?.delta ?? {};
-    finishReason ??= chunk.choices[0]?.finish_reason;
+  let reasoning = "";
+  let finishReason, painting;
+  const paint = () =>
     following(() => {
-      if (reasoning) thought.append(reasoning);
-      if (content) text.append(text.firstChild ? content : content.trimStart());
-      if (chunk.usage) answer.append(trace(chunk, finishReason));
+      painting = null;
+      thought.textContent = reasoning;
+      text.textContent = reply.content.trimStart();
     });
-    reply.content += content ?? "";
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  for await (const chunk of chunks(response)) {
+    const [choice] = chunk.choices;
+    reasoning += choice?.delta.reasoning ?? "";
+    reply.content += choice?.delta.content ?? "";
+    finishReason ??= choice?.finish_reason;
+    painting ??= setTimeout(paint, PAINT_MS);
+    if (chunk.usage) following(() => answer.append(trace(chunk, finishReason)));
   }
 }
 
@@ -236,7 +244,8 @@ async function refresh() {
   try {
     const { workers } = await (await call("workers", { signal })).json();
     workers.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role));
-    $("workers").replaceChildren(...workers.map(workerCard));
+    const panel = element("div", "", ...workers.map(workerCard));
+    if (panel.innerHTML !== $("workers").innerHTML) $("workers").replaceChildren(...panel.children);
     $("model").textContent ||= (await (await call("v1/models", { signal })).json()).data[0].id;
     health = (await fetch("health", { signal })).ok ? "ready" : "not ready";
   } catch (error) {
