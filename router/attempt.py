@@ -69,7 +69,10 @@ class Attempt:
         else:
             job = prefill.peer.open(self._on_event, self._on_loss, prefill.cost, route.cache_keys)
             self._prompt_job = job
-            prefill.peer.send(Generate(job.id, request_id, prompt, None, tuple(choices[0].output)))
+            output, sampling = tuple(choices[0].output), choices[0].sampling
+            prefill.peer.send(
+                Generate(job.id, request_id, prompt, None, output, decode_sampling=sampling)
+            )
 
     def describe(self, trace: Trace, submitted_at: float) -> None:
         """Fill in the route and the stages. Call it at the first token."""

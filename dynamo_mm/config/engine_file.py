@@ -25,7 +25,7 @@ class EngineFile:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     name: str  # as the file spells it, after its section
     place: str
     line: int
@@ -46,8 +46,8 @@ class _Entry:
 
 def read_engine_file(path: Path) -> EngineFile:
     """Only what the file sets. Raises StartupError for anything that cannot be honoured."""
-    entries: dict[str, _Entry] = {}
-    for entry in _entries(_parse(path), str(path)):
+    entries: dict[str, Entry] = {}
+    for entry in read_entries(path):
         key = keys.OLD_NAMES.get(entry.name, entry.name)
         if key not in keys.KNOWN and key != keys.OLD_SECTION:
             raise entry.error(f"is not a known key{_hint(entry.name)}")
@@ -61,6 +61,11 @@ def read_engine_file(path: Path) -> EngineFile:
         _apply(key, entry, result)
     _apply_graphs(entries, graphs_off, result.settings)
     return result
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """The file's keys in order, each section followed by its own."""
+    return _entries(_parse(path), str(path))
 
 
 def _parse(path: Path) -> yaml.Node | None:
@@ -80,12 +85,12 @@ def _parse(path: Path) -> yaml.Node | None:
     return documents[0] if documents else None
 
 
-def _entries(mapping: yaml.Node | None, place: str, section: str = "") -> Iterator[_Entry]:
+def _entries(mapping: yaml.Node | None, place: str, section: str = "") -> Iterator[Entry]:
     for key, node in mapping.value if mapping else ():
         name = key.value if isinstance(key, yaml.ScalarNode) else "a list or a mapping"
         name = name[:80] if name.isprintable() else ascii(name[:80])
         prefix = f"{section}." if section in keys.SECTIONS else ""
-        entry = _Entry(prefix + name, place, key.start_mark.line + 1, node)
+        entry = Entry(prefix + name, place, key.start_mark.line + 1, node)
         yield entry
         if entry.name in (*keys.SECTIONS, keys.OLD_SECTION) and not _is_null(node):
             if not isinstance(node, yaml.MappingNode):
@@ -105,7 +110,7 @@ def _hint(name: str) -> str:
     return suggestion(name, [*keys.KNOWN, *keys.OLD_NAMES, keys.OLD_SECTION])
 
 
-def _apply(key: str, entry: _Entry, result: EngineFile) -> None:
+def _apply(key: str, entry: Entry, result: EngineFile) -> None:
     if key in keys.SETTINGS:
         name, reader = keys.SETTINGS[key]
         value = entry.read(reader)
@@ -121,7 +126,7 @@ def _apply(key: str, entry: _Entry, result: EngineFile) -> None:
         result.ignored.append(entry.name)
 
 
-def _apply_graphs(entries: dict[str, _Entry], off: bool, settings: dict[str, Any]) -> None:
+def _apply_graphs(entries: dict[str, Entry], off: bool, settings: dict[str, Any]) -> None:
     switch = entries.get(keys.GRAPH_SWITCH)
     if switch or keys.GRAPHS in entries:
         settings.setdefault(_GRAPH_FIELD, None)

@@ -55,6 +55,7 @@ class SamplingRules:
         return Sampling(
             max_tokens=0,
             seed=seed - 2**64 if seed >= 2**63 else seed,
+            seed_given=options.seed is not None,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=tuple(options.logit_bias.items()),

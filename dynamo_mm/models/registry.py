@@ -45,7 +45,7 @@ class Model:
     """A checkpoint whose config and tensor shapes are checked. Parts load only when asked for."""
 
     def __init__(self, config: ModelConfig, family: Family, source: TensorSource) -> None:
-        self._config = config
+        self.config = config
         self._family = family
         self._source = source
         self._ranks: Ranks | None = None
@@ -74,9 +74,6 @@ class Model:
         ends = [place["eos_token_id"] for place in places if place.get("eos_token_id") is not None]
         self.stop_token_ids: tuple[int, ...] = tuple(torch.tensor(ends[:1]).flatten().tolist())
 
-        self.weight_bytes("decoder", torch.float32)
-        self.weight_bytes("tower", torch.float32)
-
     @cached_property
     def identity(self) -> str:
         """Equal for copies of one checkpoint, and different for its fine-tunes."""
@@ -102,7 +99,7 @@ class Model:
         build = self._family.decoder if part == "decoder" else self._family.tower
         weights = self._weights(build, Kernels(torch.device("meta"), dtype, None, "dry run"))
         if build:
-            build(self._config, weights)
+            build(self.config, weights)
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels) -> Decoder:
@@ -133,12 +130,12 @@ class Model:
 
     def load_adapter(self, tokenizer: Any) -> MediaAdapter | None:
         try:
-            return self._family.adapter(self._config, tokenizer) if self._family.adapter else None
+            return self._family.adapter(self.config, tokenizer) if self._family.adapter else None
         except (OSError, ValueError) as error:
             raise self._unreadable("image processor", error) from error
 
     def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
-        part = build(self._config, self._weights(build, kernels))
+        part = build(self.config, self._weights(build, kernels))
         # Packing frees each tensor's first copy, and glibc keeps those pages until it is asked.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
@@ -166,8 +163,13 @@ def _with_start_token(template: str, tokenizer: Any) -> str:
     return template
 
 
-def open_model(directory: Path, *, random_weights: bool = False) -> Model:
-    """With `random_weights`, only config.json is needed: that is for timing, not for answers."""
+def open_model(
+    directory: Path, *, random_weights: bool = False, settings_only: bool = False
+) -> Model:
+    """With `random_weights`, only config.json is needed: that is for timing, not for answers.
+
+    `settings_only` is for a caller that loads no weights, and so takes them in any format.
+    """
     given = read_json(directory / "config.json")
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
@@ -177,9 +179,14 @@ def open_model(directory: Path, *, random_weights: bool = False) -> Model:
     if family is None or not {family.architecture, *family.other_names} & set(names):
         supported = ", ".join(sorted(known.architecture for known in FAMILIES.values()))
         raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
-    if any(part.get("quantization_config") for part in (given, given.get("text_config") or {})):
+    parts = (given, given.get("text_config") or {})
+    if not settings_only and any(part.get("quantization_config") for part in parts):
         raise StartupError(f"{directory} is a quantized checkpoint; use the unquantized one")
     top = family.respell(family.defaults | given)
     vision = family.vision_defaults | (top.get("vision_config") or {})
     config = ModelConfig(directory, top, read_text_config(top, family.text_type), vision)
-    return Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))
+    model = Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))
+    if not settings_only:
+        model.weight_bytes("decoder", torch.float32)
+        model.weight_bytes("tower", torch.float32)
+    return model

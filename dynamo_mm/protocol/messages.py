@@ -20,6 +20,7 @@ class Generate:
     sampling: Sampling | None
     output: tuple[int, ...] = ()  # what an earlier worker generated
     expects_kv: bool = False  # wait for `Offer`s instead of computing the prompt
+    decode_sampling: Sampling | None = None  # for an engine whose prefill picks the first token
 
 
 @message

@@ -23,6 +23,7 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()  # holds the model's end tokens too, unless ignored
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     grammar: str | None = None  # an llguidance grammar that has passed validation
+    seed_given: bool = False  # by the client
 
 
 @message

@@ -1,0 +1,190 @@
+"""One job, as a coroutine."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorrt_llm import llmapi
+
+from dynamo_mm.engine.trtllm import sampling as sampling_rules
+from dynamo_mm.engine.trtllm.handoff import Handoff
+from dynamo_mm.engine.trtllm.inputs import InputBuilder
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol import messages
+from dynamo_mm.protocol.messages import Generate, JobEvent, Offer, Output
+from dynamo_mm.protocol.request import TileData
+
+logger = logging.getLogger(__name__)
+
+
+class LibraryError(Exception):
+    """TensorRT-LLM has failed as a whole, and not for one request."""
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all jobs of an engine share."""
+
+    llm: Any
+    arguments: Mapping[str, Any]  # of `LLM`
+    inputs: InputBuilder
+    counters: Counter[str]
+    emit: Callable[[JobEvent], None]
+
+
+class Job:
+    def __init__(self, command: Generate, workshop: Workshop) -> None:
+        sampling = command.sampling or command.decode_sampling
+        assert sampling is not None
+        self.running = False  # inside TensorRT-LLM
+        self._command = command
+        self._sampling = sampling
+        self._shop = workshop
+        self._inbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._reader = sampling_rules.TokenReader(command, sampling)
+        self._receiving = self._cancelled = False
+
+    def take(self, content: TileData | Offer) -> None:
+        self._inbox.put_nowait(content)
+
+    def may_cancel(self) -> bool:
+        """An abort during a KV transfer can hang both engines, so that one is put off."""
+        self._cancelled = True
+        return not self._receiving
+
+    async def run(self) -> None:
+        """Raises `RequestError` or `LibraryError`."""
+        command = self._command
+        sampling_rules.check(command, self._sampling, self._shop.arguments)
+        if command.sampling is None:
+            self._shop.emit(Offer(command.job, (await self._prefill()).encode()))
+            return
+        handoff = Handoff()
+        if command.expects_kv:
+            handoff = Handoff.decode((await self._inbox.get()).handoff)
+        if handoff.fields:
+            await self._receive_and_generate(handoff)
+            return
+        if command.expects_kv:
+            self._shop.emit(messages.Received(command.job))
+        if handoff.last_token is not None:
+            self._shop.emit(Output(command.job, self._reader.token(handoff.last_token)))
+        else:
+            await self._generate(await self._inputs_with_media(), None)
+
+    async def _prefill(self) -> Handoff:
+        buffer = self._shop.arguments["cache_transceiver_config"]["max_tokens_in_buffer"]
+        # A hand-off has no room for the first token's logprobs, and an overfull buffer can hang.
+        if self._sampling.logprobs is not None or self._prompt_tokens >= buffer:
+            return Handoff()
+        role = llmapi.DisaggregatedParams(request_type="context_only")
+        async with self._submitted(await self._inputs_with_media(), role, False) as result:
+            await result.aresult()
+            self._report_start(result)
+            output = result.outputs[0]
+            if output.finish_reason == "stop":
+                return Handoff(last_token=output.token_ids[-1])
+            if output.finish_reason not in ("length", "not_finished"):
+                raise _gave_up(output)
+            return Handoff.of(output.disaggregated_params)
+
+    async def _receive_and_generate(self, handoff: Handoff) -> None:
+        inputs = self._shop.inputs.without_media(self._command)
+        self._receiving = True
+        await self._generate(inputs, handoff.for_generation())
+
+    async def _generate(self, inputs: dict[str, Any], role: Any) -> None:
+        job, shop = self._command.job, self._shop
+        async with self._submitted(inputs, role, True) as result:
+            steps = aiter(result)
+            # Our own deadline for the transfer, in case its timeout does not cover this side.
+            async with asyncio.timeout(self._transfer_seconds if self._receiving else None):
+                await anext(steps)
+            if self._receiving:
+                self._receiving = False
+                shop.counters["prompt_tokens_received"] += self._prompt_tokens
+                shop.emit(messages.Received(job))
+            else:
+                self._report_start(result)
+            while not self._cancelled:
+                for token in self._reader.read(result.outputs[0]):
+                    shop.counters["generated_tokens"] += 1
+                    shop.emit(Output(job, token))
+                    if token.finish_reason:
+                        return
+                if await anext(steps, None) is None:
+                    raise _gave_up(result.outputs[0])
+
+    async def _inputs_with_media(self) -> dict[str, Any]:
+        command, build = self._command, self._shop.inputs.with_media
+        keys = {tile.key: None for item in command.prompt.items for tile in item.tiles}
+        tiles: dict[bytes, TileData] = {}
+        if not keys:
+            return build(command, tiles)
+        self._shop.emit(messages.NeedTiles(command.job, tuple(keys)))
+        while len(tiles) < len(keys):
+            tile = await self._inbox.get()
+            tiles[tile.key] = tile
+        return await asyncio.to_thread(build, command, tiles)
+
+    @contextlib.asynccontextmanager
+    async def _submitted(
+        self, inputs: dict[str, Any], role: Any, stream: bool
+    ) -> AsyncIterator[Any]:
+        """A result can be awaited only if it was made on the thread of a running loop."""
+        with self._faults_translated():
+            try:
+                params = sampling_rules.sampling_params(self._command, self._sampling)
+                result = self._shop.llm.generate_async(
+                    **inputs, sampling_params=params, streaming=stream, disaggregated_params=role
+                )
+            except ValueError as error:
+                raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
+            except llmapi.RequestError:
+                raise
+            except RuntimeError as error:
+                raise LibraryError from error
+            self.running = True
+            try:
+                yield result
+            finally:
+                if not result.finished:
+                    result.abort()
+
+    @contextlib.contextmanager
+    def _faults_translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (RequestError, LibraryError):
+            raise
+        except (llmapi.RequestError, TimeoutError) as error:
+            if self._receiving:
+                self._shop.counters["failed_reads"] += 1
+                raise RequestError("The KV cache could not be transferred.", 503) from error
+            raise RequestError(f"TensorRT-LLM failed on this request: {error}", 500) from error
+        except Exception as error:
+            # If the fault has stopped the library, the next submission shows it.
+            logger.exception("TensorRT-LLM failed")
+            raise RequestError("TensorRT-LLM failed.", 503) from error
+
+    def _report_start(self, result: Any) -> None:
+        cached, counters = result.cached_tokens, self._shop.counters
+        counters["prompt_tokens_cached"] += cached
+        counters["prompt_tokens_computed"] += self._prompt_tokens - cached
+        self._shop.emit(messages.Started(self._command.job, 0.0, cached, 0))
+
+    @property
+    def _prompt_tokens(self) -> int:
+        return self._command.prompt.length + len(self._command.output)
+
+    @property
+    def _transfer_seconds(self) -> float:
+        return 2 * self._shop.arguments["cache_transceiver_config"]["kv_transfer_timeout_ms"] / 1000
+
+
+def _gave_up(output: Any) -> RequestError:
+    return RequestError(f"TensorRT-LLM ended the request as {output.finish_reason!r}.", 503)
