@@ -18,6 +18,10 @@ class TrtllmKeeper(WorkerKeeper):
         assert isinstance(engine, TrtllmConfig)
         return TrtllmActor, super()._actor_class()[1] | {"runtime_env": dict(engine.runtime_env)}
 
+    def _gpus_wanted(self) -> float:
+        """It cannot run without them, so it waits for a node that has them."""
+        return self._config.ranks if self._config.gpus is None else self._config.gpus
+
     async def _launch(self) -> None:
         try:
             await super()._launch()

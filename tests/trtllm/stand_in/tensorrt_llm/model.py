@@ -7,11 +7,12 @@ import transformers as tf
 class Model:
     def __init__(self, directory):
         config = tf.AutoConfig.from_pretrained(directory)
+        vars(config).pop("quantization_config", None)
         self.kind = config.model_type
         self.vocab_size = config.get_text_config().vocab_size
         has_tower = hasattr(config, "vision_config")
         model_class = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
-        self._whole = model_class.from_pretrained(directory, dtype=torch.float32).eval()
+        self._whole = model_class.from_pretrained(directory, config=config, dtype=torch.float32)
         self._has_three_axes = self.kind.endswith("_vl")
         self._text = self._whole.get_decoder()
         self._text = getattr(self._text, "model", self._text)
