@@ -1,0 +1,114 @@
+import random
+
+import pytest
+
+from dynamo_mm.protocol.messages import Cancel, Generate
+from dynamo_mm.protocol.request import Sampling
+from tests.engine.echo import POISON, Echo, expected, make_prompt
+
+
+def submit(echo, job, pieces, count, **sampling):
+    prompt, seen = make_prompt(pieces)
+    echo.engine.submit(Generate(job, job, prompt, Sampling(count, **sampling)))
+    return expected(seen, count)
+
+
+def random_pieces(rng, earlier):
+    pieces = list(rng.choice(earlier))[: rng.randint(0, 25)] if rng.random() < 0.6 else []
+    while len(pieces) < 25 and rng.random() < 0.93:
+        is_picture = rng.random() < 0.1 and sum(isinstance(p, tuple) for p in pieces) < 3
+        pieces.append((rng.randrange(4), rng.choice([1, 9])) if is_picture else rng.randint(1, 3))
+    earlier.append(pieces or [1])
+    return earlier[-1]
+
+
+def run_random_load(model, seed):
+    rng = random.Random(seed)
+    echo = Echo(
+        model,
+        overlap=seed % 2 == 1,
+        pages=rng.choice([3, 16]),
+        tokens_per_block=rng.choice([2, 4, 16]),
+        kv_max_tokens=rng.choice([96, 128, 512]),
+        max_num_tokens=rng.choice([3, 8, 64]),
+        max_batch_size=rng.choice([2, 16]),
+        enable_chunked_prefill=rng.random() < 0.8,
+        enable_block_reuse=rng.random() < 0.8,
+    )
+    wanted, cancelled, earlier = {}, set(), [[1]]
+    for job in map(str, range(25)):
+        stop = tuple(rng.sample(range(200), rng.choice([0, 10])))
+        pieces = random_pieces(rng, earlier)
+        tokens = submit(echo, job, pieces, rng.randint(1, 40), stop_token_ids=stop)
+        ends = [place + 1 for place, token in enumerate(tokens) if token in stop]
+        wanted[job] = tokens[: min(ends, default=None)]
+        for _ in range(rng.choice([0, 0, 1, 6])):
+            echo.step()
+        if rng.random() < 0.2:
+            cancelled.add(victim := rng.choice(list(wanted)))
+            echo.engine.submit(Cancel(victim))
+    echo.finish()
+
+    assert not echo.failures
+    for job, tokens in wanted.items():
+        got = echo.tokens.get(job, [])
+        assert got == (tokens[: len(got)] if job in cancelled else tokens), (seed, job)
+    assert not echo.held()
+    return echo.engine.stats()
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)])
+def test_any_mix_of_chunks_hits_preemptions_and_cancels_gives_the_right_tokens(model, seeds):
+    runs = [run_random_load(model, seed) for seed in seeds]
+    assert sum(stats.preemptions for stats in runs)
+    assert sum(stats.prompt_tokens_cached for stats in runs)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("poison", [POISON, (255, 3)])
+def test_a_job_that_breaks_the_model_fails_alone(model, overlap, poison):
+    echo = Echo(model, overlap=overlap, kv_max_tokens=512)
+    running = submit(echo, "running", [1, 2, 3], 20)
+    for _ in range(3):
+        echo.step()
+    submit(echo, "bad", [1, poison, 2], 5)
+    beside = submit(echo, "beside", [2, (1, 9), 3], 5)
+    echo.finish()
+    assert echo.tokens == {"running": running, "beside": beside}
+    assert {job: failed.status for job, failed in echo.failures.items()} == {"bad": 500}
+    assert not echo.held()
+
+
+def test_what_can_never_fit_is_refused_and_what_fits_in_turn_finishes(model):
+    echo = Echo(model, pages=2, kv_max_tokens=256)
+    submit(echo, "too long", [1] * 250, 7)
+    submit(echo, "too much media", [(1, 129), 1], 1)
+    wanted = {str(name): submit(echo, str(name), [(name, 100), 1], 3) for name in range(3)}
+    wanted["whole pool"] = submit(echo, "whole pool", [2] * 250, 6)
+    echo.finish()
+    assert echo.tokens == wanted
+    assert {job: failed.status for job, failed in echo.failures.items()} == {
+        "too long": 400,
+        "too much media": 400,
+    }
+
+
+def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(model):
+    echo = Echo(model, kv_max_tokens=1024, max_num_tokens=16)
+    submit(echo, "stream", [1], 800)
+    echo.step()
+    submit(echo, "long", [2] * 150, 1)
+    while "long" not in echo.tokens:
+        before = len(echo.tokens["stream"])
+        echo.step()
+        assert len(echo.tokens["stream"]) == before + 1
+    assert len(echo.tokens["stream"]) > 150 // 16
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once(model):
+    echo = Echo(model, kv_max_tokens=1024, tokens_per_block=4)
+    for job in range(4):
+        submit(echo, str(job), [(1, 39), 1, job + 1], 2)
+    echo.finish()
+    stats = echo.engine.stats()
+    assert (stats.prompt_tokens_computed, stats.tiles_encoded) == (40 + 4, 1)
