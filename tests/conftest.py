@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from tests.support.nemotron_oracle import ORACLES
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import build_tiny
 
@@ -14,4 +15,4 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def oracle(checkpoint):
-    return cache(lambda family: Oracle(checkpoint(family)))
+    return cache(lambda family: ORACLES.get(family, Oracle)(checkpoint(family)))

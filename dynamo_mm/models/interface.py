@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from dynamo_mm.errors import RequestError
 from dynamo_mm.kernels import AttentionBatch
 from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
 
@@ -95,6 +96,10 @@ class MediaAdapter(ABC):
     @abstractmethod
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         """The layout of an image embedding of this shape that came with at most a grid."""
+
+    def layout_of_tokens(self, tokens: Mapping[int, int]) -> Layout:
+        """The layout of an image embedding that came with the ids around its rows, by offset."""
+        raise RequestError("this model takes no image_special_tokens with an embedding")
 
     @abstractmethod
     def tile_rows(self, layout: Layout) -> list[int]:

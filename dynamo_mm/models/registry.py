@@ -16,7 +16,7 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
-from dynamo_mm.models.families import internvl, llava, qwen_vl, smolvlm
+from dynamo_mm.models.families import internvl, llama4, llava, nemotron_vl, qwen_vl, smolvlm
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
 from dynamo_mm.models.sharding import Ranks, ShardedWeights
@@ -37,6 +37,9 @@ FAMILIES = {
     "llava": llava.LLAVA,
     "llava_next": llava.LLAVA_NEXT,
     "internvl": internvl.INTERNVL,
+    "llama4": llama4.LLAMA4,
+    "NemotronH_Nano_VL_V2": nemotron_vl.V2,
+    "nemotron_h_omni": nemotron_vl.OMNI,
 }
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

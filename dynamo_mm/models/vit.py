@@ -123,6 +123,9 @@ class PatchTower(ABC):
     def _encode(self, tiles: Sequence[np.ndarray]) -> Steps[Sequence[torch.Tensor]]:
         """Encode one batch."""
 
+    def _normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.float().sub_(self._mean).div_(self._std)
+
     def _batches(self, tiles: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
         limit = BATCH_PATCHES.get(self._kernels.device.type, 0)
         batch: list[np.ndarray] = []
@@ -145,8 +148,8 @@ class PatchTower(ABC):
         for tile in tiles:
             rows, columns = tile.shape[2] // side, tile.shape[3] // side
             pixels = torch.tensor(tile, device=self._kernels.device)
-            pixels = pixels[:, :, : rows * side, : columns * side].float()
-            pixels = pixels.sub_(self._mean).div_(self._std).to(self._kernels.dtype)
+            pixels = pixels[:, :, : rows * side, : columns * side]
+            pixels = self._normalize(pixels).to(self._kernels.dtype)
             pixels = pixels.expand(frames, -1, -1, -1)  # an image is a clip that stands still
             pixels = pixels.reshape(frames, 3, rows, merge, patch, columns, merge, patch)
             parts.append(pixels.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(-1, 3 * frames * patch**2))

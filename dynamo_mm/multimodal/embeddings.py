@@ -17,19 +17,22 @@ from dynamo_mm.multimodal.types import Layout
 FORMAT = "dynamo-mm-embeddings"
 FORMAT_VERSION = "1"
 EMBEDS, GRID = "image_embeds", "image_grid_thw"
+TOKENS, OFFSETS = "image_special_tokens", "image_special_token_offsets"
 
 _MAX_VALUE = 65504  # float16's largest; more could overflow into other requests' batches
 _MAX_PATCHES_PER_ROW = 64
+_MAX_TOKENS = 4096
 _MAX_SECONDS = 10**7
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """One item. It has a layout if it came in our own file, and else at most a grid."""
+    """One item. It has a layout if it came in our own file, and else at most a grid or tokens."""
 
     tensor: torch.Tensor  # [..., width]
     layout: Layout | None = None
     grid: tuple[int, ...] | None = None
+    tokens: dict[int, int] | None = None  # the ids between its rows, by offset in the item
 
     @property
     def rows(self) -> int:
@@ -53,7 +56,7 @@ def find_items(file: TensorFile, model_identity: str, width: int) -> list[Embedd
     if file.metadata.get("format") == FORMAT:
         items = _own_items(file, model_identity)
     else:
-        items = _foreign_items(file.tensors)
+        items = _foreign_items(file)
     for item in items:
         _check_tensor(item.tensor, width)
         grid = item.layout.grid if item.layout else item.grid or ()
@@ -112,13 +115,16 @@ def _layout(modality: Any, grid: Any, times: Any, duration: Any) -> Layout:
     return Layout(modality, tuple(grid), tuple(map(float, times)), float(duration))
 
 
-def _foreign_items(tensors: dict[str, torch.Tensor]) -> list[Embedded]:
+def _foreign_items(file: TensorFile) -> list[Embedded]:
+    tensors = file.tensors
     names = [name for name in ("mm_embeddings", EMBEDS) if name in tensors] or list(tensors)
     if len(names) != 1:
         raise RequestError(
             "An embedding file must hold one tensor, or name its embeddings mm_embeddings."
         )
     tensor = tensors[names[0]]
+    if {TOKENS, OFFSETS} & {*tensors, *file.lists}:
+        return [Embedded(tensor, tokens=_special_tokens(file))]
     if GRID not in tensors:
         return [Embedded(tensor)]
     grids = _grids(tensors[GRID])
@@ -131,6 +137,21 @@ def _foreign_items(tensors: dict[str, torch.Tensor]) -> list[Embedded]:
         raise RequestError(f"The embedding's rows do not divide among the images of {GRID}.")
     pieces = tensor.split([len(tensor) * count // total for count in patches])
     return [Embedded(piece, grid=grid) for piece, grid in zip(pieces, grids, strict=True)]
+
+
+def _special_tokens(file: TensorFile) -> dict[int, int]:
+    def integers(name: str) -> list[Any]:
+        values, tensor = file.lists.get(name, []), file.tensors.get(name)
+        if tensor is not None and tensor.numel() <= _MAX_TOKENS:
+            values = tensor.flatten().tolist()
+        if not values or any(type(value) is not int for value in values):
+            raise RequestError(f"{name} must hold 1 to {_MAX_TOKENS} integers.")
+        return values
+
+    ids, offsets = integers(TOKENS), integers(OFFSETS)
+    if not len(ids) == len(offsets) == len(set(offsets)):
+        raise RequestError(f"{OFFSETS} must give each of {TOKENS} a place of its own.")
+    return dict(zip(offsets, ids, strict=True))
 
 
 def _grids(tensor: torch.Tensor) -> list[tuple[int, ...]]:

@@ -28,6 +28,7 @@ _NOT_PLAIN = "The embedding file must hold one dense tensor or a dict of them, a
 class TensorFile:
     tensors: dict[str, torch.Tensor]  # a bare tensor has the name ""
     metadata: dict[str, str] = field(default_factory=dict)
+    lists: dict[str, list[object]] = field(default_factory=dict)  # that torch.save kept as such
 
 
 def is_tensor_file(blob: Blob) -> bool:
@@ -72,7 +73,8 @@ def _read_torch(blob: Blob) -> TensorFile:
     tensors = {str(name): item for name, item in named.items() if isinstance(item, torch.Tensor)}
     if not tensors or any(tensor.layout != torch.strided for tensor in tensors.values()):
         raise RequestError(_NOT_PLAIN)
-    return TensorFile({name: tensor.detach() for name, tensor in tensors.items()})
+    lists = {str(name): item for name, item in named.items() if isinstance(item, list)}
+    return TensorFile({name: tensor.detach() for name, tensor in tensors.items()}, lists=lists)
 
 
 def _check_pickle(pickle: bytes) -> None:

@@ -26,8 +26,8 @@ def chat_with(first, second):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_token_ids_equal_the_processors(scripted_for, checkpoint, family):
-    server, oracle = scripted_for(family), Oracle(checkpoint(family))
+def test_token_ids_equal_the_processors(scripted_for, oracle, family):
+    server, oracle = scripted_for(family), oracle(family)
     plain = [*user(" the <b>first</b> "), {"role": "assistant", "content": "a"}, *user("")]
     assert server.prompt_for(plain).token_ids.tolist() == oracle.inputs(plain).input_ids[0].tolist()
     if family in IMAGE_FAMILIES:

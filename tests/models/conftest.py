@@ -3,20 +3,8 @@ from functools import cache
 import pytest
 
 from tests.models.driver import Driver
-from tests.support.oracle import Oracle
-from tests.support.tiny_models import build_tiny
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return cache(lambda family: build_tiny(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")
 def driver(checkpoint):
     return cache(lambda family: Driver(checkpoint(family)))
-
-
-@pytest.fixture(scope="session")
-def oracle(checkpoint):
-    return cache(lambda family: Oracle(checkpoint(family)))

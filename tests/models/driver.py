@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine.memory import block_shape
 from dynamo_mm.kernels import AttentionBatch, select_kernels
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.multimodal.types import Video, VideoInfo
@@ -99,7 +101,7 @@ class Driver:
             is_media = torch.isin(token_ids, torch.tensor([*self.adapter.placeholder_ids.values()]))
             rows[is_media] = torch.cat(embeddings)
         blocks = list(range(length // BLOCK_SIZE + 1))[::-1]
-        cell = (shape.layers, 2, shape.kv_heads, BLOCK_SIZE, shape.head_dim)
+        cell = block_shape(shape, EngineConfig(tokens_per_block=BLOCK_SIZE))
         kv = torch.zeros(len(blocks), *cell, dtype=self.kernels.dtype)
         logits = []
         for span in torch.arange(length).split(chunk):

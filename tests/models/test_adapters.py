@@ -8,7 +8,7 @@ from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
 from tests.models.driver import finish, image_part, picture, user, video_part
-from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, VIDEO_FAMILIES
+from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
 
 
 def sample(adapter, info, fps=None, max_frames=None, **options):
@@ -97,6 +97,8 @@ def test_low_detail_leaves_an_image_of_the_tiles_size_as_it_is(driver):
         ("qwen3_vl", {"max_pixels": 10**12}, "max_pixels"),
         ("qwen3_vl", {"size": {"longest_edge": 0}}, "size.longest_edge"),
         ("internvl", {"max_patches": 1000}, "max_patches"),
+        ("NemotronH_Nano_VL_V2", {"max_num_tiles": 0}, "max_num_tiles"),
+        ("nemotron_h_omni", {"max_num_patches": 10**6}, "max_num_patches"),
     ],
 )
 def test_a_bad_option_is_named(family, options, name, driver):
@@ -164,7 +166,7 @@ def test_an_embedding_with_its_grid_gets_the_images_layout(family, driver):
     adapter, layout = driver(family).adapter, driver(family).process(image_part(90, 50)).layout
     shape = (sum(adapter.tile_rows(layout)), driver(family).model.shape.embedding_width)
     assert adapter.infer_layout(shape, layout.grid) == layout
-    if family in ("llava", "llava_next", "internvl"):
+    if family in ("llava", "llava_next", "internvl", *RECURRENT_FAMILIES):
         assert adapter.expand(adapter.infer_layout(shape, None)) == adapter.expand(layout)
     else:
         with pytest.raises(RequestError, match="grid"):

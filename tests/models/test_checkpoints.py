@@ -53,7 +53,8 @@ def test_text_defaults_are_those_of_transformers(kind):
         assert getattr(text, name) == getattr(expected, name), name
 
 
-@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+# transformers has no config class for Nemotron V2.
+@pytest.mark.parametrize("family", sorted(set(IMAGE_FAMILIES) - {"NemotronH_Nano_VL_V2"}))
 def test_vision_defaults_are_those_of_transformers(family):
     known = KNOWN[family]
     named = {"model_type": "clip_vision_model"} if "llava" in family else {}

@@ -54,6 +54,9 @@ def test_video_between_images(family, driver, oracle):
         ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 700}}),
         ("internvl", {"crop_to_patches": False}),
         ("internvl", {"min_patches": 6, "max_patches": 9}),
+        ("llama4", {"max_patches": 12}),
+        ("NemotronH_Nano_VL_V2", {"max_num_tiles": 12}),
+        ("nemotron_h_omni", {"max_num_patches": 400}),
     ],
 )
 def test_processor_options(family, options, driver, oracle):

@@ -15,7 +15,7 @@ from dynamo_mm.transfer.interface import KV
 from dynamo_mm.transfer.sharded import ShardedOffer, ShardedTransport
 from tests.parallel.threads import CPU, on_every_rank
 from tests.support.local import nixl_transport
-from tests.support.tiny_models import FAMILIES
+from tests.support.tiny_models import FAMILIES, RECURRENT_FAMILIES
 
 TOKENS = 20
 
@@ -33,7 +33,7 @@ def logits_of(model, dtype=torch.float32, quantization=None):
     return decoder(token_ids, rows.repeat(shape.position_axes, 1), media, kv, batch, rows)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(RECURRENT_FAMILIES)))
 def test_two_ranks_give_the_whole_models_logits(checkpoint, family):
     model = open_model(checkpoint(family))
     for logits in on_every_rank(2, lambda ranks: logits_of(model.shard(ranks))):

@@ -34,6 +34,7 @@ def expected_after_pruning(oracle, *parts, rate, max_tokens=8):
     else:
         positions = torch.arange(length)[None]
 
+    head = getattr(oracle.model, "language_model", oracle.model).lm_head
     ids, logprobs, more = [], [], {}
     for step in range(max_tokens):
         if extra:
@@ -47,7 +48,7 @@ def expected_after_pruning(oracle, *parts, rate, max_tokens=8):
             use_cache=False,
             **more,
         ).last_hidden_state
-        logprob, token = oracle.model.lm_head(hidden[0, -1]).log_softmax(-1).max(-1)
+        logprob, token = head(hidden[0, -1]).log_softmax(-1).max(-1)
         ids.append(int(token))
         logprobs.append(float(logprob))
         embeddings = torch.cat([embeddings, text_model.get_input_embeddings()(token[None])])
@@ -56,7 +57,10 @@ def expected_after_pruning(oracle, *parts, rate, max_tokens=8):
 
 
 def _text_model_inputs(model, inputs):
-    text_model = getattr(model.model, "language_model", None) or model.model.text_model
+    if hasattr(model, "model"):
+        text_model = getattr(model.model, "language_model", None) or model.model.text_model
+    else:
+        text_model = model.language_model.model
     given = {}
     with text_model.register_forward_pre_hook(lambda _, __, kw: given.update(kw), with_kwargs=True):
         model(**inputs)
@@ -68,6 +72,9 @@ def _video_rows(config, inputs):
     ids = inputs["input_ids"][0]
     if "video_grid_thw" in inputs:
         return ids == config.video_token_id, int(inputs["video_grid_thw"][0, 0])
+    if "mm_encoder_outputs" in inputs:
+        frames = inputs["mm_encoder_outputs"]["image"].pooler_output
+        return ids == config.image_token_id, len(frames)
     return ids == config.image_token_id, inputs["pixel_values"].shape[-4]
 
 

@@ -45,6 +45,8 @@ class Oracle:
             common |= {"videos": [videos], "videos_kwargs": sampled}
         inputs = self.processor(text=[text], **common)
         inputs.pop("token_type_ids", None)
+        if "pixel_values" in inputs:  # Llama 4's are bfloat16
+            inputs["pixel_values"] = inputs["pixel_values"].float()
         return inputs
 
     def generate(self, messages, max_tokens, *, ignore_eos=False, **image_options):

@@ -7,8 +7,9 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
-VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl")
-IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", *VIDEO_FAMILIES)
+RECURRENT_FAMILIES = ("NemotronH_Nano_VL_V2", "nemotron_h_omni")
+VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", *RECURRENT_FAMILIES)
+IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", "llama4", *VIDEO_FAMILIES)
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
 CONTEXT = 4096
 
@@ -36,6 +37,10 @@ _SMOLVLM_TEMPLATE = (
 
 def build_tiny(family: str, directory: Path) -> Path:
     """Write a checkpoint into `directory` and return that. One family always gives one model."""
+    from tests.support.tiny_mixtures import BUILDERS  # which imports this module
+
+    if family in BUILDERS:
+        return BUILDERS[family](directory)
     model_class, config, processor = _BUILDERS[family](family)
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
