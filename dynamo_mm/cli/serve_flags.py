@@ -115,7 +115,8 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("api_key", "KEY", api_key, "the bearer token that clients must send "
              f"(default: ${API_KEY_VARIABLE})"),
         Flag("max_body_size_mb", "MB", positive, "the largest request body"),
-        Flag("frontends", "N", whole(1), "HTTP frontends"),
+        Flag("frontends", "N", whole(1), "HTTP frontends; with --host 0.0.0.0, spread over nodes"),
+        Flag("frontend_labels", "KEY=VALUE", _label, "put one on each of N nodes with this label"),
         Flag("drain_timeout", "SECONDS", not_negative, "how long a stop waits for requests"),
         Flag("ray_address", "HOST:PORT", word, "an existing Ray cluster to run on "
              "(default: a private one on loopback)"),
@@ -129,12 +130,23 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
              "(default: the cluster's, shared out)", repeats=True),
         Flag("devices", "[ROLE:]IDS", _devices, "CUDA_VISIBLE_DEVICES, in place of Ray's choice",
              repeats=True),
-        Flag("threads", "[ROLE:]N", whole(1), "CPU threads per worker "
+        Flag("threads", "[ROLE:]N", whole(1), "CPU threads per worker, reserved on a cluster "
              "(default: the host's cores, shared out)", repeats=True),
         Flag("labels", "[ROLE:]KEY=VALUE", _label, "run only on Ray nodes with this label",
              repeats=True),
     ),
+    "planner": (
+        Flag("max_workers", "[ROLE:]N", whole(1), "let the planner add workers, up to N per role "
+             "(default: no planner)", repeats=True),
+        Flag("planner_first_token_ms", "MS", positive, "its target for the mean first-token time"),
+        Flag("planner_token_gap_ms", "MS", positive, "its target for the mean token gap"),
+        Flag("planner_interval", "SECONDS", number("1 or more", lambda value: value >= 1),
+             "the time between its decisions"),
+    ),
     "engine": (
+        Flag("engine_name", "torch|trtllm", one_of("torch", "trtllm"),
+             "ours, or TensorRT-LLM (default: torch)", ("--engine",)),
+        Flag("runtime_env", "JSON", json_object, "Ray's runtime environment for trtllm workers"),
         Flag("extra_engine_args", "FILE", _path, "YAML for all workers; it overrides flags"),
         *(Flag(f"{role}_engine_args", "FILE", _path, f"YAML on top of that, for {role} workers")
           for role in ("encode", "prefill", "decode")),

@@ -7,6 +7,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE, FLAGS, GROUPS, Flag, api_key, read_flag
+from dynamo_mm.cli.trtllm_options import trtllm_engines
 from dynamo_mm.config.deployment import DEFAULT_MODEL, ROLES, DeploymentConfig, RoleConfig
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.engine_file import read_engine_file
@@ -16,7 +17,7 @@ from dynamo_mm.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_PER_ROLE = ("gpus", "devices", "threads", "labels")
+_PER_ROLE = ("gpus", "devices", "threads", "labels", "max_workers")
 _DEFAULTS = {
     field.name: field.default
     for config in (DeploymentConfig, EngineConfig, FrontendConfig, MediaPolicy, RouterConfig)
@@ -65,6 +66,7 @@ def deployment_config(args: argparse.Namespace) -> DeploymentConfig:
     placements = _placements(args, counts)
     for role, placement in placements.items():
         _check_ranks(role, engines[role].tensor_parallel_size, placement)
+    _check_cluster_flags(given, counts, placements)
     media = MediaPolicy(**_fields(MediaPolicy, given))
     return DeploymentConfig(
         frontend=FrontendConfig(media=media, **_fields(FrontendConfig, given)),
@@ -124,14 +126,19 @@ def _require_role(flag: str, role: str, counts: dict[str, int]) -> None:
 
 
 def _engines(given: dict[str, Any], counts: dict[str, int]) -> dict[str, EngineConfig]:
+    for role in ("encode", "prefill", "decode"):
+        if given.get(f"{role}_engine_args"):
+            _require_role(f"--{role}-engine-args", role, counts)
+    if given.get("engine_name") == "trtllm":
+        return trtllm_engines(given, counts)
+    if "runtime_env" in given:
+        raise StartupError("--runtime-env needs --engine trtllm")
     flags = _fields(EngineConfig, given)
     settings = {role: dict(flags) for role in counts}
     ignored: dict[str, None] = {}
     for scope in ("extra", "encode", "prefill", "decode"):
         if (path := given.get(f"{scope}_engine_args")) is None:
             continue
-        if scope != "extra":
-            _require_role(f"--{scope}-engine-args", scope, counts)
         file = read_engine_file(path)
         ignored |= dict.fromkeys(file.ignored)
         for name, value in file.settings.items():
@@ -176,6 +183,21 @@ def _check_ranks(role: str, ranks: int, placement: dict[str, Any]) -> None:
         raise StartupError(f"{wanted}: --devices lists too few")
 
 
+def _check_cluster_flags(
+    given: dict[str, Any], counts: dict[str, int], placements: dict[str, dict[str, Any]]
+) -> None:
+    for role, count in counts.items():
+        if placements[role].get("max_workers", count) < count:
+            raise StartupError(f"--max-workers is below the {count} {role} workers to start with")
+    if not any("max_workers" in placement for placement in placements.values()):
+        for name in filter(lambda name: name.startswith("planner_"), given):
+            raise StartupError(f"{FLAGS[name].names[0]} needs --max-workers, the planner's bound")
+    if "frontend_labels" in given and not (
+        "ray_address" in given and given.get("host") in ("0.0.0.0", "::")
+    ):
+        raise StartupError("--frontend-labels needs --ray-address and --host 0.0.0.0")
+
+
 def _placements(args: argparse.Namespace, counts: dict[str, int]) -> dict[str, dict[str, Any]]:
     placements: dict[str, dict[str, Any]] = {role: {} for role in counts}
     for name in _PER_ROLE:
@@ -183,8 +205,8 @@ def _placements(args: argparse.Namespace, counts: dict[str, int]) -> dict[str, d
         for text in sorted(getattr(args, name) or (), key=lambda text: ":" in text):
             role, colon, rest = text.partition(":")
             if colon:
-                _require_role(f"--{name} {text}", role, counts)
-            value = read_flag(f"--{name}", FLAGS[name].read, rest if colon else text)
+                _require_role(f"{FLAGS[name].names[0]} {text}", role, counts)
+            value = read_flag(FLAGS[name].names[0], FLAGS[name].read, rest if colon else text)
             for placement in [placements[role]] if colon else placements.values():
                 placement[name] = placement.get(name, {}) | value if name == "labels" else value
     return placements

@@ -1,6 +1,8 @@
-"""Keeps one frontend on its port, and passes on the resizes that its clients ask for."""
+"""Keeps one frontend on its node and port, and passes on its clients' resizes."""
 
 import asyncio
+import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from dynamo_mm.cluster import network, ray_runtime
 from dynamo_mm.cluster.keeper import Keeper
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.errors import RequestError
@@ -19,6 +22,7 @@ from dynamo_mm.protocol.status import Member
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
 _CLOSING_SECONDS = 5.0
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class FrontendKeeper(Keeper):
@@ -26,11 +30,15 @@ class FrontendKeeper(Keeper):
         self,
         config: DeploymentConfig,
         number: int,
+        siblings: Sequence["FrontendKeeper"],
         on_change: Callable[[], None],
         resize: Callable[[Mapping[str, int]], Awaitable[None]],
     ) -> None:
         super().__init__(f"frontend-{number}", _SILENCE_SECONDS, on_change)
-        self.port = config.frontend.port and config.frontend.port + number
+        self.port = config.frontend.port
+        self._node: str | None = None
+        self._address = ""  # where its node is not ours
+        self._siblings = siblings
         self._config = config
         self._resize = resize
         self._relaying: asyncio.Task[None] | None = None
@@ -38,8 +46,8 @@ class FrontendKeeper(Keeper):
     @property
     def url(self) -> str:
         host = self._config.frontend.host
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        host = self._address or _LOOPBACK_OF_WILDCARD.get(host, host)
+        return f"http://{network.join_address(host, self.port)}"
 
     def tell(self, version: int, members: Sequence[Member]) -> None:
         if self.state == "ready" and self.actor is not None:
@@ -53,6 +61,12 @@ class FrontendKeeper(Keeper):
                 return await asyncio.wait_for(self.actor.probe.remote(), _CLOSING_SECONDS)
         return 0
 
+    async def latency_totals(self) -> Mapping[str, float]:
+        if self.state == "ready" and self.actor is not None:
+            with suppress(RayError, TimeoutError):
+                return await asyncio.wait_for(self.actor.latency_totals.remote(), _CLOSING_SECONDS)
+        return {}
+
     async def drain(self, timeout: float) -> None:
         if self.state == "ready" and self.actor is not None:
             with suppress(RayError, TimeoutError):
@@ -63,12 +77,48 @@ class FrontendKeeper(Keeper):
             self._relaying.cancel()
         await super().stop()
 
+    async def _finish_work(self, timeout: float) -> None:
+        await self.drain(timeout)
+
     def _actor_class(self) -> tuple[type, dict[str, Any]]:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        return FrontendActor, {"scheduling_strategy": here}
+        if labels := self._config.frontend_labels:
+            # Every node has one of each such resource, and Ray's autoscaler knows that.
+            port = f"{ray._raylet.IMPLICIT_RESOURCE_PREFIX}port-{self._config.frontend.port}"
+            return FrontendActor, {"label_selector": dict(labels), "resources": {port: 1}}
+        nodes = self._eligible_nodes()
+        if self._node not in nodes:
+            self._choose_place(nodes)
+        strategy = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        return FrontendActor, {"scheduling_strategy": strategy}
+
+    def _describe_wants(self, options: dict[str, Any]) -> str:
+        labels = (f"the label {key}={value}" for key, value in self._config.frontend_labels.items())
+        return f"{', '.join(labels)} and no frontend yet" if "resources" in options else "room"
+
+    def _eligible_nodes(self) -> list[str]:
+        """Ours comes first. It is the only one where --host names a single address."""
+        here = ray.get_runtime_context().get_node_id()
+        if self._config.frontend.host not in _LOOPBACK_OF_WILDCARD:
+            return [here]
+        unfit = ray_runtime.leaving_nodes() | {here}
+        nodes = sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])
+        return [here, *(n["NodeID"] for n in nodes if n["Alive"] and n["NodeID"] not in unfit)]
+
+    def _choose_place(self, nodes: Sequence[str]) -> None:
+        """The node with the fewest frontends, and there the first free port from --port on."""
+        hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        others = [each for each in self._siblings if each is not self and each._node in hosts]
+        crowd = Counter(hosts[each._node] for each in others)
+        self._node = min(nodes, key=lambda node: crowd[hosts[node]])
+        taken = {each.port for each in others if hosts[each._node] == hosts[self._node]}
+        first = self._config.frontend.port
+        self.port = first and next(port for port in itertools.count(first) if port not in taken)
 
     async def _start(self) -> str:
         config = self._config
+        assert self.placement is not None
+        is_here = self.placement.node_id == ray.get_runtime_context().get_node_id()
+        self._address = "" if is_here else self.placement.address
         frontend = replace(config.frontend, port=self.port)
         self.port = await self.actor.start.remote(config.model, frontend, config.router)
         self._relaying = asyncio.create_task(self._relay_resizes(self.actor))

@@ -32,8 +32,10 @@ class GroupKeeper(WorkerKeeper):
         config = self._config
         on_gpus = config.devices is None and self._gpus_wanted() > 0
         self._gpus = float(on_gpus)
+        bundle = {"GPU": 1.0} if on_gpus else _TOKEN_BUNDLE
+        cpus = {"CPU": self._cpus_wanted()} if self._cpus_wanted() else {}
         self._group = ray.util.placement_group(
-            [{"GPU": 1.0} if on_gpus else _TOKEN_BUNDLE] * config.ranks,
+            [bundle | cpus] * config.ranks,
             # Listed devices are those of one host.
             strategy="STRICT_PACK" if config.devices else "PACK",
             bundle_label_selector=[dict(config.labels)] * config.ranks if config.labels else None,

@@ -30,16 +30,34 @@ class Keeper(ABC):
         self.actor: Any = None
         self.actor_name = ""
         self.placement: Placement | None = None
+        self._moved: Any = None
         self._silence_limit = silence_limit
         self._on_change = on_change
         # If the first start fails, nothing is retried: the settings are at fault.
         self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._keep())
 
+    @property
+    def placements(self) -> list[Placement | None]:
+        """Of each of its processes."""
+        return [self.placement]
+
     async def stop(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
         self.first_start.cancel()
+
+    async def move(self, timeout: float) -> None:
+        """Let the actor finish its work, then start it again wherever there is room."""
+        actor = self.actor
+        logger.info("%s is leaving a node that stops", self.name)
+        await self._finish_work(timeout)
+        if actor is not None and actor is self.actor:
+            self._moved = actor
+            ray.kill(actor)
+
+    @abstractmethod
+    async def _finish_work(self, timeout: float) -> None: ...
 
     @abstractmethod
     def _actor_class(self) -> tuple[type, dict[str, Any]]:
@@ -73,10 +91,13 @@ class Keeper(ABC):
             except Exception as error:
                 cause = _describe(error)
             finally:
+                moved = self.actor is not None and self.actor is self._moved
                 if self.actor is not None:
                     ray.kill(self.actor)
                 self.actor = self.placement = None
                 self._release()
+            if moved:
+                continue
             if not self.first_start.done():
                 self.first_start.set_exception(StartupError(f"{self.name}: {cause}"))
                 return
@@ -92,7 +113,7 @@ class Keeper(ABC):
         self._set_state("starting")
         actor_class, options = self._actor_class()
         self.actor_name = f"{self.name}-{uuid.uuid4().hex[:8]}"
-        remote = ray.remote(actor_class).options(name=self.actor_name, num_cpus=0, **options)
+        remote = ray.remote(actor_class).options(name=self.actor_name, **{"num_cpus": 0} | options)
         self.actor = remote.remote(self.name, logger.getEffectiveLevel())
         locating = asyncio.ensure_future(self.actor.locate.remote())
         if not (await asyncio.wait([locating], timeout=_PLACEMENT_NOTICE_SECONDS))[0]:

@@ -79,6 +79,8 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
     with _explaining(f"join the cluster at {address}" if address else "start a head"):
         validate_node_label_syntax(dict(config.labels))
         ip = ip or ray.util.get_node_ip_address()
+        # Ray would otherwise look for it again, by a route to a public address and then by DNS.
+        ray._private.services.get_node_ip_address = lambda *_, **__: ip
         first = config.port
         network.check_ports(ip, list(range(first + bool(address), first + ports.AGENT_PORT + 1)))
         if address:
@@ -126,13 +128,29 @@ def _temp_parent() -> str:
 def _check_token(ray: Any, address: str) -> None:
     raylet = ray._raylet
     if raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN and not (
-        raylet.AuthenticationTokenLoader.instance().has_token()
+        raylet.AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)
     ):
         raise StartupError(f"this host has no token for the cluster: {_TOKEN_HELP}")
     try:
-        raylet.GcsClient(address=address)
+        with _native_logs_dropped():
+            raylet.GcsClient(address=address)
     except ray.exceptions.AuthenticationError:
         raise StartupError(f"the head at {address} refused the token: {_TOKEN_HELP}") from None
+
+
+@contextmanager
+def _native_logs_dropped() -> Iterator[None]:
+    """Ray's C++ prints its own version of an error before it raises it."""
+    with Path(os.devnull).open("w") as nowhere:
+        kept = {number: os.dup(number) for number in (1, 2)}
+        try:
+            for number in kept:
+                os.dup2(nowhere.fileno(), number)
+            yield
+        finally:
+            for number, copy in kept.items():
+                os.dup2(copy, number)
+                os.close(copy)
 
 
 @contextmanager
@@ -152,6 +170,7 @@ def _configure(*, private: bool) -> Any:
     # Ray's handler would print a crash report for an ordinary SIGTERM.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     os.environ.setdefault("RAY_enable_metrics_collection", "0")
 

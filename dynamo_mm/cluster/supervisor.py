@@ -2,17 +2,27 @@
 
 import asyncio
 import itertools
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from typing import Any
 
+from dynamo_mm.cluster import ray_runtime
 from dynamo_mm.cluster.frontend_keeper import FrontendKeeper
 from dynamo_mm.cluster.group_keeper import GroupKeeper
-from dynamo_mm.cluster.keeper import Keeper
+from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
+from dynamo_mm.cluster.planner_loop import PlannerLoop
+from dynamo_mm.cluster.trtllm_keeper import TrtllmKeeper
 from dynamo_mm.cluster.worker_keeper import Crew, WorkerKeeper
 from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.errors import RequestError, StartupError
 
+logger = logging.getLogger(__name__)
+
 _CONNECT_SECONDS = 30.0
+# How long a resize waits for room: on one host, and where an autoscaler may add nodes.
+_ROOM_SECONDS = (60.0, 900.0)
 
 
 class Supervisor:
@@ -22,6 +32,7 @@ class Supervisor:
         self._crew = Crew(config, self._announce)
         self._versions = itertools.count()
         self._one_resize = asyncio.Lock()
+        self._chores: set[asyncio.Task[None]] = set()
 
     @property
     def workers(self) -> list[WorkerKeeper]:
@@ -30,8 +41,8 @@ class Supervisor:
     async def start(self) -> None:
         """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
         config = self._config
-        self.frontends = [
-            FrontendKeeper(config, number, self._announce, self.resize)
+        self.frontends += [
+            FrontendKeeper(config, number, self.frontends, self._announce, self.resize)
             for number in range(config.frontends)
         ]
         for role, settings in config.roles.items():
@@ -40,9 +51,15 @@ class Supervisor:
         await asyncio.gather(*(keeper.first_start for keeper in self._keepers()))
         if not await self._connect():
             raise StartupError("the frontend cannot reach the workers: is a firewall between them?")
+        if config.ray_address:
+            self._begin(self._clear_leaving_nodes())
+        if config.is_planned:
+            self._begin(PlannerLoop(self._crew, self.frontends, self._aim).run())
 
     async def resize(self, counts: Mapping[str, int]) -> None:
         """New workers are ready before old ones drain. Raises `RequestError`."""
+        if self._config.is_planned:
+            raise RequestError("The planner sizes this deployment: it has --max-workers.", 409)
         for role, count in counts.items():
             if count and role not in self._config.roles:
                 raise RequestError(
@@ -54,12 +71,11 @@ class Supervisor:
         async with self._one_resize:
             added, surplus = [], []
             for role, count in counts.items():
-                present = [worker for worker in self.workers if worker.role == role]
-                present.sort(key=lambda worker: (worker.state != "ready", worker.number))
+                present = self._best_first(role)
                 added += [self._add(role) for _ in range(count - len(present))]
                 surplus += present[count:]
             try:
-                await asyncio.gather(*(worker.first_start for worker in added))
+                await asyncio.gather(*map(self._await_start, added))
             except StartupError as error:
                 await asyncio.gather(*map(self._remove, added))
                 raise RequestError(f"Nothing was changed, because of {error}", 409) from error
@@ -67,17 +83,77 @@ class Supervisor:
             await asyncio.gather(*map(self._remove, surplus))
 
     async def drain(self) -> None:
+        await self._end_chores()
         await asyncio.gather(*(each.drain(self._config.drain_timeout) for each in self.frontends))
 
     async def stop(self) -> None:
+        await self._end_chores()
         await asyncio.gather(*(keeper.stop() for keeper in self._keepers()))
 
     def _keepers(self) -> list[Keeper]:
         return [*self.frontends, *self.workers]
 
+    def _begin(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def end(task: asyncio.Task[None]) -> None:
+            self._chores.discard(task)
+            if not task.cancelled() and task.exception():
+                logger.error("The supervisor has failed at a task", exc_info=task.exception())
+
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(end)
+        return task
+
+    async def _end_chores(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+    async def _clear_leaving_nodes(self) -> None:
+        moves: dict[Keeper, asyncio.Task[None]] = {}
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            leaving = await asyncio.to_thread(ray_runtime.leaving_nodes)
+            moves = {keeper: move for keeper, move in moves.items() if not move.done()}
+            for keeper in set(self._keepers()) - moves.keys():
+                nodes = {place.node_id for place in keeper.placements if place}
+                if keeper.state == "ready" and nodes & leaving:
+                    moves[keeper] = self._begin(keeper.move(self._config.drain_timeout))
+
+    def _aim(self, role: str, count: int) -> None:
+        """Unlike `resize` it does not wait, so a lack of nodes holds up no later decision."""
+        present = self._best_first(role)
+        for _ in range(count - len(present)):
+            self._begin(self._drop_if_it_fails(self._add(role)))
+        for worker in present[count:]:
+            worker.retiring = True
+            self._begin(self._remove(worker))
+
+    def _best_first(self, role: str) -> list[WorkerKeeper]:
+        present = [each for each in self.workers if each.role == role and not each.retiring]
+        return sorted(present, key=lambda worker: (worker.state != "ready", worker.number))
+
+    async def _await_start(self, worker: WorkerKeeper) -> None:
+        seconds = _ROOM_SECONDS[self._config.ray_address is not None]
+        started, _ = await asyncio.wait([worker.first_start], timeout=seconds)
+        if not started and worker.placement is None:
+            raise StartupError(f"{worker.name}: no node had room for it within {seconds:.0f} s")
+        await worker.first_start
+
+    async def _drop_if_it_fails(self, worker: WorkerKeeper) -> None:
+        try:
+            await asyncio.shield(worker.first_start)
+        except StartupError as error:
+            logger.warning("The planner could not add %s", error)
+            if not worker.retiring:
+                worker.retiring = True
+                await self._remove(worker)
+
     def _add(self, role: str) -> WorkerKeeper:
         taken = {worker.number for worker in self.workers if worker.role == role}
         keeper = GroupKeeper if self._config.roles[role].ranks > 1 else WorkerKeeper
+        if isinstance(self._config.roles[role].engine, TrtllmConfig):
+            keeper = TrtllmKeeper
         worker = keeper(self._crew, role, min(set(range(len(taken) + 1)) - taken))
         self._crew.workers[worker.name] = worker
         return worker

@@ -13,7 +13,6 @@ import ray
 from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.errors import StartupError
-from dynamo_mm.hosting import Placement
 from dynamo_mm.protocol.status import Endpoint, EngineInfo, Member, WorkerStats, WorkerStatus
 from dynamo_mm.workers.actor import WorkerActor
 from dynamo_mm.workers.spec import WorkerSpec
@@ -23,6 +22,8 @@ logger = logging.getLogger(__name__)
 # The rest is for the frontend and for Ray, whose monitor kills workers at 95%.
 _WORKERS_MEMORY_SHARE = 0.85
 _NEIGHBOUR_WAIT_SECONDS = 5.0
+# Enough to keep a worker off a node that offers no CPUs.
+_TOKEN_CPUS = 0.01
 
 
 @dataclass
@@ -45,16 +46,12 @@ class WorkerKeeper(Keeper):
         super().__init__(f"{role}-{number}", silence_limit, crew.on_change)
         self.role = role
         self.number = number
+        self.retiring = False  # it is being removed for good
         self.stats = WorkerStats()
         self.endpoint: Endpoint | None = None
         self._crew = crew
         self._config = crew.config.roles[role]
         self._routers = self._threads = 0
-
-    @property
-    def placements(self) -> list[Placement | None]:
-        """Of each of its processes."""
-        return [self.placement]
 
     def member(self) -> Member:
         place = self.placement
@@ -72,20 +69,28 @@ class WorkerKeeper(Keeper):
 
     async def drain(self, timeout: float) -> None:
         """Requests that outlast `timeout` move to other workers."""
+        await self._finish_work(timeout)
+        await self.stop()
+        logger.info("%s has stopped", self.name)
+
+    async def _finish_work(self, timeout: float) -> None:
         if self.state == "ready":
             logger.info("%s is draining", self.name)
             self._routers = 1
             self._set_state("draining")
-            deadline = time.monotonic() + timeout
-            while self.state == "draining" and self._routers and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(PROBE_SECONDS / 10)
-        await self.stop()
-        logger.info("%s has stopped", self.name)
+        deadline = time.monotonic() + timeout
+        while self.state == "draining" and self._routers and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(PROBE_SECONDS / 10)
 
     def _actor_class(self) -> tuple[type, dict[str, Any]]:
         self._gpus = 0.0 if self._config.devices is not None else self._gpus_wanted()
         options = {"num_gpus": self._gpus, "scheduling_strategy": "SPREAD"}
-        return WorkerActor, options | {"label_selector": dict(self._config.labels)}
+        wants = {"num_cpus": self._cpus_wanted(), "label_selector": dict(self._config.labels)}
+        return WorkerActor, options | wants
+
+    def _describe_wants(self, options: dict[str, Any]) -> str:
+        labels = "".join(f", the label {key}={value}" for key, value in self._config.labels.items())
+        return f"{math.ceil(options['num_cpus'])} CPUs and {self._gpus:g} GPUs free{labels}"
 
     async def _start(self) -> str:
         endpoint, self._threads = await self._start_engine()
@@ -103,9 +108,9 @@ class WorkerKeeper(Keeper):
         node = place.node_id
         neighbours = await self._count_neighbours(node)
         crew.room[node] = max(crew.room.get(node, 0), place.free_bytes)
-        devices = _devices(self._config, self.number, rank)
+        devices = listed_device(self._config, self.number, rank)
         on_same_device = [
-            _devices(config.roles[other.role], other.number, each) == devices
+            listed_device(config.roles[other.role], other.number, each) == devices
             for other in crew.workers.values()
             for each in range(len(other.placements))
         ]
@@ -126,6 +131,12 @@ class WorkerKeeper(Keeper):
     def _observe(self, answer: tuple[WorkerStats, int]) -> None:
         self.stats, self._routers = answer
 
+    def _cpus_wanted(self) -> float:
+        """Ray's autoscaler adds a node only for an actor that asks for more than is free."""
+        if self._crew.config.ray_address is None:
+            return 0
+        return self._config.threads or _TOKEN_CPUS
+
     def _gpus_wanted(self) -> float:
         if self._config.gpus is not None:
             return self._config.gpus
@@ -135,8 +146,9 @@ class WorkerKeeper(Keeper):
         # Ranks cannot share a GPU, so the other workers divide what is left.
         roles = self._crew.config.roles.values()
         groups = [role for role in roles if role.ranks > 1 and role.gpus != 0]
-        available = max(available - sum(role.count * role.ranks for role in groups), available > 0)
-        workers = sum(role.count for role in roles if role.ranks == 1)
+        taken = sum(role.largest_count * role.ranks for role in groups)
+        available = max(available - taken, available > 0)
+        workers = sum(role.largest_count for role in roles if role.ranks == 1)
         # Ray counts in ten-thousandths, and a third that is rounded up would not fit three times.
         return math.floor(1e4 / math.ceil(workers / available)) / 1e4 if available else 0.0
 
@@ -148,7 +160,9 @@ class WorkerKeeper(Keeper):
         ):
             await asyncio.sleep(0.02)
         places = [place for worker in (self, *others) for place in worker.placements]
-        return sum(place is None or place.node_id == node for place in places) - 1
+        # On a cluster, what has no place by now is waiting for another node.
+        one_host = self._crew.config.ray_address is None
+        return sum(place.node_id == node if place else one_host for place in places) - 1
 
     def _admit(self, engine: EngineInfo) -> None:
         crew = self._crew
@@ -162,7 +176,7 @@ class WorkerKeeper(Keeper):
                 logger.warning("%s", note)
 
 
-def _devices(config: RoleConfig, number: int, rank: int) -> str | None:
+def listed_device(config: RoleConfig, number: int, rank: int) -> str | None:
     """The workers of a role, and their ranks, take the listed devices in turn."""
     if config.devices is None:
         return None

@@ -19,6 +19,11 @@ class RoleConfig:
     devices: str | None = None  # CUDA_VISIBLE_DEVICES, in place of Ray's choice
     threads: int | None = None  # None divides the host's cores among its busy workers
     labels: Mapping[str, str] = field(default_factory=dict)  # of the nodes that may host it
+    max_workers: int | None = None  # the planner may add workers up to this
+
+    @property
+    def largest_count(self) -> int:
+        return self.max_workers or self.count
 
     @property
     def ranks(self) -> int:
@@ -34,4 +39,12 @@ class DeploymentConfig:
     router: RouterConfig = field(default_factory=RouterConfig)
     ray_address: str | None = None  # None starts a private cluster on loopback
     frontends: int = 1
+    frontend_labels: Mapping[str, str] = field(default_factory=dict)
     drain_timeout: float = 30.0
+    planner_first_token_ms: float = 1000.0
+    planner_token_gap_ms: float = 100.0
+    planner_interval: float = 15.0
+
+    @property
+    def is_planned(self) -> bool:
+        return any(role.largest_count > role.count for role in self.roles.values())

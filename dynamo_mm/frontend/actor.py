@@ -24,7 +24,7 @@ class FrontendActor(Hosted):
         self._resizes: asyncio.Queue[Mapping[str, int]] = asyncio.Queue()
         self._outcomes: asyncio.Queue[tuple[str, int] | None] = asyncio.Queue()
         self._one_resize = asyncio.Lock()
-        opened = open_model(fetch_model(model))
+        opened = open_model(fetch_model(model), settings_only=True)
         self._frontend = Frontend(config, opened, self._router, self._resize)
         port = await self._frontend.start()
         # A full collection would otherwise walk all that was imported, in the middle of a stream.
@@ -40,6 +40,9 @@ class FrontendActor(Hosted):
     async def probe(self) -> int:
         """How many workers it can send requests to."""
         return sum(worker.state == "ready" for worker in self._router.workers())
+
+    async def latency_totals(self) -> Mapping[str, float]:
+        return self._frontend.metrics.latency_totals()
 
     async def next_resize(self) -> Mapping[str, int]:
         """The supervisor is no actor, so it asks for these and answers with `resized`."""

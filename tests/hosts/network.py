@@ -1,0 +1,183 @@
+"""Hosts on one switch, made of namespaces. Nothing in them has a route out."""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+TOKEN = "0123456789abcdef" * 4
+_CLONE_NEWNET = 0x40000000
+# With processes, shared memory and devices of its own, UCX cannot tell it from a real host.
+_UNSHARE = ("unshare", "--net", "--pid", "--ipc", "--uts", "--mount-proc", "--kill-child")
+_BOOT = (
+    "mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /dev/shm && ip link set lo up "
+    "&& echo up && { cat <&0 & wait; }"
+)
+
+
+def wait_for(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class Program:
+    def __init__(self, process, log):
+        self._process = process
+        self._log = log
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def running(self):
+        return self._process.poll() is None
+
+    def wait_to_say(self, text, seconds=180):
+        wait_for(lambda: text in self.output or not self.running, repr(text), seconds)
+        assert text in self.output, self.output
+
+    def finish(self, seconds=90):
+        return self._process.wait(seconds)
+
+    def terminate(self):
+        [program] = psutil.Process(self._process.pid).children()  # the parent is nsenter
+        program.send_signal(signal.SIGTERM)
+
+
+class Host:
+    def __init__(self, ip=None):
+        self.ip = ip
+        # Ray's sockets need a short path.
+        self.home = Path(tempfile.mkdtemp(prefix="h", dir="/tmp"))
+        self._started = []
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._keeper = subprocess.Popen([*_UNSHARE, "bash", "-c", _BOOT], text=True, **pipes)
+        if (said := self._keeper.stdout.readline().strip()) != "up":
+            self.close()
+            pytest.skip(f"namespaces are not permitted here: {said}")
+        self.pid = psutil.Process(self._keeper.pid).children()[0].pid
+
+    def start(self, *command, token=TOKEN, **variables):
+        environment = {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "HOME": self.home,
+            "TMPDIR": self.home,
+            "HF_HUB_OFFLINE": "1",
+        }
+        environment |= ({"RAY_AUTH_TOKEN": token} if token else {}) | variables
+        log = self.home / f"{len(self._started)}.log"
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--ipc", "--uts", "--mount"]
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*enter, f"--wd={self.home}", *map(str, command)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+            )
+        self._started.append(process)
+        return Program(process, log)
+
+    def run(self, *command, **options):
+        program = self.start(*command, **options)
+        assert program.finish() == 0, program.output
+        return program.output
+
+    def shell(self, script):
+        return self.run("sh", "-ec", script)
+
+    def bytes_received(self, interface="eth0"):
+        [link] = json.loads(self.run("ip", "-json", "-stats", "link", "show", interface))
+        return link["stats64"]["rx"]["bytes"]
+
+    def threads(self, count=1):
+        """A pool whose threads open their sockets on this host."""
+        return ThreadPoolExecutor(count, initializer=self._enter)
+
+    def call(self, function, *args, **options):
+        with self.threads() as pool:
+            return pool.submit(function, *args, **options).result()
+
+    def close(self):
+        """Every process of a namespace ends with its first one."""
+        self._keeper.communicate()
+        for process in self._started:
+            process.wait()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def _enter(self):
+        with Path(f"/proc/{self.pid}/ns/net").open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
+
+class Network:
+    def __init__(self, stack):
+        self._stack = stack
+        self._hosts = []
+        self._switch = self._keep(Host())
+        self._switch.shell("ip link add name switch type bridge; ip link set switch up")
+
+    def add_host(self):
+        host = self._keep(Host(f"10.77.0.{len(self._hosts) + 1}"))
+        self._hosts.append(host)
+        port = self._port(host)
+        # The switch's own namespace cannot name another one's process.
+        pair = f"name {port} netns {self._switch.pid} type veth peer name eth0 netns {host.pid}"
+        subprocess.run(
+            ["nsenter", "--net", f"--target={host.pid}", "ip", "link", "add", *pair.split()],
+            check=True,
+        )
+        self._switch.shell(f"ip link set {port} master switch up")
+        host.shell(f"ip address add {host.ip}/24 dev eth0; ip link set eth0 up")
+        return host
+
+    @contextmanager
+    def slowed(self, host, rate):
+        """Limit what reaches a host."""
+        port = self._port(host)
+        self._switch.shell(f"tc qdisc add dev {port} root tbf rate {rate} burst 8kb latency 50ms")
+        try:
+            yield
+        finally:
+            self._switch.shell(f"tc qdisc del dev {port} root")
+
+    @contextmanager
+    def cut(self, *hosts):
+        """Silently drop what these hosts send each other. They still reach the rest."""
+        script = "; ".join(f"bridge link set dev {self._port(h)} isolated STATE" for h in hosts)
+        self._switch.shell(script.replace("STATE", "on"))
+        try:
+            yield
+        finally:
+            self._switch.shell(script.replace("STATE", "off"))
+
+    def _port(self, host):
+        return f"port{self._hosts.index(host)}"
+
+    def _keep(self, host):
+        self._stack.callback(host.close)
+        return host
+
+
+@contextmanager
+def isolated_network():
+    for program in ("unshare", "nsenter", "ip", "tc", "bridge", "ss"):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+    with ExitStack() as stack:
+        yield Network(stack)

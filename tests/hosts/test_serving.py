@@ -1,0 +1,163 @@
+"""One deployment on three hosts. The tests run in order, and the last one ends it."""
+
+import itertools
+import json
+import urllib.request
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from openai import OpenAI
+
+from tests.hosts.network import isolated_network, wait_for
+from tests.support.asking import ask, question
+from tests.support.media import picture
+
+KEY = "the-api-key"
+TEXT = "Tell me all about this picture. " * 40
+# Each prompt's KV is at least this large, and nothing else that the hosts exchange comes close.
+KV_BYTES = 700_000
+_salts = map(str, itertools.count())
+
+
+@pytest.fixture(scope="module")
+def cluster(checkpoint):
+    with isolated_network() as network, ExitStack() as stack:
+        head, prefill, decode = (network.add_host() for _ in range(3))
+        # As on a host that faces the internet too.
+        decode.shell(
+            "ip link add name public type veth peer name outside; ip link set outside up;"
+            "ip address add 192.0.2.1/24 dev public; ip link set public up"
+        )
+        head.start("dynamo-mm", "head", "--node-ip", head.ip, "--cpus", 0).wait_to_say("The head")
+        nodes = {
+            name: host.start("dynamo-mm", "join", head.ip, "--labels", f"zone=a,stage={name}")
+            for name, host in {"prefill": prefill, "decode": decode}.items()
+        }
+        for node in nodes.values():
+            node.wait_to_say("Joined")
+        engine = head.home / "engine.yaml"
+        engine.write_text("cache_transceiver_config: {backend: NIXL, kv_transfer_timeout_ms: 3000}")
+        flags = f"""--ray-address {head.ip} --model {checkpoint("smolvlm")} --dtype float32
+            --served-model-name test --host 0.0.0.0 --frontends 2 --extra-engine-args {engine}
+            --prefill 1 --decode 1 --labels prefill:stage=prefill decode:stage=decode"""
+        serve = head.start("dynamo-mm", "serve", *flags.split(), DYNAMO_MM_API_KEY=KEY)
+        serve.wait_to_say("Ready in")
+        clients = [
+            stack.enter_context(
+                OpenAI(base_url=f"http://{host.ip}:8000/v1", api_key=KEY, max_retries=0, timeout=90)
+            )
+            for host in (head, prefill)
+        ]
+        yield SimpleNamespace(**locals())
+        print(serve.output)
+
+
+@pytest.fixture(scope="module")
+def expected(cluster):
+    return answer(cluster)
+
+
+def answer(cluster, frontend=0, **options):
+    """A new salt makes the whole prompt's KV travel again."""
+    client, messages = cluster.clients[frontend], question(TEXT, 0)
+    return cluster.head.call(ask, client, messages, salt=next(_salts), **options)
+
+
+def workers(cluster):
+    request = urllib.request.Request(
+        f"http://{cluster.head.ip}:8000/workers", headers={"Authorization": f"Bearer {KEY}"}
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with cluster.head.call(opener.open, request, timeout=30) as response:
+        return {worker["id"]: worker for worker in json.load(response)["workers"]}
+
+
+def is_idle(cluster):
+    gauges = ("running", "waiting", "leases", "kv_blocks_used")
+    return not any(worker[name] for worker in workers(cluster).values() for name in gauges)
+
+
+def test_roles_run_where_their_labels_say(cluster):
+    placed = {name: (each["node"], each["transport"]) for name, each in workers(cluster).items()}
+    assert placed == {
+        "prefill-0": (cluster.prefill.ip, "nixl"),
+        "decode-0": (cluster.decode.ip, "nixl"),
+    }
+
+
+def test_both_frontends_give_the_answer_of_transformers(cluster, expected, oracle):
+    parts = [{"type": "image", "image": picture(seed=0)}, {"type": "text", "text": TEXT}]
+    prompt, _, logprobs = oracle("smolvlm").generate([{"role": "user", "content": parts}], 8)
+    assert expected.usage.prompt_tokens == len(prompt)
+    assert expected.logprobs == pytest.approx(logprobs, abs=2e-3)
+    assert expected.route["prefill_worker_id"] == "prefill-0"
+    answer(cluster, frontend=1).assert_same(expected)
+
+
+def test_kv_crosses_the_wire(cluster, expected):
+    wait_for(lambda: is_idle(cluster), "idle workers")
+    counted, carried = workers(cluster)["decode-0"], cluster.decode.bytes_received()
+    answer(cluster).assert_same(expected)
+    wait_for(lambda: is_idle(cluster), "idle workers")
+    kv_bytes = workers(cluster)["decode-0"]["kv_bytes_received"] - counted["kv_bytes_received"]
+    assert KV_BYTES < kv_bytes < cluster.decode.bytes_received() - carried
+
+
+def test_a_worker_listens_only_on_the_address_of_its_node(cluster):
+    listeners = [line.split() for line in cluster.decode.run("ss", "-Hltnp").splitlines()]
+    addresses = [row[3].rpartition(":") for row in listeners if "Worker" in row[5]]
+    ours = [host for host, _, port in addresses if not 6400 <= int(port) <= 6999]
+    assert len(ours) >= 2  # the routers' link, and UCX
+    assert set(ours) == {cluster.decode.ip}
+
+
+def test_a_link_cut_mid_transfer_costs_only_time_and_is_used_again_once_healed(cluster, expected):
+    network, decode, before = cluster.network, cluster.decode, workers(cluster)
+    with cluster.head.threads() as pool, ExitStack() as slowly:
+        slowly.enter_context(network.slowed(decode, "2mbit"))
+        carried = decode.bytes_received()
+        disturbed = pool.submit(answer, cluster)
+        wait_for(lambda: decode.bytes_received() - carried > KV_BYTES / 8, "the transfer")
+        with network.cut(cluster.prefill, decode):
+            assert decode.bytes_received() - carried < KV_BYTES
+            slowly.close()
+            disturbed.result().assert_same(expected)
+            answer(cluster).assert_same(expected)
+            during = workers(cluster)["decode-0"]
+    assert during["prompt_tokens_computed"] > before["decode-0"]["prompt_tokens_computed"] + 1000
+
+    wait_for(lambda: is_idle(cluster), "the blocks under the cut read")
+    healed = workers(cluster)["decode-0"]
+    answer(cluster).assert_same(expected)
+    wait_for(lambda: is_idle(cluster), "idle workers")
+    after = workers(cluster)
+    assert after["decode-0"]["kv_bytes_received"] > healed["kv_bytes_received"] + KV_BYTES
+    assert [each["pid"] for each in after.values()] == [each["pid"] for each in before.values()]
+
+
+def test_another_host_needs_the_key_to_see_or_change_the_workers(cluster):
+    url = ["--url", f"{cluster.head.ip}:8000"]
+    for command in (["status"], ["scale", "--decode", 2]):
+        refused = cluster.decode.start("dynamo-mm", *command, *url)
+        assert refused.finish() == 1
+        assert "needs its API key" in refused.output
+    table = cluster.decode.run("dynamo-mm", "scale", "--decode", 1, *url, DYNAMO_MM_API_KEY=KEY)
+    assert [line.split()[:3] for line in table.splitlines()[1:]] == [
+        ["prefill-0", "ready", cluster.prefill.ip],
+        ["decode-0", "ready", cluster.decode.ip],
+    ]
+
+
+def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, expected):
+    """The frontend's host is the prefill worker's, which has no other place to go."""
+    node = cluster.nodes["prefill"]
+    streamed = answer(cluster, frontend=1, max_tokens=2000, midway=node.terminate)
+    assert len(streamed.tokens) == 2000
+    assert streamed.tokens[:8] == expected.tokens
+    assert node.finish(40) == 0
+    cluster.serve.wait_to_say(f"frontend-1 is ready: http://{cluster.decode.ip}:8000")
+    assert "is dead" not in cluster.serve.output
+    assert workers(cluster)["prefill-0"]["state"] == "starting"
+    cluster.serve.terminate()
+    assert cluster.serve.finish() == 0
