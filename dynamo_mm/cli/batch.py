@@ -1,23 +1,20 @@
 """`dynamo-mm batch`: answer a file of requests, and go on from where an earlier run stopped."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
+import logging
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dynamo_mm.cli import serve_options
 from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.values import positive, whole
 from dynamo_mm.errors import StartupError
-
-if TYPE_CHECKING:
-    from dynamo_mm.config.deployment import DeploymentConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +42,6 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.batch.requests import survey
     from dynamo_mm.batch.results import open_results
     from dynamo_mm.batch.runner import Runner
-    from dynamo_mm.cluster.deployment import Deployment
     from dynamo_mm.connection import Connection
 
     concurrency = read_flag("--concurrency", whole(1), args.concurrency)
@@ -66,8 +62,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"Keeping {len(results.kept)} answers in {args.output}", file=sys.stderr)
         try:
             if results.answered < len(ids):
-                url = stack.enter_context(Deployment(config)).url if config else args.url
-                asyncio.run(answer(url))
+                asyncio.run(answer(_start(config, stack) if config else args.url))
         finally:
             _summarize(results.answered, results.failed, len(ids), args.output)
     return int(results.failed > 0)
@@ -77,10 +72,27 @@ def _own_deployment(args: argparse.Namespace) -> DeploymentConfig | None:
     if args.url is None:
         args.port = args.port or "0"
         args.queue_timeout = args.queue_timeout or args.timeout
-        return serve_options.deployment_config(args)
+        config = serve_options.deployment_config(args)
+        if args.token_gap_target_ms is not None:
+            return config
+        return replace(config, roles={name: _unpaced(role) for name, role in config.roles.items()})
     if unused := [flag for flag in serve_options.given_flags(args) if flag != "--api-key"]:
         raise StartupError(f"{unused[0]} is for starting a server, so it cannot go with --url")
     return None
+
+
+def _unpaced(role: RoleConfig) -> RoleConfig:
+    """Nobody watches these answers come, and long steps get more done."""
+    return replace(role, engine=replace(role.engine, token_gap_target_ms=0))
+
+
+def _start(config: DeploymentConfig, stack: ExitStack) -> str:
+    from dynamo_mm.cluster.deployment import Deployment
+
+    # Actors take this level, and a line for each request would bury the progress bar.
+    logging.getLogger("dynamo_mm").setLevel(logging.WARNING)
+    print(f"Starting {config.model}", file=sys.stderr)
+    return stack.enter_context(Deployment(config)).url
 
 
 @contextmanager

@@ -41,7 +41,7 @@ _SECONDS = (
 )
 _TOKENS = (0, *(2**power for power in range(3, 19)))
 _ITEMS = (0, 1, 2, 4, 8, 16, 32, 64)
-_STATES = ("starting", "ready", "draining", "dead")
+_STATES = ("starting", "ready", "unreachable", "draining", "dead")
 
 
 class TokenMeter:

@@ -38,6 +38,7 @@ class Frontend:
     ) -> None:
         self._config = config
         self._service = service = Service(config, model, backend)
+        self.metrics = service.metrics
         self._operations = operations = Operations(service, resize)
         self._running = 0
         self._idle = asyncio.Event()

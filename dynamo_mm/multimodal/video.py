@@ -16,6 +16,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.multimodal.blob import Blob
 from dynamo_mm.multimodal.containers import check_frame_size, decode_packet, open_clip, read_packets
 from dynamo_mm.multimodal.images import on_white
+from dynamo_mm.multimodal.signatures import is_still_image
 from dynamo_mm.multimodal.timeline import Run, Timeline
 from dynamo_mm.multimodal.types import Video, VideoInfo
 
@@ -28,6 +29,8 @@ class Clip:
     """`checkpoint` is called before every packet, and ends the work by raising."""
 
     def __init__(self, blob: Blob, policy: MediaPolicy, checkpoint: Callable[[], None]) -> None:
+        if is_still_image(blob):
+            raise RequestError("The file is an image. Send it in an image_url part.")
         self._blob = blob
         self._max_pixels = policy.max_video_pixels
         self._checkpoint = checkpoint

@@ -113,7 +113,9 @@ def test_without_a_url_it_starts_a_deployment_only_if_work_is_left(checkpoint, t
     write(tmp_path / "in", [request("photo", about("photo.png"), model="mine")])
     command = [PROGRAM, "batch", "in", "-o", "out", "--served-model-name", "mine"]
     flags = ["--model", checkpoint("smolvlm"), "--allowed-local-media-path", "."]
-    subprocess.run([*command, *flags], cwd=tmp_path, check=True, timeout=200)
+    run = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, timeout=200)
+    assert run.returncode == 0, run.stderr.decode()
+    assert b"status=200" not in run.stderr
     (row,) = rows(tmp_path / "out")
     assert row["response"]["body"]["usage"]["completion_tokens"] > 0
     subprocess.run([*command, "--model", "./absent"], cwd=tmp_path, check=True, timeout=60)

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -161,3 +163,13 @@ def test_each_request_logs_one_line_with_its_id(scripted, caplog):
     assert reply.headers["X-Request-Id"] == "mine"
     assert failed.startswith(refused.headers["X-Request-Id"] + " status=400")
     assert "\n" not in failed
+
+
+def test_the_manual_names_every_metric_and_route(scripted):
+    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    exported = scripted.client.raw("/metrics").body.decode()
+    names = re.findall(r"# TYPE dynamo_(?:frontend|worker)_(\w+)", exported)
+    assert "requests_total" in names
+    assert [n for n in names if f"`{n}`" not in manual and not n.endswith("_created")] == []
+    for path in scripted.client.raw("/openapi.json").json()["paths"]:
+        assert path.replace("{model}", "NAME") + "`" in manual

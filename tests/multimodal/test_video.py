@@ -221,6 +221,11 @@ def test_a_playlist_opens_nothing(start, server, tmp_path):
     assert server.connections == 0
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "HEIF", "AVIF"])
+def test_a_photo_is_no_clip(client, format):
+    client.refusal(video(image_bytes(format=format)), match="image_url part")
+
+
 def test_sound_alone_is_refused(client):
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:

@@ -38,7 +38,8 @@ def test_a_deployment_starts_inside_a_loop_and_ends_with_its_program(checkpoint,
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=200)
     response, refusal, pids = json.loads(output.splitlines()[-1])
     assert response["usage"]["completion_tokens"] == 4
-    assert {"prefill-0", "decode-0"} <= set(response["nvext"]["worker_id"].values())
+    route = response["nvext"]["worker_id"]
+    assert (route["prefill_worker_id"], route["decode_worker_id"]) == ("prefill-0", "decode-0")
     assert "no aggregated workers" in refusal
     assert pids
     left = [p for p in psutil.process_iter(["status"]) if p.pid in pids]

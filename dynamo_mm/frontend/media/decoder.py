@@ -126,7 +126,8 @@ class MediaDecoder:
             if job.part.kind == "video_url":
                 raise RequestError("A video's embeddings must come from `dynamo-mm encode`.")
             check_tokens(item.rows, job.max_tokens)
-        layout = item.layout or self._adapter.infer_layout(tuple(item.tensor.shape), item.grid)
+        layout = self._adapter.layout_of_tokens(item.tokens) if item.tokens else item.layout
+        layout = layout or self._adapter.infer_layout(tuple(item.tensor.shape), item.grid)
         self._require(layout.modality)
         rows = self._adapter.tile_rows(layout)
         if sum(rows) != item.rows:

@@ -129,8 +129,8 @@ class MediaPipeline:
         items = self._cache.get(_cache_key(digest, part, settings)) if digest else None
         if items is None:
             raise RequestError(
-                f"No media with the uuid {part.uuid[:128]!r} is cached for these options. "
-                "Send the part again with its data."
+                f"No media with the uuid {part.uuid[:128]!r} is cached with these options and this "
+                "detail. Send the part again with its data."
             )
         self.cache_hits += 1
         return items

@@ -246,8 +246,10 @@ async function refresh() {
     workers.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role));
     const panel = element("div", "", ...workers.map(workerCard));
     if (panel.innerHTML !== $("workers").innerHTML) $("workers").replaceChildren(...panel.children);
-    $("model").textContent ||= (await (await call("v1/models", { signal })).json()).data[0].id;
     health = (await fetch("health", { signal })).ok ? "ready" : "not ready";
+    if (health === "ready") {
+      $("model").textContent ||= (await (await call("v1/models", { signal })).json()).data[0].id;
+    }
   } catch (error) {
     $("workers").replaceChildren();
     $("model").textContent = "";

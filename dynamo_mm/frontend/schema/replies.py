@@ -157,7 +157,7 @@ class ModelList(Reply):
 class Worker(Reply):
     id: str
     role: Literal["aggregated", "encode", "prefill", "decode"]
-    state: Literal["starting", "ready", "draining", "dead"]
+    state: Literal["starting", "ready", "unreachable", "draining", "dead"]
     node: str
     pid: int
     running: int
