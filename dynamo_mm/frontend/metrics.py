@@ -120,9 +120,10 @@ class Metrics:
 
     def latency_totals(self) -> dict[str, float]:
         """Sums of seconds, and their counts, for the planner."""
+        _, gaps = self.output.collect()
         first_token, token_gap = (
-            {sample.name.rpartition("_")[2]: sample.value for sample in each.collect()[0].samples}
-            for each in (self.first_token, self.token_gap)
+            {sample.name.rpartition("_")[2]: sample.value for sample in family.samples}
+            for family in (self.first_token.collect()[0], gaps)
         )
         stages = {
             sample.labels["stage"]: sample.value
