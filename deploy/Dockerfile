@@ -1,0 +1,28 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t dynamo-mm .
+#
+# One image serves CPUs and NVIDIA GPUs: torch's wheels bring the CUDA libraries.
+FROM python:3.11-slim-bookworm
+
+# The install builds the CPU kernels, and Triton needs a C compiler whenever it runs.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml README.md /opt/source/
+COPY workers /opt/source/workers
+COPY router /opt/source/router
+COPY dynamo_mm /opt/source/dynamo_mm
+
+# pip goes on where the kernels fail to build, so they are imported as a check.
+RUN pip install --no-cache-dir /opt/source \
+    && python -c "import torch, dynamo_mm.kernels._native"
+
+COPY engine_configs/multimodal /opt/engine_configs
+
+RUN useradd --uid 1000 --create-home dynamo && install --directory --owner 1000 /models
+USER 1000
+WORKDIR /home/dynamo
+ENV HF_HOME=/models
+EXPOSE 8000
+ENTRYPOINT ["dynamo-mm"]
+CMD ["serve", "--host", "0.0.0.0"]
