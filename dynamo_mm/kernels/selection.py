@@ -10,11 +10,11 @@ from dynamo_mm.kernels.reference import Kernels
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the processor computes in it, else float32."""
+    """bfloat16 where the processor or our kernels compute in it, else float32."""
     if device.type == "cuda":
         supported = torch.cuda.get_device_capability(device)[0] >= 8
     else:
-        supported = torch.cpu._is_avx512_bf16_supported()
+        supported = torch.cpu._is_avx512_bf16_supported() or not _why_not_native(torch.bfloat16)
     return torch.bfloat16 if supported else torch.float32
 
 

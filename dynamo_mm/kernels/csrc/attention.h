@@ -49,11 +49,11 @@ class AttentionWorker {
 
   // Computes a span of rows. `next` is the one that this thread will probably take after it.
   void read(const Span& span, const Span* next) {
-    static thread_local Scratch<int32_t> words;
+    static thread_local Scratch<Factor> factors;
     static thread_local Scratch<float> state;
     const Sequence& sequence = *span.sequence;
     const long rows = span.end - span.begin, floats = rows * (width_ + kLanes);
-    int32_t* queries = words.get(rows * width_ / 2);
+    Factor* queries = factors.get(rows * width_);
     float *sums = state.get(floats + rows), *totals = sums + rows * width_, *peaks = sums + floats;
     std::fill_n(sums, floats, 0.f);
     std::fill_n(peaks, rows, -INFINITY);
@@ -64,7 +64,7 @@ class AttentionWorker {
       tokens[r] = sequence.first_token + offset;
       heads[r] = span.kv_head * sharing_ + (span.begin + r) % sharing_;
       limits[r] = job_.pool && job_.writes ? sequence.past() + offset + 1 : sequence.context_len;
-      std::copy_n(prepare(tokens[r], heads[r], job_.q_norm), width_, (bf16*)queries + r * width_);
+      convert(prepare(tokens[r], heads[r], job_.q_norm), width_, queries + r * width_);
     }
     if (!in_place_) regroup(span);
 
@@ -82,7 +82,7 @@ class AttentionWorker {
       long visible[kTaskRows];
       for (long r = 0; r < rows; ++r) visible[r] = std::clamp(limits[r] - start, 0l, kChunk);
       for (long r = 0; r < rows; r += kTileRows, values.count = next_keys.count = 0)
-        attend(chunk, {queries + r * width_ / 2, sums + r * width_, totals + r * kLanes, peaks + r},
+        attend(chunk, {queries + r * width_, sums + r * width_, totals + r * kLanes, peaks + r},
                std::min(kTileRows, rows - r), visible + r, values, next_keys);
     }
 

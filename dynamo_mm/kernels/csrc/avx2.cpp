@@ -13,8 +13,9 @@
 namespace {
 
 constexpr long kLanes = 8;
-constexpr long kTileRows = 4;
+constexpr long kTileRows = 6;
 constexpr long kInt8Offset = 0;
+using Factor = float;
 
 using Floats = float __attribute__((vector_size(32)));
 using Words = int32_t __attribute__((vector_size(32)));
@@ -44,15 +45,11 @@ inline void store(bf16* p, Floats x) {
   const Words bits = x == x ? Words(x) : splat(0x7fc00000);
   _mm_storeu_si128((__m128i*)p, narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
-inline void store(bf16* p, Floats low, Floats high) { store(p, low), store(p + kLanes, high); }
 inline void store(int8_t* p, Words x) {
   _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(narrow(x), narrow(x)));
 }
 
-inline Floats dot(Floats sum, Words x, Words weights) {
-  sum = _mm256_fmadd_ps(Floats(x & ~0xffff), Floats(weights & ~0xffff), sum);
-  return _mm256_fmadd_ps(Floats(x << 16), Floats(weights << 16), sum);
-}
+inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm256_fmadd_ps(x, weights, sum); }
 inline Words dot(Words sum, Words x, Words weights) {
   // With the sign moved to the weights, a pair's sum stays under the 16-bit saturation.
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)),

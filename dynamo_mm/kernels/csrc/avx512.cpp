@@ -1,4 +1,4 @@
-// The kernels on AVX-512 with BF16 and VNNI.
+// The kernels on AVX-512 with VNNI but no BF16. bfloat16 is widened in registers.
 #include <immintrin.h>
 
 #include <cmath>
@@ -8,44 +8,23 @@
 #include "threads.h"
 
 // After the includes, so that no code shared with other files uses these instructions.
-#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
+#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 namespace {
 
-constexpr long kLanes = 16;
-constexpr long kTileRows = 8;
-// VNNI multiplies unsigned by signed bytes, so weights are stored shifted.
-constexpr long kInt8Offset = 128;
+#include "avx512.h"
 
-using Floats = float __attribute__((vector_size(64)));
-using Words = int32_t __attribute__((vector_size(64)));
+// Widening takes the same ports as multiplying, so it is shared by as many rows as fit.
+constexpr long kTileRows = 12;
+using Factor = float;
 
-inline Floats splat(float x) { return _mm512_set1_ps(x); }
-inline Words splat(int32_t x) { return Words(_mm512_set1_epi32(x)); }
-inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-inline float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
-inline float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
-inline Words nearest(Floats x) { return Words(_mm512_cvtps_epi32(x)); }
-
-inline Floats load(const bf16* p) {
-  return Floats(Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))) << 16);
-}
-inline void store(bf16* p, Floats x) { _mm256_storeu_epi16(p, __m256i(_mm512_cvtneps_pbh(x))); }
-inline void store(bf16* p, Floats low, Floats high) {
-  _mm512_storeu_si512(p, __m512i(_mm512_cvtne2ps_pbh(high, low)));
-}
-inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
-
-inline Floats dot(Floats sum, Words x, Words weights) {
-  return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(weights));
-}
-inline Words dot(Words sum, Words x, Words weights) {
-  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
+inline void store(bf16* p, Floats x) {
+  const Words bits = x == x ? Words(x) : splat(0x7fc00000);
+  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(rounded)));
 }
 
-inline Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
-// y * 2^floor(x)
-inline Floats scale_by_floor(Floats y, Floats x) { return _mm512_scalef_ps(y, x); }
+inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm512_fmadd_ps(x, weights, sum); }
 
 #include "attention.h"
 #include "linear.h"

@@ -43,16 +43,16 @@ struct Upcoming {
 
 // The running state of a tile's rows.
 struct Queries {
-  const int32_t* words;  // [rows][width / 2]
+  const Factor* values;  // [rows][width]
   float* sums;           // [rows][width]
   float* totals;         // [rows][kLanes]
   float* peaks;          // [rows]
 };
 
 template <int Rows>
-void score(const Chunk& chunk, const int32_t* queries, long count, Upcoming upcoming,
+void score(const Chunk& chunk, const Factor* queries, long count, Upcoming upcoming,
            float* scores) {
-  const long words = ceil_div(chunk.head_dim, 2), stride = chunk.width / 2;
+  const long words = ceil_div(chunk.head_dim, 2), width = chunk.width;
   for (long start = 0; start < count; start += kPanel) {
     auto column = [&](long token) { return chunk.keys[token / kGroup] + token % kGroup; };
     const int32_t* low = column(start);
@@ -60,13 +60,13 @@ void score(const Chunk& chunk, const int32_t* queries, long count, Upcoming upco
     for (long token = 0; token < kPanel; token += kGroup) upcoming.prefetch_one();
     Tile<Floats, Rows, 2> tile{};
     for (long w = 0; w < words; ++w)
-      tile.add(queries + w, stride, {load(low + w * kGroup), load(high + w * kGroup)});
+      tile.add_pairs(queries + 2 * w, width, {load(low + w * kGroup), load(high + w * kGroup)});
     tile.write(scores + start, kChunk);
   }
 }
 
 template <int Rows, int Vectors>
-void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, Upcoming& upcoming,
+void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcoming& upcoming,
          float* sums) {
   const long width = chunk.width, pairs = ceil_div(count, 2);
   Tile<Floats, Rows, Vectors> tile;
@@ -79,7 +79,7 @@ void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, Upcom
     }
     Words columns[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = load(values + v * kLanes);
-    tile.add(weights + pair, kChunk / 2, columns);
+    tile.add_pairs(weights + 2 * pair, kChunk, columns);
   }
   tile.write(sums + dim, width);
 }
@@ -88,7 +88,7 @@ void mix(const Chunk& chunk, const int32_t* weights, long count, long dim, Upcom
 // Not inlined, so that every tile height rounds through the same instructions.
 __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries, long rows,
                                       const long* visible, long count, float* scores,
-                                      bf16* weights) {
+                                      Factor* weights) {
   const long width = chunk.width;
   const float scale = chunk.scale;
   float peaks[kTileRows];
@@ -129,10 +129,10 @@ void attend(const Chunk& chunk, const Queries& queries, long rows, const long* v
   const long count = visible[rows - 1];
   if (count == 0) return;
   alignas(64) float scores[kTileRows * kChunk];
-  alignas(64) int32_t weights[kTileRows * kChunk / 2];
+  alignas(64) Factor weights[kTileRows * kChunk];
   with_rows(rows, [&](auto constant) {
-    score<constant>(chunk, queries.words, count, values, scores);
-    soften(chunk, queries, rows, visible, count, scores, (bf16*)weights);
+    score<constant>(chunk, queries.values, count, values, scores);
+    soften(chunk, queries, rows, visible, count, scores, weights);
     long dim = 0;
     for (; dim + kPanel <= chunk.width; dim += kPanel)
       mix<constant, 2>(chunk, weights, count, dim, next_keys, queries.sums);

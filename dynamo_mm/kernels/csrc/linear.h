@@ -4,6 +4,7 @@
 #include "tile.h"
 
 constexpr long kGroupWords = kQuantGroup / 4;
+constexpr long kFactorsPerWord = 4 / sizeof(Factor);
 // A block of prepared rows stays in L2 while the panels stream past it.
 constexpr long kBlockBytes = 256 << 10;
 constexpr long kPrefetchBytes = 3072;
@@ -32,7 +33,8 @@ void multiply_bf16(const int32_t* x, long stride, const int32_t* panel, long wor
   Tile<Floats, Rows, 2> tile{};
   for (long w = 0; w < words; ++w, panel += kPanel) {
     ahead.step();
-    tile.add(x + w, stride, {load(panel), load(panel + kLanes)});
+    tile.add_pairs((const Factor*)x + 2 * w, stride * kFactorsPerWord,
+                   {load(panel), load(panel + kLanes)});
   }
   tile.write(out, kPanel);
 }
@@ -80,9 +82,11 @@ void quantize(const float* x, long words, int32_t* out) {
 class LinearWorker {
  public:
   explicit LinearWorker(const LinearJob& job) : job_(job), weights_(job.weights) {
-    const long scale_words = weights_.scales ? 2 * weights_.words / kGroupWords : 0;
+    const long words = weights_.words;
+    const long row_words =
+        weights_.scales ? words + 2 * words / kGroupWords : 2 * words / kFactorsPerWord;
     // An odd number of cache lines, so that a tile's rows fall into different cache sets.
-    stride_ = (ceil_div(weights_.words + scale_words, 16) | 1) * 16;
+    stride_ = (ceil_div(row_words, 16) | 1) * 16;
     panel_outputs_ = job.activation == kSwiglu ? kLanes : kPanel;
     panels_ = ceil_div(weights_.outputs, panel_outputs_);
     const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
@@ -129,8 +133,8 @@ class LinearWorker {
         std::fill(row + inputs, row + 4 * words, 0.f);
         quantize(row, words, to);
       } else {
-        to[words - 1] = 0;
-        normalize(job_.norm, from, inputs, (bf16*)to);
+        ((Factor*)to)[2 * words - 1] = 0;
+        normalize(job_.norm, from, inputs, (Factor*)to);
       }
     }
     prepared_ = first;

@@ -9,6 +9,7 @@ using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)
 inline Floats load(const float* p) { return *(const UnalignedFloats*)p; }
 inline Words load(const int32_t* p) { return Words(load((const float*)p)); }
 inline void store(float* p, Floats x) { *(UnalignedFloats*)p = x; }
+inline void store(float* p, Floats low, Floats high) { store(p, low), store(p + kLanes, high); }
 inline Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // `x` in the first `count` lanes, `fill` in the rest.

@@ -2,6 +2,9 @@
 //
 // Outputs lie along the lanes and each one sums its inputs in order. A row's result is therefore
 // the same in any tile, whatever the batch and the thread count.
+//
+// Columns are words of two bfloat16 or four int8 inputs. For bfloat16, rows are `Factor`s:
+// bfloat16 where the processor multiplies that, and otherwise float.
 #pragma once
 
 #include "rowwise.h"
@@ -15,12 +18,26 @@ template <class Sum, int Rows, int Vectors>
 struct Tile {
   Sum sums[Rows][Vectors];
 
-  // Adds one word of each row of `x`, times the word that `columns` holds for each output.
-  INLINE void add(const int32_t* x, long x_stride, const Words (&columns)[Vectors]) {
+  // Adds one element of each row of `x`, times the one that `columns` holds for each output.
+  template <class Element, class Vector>
+  INLINE void add(const Element* x, long x_stride, const Vector (&columns)[Vectors]) {
     UNROLLED for (int r = 0; r < Rows; ++r) {
-      const Words word = splat(x[r * x_stride]);
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], word, columns[v]);
+      const Vector element = splat(x[r * x_stride]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], element, columns[v]);
     }
+  }
+
+  // Adds two elements of each row, times the pair in each output's word.
+  INLINE void add_pairs(const bf16* x, long x_stride, const Words (&columns)[Vectors]) {
+    add((const int32_t*)x, x_stride / 2, columns);
+  }
+
+  INLINE void add_pairs(const float* x, long x_stride, const Words (&columns)[Vectors]) {
+    Floats wide[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) wide[v] = Floats(columns[v] << 16);
+    add(x, x_stride, wide);
+    UNROLLED for (int v = 0; v < Vectors; ++v) wide[v] = Floats(columns[v] & ~0xffff);
+    add(x + 1, x_stride, wide);
   }
 
   INLINE void read(const float* from, long stride) {

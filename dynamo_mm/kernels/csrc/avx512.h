@@ -1,0 +1,29 @@
+// The vector primitives of AVX-512 with VNNI that need no BF16 instruction.
+#pragma once
+
+constexpr long kLanes = 16;
+// VNNI multiplies unsigned by signed bytes, so weights are stored shifted.
+constexpr long kInt8Offset = 128;
+
+using Floats = float __attribute__((vector_size(64)));
+using Words = int32_t __attribute__((vector_size(64)));
+
+inline Floats splat(float x) { return _mm512_set1_ps(x); }
+inline Words splat(int32_t x) { return Words(_mm512_set1_epi32(x)); }
+inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+inline float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+inline Words nearest(Floats x) { return Words(_mm512_cvtps_epi32(x)); }
+
+inline Floats load(const bf16* p) {
+  return Floats(Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))) << 16);
+}
+inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+inline Words dot(Words sum, Words x, Words weights) {
+  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
+}
+
+inline Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
+// y * 2^floor(x)
+inline Floats scale_by_floor(Floats y, Floats x) { return _mm512_scalef_ps(y, x); }
