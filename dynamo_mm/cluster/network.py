@@ -1,8 +1,8 @@
 """Checks and choices about a host's network, made before Ray would hang or guess."""
 
-import ipaddress
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,6 +13,8 @@ from dynamo_mm.errors import StartupError
 
 # Hosts are often started together, so the head may not be listening yet.
 _HEAD_WAIT_SECONDS = 10.0
+# Its columns 0, 6 and 7 are the interface, the metric and the mask.
+_ROUTES = Path("/proc/net/route")
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
@@ -20,8 +22,16 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback
+def default_ip() -> str:
+    """The address of the interface that has the default route."""
+    with suppress(OSError):
+        routes = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]
+        defaults = [(int(row[6]), row[0]) for row in routes if row[7] == "00000000"]
+        for _, interface in sorted(defaults):
+            for address in psutil.net_if_addrs().get(interface, ()):
+                if address.family == socket.AF_INET:
+                    return address.address
+    raise StartupError("this host has no default route to take its address from: give --node-ip")
 
 
 def reach_head(address: str) -> tuple[str, str]:

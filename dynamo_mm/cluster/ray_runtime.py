@@ -30,8 +30,8 @@ def connected(address: str | None) -> Iterator[None]:
 
     Ray's processes end with the calling thread, so it must outlive the block.
     """
-    address, own_ip = network.reach_head(address) if address else (None, "127.0.0.1")
-    ray = _configure(private=network.is_loopback(own_ip))
+    address = network.reach_head(address)[0] if address else None
+    ray = _configure()
     if ray.is_initialized():
         raise StartupError("this process already uses Ray: close the other deployment first")
     options = {"namespace": uuid.uuid4().hex, "logging_level": logging.ERROR}
@@ -68,18 +68,18 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
     if address:
         address, own_ip = network.reach_head(address)
         ip = ip or own_ip
+    ip = ip or network.default_ip()
     os.environ["RAY_AUTH_MODE"] = "token"
     # Ray would keep an idle Python process for each core.
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
-    ray = _configure(private=ip is not None and network.is_loopback(ip))
+    ray = _configure()
     from ray._private.label_utils import validate_node_label_syntax
     from ray._private.parameter import RayParams
 
     with _explaining(f"join the cluster at {address}" if address else "start a head"):
         validate_node_label_syntax(dict(config.labels))
-        ip = ip or ray.util.get_node_ip_address()
-        # Ray would otherwise look for it again, by a route to a public address and then by DNS.
+        # Parts of Ray look it up again, and would get loopback.
         ray._private.services.get_node_ip_address = lambda *_, **__: ip
         first = config.port
         network.check_ports(ip, list(range(first + bool(address), first + ports.AGENT_PORT + 1)))
@@ -163,10 +163,11 @@ def _explaining(action: str) -> Iterator[None]:
         raise StartupError(f"cannot {action}: {' '.join(str(error).split())}") from error
 
 
-def _configure(*, private: bool) -> Any:
+def _configure() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Despite its name, 0 selects loopback on Linux too.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if private else "1"
+    # Despite its name, 0 selects loopback on Linux too, wherever Ray was not given an address.
+    # Otherwise its processes look for one by a route to a public address, and then by DNS.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Ray's handler would print a crash report for an ordinary SIGTERM.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
@@ -178,7 +179,7 @@ def _configure(*, private: bool) -> Any:
     from ray._private import node, ray_constants, utils
 
     # For a program that imported Ray before us.
-    ray_constants.ENABLE_RAY_CLUSTER = not private
+    ray_constants.ENABLE_RAY_CLUSTER = False
     # That process asks three clouds' metadata addresses where it runs, whatever the opt-outs say.
     node.Node.start_api_server = lambda *_, **__: None
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
