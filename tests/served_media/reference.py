@@ -56,6 +56,20 @@ def expected_after_pruning(oracle, *parts, rate, max_tokens=8):
     return _answer(oracle, length, ids, logprobs)
 
 
+@torch.inference_mode()
+def llama4_file(oracle, media):
+    """The tensors of an embedding file in the layout that Dynamo gives to Llama 4."""
+    inputs = oracle.processor([media.for_oracle["image"]], ["<|image|>"], return_tensors="pt")
+    (ids,) = inputs["input_ids"]
+    tiles = oracle.model.vision_model(inputs["pixel_values"].float()).last_hidden_state
+    (offsets,) = torch.where(ids != oracle.model.config.image_token_id)
+    return {
+        "mm_embeddings": oracle.model.multi_modal_projector(tiles.flatten(0, 1)),
+        "image_special_tokens": ids[offsets],
+        "image_special_token_offsets": offsets,
+    }
+
+
 def _text_model_inputs(model, inputs):
     if hasattr(model, "model"):
         text_model = getattr(model.model, "language_model", None) or model.model.text_model

@@ -40,6 +40,11 @@ def test_options_of_concurrent_requests_stay_their_own(deployment, ours, greedy_
     assert answers == [answer(ours(FAMILY), **case) for case in cases]
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_text_models_answer_as_on_our_own_engine(family, trtllm, ours):
+    assert answer(trtllm(family, "split")) == answer(ours(family))
+
+
 def test_a_seed_repeats_its_answer(deployment):
     first, again, other = (answer(deployment, temperature=1, seed=seed) for seed in (1, 1, 2))
     assert first == again != other

@@ -49,6 +49,7 @@ class TrtllmEngine:
             block_size=cache.tokens_per_block,
             shares_blocks=False,  # it does, but under hashes that a router cannot know
             has_tower=family.pixels is not None,
+            modalities=model.modalities if family.pixels else (),
             transport="" if role == "aggregated" else "trtllm",
             description="TensorRT-LLM",
             notes=notes,
@@ -56,6 +57,7 @@ class TrtllmEngine:
         self._events: deque[JobEvent] = deque()
         self._changed = threading.Event()
         self._fault: LibraryError | None = None
+        self._closing = False
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         self._shop = Workshop(llm, arguments, InputBuilder(model, family), Counter(), self._emit)
         self._loop = asyncio.new_event_loop()
@@ -88,6 +90,8 @@ class TrtllmEngine:
         self._llm.shutdown()
 
     def _obey(self, command: Command) -> None:
+        if self._closing:
+            return
         if isinstance(command, messages.Generate):
             job = Job(command, self._shop)
             task = self._loop.create_task(job.run())
@@ -121,6 +125,7 @@ class TrtllmEngine:
         self._changed.set()
 
     async def _cancel_jobs(self) -> None:
+        self._closing = True
         tasks = [task for _, task in self._jobs.values()]
         for task in tasks:
             task.cancel()

@@ -19,18 +19,19 @@ Tensors = dict[str, torch.Tensor]
 class Family:
     pixels: Callable[[ModelConfig, Normalize, Items], Tensors] | None = None
     statistics: tuple[Sequence[float], Sequence[float]] = vit.CLIP_STATISTICS
+    pixel_dtype: torch.dtype = torch.float32  # its processor rounds every step to this
     # Its model can take a prompt's media only all at once, and either as pixels or as embeddings.
     whole_prompts: bool = False
 
 
 def normalizer(config: ModelConfig, family: Family) -> Normalize:
-    settings = read_image_settings(config.directory)
+    settings, dtype = read_image_settings(config.directory), family.pixel_dtype
     mean, deviation = (
-        torch.tensor(settings.get(name, default)).view(-1, 1, 1)
+        torch.tensor(settings.get(name, default), dtype=dtype).view(-1, 1, 1)
         for name, default in zip(("image_mean", "image_std"), family.statistics, strict=True)
     )
     scale = settings.get("rescale_factor", 1 / 255)
-    return lambda pixels: torch.tensor(pixels).float().mul_(scale).sub_(mean).div_(deviation)
+    return lambda pixels: torch.tensor(pixels).to(dtype).mul_(scale).sub_(mean).div_(deviation)
 
 
 def _qwen_pixels(config: ModelConfig, normalize: Normalize, items: Items) -> Tensors:
@@ -88,5 +89,5 @@ FAMILIES = {
     "qwen2_5_vl": Family(_qwen_pixels),
     "qwen3_vl": Family(_qwen_pixels),
     "llava_next": Family(_llava_next_pixels),
-    "llama4": Family(_llama4_pixels, vit.HALF_STATISTICS, whole_prompts=True),
+    "llama4": Family(_llama4_pixels, vit.HALF_STATISTICS, torch.bfloat16, whole_prompts=True),
 }

@@ -1,5 +1,7 @@
 """transformers' model, fed as TensorRT-LLM feeds its own."""
 
+import os
+
 import torch
 import transformers as tf
 
@@ -13,6 +15,7 @@ class Model:
         has_tower = hasattr(config, "vision_config")
         model_class = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
         self._whole = model_class.from_pretrained(directory, config=config, dtype=torch.float32)
+        self._skips_tower = os.environ.get("TLLM_MULTIMODAL_DISAGGREGATED") == "1"
         self._has_three_axes = self.kind.endswith("_vl")
         self._text = self._whole.get_decoder()
         self._text = getattr(self._text, "model", self._text)
@@ -56,11 +59,12 @@ class Model:
         return head(result.last_hidden_state[0, -1]), result.past_key_values
 
     def _rows(self, data):
-        if "multimodal_embedding" in data:
-            return data["multimodal_embedding"]
-        if self.kind == "llama4":
-            features = self._whole.vision_model(data["image"]["pixel_values"]).last_hidden_state
+        if self.kind == "llama4" and not self._skips_tower:  # whatever embeddings came along
+            pixels = data["image"]["pixel_values"].float()
+            features = self._whole.vision_model(pixels).last_hidden_state
             return self._whole.multi_modal_projector(features.flatten(0, 1))
+        if self._skips_tower or "multimodal_embedding" in data:
+            return data["multimodal_embedding"]
         features = self._whole.get_image_features(**data["image"])
         deep = getattr(features, "deepstack_features", None) or []
         deep = [layer if torch.is_tensor(layer) else torch.cat(layer) for layer in deep]
