@@ -1,5 +1,6 @@
 """The least code that takes messages through an adapter, a tower and a decoder."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,10 @@ def video_part(frames, fps, width=56, height=40):
 def user(*parts):
     content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
     return {"role": "user", "content": content}
+
+
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
 def finish(steps):

@@ -13,7 +13,7 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.models.config import TEXT_DEFAULTS, read_text_config
 from dynamo_mm.models.registry import FAMILIES as KNOWN
 from dynamo_mm.models.registry import open_model
-from tests.models.driver import Driver, assert_matches, finish, image_part, user
+from tests.models.driver import Driver, assert_matches, edit_json, finish, image_part, user
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES
 
@@ -28,10 +28,6 @@ def copy(checkpoint, tmp_path):
         return directory
 
     return make
-
-
-def edit_json(path, change):
-    path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
 def edit_weights(directory, change):
@@ -57,8 +53,10 @@ def test_text_defaults_are_those_of_transformers(kind):
 @pytest.mark.parametrize("family", sorted(set(IMAGE_FAMILIES) - {"NemotronH_Nano_VL_V2"}))
 def test_vision_defaults_are_those_of_transformers(family):
     known = KNOWN[family]
-    named = {"model_type": "clip_vision_model"} if "llava" in family else {}
-    expected = AutoConfig.for_model(family, vision_config=named)
+    needed = {"model_type": "clip_vision_model"} if "llava" in family else {}
+    if family == "nemotron_h_omni":
+        needed = {"video_temporal_patch_size": known.defaults["video_temporal_patch_size"]}
+    expected = AutoConfig.for_model(family, vision_config=needed)
     for config, defaults in (
         (expected, known.defaults),
         (expected.vision_config, known.vision_defaults),

@@ -10,16 +10,15 @@ from dynamo_mm.frontend.media import MediaPipeline
 from dynamo_mm.models.registry import open_model
 from tests.multimodal.harness import Client
 from tests.support.media import MediaServer
-from tests.support.tiny_models import build_tiny
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny(checkpoint):
     """Gives a family's model and adapter."""
 
     @cache
     def load(family):
-        model = open_model(build_tiny(family, tmp_path_factory.mktemp(family)))
+        model = open_model(checkpoint(family))
         return model, model.load_adapter(model.load_tokenizer())
 
     return load

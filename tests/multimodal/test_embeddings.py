@@ -12,6 +12,8 @@ import torch
 from dynamo_mm.cli import encode
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.kernels import select_kernels
+from dynamo_mm.multimodal.embeddings import OFFSETS, TOKENS
+from tests.models.driver import finish
 from tests.multimodal.harness import embeds, part, video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture, torch_bytes
 from tests.support.tiny_models import IMAGE_FAMILIES
@@ -34,26 +36,18 @@ def run_encode(*arguments):
     return encode.run(parser.parse_args(map(str, arguments)))
 
 
-def finish(steps):
-    while True:
-        try:
-            next(steps)
-        except StopIteration as finished:
-            return finished.value
-
-
 def test_embeddings_are_off_by_default(start):
     for source in (torch_bytes(ROWS), embeds(torch_bytes(ROWS))):
         start().refusal(source, match="--enable-mm-embeds")
 
 
 def test_every_form_gives_the_same_item_beside_images(client):
-    extras = {"image_special_tokens": torch.tensor([1])}
+    extras = {"image_sizes": torch.tensor([32, 32])}
     *items, image = client.items(
         torch_bytes(ROWS),
         torch_bytes(torch.nn.Parameter(ROWS[None].double())),
         torch_bytes(ROWS.T.contiguous().T),
-        torch_bytes({"mm_embeddings": ROWS, "image_special_token_offsets": [0]} | extras),
+        torch_bytes({"mm_embeddings": ROWS, "names": ["a.png"]} | extras),
         safetensors.torch.save({"anything": ROWS[None]}),
         safetensors.torch.save({"mm_embeddings": ROWS} | extras),
         embeds(torch_bytes(ROWS)),
@@ -100,6 +94,9 @@ BAD = {
     "meta": (torch_bytes(ROWS.to("meta")), "dense tensor"),
     "list": (torch_bytes([ROWS]), "dense tensor"),
     "no name": (torch_bytes({"a": ROWS, "b": ROWS}), "mm_embeddings"),
+    "tokens": (torch_bytes({"mm_embeddings": ROWS, TOKENS: [1], OFFSETS: [0]}), f"no {TOKENS}"),
+    "no offsets": (torch_bytes({"mm_embeddings": ROWS, TOKENS: [1]}), f"{OFFSETS} must hold"),
+    "one offset": (torch_bytes({"mm_embeddings": ROWS, TOKENS: [1, 2], OFFSETS: [0, 0]}), "place"),
     "rank 1": (torch_bytes(ROWS[0]), r"shape \[64\]"),
     "rank 4": (torch_bytes(ROWS[None, None]), "shape"),
     "width": (torch_bytes(ROWS[:, :63]), r"takes \[rows, 64\]"),

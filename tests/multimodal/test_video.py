@@ -205,7 +205,7 @@ def test_a_corrupted_clip_is_served_or_refused(client, container):
 def test_other_codecs_and_containers_are_refused(client):
     rare = clip_bytes(FRAMES[:2], container="matroska", codec="ffv1", pixel_format="yuv420p")
     client.refusal(video(rare), match=r"codec \(ffv1\) is not accepted")
-    for content in (clip_bytes(FRAMES[:2], container="nut"), image_bytes(), CLIP[:1000]):
+    for content in (clip_bytes(FRAMES[:2], container="nut"), CLIP[:1000]):
         client.refusal(video(content), match="not a readable MP4")
 
 

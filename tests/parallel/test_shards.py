@@ -8,7 +8,6 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.memory import block_shape
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import AttentionBatch, select_kernels
-from dynamo_mm.models.decoder import TextDecoder
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol import codec
 from dynamo_mm.transfer.interface import KV
@@ -74,20 +73,20 @@ def test_sharding_costs_the_fast_kernels_little_accuracy(checkpoint, quantizatio
     assert (logits - exact).norm() < 2 * (logits_of(model, *fast) - exact).norm()
 
 
-def test_a_rank_loads_only_its_share(checkpoint):
-    model = open_model(checkpoint("llama"))
-    shard = model.shard(SimpleNamespace(rank=1, size=2))
+@pytest.mark.parametrize("family", ["llama", "llama4"])
+def test_a_rank_loads_only_its_share(checkpoint, family):
+    model = open_model(checkpoint(family))
+    shard = model.shard(SimpleNamespace(rank=1, size=2, sum=None))
     share = shard.weight_bytes("decoder", torch.float32)
     assert share / model.weight_bytes("decoder", torch.float32) == pytest.approx(0.5, abs=0.01)
 
 
-def test_what_cannot_be_divided_is_refused_by_name(checkpoint, monkeypatch):
+def test_what_cannot_be_divided_is_refused_by_name(checkpoint):
     model = open_model(checkpoint("llama"))
     with pytest.raises(StartupError, match="cannot be 4: it must divide the 2 KV heads; use 1, 2"):
         model.shard(SimpleNamespace(rank=0, size=4))
-    monkeypatch.delattr(TextDecoder, "splits")
-    with pytest.raises(StartupError, match="LlamaForCausalLM cannot be sharded"):
-        model.shard(SimpleNamespace(rank=0, size=2))
+    with pytest.raises(StartupError, match="NemotronH_Nano_VL_V2 cannot be sharded"):
+        open_model(checkpoint("NemotronH_Nano_VL_V2")).shard(SimpleNamespace(rank=0, size=2))
 
 
 def read(transport, offer):

@@ -2,20 +2,17 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-import torch
 
 from dynamo_mm.config.frontend import MediaPolicy
 from tests.support.local import TOPOLOGIES, local_deployment
 from tests.support.media import MediaServer
+from tests.support.oracle import one_thread
 
 
 @pytest.fixture(scope="package", autouse=True)
-def single_threaded_oracle():
-    """On tiny models, threads that wait for each other cost far more than they save."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def single_threaded():
+    with one_thread():
+        yield
 
 
 @pytest.fixture(scope="package")

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from dynamo_mm.cli import encode
+from dynamo_mm.multimodal.embeddings import OFFSETS, TOKENS
 from tests.served_media.chat import (
     ask,
     clip,
@@ -17,7 +18,7 @@ from tests.served_media.chat import (
     refused,
     url_part,
 )
-from tests.served_media.reference import expected
+from tests.served_media.reference import expected, llama4_file
 from tests.support.media import torch_bytes
 
 
@@ -65,6 +66,22 @@ def test_every_form_of_embedding_mixes_with_images(deploy, topology, oracle, med
             url_part(safetensors.torch.save(named)),
         ):
             assert ask(deployment, image(30, 60), "and", part) == wanted
+
+
+def test_llama4s_file_places_its_rows_among_its_special_tokens(deploy, topology, oracle):
+    deployment, model, media = deploy("llama4", topology), oracle("llama4"), image(90, 50)
+    file, wanted = llama4_file(model, media), expected(model, media, "?")
+    as_lists = file | {name: file[name].tolist() for name in (TOKENS, OFFSETS)}
+    for content in (safetensors.torch.save(file), torch_bytes(as_lists)):
+        assert ask(deployment, url_part(content), "?") == wanted
+    assert counted(deployment, "tiles_encoded") == 0
+    for change, cause in (
+        ({OFFSETS: file[OFFSETS] + 1}, "not those that this model's processor writes"),
+        ({TOKENS: file[TOKENS].flip(0)}, "not those that this model's processor writes"),
+        ({"mm_embeddings": file["mm_embeddings"][16:]}, "its layout takes"),
+    ):
+        refused(deployment, url_part(torch_bytes(file | change)), match=cause)
+    refused(deployment, url_part(torch_bytes(file["mm_embeddings"])), match=f"needs {TOKENS}")
 
 
 def test_an_extreme_embedding_harms_no_other_request(deploy, topology, oracle):

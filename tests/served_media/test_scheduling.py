@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from dynamo_mm.models.vit import PatchTower
+from dynamo_mm.protocol.messages import SupplyTile
 from tests.served_media.chat import ask, clip, counted, image, together
 from tests.served_media.reference import expected, expected_after_pruning
 from tests.support.local import local_deployment, wait_until
@@ -48,6 +49,29 @@ def test_one_item_spreads_over_the_encode_workers(media, checkpoint, oracle):
         assert all(worker.server.stats.tiles_encoded >= 2 for worker in encoders)
         towers = {w.role for w in deployment.workers.values() if w.endpoint.engine.has_tower}
         assert towers == {"encode"}
+        assert not any(worker.server.stats.kv_blocks_total for worker in encoders)
+
+
+def test_an_encode_worker_batches_the_tiles_of_several_requests(checkpoint, oracle, monkeypatch):
+    batches, tower = [], PatchTower.__call__
+    monkeypatch.setattr(PatchTower, "__call__", lambda s, t: batches.append(len(t)) or tower(s, t))
+    pictures = [image(24 + 8 * n, 40, n) for n in range(3)]  # one tile each
+    with local_deployment(checkpoint("qwen2_vl"), "epd") as deployment:
+        engine, held = deployment.workers["encode-0"].engine, []
+        submit = engine.submit
+
+        def submit_tiles_in_one_step(command):
+            if isinstance(command, SupplyTile):
+                held.append(command)
+                if len(held) == len(pictures):
+                    submit(lambda: [engine._obey(supply) for supply in held])
+            else:
+                submit(command)
+
+        engine.submit = submit_tiles_in_one_step
+        answers = together(lambda picture: ask(deployment, picture), pictures)
+    assert answers == [expected(oracle("qwen2_vl"), picture) for picture in pictures]
+    assert batches == [len(pictures)]
 
 
 def test_two_encode_workers_never_repeat_each_others_work(checkpoint):

@@ -10,12 +10,24 @@ them. For frames that are already sampled, give `"metadata"` in place of `"fps"`
 `total_num_frames`, `fps`, `duration` and `frames_indices`.
 """
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers as tf
 from transformers.video_utils import VideoMetadata
+
+
+@contextmanager
+def one_thread():
+    """On tiny models, threads that wait for each other cost far more than they save."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Oracle:
