@@ -7,7 +7,7 @@ from dynamo_mm.kernels.reference import Kernels
 from tests.kernels.oracle import INTERPRETED
 
 CPU = torch.device("cpu")
-INSTRUCTION_SETS = ["AVX-512 BF16", "AVX-512", "AVX2"]
+INSTRUCTION_SETS = ["AVX-512 BF16", "AVX-512 VNNI", "AVX-512", "AVX2"]
 # Without a GPU, test_triton.py runs these tests again under the interpreter, which lacks bfloat16.
 if INTERPRETED:
     TRITON = {"triton_float16": (CPU, torch.float16)}

@@ -1,4 +1,4 @@
-// The kernels on AVX-512 with VNNI but no BF16. bfloat16 is widened in registers.
+// The kernels on AVX-512 with neither VNNI nor BF16.
 #include <immintrin.h>
 
 #include <cmath>
@@ -8,23 +8,22 @@
 #include "threads.h"
 
 // After the includes, so that no code shared with other files uses these instructions.
-#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
 
 namespace {
 
 #include "avx512.h"
+#include "widening.h"
 
-// Widening takes the same ports as multiplying, so it is shared by as many rows as fit.
-constexpr long kTileRows = 12;
-using Factor = float;
+constexpr long kInt8Offset = 0;
 
-inline void store(bf16* p, Floats x) {
-  const Words bits = x == x ? Words(x) : splat(0x7fc00000);
-  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(rounded)));
+inline Words dot(Words sum, Words x, Words weights) {
+  // With the sign moved to the inputs, a pair's sum stays under the 16-bit saturation.
+  const __m512i inputs = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(weights)),
+                                              _mm512_setzero_si512(), __m512i(x));
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(weights)), inputs);
+  return sum + Words(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
-
-inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm512_fmadd_ps(x, weights, sum); }
 
 #include "attention.h"
 #include "linear.h"

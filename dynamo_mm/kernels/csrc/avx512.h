@@ -1,9 +1,7 @@
-// The vector primitives of AVX-512 with VNNI that need no BF16 instruction.
+// The vector primitives that every AVX-512 processor has.
 #pragma once
 
 constexpr long kLanes = 16;
-// VNNI multiplies unsigned by signed bytes, so weights are stored shifted.
-constexpr long kInt8Offset = 128;
 
 using Floats = float __attribute__((vector_size(64)));
 using Words = int32_t __attribute__((vector_size(64)));
@@ -19,10 +17,6 @@ inline Floats load(const bf16* p) {
   return Floats(Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))) << 16);
 }
 inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
-
-inline Words dot(Words sum, Words x, Words weights) {
-  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
-}
 
 inline Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
 // y * 2^floor(x)

@@ -13,6 +13,7 @@
 namespace {
 
 #include "avx512.h"
+#include "vnni.h"
 
 constexpr long kTileRows = 8;
 using Factor = bf16;

@@ -76,4 +76,4 @@ struct InstructionSet {
   void (*attention)(const AttentionJob&);
 };
 
-extern const InstructionSet kAvx2, kAvx512, kAvx512Bf16;
+extern const InstructionSet kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;

@@ -97,12 +97,13 @@ bool offer(PyObject* sets, const char* name) {
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vnni") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool pairs = avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool pairs = vnni && __builtin_cpu_supports("avx512bf16");
   PyObject* sets = PyDict_New();
   if (sets && (!pairs || offer<kAvx512Bf16>(sets, "AVX-512 BF16")) &&
+      (!vnni || offer<kAvx512Vnni>(sets, "AVX-512 VNNI")) &&
       (!avx512 || offer<kAvx512>(sets, "AVX-512")) && (!avx2 || offer<kAvx2>(sets, "AVX2")))
     return sets;
   Py_XDECREF(sets);

@@ -1,0 +1,71 @@
+"""Our engine and transformers, each driven in this process."""
+
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as tf
+
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine.loading import Needs, load
+from dynamo_mm.engine.torch_engine import TorchEngine
+from dynamo_mm.models.registry import open_model
+from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
+from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
+from dynamo_mm.transfer.interface import NoTransport
+
+
+class Ours:
+    def __init__(self, folder: Path, device: torch.device, kv_tokens: int) -> None:
+        config = EngineConfig(dtype="bfloat16", kv_max_tokens=kv_tokens, token_gap_target_ms=0)
+        loaded = load(open_model(folder), config, Needs(), device)
+        self._engine = TorchEngine(loaded, lambda _: NoTransport())
+        self.description = self._engine.info.description
+
+    def answer(
+        self, prompt: Prompt, sampling: Sampling, batch: int = 1, tile: TileData | None = None
+    ) -> list[Token]:
+        """The tokens of `batch` copies, none of which finds anything cached."""
+        engine, tokens = self._engine, []
+        for _ in range(batch):
+            job = uuid.uuid4().hex
+            engine.submit(Generate(job, job, replace(prompt, salt=job), sampling))
+        while engine.wait(0):
+            for event in engine.step().events:
+                if isinstance(event, Failed):
+                    raise RuntimeError(event.reason)
+                if isinstance(event, NeedTiles) and tile:
+                    engine.submit(SupplyTile(event.job, tile))
+                elif isinstance(event, Output):
+                    tokens.append(event.token)
+        if len(tokens) != batch * sampling.max_tokens:
+            raise RuntimeError(f"the engine stopped after {len(tokens)} tokens")
+        return tokens
+
+    def seconds(self, ids: np.ndarray, batch: int, tokens: int) -> float:
+        started = time.perf_counter()
+        self.answer(Prompt(ids), Sampling(tokens), batch)
+        return time.perf_counter() - started
+
+
+class Transformers:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+
+    @torch.inference_mode()
+    def logprobs(self, inputs: dict[str, torch.Tensor], count: int) -> torch.Tensor:
+        """Of the input's last `count` tokens."""
+        inputs = {name: value.to(self._device) for name, value in inputs.items()}
+        logits = self._model(**inputs, use_cache=False).logits[0, -count - 1 : -1].float()
+        return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, -count:, None])[:, 0].cpu()
+
+    def seconds(self, ids: np.ndarray, batch: int, tokens: int) -> float:
+        started = time.perf_counter()
+        given = torch.tensor(ids, dtype=torch.int64, device=self._device).repeat(batch, 1)
+        settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+        self._model.generate(given, attention_mask=torch.ones_like(given), **settings).cpu()
+        return time.perf_counter() - started

@@ -1,0 +1,24 @@
+// The kernels on AVX-512 with VNNI but no BF16.
+#include <immintrin.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "jobs.h"
+#include "threads.h"
+
+// After the includes, so that no code shared with other files uses these instructions.
+#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+namespace {
+
+#include "avx512.h"
+#include "vnni.h"
+#include "widening.h"
+
+#include "attention.h"
+#include "linear.h"
+
+}  // namespace
+
+const InstructionSet kAvx512Vnni{kLanes, kInt8Offset, linear, read_rows, norm_rows, attention};
