@@ -8,11 +8,12 @@ from dynamo_mm.errors import RequestError, StartupError
 if TYPE_CHECKING:
     from dynamo_mm.api.client import Answer, Client
     from dynamo_mm.api.llm import LLM
-    from dynamo_mm.api.media import Embeddings, Image, Video
+    from dynamo_mm.api.media import Audio, Embeddings, Image, Video
 
 __all__ = [
     "LLM",
     "Answer",
+    "Audio",
     "Client",
     "Embeddings",
     "Image",
@@ -26,6 +27,7 @@ _MODULES = {
     "Answer": "client",
     "Client": "client",
     "LLM": "llm",
+    "Audio": "media",
     "Embeddings": "media",
     "Image": "media",
     "Video": "media",

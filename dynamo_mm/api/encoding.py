@@ -2,6 +2,7 @@
 
 import io
 import sys
+import wave
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -59,6 +60,27 @@ def video_file(frames: Iterable[Any], fps: float | None) -> bytes:
         if size is None:
             raise RequestError("The video has no frames.")
         container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def audio_file(samples: Any, rate: int | None) -> bytes:
+    """A WAV file of 16 bits, which is what a server keeps of any audio."""
+    if rate is None or not 1 <= rate <= 2**24:
+        raise RequestError("Samples need their rate in Hz, as in Audio(samples, rate=16000).")
+    values = _numpy(samples)
+    if values.ndim not in (1, 2) or not values.size:
+        raise RequestError("Samples must have one axis, or a second and shorter one of channels.")
+    values = values.reshape(len(values), -1)
+    values = values.T if len(values) < values.shape[1] else values
+    # Resampling and lossy codecs overshoot a little.
+    if values.dtype.kind == "f" and np.abs(values).max() <= 2:
+        values = np.rint(values.astype(np.float32) * 2**15).clip(-(2**15), 2**15 - 1)
+    elif values.dtype != np.int16:
+        raise RequestError("Samples must be int16, or floats from -1 to 1.")
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((values.shape[1], 2, int(rate), len(values), "NONE", ""))
+        file.writeframes(values.astype(np.int16).tobytes())
     return buffer.getvalue()
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import PIL.Image
 
-from dynamo_mm.api.encoding import image_file, is_array, tensor_file, video_file
+from dynamo_mm.api.encoding import audio_file, image_file, is_array, tensor_file, video_file
 from dynamo_mm.errors import RequestError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     File: TypeAlias = str | os.PathLike[str] | bytes
     Array: TypeAlias = np.ndarray | torch.Tensor
     Picture: TypeAlias = PIL.Image.Image | Array
-    Part: TypeAlias = "File | Picture | Image | Video | Embeddings | Mapping[str, Any]"
+    Part: TypeAlias = "File | Picture | Image | Video | Audio | Embeddings | Mapping[str, Any]"
 
 _FILES = (str, os.PathLike, bytes)
 
@@ -44,8 +44,16 @@ class Video:
 
 
 @dataclass(frozen=True, eq=False)
+class Audio:
+    """A path, a link or a file's bytes; or samples, with the `rate` at which they were taken."""
+
+    source: File | Array = field(repr=False)
+    rate: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Embeddings:
-    """A vision tower's output, or a file of it. `grid` is Qwen-VL's `image_grid_thw`."""
+    """A tower's output, or a file of it. `grid` is Qwen-VL's `image_grid_thw`."""
 
     source: File | Array = field(repr=False)
     grid: Sequence[int] | Array | None = None
@@ -59,14 +67,21 @@ def request_part(part: Part) -> Mapping[str, Any]:
         return part
     if isinstance(part, Video):
         return {"type": "video_url", "video_url": {"url": _video_url(part)}}
+    if isinstance(part, Audio):
+        return {"type": "audio_url", "audio_url": {"url": _audio_url(part)}}
     if isinstance(part, Embeddings):
         return {"type": "image_url", "image_url": {"url": _embeddings_url(part)}}
     if isinstance(part, Image):
         source = part.source
         url = _url(source if isinstance(source, _FILES) else image_file(source))
         return {"type": "image_url", "image_url": {"url": url, "detail": part.detail}}
-    if isinstance(part, os.PathLike) and str(mimetypes.guess_type(part)[0]).startswith("video/"):
-        return request_part(Video(part))
+    if isinstance(part, os.PathLike):
+        kind = str(mimetypes.guess_type(part)[0]).partition("/")[0]
+        # Not every system's table of types has these.
+        if kind == "audio" or Path(part).suffix.lower() in (".flac", ".m4a", ".ogg"):
+            return request_part(Audio(part))
+        if kind == "video":
+            return request_part(Video(part))
     if isinstance(part, (os.PathLike, bytes, PIL.Image.Image)) or is_array(part):
         return request_part(Image(part))
     raise TypeError(
@@ -84,6 +99,14 @@ def _video_url(video: Video) -> str:
             'give mm_processor_kwargs={"fps": ...}.'
         )
     return _url(video.source)
+
+
+def _audio_url(audio: Audio) -> str:
+    if not isinstance(audio.source, _FILES):
+        return _url(audio_file(audio.source, audio.rate))
+    if audio.rate is not None:
+        raise RequestError("An audio file has its own rate.")
+    return _url(audio.source)
 
 
 def _embeddings_url(embeddings: Embeddings) -> str:

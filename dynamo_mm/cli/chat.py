@@ -26,7 +26,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("question", nargs="+", metavar="QUESTION")
-    for kind in ("image", "video"):
+    for kind in ("image", "video", "audio"):
         add(
             f"--{kind}",
             dest="media",

@@ -1,4 +1,4 @@
-"""`dynamo-mm encode`: write the embeddings of images and videos to a file that a server takes."""
+"""`dynamo-mm encode`: write the embeddings of images, videos or audio to a file for a server."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("media", nargs="+", metavar="MEDIA", help="image or video files, or public links")
+    add("media", nargs="+", metavar="MEDIA", help="image, video or audio files, or public links")
     add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
@@ -76,7 +76,7 @@ def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:
 
     adapter = model.load_adapter(model.load_tokenizer())
     if adapter is None:
-        raise StartupError(f"{args.model} takes only text, so there is nothing to encode")
+        raise StartupError(f"{args.model} takes no media in a chat, so there is nothing to encode")
     parts = [
         MediaPart(
             "video_url" if args.video else "image_url",

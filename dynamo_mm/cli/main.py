@@ -13,7 +13,7 @@ COMMANDS = {
     "serve": "serve a model behind an OpenAI-compatible API",
     "chat": "ask a running server a question",
     "batch": "answer a file of requests in OpenAI's batch format",
-    "encode": "write the embeddings of images and videos to a file",
+    "encode": "write the embeddings of images, videos or audio to a file",
     "bench": "measure any OpenAI-compatible server",
     "head": "start a cluster that other hosts can join",
     "join": "add this host to a cluster",

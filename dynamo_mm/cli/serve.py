@@ -49,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _example(deployment: Deployment, config: FrontendConfig) -> str:
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if config.api_key else ""
+    if "speech" in deployment.modalities:
+        return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
     content: object = "What is the capital of France?"
-    if deployment.takes_images:
+    if "image" in deployment.modalities:
         content = [
             {"type": "image_url", "image_url": {"url": _RED_DISC, "detail": "low"}},
             {"type": "text", "text": "What colour is the circle?"},
@@ -61,7 +64,6 @@ def _example(deployment: Deployment, config: FrontendConfig) -> str:
         "max_tokens": 32,
         "temperature": 0,
     }
-    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if config.api_key else ""
     return (
         f"curl {deployment.url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(json.dumps(body))}"

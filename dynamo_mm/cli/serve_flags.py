@@ -69,7 +69,7 @@ def _media_limits(text: str) -> dict[str, int]:
         pairs = [(name, str(count)) for name, count in json_object(text).items()]
     else:
         pairs = [item.partition("=")[::2] for item in text.split(",")]
-    return {one_of("image", "video")(name): whole(0)(count) for name, count in pairs}
+    return {one_of("image", "video", "audio")(name): whole(0)(count) for name, count in pairs}
 
 
 def _devices(text: str) -> str:
@@ -183,7 +183,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("mm_processor_cache_gb", "GB", not_negative, "decoded media that a frontend keeps"),
     ),
     "media limits": (
-        Flag("limit_mm_per_prompt", "image=N,video=N", _media_limits,
+        Flag("limit_mm_per_prompt", "image=N,video=N,audio=N", _media_limits,
              "items per request, also as JSON (default: what fits the context)"),
         Flag("max_file_size_mb", "MB", positive, "of one file"),
         Flag("max_decoded_media_mb", "MB", positive, "resized pixels and embeddings per request"),
@@ -191,6 +191,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("max_video_pixels", "N", whole(1), "of one frame"),
         Flag("max_video_seconds", "SECONDS", positive, "of one clip"),
         Flag("max_video_frames", "N", whole(1), "sampled from one clip"),
+        Flag("max_audio_seconds", "SECONDS", positive, "of one clip"),
         Flag("media_fetch_timeout", "SECONDS", positive, "for a download"),
         Flag("media_decode_timeout", "SECONDS", positive, "for decoding"),
     ),

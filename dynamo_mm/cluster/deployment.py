@@ -37,9 +37,10 @@ class Deployment:
         return self._started.result().frontends[0].url
 
     @property
-    def takes_images(self) -> bool:
-        workers = self._started.result().workers
-        return any(worker.endpoint and worker.endpoint.engine.has_tower for worker in workers)
+    def modalities(self) -> set[str]:
+        """The kinds of media that its workers encode."""
+        endpoints = [worker.endpoint for worker in self._started.result().workers]
+        return {kind for endpoint in endpoints if endpoint for kind in endpoint.engine.modalities}
 
     def __enter__(self) -> Self:
         config = self._config

@@ -22,6 +22,7 @@ class MediaPolicy:
     max_video_pixels: int = 40_000_000  # of one frame
     max_video_seconds: float = 4 * 3600
     max_video_frames: int = 1024  # sampled frames of one clip
+    max_audio_seconds: float = 4 * 3600
     enable_mm_embeds: bool = False
     limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)  # by modality
 

@@ -70,6 +70,7 @@ class Loaded:
             block_size=config.tokens_per_block,
             shares_blocks=config.enable_block_reuse,
             has_tower=self.tower is not None,
+            modalities=self.model.modalities if self.tower else (),
             transport=transport,
             description=description,
             notes=()

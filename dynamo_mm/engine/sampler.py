@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dynamo_mm.engine import transcript
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.protocol.request import Sampling, Token
 
@@ -19,7 +20,9 @@ _NUCLEUS_GUESS = 512
 def needs_history(sequence: Sequence) -> bool:
     """Whether its next token cannot be sampled before its last one has been read."""
     return sequence.sampling is not None and (
-        sequence.grammar is not None or _has_penalties(sequence.sampling)
+        sequence.grammar is not None
+        or sequence.sampling.transcript is not None
+        or _has_penalties(sequence.sampling)
     )
 
 
@@ -87,6 +90,8 @@ class Sampler:
         if sampling.logit_bias:
             token_ids, biases = zip(*sampling.logit_bias, strict=True)
             logits[row, self._tensor(token_ids)] += self._tensor(biases, torch.float32)
+        if sampling.transcript is not None:
+            transcript.follow(sampling.transcript, logits[row], sequence.output)
         may_stop = position - sequence.prompt_length >= sampling.min_tokens
         if sequence.grammar is not None:
             forbidden = sequence.grammar.forbidden()

@@ -34,6 +34,7 @@ class Run:
         self._client_id = client_id
         self._generations: list[Generation] = []
         self._prompt_tokens = 0
+        self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
         self._media_seconds = 0.0
         self._arrived = time.perf_counter()
@@ -89,16 +90,32 @@ class Run:
                 steps = len(deltas) // len(choices) or 1
                 meter.observe_gap((now - self._last_token) / steps)
             else:
-                self._first_token = now
-                metrics.queued.dec()
-                metrics.first_token.observe(now - self._arrived)
-                metrics.count_stages(generations[0].trace)
+                self._note_first_token(now, generations[0])
             self._last_token = now
             meter.tokens += len(deltas)
             yield deltas
             if not self._unfinished:
                 return
-        raise RequestError("The answer ended before it was complete.", 500)
+        raise _incomplete()
+
+    async def complete(
+        self, backend: Backend, built: BuiltPrompt, samplings: Sequence[Sampling]
+    ) -> list[list[Token]]:
+        """Each choice's tokens, for a request whose later prompts depend on earlier answers."""
+        self.submit(backend, built, samplings, ())
+        generation = self._generations[-1]
+        answers: list[list[Token]] = [[] for _ in samplings]
+        async for pairs in generation:
+            self._last_token = time.perf_counter()
+            if not self._first_token:
+                self._note_first_token(self._last_token, generation)
+            self._completed_tokens += len(pairs)
+            self._metrics.output.tokens += len(pairs)
+            for index, token in pairs:
+                answers[index].append(token)
+        if not all(tokens and tokens[-1].finish_reason for tokens in answers):
+            raise _incomplete()
+        return answers
 
     def usage(self) -> dict[str, Any]:
         generated = sum(choice.tokens for choice in self.choices)
@@ -146,7 +163,7 @@ class Run:
             generation.close()
         metrics = self._metrics
         seconds = time.perf_counter() - self._arrived
-        generated = sum(choice.tokens for choice in self.choices)
+        generated = self._completed_tokens + sum(choice.tokens for choice in self.choices)
         error_type = _ERROR_TYPES.get(status, "validation" if status < 500 else "internal")
         metrics.count_request(self._endpoint, self.streams, error_type)
         metrics.inflight.dec()
@@ -168,6 +185,12 @@ class Run:
         if _log.isEnabledFor(logging.INFO):
             self._write_log(status, reason, seconds, generated)
 
+    def _note_first_token(self, now: float, generation: Generation) -> None:
+        self._first_token = now
+        self._metrics.queued.dec()
+        self._metrics.first_token.observe(now - self._arrived)
+        self._metrics.count_stages(generation.trace)
+
     def _write_log(self, status: int, reason: str, seconds: float, generated: int) -> None:
         line = f"{self.id} status={status} total_ms={seconds * 1000:.0f}"
         if self._first_token:
@@ -186,6 +209,10 @@ class Run:
 
     def _total(self, name: str) -> int:
         return sum(getattr(generation.trace, name) for generation in self._generations)
+
+
+def _incomplete() -> RequestError:
+    return RequestError("The answer ended before it was complete.", 500)
 
 
 async def _merge(

@@ -21,6 +21,7 @@ from dynamo_mm.frontend.routes.openapi import OPEN_PATHS, openapi
 from dynamo_mm.frontend.routes.operations import Operations, Resize
 from dynamo_mm.frontend.routes.responses import RESPONSES
 from dynamo_mm.frontend.routes.tokens import detokenize, tokenize
+from dynamo_mm.frontend.routes.transcriptions import transcribe
 from dynamo_mm.frontend.service import Service
 from dynamo_mm.frontend.wire import CLIENT_TIMEOUT_SECONDS, error_response
 from dynamo_mm.router.interface import Backend
@@ -52,6 +53,7 @@ class Frontend:
                 web.post("/v1/chat/completions", partial(CHAT.serve, service)),
                 web.post("/v1/completions", partial(COMPLETIONS.serve, service)),
                 web.post("/v1/responses", partial(RESPONSES.serve, service)),
+                web.post("/v1/audio/transcriptions", partial(transcribe, service)),
                 web.post("/tokenize", partial(tokenize, service)),
                 web.post("/detokenize", partial(detokenize, service)),
                 web.post("/scale", operations.scale),

@@ -19,6 +19,7 @@ from dynamo_mm.frontend.sampling import SamplingRules, for_choices
 from dynamo_mm.frontend.schema.chat import ChatRequest
 from dynamo_mm.frontend.schema.options import GenerationOptions, ModelRequest
 from dynamo_mm.frontend.schema.plain import CompletionRequest
+from dynamo_mm.frontend.speech.prompts import SpeechPrompts
 from dynamo_mm.frontend.vocabulary import Vocabulary
 from dynamo_mm.protocol.request import Sampling
 from dynamo_mm.router.interface import Backend
@@ -38,6 +39,8 @@ class Service:
         self.vocabulary = Vocabulary(tokenizer, model.shape.vocab_size)
         self.media = MediaPipeline(config, model, adapter)
         self.prompts = PromptBuilder(tokenizer, self.vocabulary, adapter, self.media)
+        speech = model.load_speech_format()
+        self.speech = SpeechPrompts(speech, tokenizer) if speech else None
         self.metrics = Metrics(config.served_model_name, backend, self.media)
         self._grammars = GrammarWriter(self.vocabulary)
         self._rules = SamplingRules(
@@ -51,6 +54,12 @@ class Service:
                 f"The model {request.model!r} does not exist. This server has {served!r}.",
                 404,
                 param="model",
+            )
+
+    def require_text_model(self) -> None:
+        if self.speech:
+            raise RequestError(
+                "This model only transcribes speech. Send a file to /v1/audio/transcriptions."
             )
 
     async def chat(self, run: Run, request: ChatRequest, tenant: str) -> None:

@@ -26,10 +26,7 @@ dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
-    limit = request.client_max_size
-    too_large = f"The request body is over the limit of {limit / MB:g} MB (--max-body-size-mb)."
-    if (request.content_length or 0) > limit:
-        raise RequestError(too_large, 413)
+    check_body_size(request, request.content_length or 0)
     body = bytearray()
     values = 0
     try:
@@ -38,8 +35,7 @@ async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
                 chunk = await request.content.readany()
             body += chunk
             values += len(chunk.translate(None, _NOT_PUNCTUATION))
-            if len(body) > limit:
-                raise RequestError(too_large, 413)
+            check_body_size(request, len(body))
             if values > _MAX_JSON_VALUES:
                 raise RequestError(
                     f"The request body has over {_MAX_JSON_VALUES} commas and brackets, which is "
@@ -47,12 +43,33 @@ async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
                     413,
                 )
     except TimeoutError:
-        raise RequestError("The request body stopped arriving.", 408) from None
+        raise body_stopped() from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise RequestError("The request body's encoding is damaged.") from None
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     return await offload(len(body) > _INLINE_BYTES, lambda: parse(kind, body))
+
+
+def check_body_size(request: web.Request, size: int) -> None:
+    if size > (limit := request.client_max_size):
+        raise RequestError(
+            f"The request body is over the limit of {limit / MB:g} MB (--max-body-size-mb).", 413
+        )
+
+
+def body_stopped() -> RequestError:
+    return RequestError("The request body stopped arriving.", 408)
+
+
+def client_id_of(request: web.Request) -> str:
+    given = request.headers.get("X-Request-Id", "")[:200]
+    return given if given.isascii() and given.isprintable() else ""
+
+
+def tenant_of(request: web.Request) -> str:
+    # A header may hold bytes that are no text.
+    return request.headers.get("X-Tenant-Id", "").encode(errors="backslashreplace").decode()
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:

@@ -10,8 +10,8 @@ from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.models.config import ModelConfig
-from dynamo_mm.models.interface import FramePlan, MediaAdapter, Processed
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.multimodal.types import Layout, VideoInfo
 
 MAX_PIXELS = 2**24  # of a processed image
 MAX_FRAMES = 768
@@ -55,6 +55,13 @@ def size_options(options: Mapping[str, Any], *edges: str) -> dict[str, Any]:
     return {f"size.{edge}": value for edge, value in size.items()}
 
 
+def single_token_id(tokenizer: Any, token: str) -> int:
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1:
+        raise StartupError(f"the model's tokenizer lacks the token {token}")
+    return ids[0]
+
+
 def channels_first(frame: np.ndarray) -> torch.Tensor:
     """In memory the channels stay last, where resizing is fastest."""
     return torch.tensor(frame).permute(2, 0, 1)
@@ -84,19 +91,8 @@ class BaseAdapter(MediaAdapter):
         self._context = config.text.max_position_embeddings
         self._video_tokens = self._context * 3 // 4  # by default, a clip leaves room for text
 
-    def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
-    ) -> FramePlan:
-        raise RequestError("this model does not take video")
-
-    def process_video(self, video: Video) -> Processed:
-        raise RequestError("this model does not take video")
-
     def _token_id(self, token: str) -> int:
-        ids = self._tokenizer.encode(token, add_special_tokens=False)
-        if len(ids) != 1:
-            raise StartupError(f"the model's tokenizer lacks the token {token}")
-        return ids[0]
+        return single_token_id(self._tokenizer, token)
 
     def _check_aspect(self, width: int, height: int) -> None:
         if max(width, height) > self.max_aspect_ratio * min(width, height):

@@ -54,7 +54,8 @@ def _snapshot(name: str, patterns: list[str], *, offline: bool) -> Path:
 
 def _is_complete(folder: Path) -> bool:
     """Another program may have cached only the part of a model that it needed."""
-    has_vision = "vision_config" in json.loads((folder / "config.json").read_bytes())
-    if has_vision and not any(folder.glob("*processor_config.json")):
+    config = json.loads((folder / "config.json").read_bytes())
+    takes_media = any(key in config for key in ("vision_config", "audio_config", "num_mel_bins"))
+    if takes_media and not any(folder.glob("*processor_config.json")):
         return False
     return all(path.exists() for path in [folder / "tokenizer_config.json", *weight_files(folder)])

@@ -6,7 +6,7 @@ from typing import Any
 
 from dynamo_mm.models.config import Json, ModelConfig
 from dynamo_mm.models.decoder import TextDecoder
-from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
+from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.weights import Weights
 
 
@@ -14,7 +14,7 @@ from dynamo_mm.models.weights import Weights
 class Family:
     architecture: str
     text_type: str  # where the text config does not name its model_type
-    modalities: tuple[str, ...] = ()
+    modalities: tuple[str, ...] = ()  # image, video, audio; or speech, which is only transcribed
     tower: Callable[[ModelConfig, Weights], Tower] | None = None
     adapter: Callable[[ModelConfig, Any], MediaAdapter] | None = None  # takes the tokenizer
     # What transformers assumes for keys that config.json leaves out.
@@ -27,3 +27,4 @@ class Family:
     respell: Callable[[Json], Json] = dict
     reshape: Callable[[ModelConfig, ModelShape], ModelShape] = lambda _, shape: shape
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
+    speech: Callable[[ModelConfig], SpeechFormat] | None = None  # in place of an adapter

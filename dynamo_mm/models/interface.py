@@ -78,24 +78,24 @@ class MediaAdapter(ABC):
     # Every token text that `expand` can write and that a user's text must never turn into.
     reserved_tokens: Sequence[str]
 
-    @abstractmethod
     def process_image(
         self, image: Image, options: Mapping[str, Any], *, low_detail: bool
-    ) -> Processed: ...
+    ) -> Processed:
+        raise RequestError("this model does not take images")
 
-    @abstractmethod
     def plan_frames(
         self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
     ) -> FramePlan:
         """None stands for the model's own rate and cap."""
+        raise RequestError("this model does not take video")
 
-    @abstractmethod
     def process_video(self, video: Video) -> Processed:
         """`video` holds the transformed frames, which may be fewer than planned."""
+        raise RequestError("this model does not take video")
 
     @abstractmethod
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
-        """The layout of an image embedding of this shape that came with at most a grid."""
+        """The layout of an embedding of this shape that came with at most a grid."""
 
     def layout_of_tokens(self, tokens: Mapping[int, int]) -> Layout:
         """The layout of an image embedding that came with the ids around its rows, by offset."""
@@ -112,3 +112,45 @@ class MediaAdapter(ABC):
     def positions(self, token_ids: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray | None:
         """`Prompt.positions`. Generated tokens continue from the last column's largest, plus 1."""
         return None
+
+
+class AudioAdapter(MediaAdapter):
+    """The prompt side of a family that takes audio in a chat."""
+
+    sample_rate: int
+
+    @abstractmethod
+    def audio_rows(self, samples: int) -> int:
+        """The embedding rows of a clip of this length."""
+
+    @abstractmethod
+    def process_audio(self, samples: np.ndarray) -> Processed:
+        """`samples` are int16, in one channel, at `sample_rate`."""
+
+
+@dataclass(frozen=True)
+class SpeechFormat:
+    """The prompt side of a family that only transcribes, one window of audio at a time.
+
+    A prompt is `rows` placeholders, padding up to `text_start`, and then
+
+        [previous, CONTEXT...] start [LANGUAGE] TASK...
+    """
+
+    sample_rate: int
+    window: int  # samples
+    rows: int  # each has a time token
+    text_start: int
+    longest_context: int
+    language_names: Mapping[str, str]  # by ISO 639 code
+    # The rest are token ids.
+    language_tokens: Mapping[str, int]  # by code; empty for a model of one language
+    task: tuple[int, ...]
+    start: int
+    end: int
+    previous: int
+    no_speech: int
+    first_time: int
+    latest_first_time: int
+    never: tuple[int, ...]
+    never_first: tuple[int, ...]

@@ -16,9 +16,18 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
-from dynamo_mm.models.families import internvl, llama4, llava, nemotron_vl, qwen_vl, smolvlm
+from dynamo_mm.models.families import (
+    internvl,
+    llama4,
+    llava,
+    nemotron_vl,
+    qwen2_audio,
+    qwen_vl,
+    smolvlm,
+    whisper,
+)
 from dynamo_mm.models.family import Family
-from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Tower
+from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.weights import Weights
 
@@ -40,6 +49,8 @@ FAMILIES = {
     "llama4": llama4.LLAMA4,
     "NemotronH_Nano_VL_V2": nemotron_vl.V2,
     "nemotron_h_omni": nemotron_vl.OMNI,
+    "qwen2_audio": qwen2_audio.QWEN2_AUDIO,
+    "whisper": whisper.WHISPER,
 }
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -136,6 +147,9 @@ class Model:
             return self._family.adapter(self.config, tokenizer) if self._family.adapter else None
         except (OSError, ValueError) as error:
             raise self._unreadable("image processor", error) from error
+
+    def load_speech_format(self) -> SpeechFormat | None:
+        return self._family.speech(self.config) if self._family.speech else None
 
     def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
         part = build(self.config, self._weights(build, kernels))

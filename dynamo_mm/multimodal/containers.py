@@ -28,28 +28,34 @@ _CODECS = {
 
 
 def _refuse_other_file(*_: object) -> NoReturn:
-    raise RequestError("The video refers to other files, which are never opened.")
+    raise RequestError("The file refers to other files, which are never opened.")
 
 
-@contextlib.contextmanager
-def open_clip(blob: Blob, max_pixels: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    # Opening already decodes a little, so the limits must hold from the start.
-    limits = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(_padded(max_pixels))}
+def open_container(blob: Blob, formats: str, limits: dict[str, str]) -> InputContainer | None:
+    """None if it is unreadable. Opening already decodes a little, so it needs the `limits`."""
     try:
-        container = av.open(
+        return av.open(
             blob.open(),
             "r",
             options=limits,
-            container_options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"},
+            container_options={"format_whitelist": formats, "protocol_whitelist": "none"},
             io_open=_refuse_other_file,
             metadata_errors="replace",
             buffer_size=256 * 1024,
         )
     except (av.FFmpegError, ValueError, OverflowError):
+        return None
+
+
+@contextlib.contextmanager
+def open_clip(blob: Blob, max_pixels: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    limits = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(_padded(max_pixels))}
+    container = open_container(blob, _CONTAINERS, limits)
+    if container is None:
         raise RequestError(
             "The file is not a readable MP4, MOV, WebM, Matroska, AVI or GIF video. "
             f"It is of another kind, damaged or cut short.{document_hint(blob)}"
-        ) from None
+        )
     with container:
         stream = _video_stream(container)
         check_frame_size(stream.codec_context.width, stream.codec_context.height, max_pixels)

@@ -106,7 +106,7 @@ def _own_items(file: TensorFile, model_identity: str) -> list[Embedded]:
 
 def _layout(modality: Any, grid: Any, times: Any, duration: Any) -> Layout:
     if not (
-        modality in ("image", "video")
+        modality in ("image", "video", "audio")
         and len(grid) <= 8
         and all(type(side) is int and side >= 0 for side in grid)
         and all(0 <= seconds <= _MAX_SECONDS for seconds in (*times, duration))

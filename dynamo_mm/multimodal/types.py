@@ -26,7 +26,7 @@ class Video:
 class Layout:
     """All that a family needs, beside the embeddings, to write an item into a prompt."""
 
-    modality: str  # image or video
+    modality: str  # image, video or audio
     grid: tuple[int, ...]  # the family's own: tile rows and columns, or patches (t, h, w)
     times: tuple[float, ...] = ()  # of the sampled frames
     duration: float = 0.0

@@ -6,6 +6,17 @@ from dynamo_mm.protocol.codec import message
 
 
 @message
+class TranscriptRules:
+    """The token ids that shape a transcript. They run: text, `end`, control tokens, times."""
+
+    end: int
+    first_time: int
+    latest_first_time: int
+    never: tuple[int, ...]
+    never_first: tuple[int, ...]
+
+
+@message
 class Sampling:
     """How one choice is generated."""
 
@@ -24,11 +35,12 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     grammar: str | None = None  # an llguidance grammar that has passed validation
     seed_given: bool = False  # by the client
+    transcript: TranscriptRules | None = None
 
 
 @message
 class Tile:
-    """The smallest piece of media that can be encoded alone: an image tile or a frame group."""
+    """The smallest piece of media that can be encoded alone: an image tile, frames or sound."""
 
     key: bytes  # a hash of its content and the cache salt
     rows: int  # how many embedding rows it gives
@@ -39,7 +51,7 @@ class TileData:
     """A tile's content: exactly one of the two arrays."""
 
     key: bytes
-    pixels: np.ndarray | None = None  # uint8 [frames, 3, height, width]
+    pixels: np.ndarray | None = None  # uint8 [frames, 3, height, width], or int16 [samples]
     embedding: np.ndarray | None = None  # float32 [rows, width]
 
 

@@ -67,6 +67,7 @@ class EngineInfo:
     transport: str
     description: str
     notes: tuple[str, ...] = ()
+    modalities: tuple[str, ...] = ()  # that its tower takes
 
 
 @message

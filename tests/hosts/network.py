@@ -1,8 +1,10 @@
 """Hosts on one switch, made of namespaces. Nothing in them has a route out."""
 
 import ctypes
+import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -48,7 +50,8 @@ class Program:
         return self._process.poll() is None
 
     def wait_to_say(self, text, seconds=180):
-        wait_for(lambda: text in self.output or not self.running, repr(text), seconds)
+        with suppress(AssertionError):  # the output says more
+            wait_for(lambda: text in self.output or not self.running, repr(text), seconds)
         assert text in self.output, self.output
 
     def finish(self, seconds=90):
@@ -72,7 +75,7 @@ class Host:
             pytest.skip(f"namespaces are not permitted here: {said}")
         self.pid = psutil.Process(self._keeper.pid).children()[0].pid
 
-    def start(self, *command, token=TOKEN, **variables):
+    def start(self, *command, token=TOKEN, traced=False, **variables):
         environment = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": self.home,
@@ -82,6 +85,10 @@ class Host:
         environment |= ({"RAY_AUTH_TOKEN": token} if token else {}) | variables
         log = self.home / f"{len(self._started)}.log"
         enter = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--ipc", "--uts", "--mount"]
+        if traced and shutil.which("strace"):
+            # As a grandchild, the tracer leaves signals and the exit status to the program.
+            options = "-DD -f --seccomp-bpf -e trace=connect -o"
+            command = ["strace", *options.split(), log.with_suffix(".trace"), *command]
         with log.open("w") as file:
             process = subprocess.Popen(
                 [*enter, f"--wd={self.home}", *map(str, command)],
@@ -101,6 +108,19 @@ class Host:
     def shell(self, script):
         return self.run("sh", "-ec", script)
 
+    def dialled(self):
+        """The addresses that traced programs have tried, if only to look up a route or a name."""
+        if not (traces := [path.read_text() for path in self.home.glob("*.trace")]):
+            pytest.skip("strace is not installed")
+        pattern = r'htons\((\d+)\)[^}]*?(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"'
+        found = re.findall(pattern, "".join(traces))
+        assert "53" not in {port for port, _ in found}, "a name was looked up"
+        return {address for _, address in found}
+
+    def listening_ports(self):
+        lines = self.run("ss", "-Hltun").splitlines()
+        return {int(line.split()[4].rpartition(":")[2]) for line in lines}
+
     def bytes_received(self, interface="eth0"):
         [link] = json.loads(self.run("ip", "-json", "-stats", "link", "show", interface))
         return link["stats64"]["rx"]["bytes"]
@@ -112,6 +132,15 @@ class Host:
     def call(self, function, *args, **options):
         with self.threads() as pool:
             return pool.submit(function, *args, **options).result()
+
+    def http(self, server, route, body=None, *, key=None, port=8000):
+        """The status and the text of the reply to a route such as "GET /health"."""
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        with closing(http.client.HTTPConnection(server, port, timeout=180)) as connection:
+            self.call(connection.request, *route.split(), body and json.dumps(body), headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
 
     def close(self):
         """Every process of a namespace ends with its first one."""

@@ -6,6 +6,7 @@ import stat
 
 import pytest
 
+from tests.hosts import tokenless
 from tests.hosts.network import isolated_network
 
 
@@ -17,14 +18,11 @@ def network():
 
 @pytest.fixture(scope="module")
 def head(network):
-    """It starts with an empty home, and every address that it dials is traced."""
+    """It starts with an empty home, and takes its address from a route that ends at the switch."""
     host = network.add_host()
-    host.trace = host.home / "trace"
-    tracing = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", host.trace]
-    command = ["dynamo-mm", "head", "--node-ip", host.ip]
-    host.start(*tracing * bool(shutil.which("strace")), *command, token=None).wait_to_say(
-        f"dynamo-mm join {host.ip}:6379"
-    )
+    host.shell("ip route add default dev eth0")
+    program = host.start("dynamo-mm", "head", token=None)
+    program.wait_to_say(f"dynamo-mm join {host.ip}:6379")
     host.token = (host.home / ".ray/auth_token").read_text()
     return host
 
@@ -47,6 +45,7 @@ def test_mistakes_get_one_line_that_names_the_cause(head, other):
         (f"join ray://{head.ip}:10001", good, "must be HOST or HOST:PORT"),
         (f"join {head.ip} --node-ip {head.ip}", good, "choose another --port or --node-ip"),
         (f"join {head.ip} --labels zone", good, "--labels must be KEY=VALUE"),
+        ("head", good, "give --node-ip"),
         (f"serve --ray-address {head.ip}:6379 --port 0", None, "this host has no token"),
         (f"serve --ray-address {head.ip} --port 0", "wrong", "refused the token"),
         (f"serve --ray-address {head.ip} --port 0", good, f"run `dynamo-mm join {head.ip}:6379`"),
@@ -58,24 +57,21 @@ def test_mistakes_get_one_line_that_names_the_cause(head, other):
         assert cause in line
 
 
+def test_the_head_itself_refuses_a_client_without_the_token(head, other):
+    command = tokenless.client_command(f"{head.ip}:6379")
+    assert tokenless.REFUSED in other.run(*command, token=None, **tokenless.ENVIRONMENT)
+
+
 def test_a_host_joins_with_a_copy_of_the_token_and_opens_only_the_documented_ports(head, other):
     assert stat.S_IMODE((head.home / ".ray/auth_token").stat().st_mode) == 0o600
     shutil.copytree(head.home / ".ray", other.home / ".ray")
     node = other.start("dynamo-mm", "join", head.ip, token=None)
     node.wait_to_say(f"as {other.ip}")
-    assert listening_ports(head) == {6379, 6380, 6381, 6382}
-    assert listening_ports(other) == {6380, 6381, 6382}
+    assert head.listening_ports() == {6379, 6380, 6381, 6382}
+    assert other.listening_ports() == {6380, 6381, 6382}
     node.terminate()
     assert node.finish() == 0
-    assert listening_ports(other) == set()
-
-
-def test_a_head_dials_nothing_but_itself(head):
-    if not head.trace.exists():
-        pytest.skip("strace is not installed")
-    dialled = re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', head.trace.read_text())
-    assert head.ip in dialled
-    assert set(dialled) <= {head.ip, "127.0.0.1", "::1"}
+    assert other.listening_ports() == set()
 
 
 def test_a_head_ends_with_its_command_and_passes_on_the_status(other):
@@ -84,10 +80,4 @@ def test_a_head_ends_with_its_command_and_passes_on_the_status(other):
     assert program.finish() == 3
     listeners = re.findall(r"LISTEN +\d+ +\d+ +(\S+):\d+", program.output)
     assert {address.strip("[]").removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
-    assert listening_ports(other) == set()
-
-
-def listening_ports(host):
-    return {
-        int(line.split()[4].rpartition(":")[2]) for line in host.run("ss", "-Hltun").splitlines()
-    }
+    assert other.listening_ports() == set()

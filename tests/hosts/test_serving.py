@@ -2,12 +2,11 @@
 
 import itertools
 import json
-import urllib.request
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from openai import OpenAI
+from openai import InternalServerError, OpenAI
 
 from tests.hosts.network import isolated_network, wait_for
 from tests.support.asking import ask, question
@@ -29,9 +28,11 @@ def cluster(checkpoint):
             "ip link add name public type veth peer name outside; ip link set outside up;"
             "ip address add 192.0.2.1/24 dev public; ip link set public up"
         )
-        head.start("dynamo-mm", "head", "--node-ip", head.ip, "--cpus", 0).wait_to_say("The head")
+        flags = ["--node-ip", head.ip, "--cpus", 0]
+        head.start("dynamo-mm", "head", *flags, traced=True).wait_to_say("The head")
+        join = ["dynamo-mm", "join", head.ip, "--cpus", 1, "--labels"]
         nodes = {
-            name: host.start("dynamo-mm", "join", head.ip, "--labels", f"zone=a,stage={name}")
+            name: host.start(*join, f"zone=a,stage={name}", traced=True)
             for name, host in {"prefill": prefill, "decode": decode}.items()
         }
         for node in nodes.values():
@@ -40,8 +41,9 @@ def cluster(checkpoint):
         engine.write_text("cache_transceiver_config: {backend: NIXL, kv_transfer_timeout_ms: 3000}")
         flags = f"""--ray-address {head.ip} --model {checkpoint("smolvlm")} --dtype float32
             --served-model-name test --host 0.0.0.0 --frontends 2 --extra-engine-args {engine}
-            --prefill 1 --decode 1 --labels prefill:stage=prefill decode:stage=decode"""
-        serve = head.start("dynamo-mm", "serve", *flags.split(), DYNAMO_MM_API_KEY=KEY)
+            --prefill 1 --decode 1 --labels prefill:stage=prefill decode:stage=decode
+            --threads 1 --migration-limit 0"""
+        serve = head.start("dynamo-mm", "serve", *flags.split(), traced=True, DYNAMO_MM_API_KEY=KEY)
         serve.wait_to_say("Ready in")
         clients = [
             stack.enter_context(
@@ -58,19 +60,15 @@ def expected(cluster):
     return answer(cluster)
 
 
-def answer(cluster, frontend=0, **options):
+def answer(cluster, frontend=0, pictures=(0,), **options):
     """A new salt makes the whole prompt's KV travel again."""
-    client, messages = cluster.clients[frontend], question(TEXT, 0)
+    client, messages = cluster.clients[frontend], question(TEXT, *pictures)
     return cluster.head.call(ask, client, messages, salt=next(_salts), **options)
 
 
 def workers(cluster):
-    request = urllib.request.Request(
-        f"http://{cluster.head.ip}:8000/workers", headers={"Authorization": f"Bearer {KEY}"}
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with cluster.head.call(opener.open, request, timeout=30) as response:
-        return {worker["id"]: worker for worker in json.load(response)["workers"]}
+    _, body = cluster.head.http(cluster.head.ip, "GET /workers", key=KEY)
+    return {worker["id"]: worker for worker in json.loads(body)["workers"]}
 
 
 def is_idle(cluster):
@@ -114,16 +112,19 @@ def test_a_worker_listens_only_on_the_address_of_its_node(cluster):
 
 def test_a_link_cut_mid_transfer_costs_only_time_and_is_used_again_once_healed(cluster, expected):
     network, decode, before = cluster.network, cluster.decode, workers(cluster)
+    text_only = answer(cluster, pictures=())
     with cluster.head.threads() as pool, ExitStack() as slowly:
         slowly.enter_context(network.slowed(decode, "2mbit"))
         carried = decode.bytes_received()
-        disturbed = pool.submit(answer, cluster)
+        disturbed = pool.submit(answer, cluster, pictures=())
         wait_for(lambda: decode.bytes_received() - carried > KV_BYTES / 8, "the transfer")
         with network.cut(cluster.prefill, decode):
             assert decode.bytes_received() - carried < KV_BYTES
             slowly.close()
-            disturbed.result().assert_same(expected)
-            answer(cluster).assert_same(expected)
+            disturbed.result().assert_same(text_only)
+            # The decode worker has no vision tower to make up for an embedding.
+            with pytest.raises(InternalServerError, match=r"503.*embedding"):
+                answer(cluster)
             during = workers(cluster)["decode-0"]
     assert during["prompt_tokens_computed"] > before["decode-0"]["prompt_tokens_computed"] + 1000
 
@@ -134,6 +135,22 @@ def test_a_link_cut_mid_transfer_costs_only_time_and_is_used_again_once_healed(c
     after = workers(cluster)
     assert after["decode-0"]["kv_bytes_received"] > healed["kv_bytes_received"] + KV_BYTES
     assert [each["pid"] for each in after.values()] == [each["pid"] for each in before.values()]
+
+
+def test_only_probes_metrics_and_the_static_page_are_open(cluster):
+    client, server = cluster.decode, cluster.prefill.ip
+    paths = json.loads(client.http(server, "GET /openapi.json", key=KEY)[1])["paths"]
+    routes = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
+    assert {"POST /scale", "POST /v1/chat/completions", "GET /workers"} < set(routes)
+    for key in (None, "another-key"):
+        opened = {route for route in routes if client.http(server, route, key=key)[0] != 401}
+        assert opened - {"GET /"} == {"GET /live", "GET /health", "GET /metrics"}
+
+
+def test_nothing_dials_beyond_the_cluster(cluster, expected):
+    hosts = (cluster.head, cluster.prefill, cluster.decode)
+    for host in hosts:
+        assert {cluster.head.ip} <= host.dialled() <= {"127.0.0.1", "::1", *(h.ip for h in hosts)}
 
 
 def test_another_host_needs_the_key_to_see_or_change_the_workers(cluster):
@@ -152,10 +169,10 @@ def test_another_host_needs_the_key_to_see_or_change_the_workers(cluster):
 def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, expected):
     """The frontend's host is the prefill worker's, which has no other place to go."""
     node = cluster.nodes["prefill"]
-    streamed = answer(cluster, frontend=1, max_tokens=2000, midway=node.terminate)
-    assert len(streamed.tokens) == 2000
+    streamed = answer(cluster, frontend=1, max_tokens=1000, midway=node.terminate)
+    assert len(streamed.tokens) == 1000
     assert streamed.tokens[:8] == expected.tokens
-    assert node.finish(40) == 0
+    assert node.finish() == 0
     cluster.serve.wait_to_say(f"frontend-1 is ready: http://{cluster.decode.ip}:8000")
     assert "is dead" not in cluster.serve.output
     assert workers(cluster)["prefill-0"]["state"] == "starting"

@@ -37,8 +37,12 @@ def test_the_index_agrees_with_plain_sets(seed):
 
 @pytest.mark.parametrize(
     ("mode", "backlog", "chosen"),
-    [("kv", 100, {0}), ("kv", 10_000, {1, 2}), ("least-loaded", 100, {1, 2})]
-    + [("round-robin", 10_000, {0, 1, 2})],
+    [
+        ("kv", 100, {0}),
+        ("kv", 10_000, {1, 2}),
+        ("least-loaded", 100, {1, 2}),
+        ("round-robin", 10_000, {0, 1, 2}),
+    ],
 )
 def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, chosen):
     index = CacheIndex()

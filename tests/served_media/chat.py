@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes, picture
+from tests.support.sounds import tones, wav_bytes
 
 FPS = 10
 
@@ -30,6 +31,11 @@ def image(width=64, height=48, seed=0):
 def clip(frames=None):
     frames = frames or clip_frames(40, 56, 40)
     return Media(clip_bytes(frames, FPS), {"type": "video", "video": frames, "fps": FPS})
+
+
+def sound(seconds=1.3, seed=0):
+    samples = tones(seconds, seed)
+    return Media(wav_bytes(samples), {"type": "audio", "audio": samples.astype("f") / 2**15})
 
 
 def url_part(source, kind="image_url", **fields):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.served_media.chat import Answer, ask, clip, counted, image, together
+from tests.served_media.chat import Answer, ask, clip, counted, image, sound, together
 from tests.served_media.reference import expected, expected_after_pruning
 from tests.support.local import TOPOLOGIES, local_deployment
-from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
+from tests.support.tiny_models import AUDIO_FAMILIES, FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
 
 TOKENS = 40
 BLOCK = 16
@@ -31,6 +31,8 @@ def cases(oracle):
         if family in VIDEO_FAMILIES:
             # SmolVLM's processor keeps the pixels of only one kind of media.
             chats.append((clip(),) if family == "smolvlm" else (image(40, 70), "then", clip()))
+        if family in AUDIO_FAMILIES:
+            chats.append(("Compare", sound(1.3, 1), "with", sound(0.51, 2)))
         found = [Case(chat, expected(oracle(family), *chat, max_tokens=TOKENS)) for chat in chats]
         if family in VIDEO_FAMILIES:
             chat = (clip(), "and", image()) if "qwen" in family else ("What moves?", clip())
@@ -59,7 +61,7 @@ def preempt(deployment, case):
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + AUDIO_FAMILIES)
 def test_chunked_cached_and_preempted_answers_are_transformers(family, topology, checkpoint, cases):
     longest = max(cases(family), key=lambda case: case.answer.prompt_tokens)
     # Two copies of the longest prompt fit, but not with their answers.
@@ -74,7 +76,7 @@ def test_chunked_cached_and_preempted_answers_are_transformers(family, topology,
         preempt(deployment, longest)
         if topology != "aggregated":
             assert counted(deployment, "prompt_tokens_received", "decode") > 0
-        if family in IMAGE_FAMILIES:
+        if family in IMAGE_FAMILIES + AUDIO_FAMILIES:
             encoder = {"aggregated": "aggregated", "split": "prefill", "epd": "encode"}[topology]
             everywhere = counted(deployment, "tiles_encoded")
             assert counted(deployment, "tiles_encoded", encoder) == everywhere > 0

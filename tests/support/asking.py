@@ -30,15 +30,15 @@ def question(text="What is this?", *pictures):
 
 def open_stream(client, messages, max_tokens=8, *, salt=None, ignore_eos=True, **options):
     extras = {"ignore_eos": ignore_eos, "nvext": {"extra_fields": ["worker_id", "timing"]}}
+    extras |= options.pop("extra_body", {})
     return client.chat.completions.create(
-        model="test",
         messages=messages,
         max_tokens=max_tokens,
         stream=True,
         stream_options={"include_usage": True},
         logprobs=True,
         extra_body=extras | ({"cache_salt": salt} if salt else {}),
-        **{"temperature": 0} | options,
+        **{"model": "test", "temperature": 0} | options,
     )
 
 

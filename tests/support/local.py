@@ -30,7 +30,7 @@ TOPOLOGIES = {
     "split": {"prefill": 1, "decode": 1},
     "epd": {"encode": 1, "prefill": 1, "decode": 1},
 }
-_HELD = ("running", "waiting", "leases", "kv_blocks_used", "embedding_pages_used")
+HELD = ("running", "waiting", "leases", "kv_blocks_used", "embedding_pages_used")
 _ENGINE = {"dtype": "float32", "kv_max_tokens": 16384, "embedding_cache_gb": 1 / 32}
 
 
@@ -118,7 +118,7 @@ class LocalDeployment:
 
     def wait_drained(self):
         live = [worker.server for worker in self.workers.values() if worker.state != "dead"]
-        wait_until(lambda: not any(getattr(s.stats, name) for s in live for name in _HELD))
+        wait_until(lambda: not any(getattr(s.stats, name) for s in live for name in HELD))
 
     def _status(self, worker_id):
         return next(row for row in self.call(_do(self.router.workers)) if row.id == worker_id)

@@ -4,6 +4,7 @@ Messages are in transformers' chat format. Media parts are
 
     {"type": "image", "image": PIL_IMAGE}
     {"type": "video", "video": FRAMES, "fps": 10}
+    {"type": "audio", "audio": FLOAT_SAMPLES}
 
 where FRAMES is every frame of the clip, as uint8 [height, width, 3], and the processor samples
 them. For frames that are already sampled, give `"metadata"` in place of `"fps"`: a dict with
@@ -32,10 +33,12 @@ def one_thread():
 
 class Oracle:
     def __init__(self, directory: Path):
-        self.has_vision = hasattr(tf.AutoConfig.from_pretrained(directory), "vision_config")
-        model_class = tf.AutoModelForImageTextToText if self.has_vision else tf.AutoModelForCausalLM
+        config = tf.AutoConfig.from_pretrained(directory)
+        self.has_vision = hasattr(config, "vision_config")
+        has_media = self.has_vision or hasattr(config, "audio_config")
+        model_class = tf.AutoModelForMultimodalLM if has_media else tf.AutoModelForCausalLM
         self.model = model_class.from_pretrained(directory, dtype=torch.float32).eval()
-        processor_class = tf.AutoProcessor if self.has_vision else tf.AutoTokenizer
+        processor_class = tf.AutoProcessor if has_media else tf.AutoTokenizer
         self.processor = processor_class.from_pretrained(directory)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
@@ -55,6 +58,8 @@ class Oracle:
             videos, metadata = map(list, zip(*clips, strict=True))
             sampled = {"video_metadata": metadata, "do_sample_frames": False}
             common |= {"videos": [videos], "videos_kwargs": sampled}
+        if sounds := [part["audio"] for part in parts if part["type"] == "audio"]:
+            common |= {"audio": sounds, "sampling_rate": 16000}
         inputs = self.processor(text=[text], **common)
         inputs.pop("token_type_ids", None)
         if "pixel_values" in inputs:  # Llama 4's are bfloat16

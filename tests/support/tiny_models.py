@@ -11,6 +11,7 @@ RECURRENT_FAMILIES = ("NemotronH_Nano_VL_V2", "nemotron_h_omni")
 VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", *RECURRENT_FAMILIES)
 IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", "llama4", *VIDEO_FAMILIES)
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
+AUDIO_FAMILIES = ("qwen2_audio",)
 CONTEXT = 4096
 
 _TURN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -37,11 +38,13 @@ _SMOLVLM_TEMPLATE = (
 
 def build_tiny(family: str, directory: Path) -> Path:
     """Write a checkpoint into `directory` and return that. One family always gives one model."""
-    from tests.support.tiny_mixtures import BUILDERS  # which imports this module
+    # Both import this module.
+    from tests.support.tiny_audio import qwen2_audio
+    from tests.support.tiny_mixtures import BUILDERS
 
     if family in BUILDERS:
         return BUILDERS[family](directory)
-    model_class, config, processor = _BUILDERS[family](family)
+    model_class, config, processor = (_BUILDERS | {"qwen2_audio": qwen2_audio})[family](family)
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
     _randomize(model)

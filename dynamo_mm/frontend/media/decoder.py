@@ -16,8 +16,9 @@ from dynamo_mm.frontend.media.options import Settings
 from dynamo_mm.frontend.media.parts import MediaPart, PreparedMedia
 from dynamo_mm.frontend.media.sources import Content
 from dynamo_mm.frontend.media.tiles import build_item
-from dynamo_mm.models.interface import FramePlan, MediaAdapter, Processed
+from dynamo_mm.models.interface import AudioAdapter, FramePlan, MediaAdapter, Processed
 from dynamo_mm.multimodal import embeddings
+from dynamo_mm.multimodal.audio import decode_audio
 from dynamo_mm.multimodal.images import count_pixels, decode_image
 from dynamo_mm.multimodal.pruning import kept_rows
 from dynamo_mm.multimodal.tensor_files import TensorFile, is_tensor_file, read_tensor_file
@@ -49,10 +50,13 @@ class MediaDecoder:
         """The items before pruning."""
         blob = job.content.blob
         lane = self._lanes.for_decoding(blob.size)
-        if job.part.kind == "image_embeds" or is_tensor_file(blob):
+        if job.part.is_embeds or is_tensor_file(blob):
             self.require_embeddings()
             return await lane.run(lambda _: self._embeddings(job))
-        if job.part.kind == "video_url":
+        self._require(job.part.modality)
+        if job.part.modality == "audio":
+            return (await self._lanes.for_audio(blob.size).run(partial(self._audio, job)),)
+        if job.part.modality == "video":
             return (await self._lanes.video.run(partial(self._video, job)),)
         # Most images belong in the lane that reads their header, and need no second hand-over.
         outcome = await lane.run(partial(self._image_or_lane, job, lane))
@@ -81,7 +85,6 @@ class MediaDecoder:
         return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
 
     def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
-        self._require("video")
         settings = job.settings
         clip = Clip(job.content.blob, self._policy, checkpoint)
         plan = self._adapter.plan_frames(
@@ -104,6 +107,19 @@ class MediaDecoder:
         tiles = math.ceil(frames / len(tile))
         check_tokens(kept_rows(tiles, rows, job.settings.pruning_rate), job.max_tokens)
         check_bytes(tiles * tile.nbytes, self._policy)
+
+    def _audio(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+        adapter, policy = self._adapter, self._policy
+        assert isinstance(adapter, AudioAdapter)
+
+        def progress(count: int) -> None:
+            checkpoint()
+            check_tokens(adapter.audio_rows(count), job.max_tokens)
+            check_bytes(2 * count, policy)
+
+        rate, seconds = adapter.sample_rate, policy.max_audio_seconds
+        samples = decode_audio(job.content.blob, rate, seconds, progress)
+        return self._item(adapter.process_audio(samples), job)
 
     def _item(self, processed: Processed, job: Job) -> PreparedMedia:
         rows = self._adapter.tile_rows(processed.layout)
@@ -129,6 +145,8 @@ class MediaDecoder:
         layout = self._adapter.layout_of_tokens(item.tokens) if item.tokens else item.layout
         layout = layout or self._adapter.infer_layout(tuple(item.tensor.shape), item.grid)
         self._require(layout.modality)
+        if job.part.modality == "audio":
+            self._require("audio")  # or bare rows would pass for an image's
         rows = self._adapter.tile_rows(layout)
         if sum(rows) != item.rows:
             raise RequestError(

@@ -56,6 +56,7 @@ class Lanes:
         self._large = Lane("large", max(2, min(cores // 2, 8)), seconds)
         self._huge = Lane("huge", 1, seconds)
         self.video = Lane("video", max(2, min(cores // 4, 8)), seconds)
+        self._long_audio = Lane("audio", max(2, min(cores // 4, 8)), seconds)
         self._bulk = Lane("bulk", 2, seconds)
 
     def for_reading(self, size: int) -> Lane:
@@ -67,6 +68,16 @@ class Lanes:
             return self._small
         return self._large if size <= 64 * MB and pixels <= 2**26 else self._huge
 
+    def for_audio(self, size: int) -> Lane:
+        return self._large if size <= 4 * MB else self._long_audio
+
     def close(self) -> None:
-        for lane in (self._small, self._large, self._huge, self.video, self._bulk):
+        for lane in (
+            self._small,
+            self._large,
+            self._huge,
+            self.video,
+            self._long_audio,
+            self._bulk,
+        ):
             lane.close()

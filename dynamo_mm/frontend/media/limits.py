@@ -22,7 +22,7 @@ def check_tokens(tokens: int, max_tokens: int) -> None:
     if tokens > max_tokens:
         raise RequestError(
             f"The media takes at least {tokens} tokens, but the maximum context length is "
-            f"{max_tokens} tokens. Send fewer or smaller images, or fewer video frames."
+            f"{max_tokens} tokens. Send fewer or smaller images, fewer video frames or less audio."
         )
 
 

@@ -26,7 +26,7 @@ async def prepare_files(
     model: "Model",
     adapter: MediaAdapter,
 ) -> list[PreparedMedia]:
-    """One item per part. A part that holds a video is taken as one, whatever its kind."""
+    """One item per part. Whether it is an image, a video or audio is told by model and content."""
     settings = resolve(options, config, adapter.option_names)
     lanes = Lanes(config.media.media_decode_timeout)
     sources = Sources(config.media, lanes)
@@ -36,8 +36,10 @@ async def prepare_files(
         try:
             content = await sources.read(part)
             if is_tensor_file(content.blob):
-                raise RequestError("The file is not an image or a video.")
-            if is_video(content.blob):
+                raise RequestError("The file is not an image, a video or audio.")
+            if "audio" in adapter.markers:
+                part = MediaPart("audio_url", None, param=part.param)
+            elif is_video(content.blob):
                 part = MediaPart("video_url", None, param=part.param)
             # What fits the context depends on the pruning rate of the request that sends it.
             return (await decoder.decode(Job(part, content, settings, sys.maxsize)))[0]

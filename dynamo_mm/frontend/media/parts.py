@@ -7,15 +7,25 @@ from typing import Any, Literal
 from dynamo_mm.multimodal.types import Layout
 from dynamo_mm.protocol.request import Tile, TileData
 
+Kind = Literal["image_url", "video_url", "audio_url", "input_audio", "image_embeds", "audio_embeds"]
+
 
 @dataclass(frozen=True)
 class MediaPart:
-    kind: Literal["image_url", "video_url", "image_embeds"]
-    # The URL, or vLLM's `image_embeds` value. It is None or empty when `uuid` stands for it.
+    kind: Kind
+    # The URL, bare base64 or vLLM's `image_embeds` value. None or empty when `uuid` stands for it.
     source: str | Mapping[str, str] | None = field(repr=False)
     uuid: str | None = None
     low_detail: bool = False
     param: str = ""  # the part's JSON path, for error messages
+
+    @property
+    def modality(self) -> str:
+        return self.kind.removeprefix("input_").partition("_")[0]
+
+    @property
+    def is_embeds(self) -> bool:
+        return self.kind.endswith("_embeds")
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,28 @@
 """The frontend's entry to media: read each part once, and decode only what is new."""
 
-import asyncio
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.frontend.media.cache import Items, ProcessorCache, SharedWork
 from dynamo_mm.frontend.media.decoder import Job, MediaDecoder
-from dynamo_mm.frontend.media.lanes import Lanes
-from dynamo_mm.frontend.media.limits import Tally, check_counts
+from dynamo_mm.frontend.media.lanes import Checkpoint, Lanes
+from dynamo_mm.frontend.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.frontend.media.options import Settings, resolve
 from dynamo_mm.frontend.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.frontend.media.sources import Sources
 from dynamo_mm.frontend.media.tiles import pruned
 from dynamo_mm.frontend.media.uuids import Uuids
+from dynamo_mm.frontend.offload import run_bounded
 from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.multimodal.audio import decode_audio
+from dynamo_mm.multimodal.blob import Blob
 from dynamo_mm.multimodal.fetch import MAX_LINK_LENGTH
 
 if TYPE_CHECKING:
@@ -71,6 +75,23 @@ class MediaPipeline:
             for uuid in unread:
                 self._uuids.forget(uuid, options.salt)
 
+    async def decode_recording(self, file: Blob, rate: int) -> np.ndarray:
+        """The samples of an uploaded file, which are not cached."""
+        policy = self._config.media
+        if self._config.text_only:
+            raise RequestError("This server was started with --text-only and takes no media.")
+        check_counts(Counter(audio=1), policy)
+
+        def decode(checkpoint: Checkpoint) -> np.ndarray:
+            def progress(count: int) -> None:
+                checkpoint()
+                check_bytes(2 * count, policy)
+
+            return decode_audio(file, rate, policy.max_audio_seconds, progress)
+
+        with _blaming(MediaPart("input_audio", None, param="file")):
+            return await self._lanes.for_audio(file.size).run(decode)
+
     async def close(self) -> None:
         self._shared.cancel()
         self._lanes.close()
@@ -105,7 +126,7 @@ class MediaPipeline:
             if not part.source:
                 with _blaming(part):
                     deliver(index, self._recall(part, settings))
-        await _run_bounded(load, _group_by_source(parts))
+        await run_bounded(load, _group_by_source(parts), _PARTS_AT_ONCE)
         return results
 
     def _admit(self, parts: Sequence[MediaPart]) -> MediaDecoder:
@@ -114,12 +135,12 @@ class MediaPipeline:
             cause = "was started with --text-only" if self._config.text_only else "has a text model"
             raise RequestError(f"This server {cause} and takes no media.", param=parts[0].param)
         for part in parts:
-            if part.kind == "image_embeds":
+            if part.is_embeds:
                 with _blaming(part):
                     self._decoder.require_embeddings()
         policy = self._config.media
         if not policy.enable_mm_embeds:  # or else only a file's content tells its modality
-            check_counts(Counter(part.kind.removesuffix("_url") for part in parts), policy)
+            check_counts(Counter(part.modality for part in parts), policy)
         return self._decoder
 
     def _recall(self, part: MediaPart, settings: Settings) -> Items:
@@ -175,31 +196,8 @@ def _group_by_source(parts: Sequence[MediaPart]) -> list[list[int]]:
     for index, part in enumerate(parts):
         if source := part.source:
             short = isinstance(source, str) and len(source) <= MAX_LINK_LENGTH
-            groups[source if short and part.kind != "image_embeds" else index].append(index)
+            groups[source if short and part.kind.endswith("_url") else index].append(index)
     return list(groups.values())
-
-
-async def _run_bounded(
-    load: Callable[[list[int]], Awaitable[None]], groups: list[list[int]]
-) -> None:
-    """The first failure ends the rest."""
-    if len(groups) == 1:
-        await load(groups[0])
-        return
-    waiting = iter(groups)
-
-    async def work() -> None:
-        for group in waiting:
-            await load(group)
-            await asyncio.sleep(0)  # cache hits never wait, and would keep the loop to themselves
-
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for _ in groups[:_PARTS_AT_ONCE]:
-                tasks.create_task(work())
-    except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-        raise first from first.__cause__
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ class Sources:
 
     async def read(self, part: MediaPart) -> Content:
         source = part.source
-        if part.kind == "image_embeds":
+        if part.is_embeds:
             return await self._read_embeds(
                 source if isinstance(source, Mapping) else {EMBEDS: source}
             )
@@ -45,6 +45,8 @@ class Sources:
             raise RequestError("The url must be a string.")
         if is_data_url(source):
             return Content(await self._decode(read_data_url, source))
+        if part.kind == "input_audio":
+            return Content(await self._decode(read_base64, source))
         if is_link(source):
             return Content(await self._fetcher.fetch(source))
         file = await self._lanes.for_reading(0).run(lambda _: LocalFile(source, self._policy))

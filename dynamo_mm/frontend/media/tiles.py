@@ -16,7 +16,7 @@ from dynamo_mm.protocol.request import Tile, TileData
 def build_item(
     layout: Layout, arrays: Sequence[np.ndarray], rows: Sequence[int], salt: str
 ) -> PreparedMedia:
-    """`arrays` are uint8 pixels or float32 embeddings, one per tile."""
+    """`arrays` are uint8 pixels, int16 samples or float32 embeddings, one per tile."""
     salted = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
     distinct: dict[bytes, TileData] = {}
     data = []
@@ -28,7 +28,7 @@ def build_item(
             # A view would keep all of its base alive, unseen by the cache's count of bytes.
             own = np.require(array, requirements=("C_CONTIGUOUS", "OWNDATA"))
             distinct[key] = (
-                TileData(key, own) if own.dtype == np.uint8 else TileData(key, None, own)
+                TileData(key, None, own) if own.dtype == np.float32 else TileData(key, own)
             )
         data.append(distinct[key])
     tiles = tuple(Tile(tile.key, count) for tile, count in zip(data, rows, strict=True))

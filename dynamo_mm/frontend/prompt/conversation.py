@@ -73,6 +73,7 @@ def _part(part: chat.Part, param: str) -> str | MediaPart:
         return part.text
     value = getattr(part, part.type)
     source = value.url if isinstance(value, chat.Link) else value
+    source = value.data if isinstance(value, chat.InputAudio) else source
     if not source and not part.uuid:
         raise RequestError(f"{param} has neither data nor a uuid.", param=param)
     low_detail = isinstance(value, chat.ImageLink) and value.detail == "low"

@@ -15,7 +15,7 @@ from dynamo_mm.frontend.output.choice import Delta
 from dynamo_mm.frontend.run import HUNG_UP, Run
 from dynamo_mm.frontend.schema.options import SamplingOptions
 from dynamo_mm.frontend.service import Service
-from dynamo_mm.frontend.wire import dumps, error_response, read_body
+from dynamo_mm.frontend.wire import client_id_of, dumps, error_response, read_body, tenant_of
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -52,9 +52,7 @@ class Endpoint:
     start: Callable[[Service, Run, Any, str], Awaitable[Writer]]  # takes the body and the tenant
 
     async def serve(self, service: Service, request: web.Request) -> web.StreamResponse:
-        client_id = request.headers.get("X-Request-Id", "")[:200]
-        if not (client_id.isascii() and client_id.isprintable()):
-            client_id = ""
+        client_id = client_id_of(request)
         run = Run(service.metrics, self.name, self.id_prefix, client_id)
         headers = {"X-Request-Id": client_id or run.id}
         stream = web.StreamResponse(headers=_STREAM_HEADERS | headers)
@@ -83,12 +81,11 @@ class Endpoint:
 
     async def _start(self, service: Service, run: Run, request: web.Request) -> Writer:
         """The body, which may be large, is let go when this returns."""
+        service.require_text_model()
         body = await read_body(request, self.body)
         run.streams = body.stream
         service.check_model(body)
-        # A header may hold bytes that are no text.
-        tenant = request.headers.get("X-Tenant-Id", "").encode(errors="backslashreplace").decode()
-        return await self.start(service, run, body, tenant)
+        return await self.start(service, run, body, tenant_of(request))
 
 
 async def _whole(run: Run, writer: Writer) -> web.StreamResponse:

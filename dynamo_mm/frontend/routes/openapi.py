@@ -13,6 +13,7 @@ from dynamo_mm.frontend.schema import plain, replies
 from dynamo_mm.frontend.schema.chat import ChatRequest
 from dynamo_mm.frontend.schema.options import SamplingOptions
 from dynamo_mm.frontend.schema.responses import ResponsesRequest
+from dynamo_mm.frontend.schema.speech import TranscriptionRequest, TranscriptReply
 from dynamo_mm.frontend.wire import json_response
 
 # These need no API key.
@@ -24,6 +25,7 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "/v1/chat/completions": ("Answer a chat", ChatRequest, replies.ChatCompletion),
     "/v1/completions": ("Continue a raw prompt", plain.CompletionRequest, replies.Completion),
     "/v1/responses": ("Answer, without keeping state", ResponsesRequest, replies.Response),
+    "/v1/audio/transcriptions": ("Transcribe a recording", TranscriptionRequest, TranscriptReply),
     "/tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
     "/detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
     "/scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),
@@ -57,7 +59,11 @@ def _operation(path: str, needs_key: bool) -> dict[str, Any]:
         "default": {"description": "A refusal or a failure", "content": _json(replies.Error)},
     }
     operation: dict[str, Any] = {"summary": summary, "responses": responses}
-    if body:
+    if body is TranscriptionRequest:
+        form = {"multipart/form-data": _json(body)["application/json"]}
+        operation["requestBody"] = {"required": True, "content": form}
+        content["text/plain"] = {"schema": {"type": "string"}}
+    elif body:
         operation["requestBody"] = {"required": True, "content": _json(body)}
         if issubclass(body, SamplingOptions):
             content["text/event-stream"] = {}
@@ -73,7 +79,7 @@ def _operation(path: str, needs_key: bool) -> dict[str, Any]:
 
 @cache
 def _document(needs_key: bool) -> dict[str, Any]:
-    models = [
+    models: list[Any] = [
         replies.Error,
         *(m for _, body, reply in _ROUTES.values() for m in (body, reply) if m),
     ]

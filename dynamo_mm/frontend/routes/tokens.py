@@ -23,6 +23,7 @@ async def tokenize(service: Service, request: web.Request) -> web.Response:
     context = service.backend.max_seq_len
     limit = max(2 * context, _LEAST_TOKEN_LIMIT)
     if body.prompt is None:
+        service.require_text_model()
         built = await service.prompts.chat(body, "", limit)
     else:
         built = await service.prompts.plain(

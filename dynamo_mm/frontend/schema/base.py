@@ -34,6 +34,10 @@ def parse(kind: type[_BodyT], raw: bytes | bytearray) -> _BodyT:
         data = from_json(raw, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
+    return validate(kind, data)
+
+
+def validate(kind: type[_BodyT], data: Any) -> _BodyT:
     try:
         return kind.model_validate(data)
     except ValidationError as error:
@@ -63,9 +67,11 @@ def _path(location: tuple[int | str, ...], data: Any, missing: bool) -> list[int
     for step in location[:-1] if missing else location:
         if isinstance(data, dict) and data is not labelled and step == data.get("type"):
             labelled = data
-        elif (isinstance(data, dict) and step in data) or (
-            isinstance(data, list) and isinstance(step, int)
-        ):
+        elif step in data if isinstance(data, dict) else _is_index(step, data):
             path.append(step)
             data = data[step]
     return [*path, location[-1]] if missing else path
+
+
+def _is_index(step: int | str, data: Any) -> bool:
+    return isinstance(data, list) and isinstance(step, int)

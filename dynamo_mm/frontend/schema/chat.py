@@ -53,7 +53,33 @@ class EmbedsPart(Body):
     uuid: Label | None = None
 
 
-Part = Annotated[TextPart | ImagePart | VideoPart | EmbedsPart, Field(discriminator="type")]
+class AudioPart(Body):
+    type: Literal["audio_url"]
+    audio_url: Link | str = ""
+    uuid: Label | None = None
+
+
+class InputAudio(Body):
+    data: str = ""
+    format: Label = ""  # the content tells
+
+
+class InputAudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: InputAudio = Field(default_factory=InputAudio)
+    uuid: Label | None = None
+
+
+class AudioEmbedsPart(Body):
+    type: Literal["audio_embeds"]
+    audio_embeds: str = ""
+    uuid: Label | None = None
+
+
+Part = Annotated[
+    TextPart | ImagePart | VideoPart | EmbedsPart | AudioPart | InputAudioPart | AudioEmbedsPart,
+    Field(discriminator="type"),
+]
 
 
 class CalledFunction(Body):

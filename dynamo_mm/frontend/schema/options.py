@@ -44,7 +44,7 @@ class SchemaFormat(Body):
 
 
 class StructuredOutputs(Body):
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None

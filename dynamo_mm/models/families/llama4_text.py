@@ -1,6 +1,6 @@
 """Llama 4's decoder: experts, attention within chunks, and layers without positions."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ DEFAULTS: Json = {
 
 
 def respell(top: Json) -> Json:
-    text = DEFAULTS | {"rope_theta": 5e5} | (top.get("text_config") or {})
+    text: Json = DEFAULTS | {"rope_theta": 5e5} | (top.get("text_config") or {})
     numbers = range(1, text["num_hidden_layers"] + 1)
     # Despite its name, no_rope_layers is true where a layer has positions.
     rotates = text.get("no_rope_layers") or [n % text["no_rope_layer_interval"] for n in numbers]
@@ -80,7 +80,8 @@ class PairedRotary(TensorSource):
         return self._source.digest()
 
 
-class _Mlp(NamedTuple):
+@dataclass(frozen=True)
+class _Mlp:
     gate_up: Linear
     down: Linear
 

@@ -1,0 +1,1 @@
+"""From a recording to its transcript, for models that only transcribe."""

@@ -1,0 +1,130 @@
+"""The rendered manifests: their schemas, and their containers' commands on hosts of our own."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+from dynamo_mm.cli import head as head_command
+from dynamo_mm.cli import join, node_flags, serve_options
+from dynamo_mm.config.deployment import DEFAULT_MODEL
+from dynamo_mm.models.download import fetch_model
+from tests.hosts.network import TOKEN, isolated_network
+from tests.support.local import TOPOLOGIES
+
+FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
+ROLES = {"aggregated": "aggregated", "pd": "split", "epd": "epd"}
+OVERLAYS = [f"{device}/{topology}" for device in ("cpu", "gpu") for topology in ROLES]
+SECRETS = {"ray-token": TOKEN, "api-key": "the-api-key", "hf-token": ""}
+KUBERNETES = "1.33"
+
+pytestmark = pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is not installed")
+
+
+@cache
+def render(overlay):
+    """The RayCluster, and the other objects."""
+    text = subprocess.check_output(["kubectl", "kustomize", FOLDER / overlay], text=True)
+    objects = list(yaml.safe_load_all(text))
+    (cluster,) = [each for each in objects if each["kind"] == "RayCluster"]
+    return cluster, [each for each in objects if each is not cluster]
+
+
+def groups(overlay):
+    spec = render(overlay)[0]["spec"]
+    return [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+
+
+def container(group):
+    return group["template"]["spec"]["containers"][0]
+
+
+def as_started(group, pod_ip, head_ip):
+    """The command and the variables that a kubelet and KubeRay would give it."""
+    variables = {"RAY_ADDRESS": f"{head_ip}:6379"}
+    for entry in container(group)["env"]:
+        match entry:
+            case {"value": value}:
+                variables[entry["name"]] = value
+            case {"valueFrom": {"secretKeyRef": {"key": key}}}:
+                variables[entry["name"]] = SECRETS[key]
+            case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+                variables[entry["name"]] = pod_ip
+    words = container(group)["command"] + container(group)["args"]
+    return [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], w) for w in words], variables
+
+
+def parse(module, words):
+    parser = argparse.ArgumentParser()
+    module.add_arguments(parser)
+    return parser.parse_args(words[2:])
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_objects_and_pods_fit_the_kubernetes_schemas(overlay):
+    pods = [{"apiVersion": "v1", "kind": "Pod"} | group["template"] for group in groups(overlay)]
+    objects = [*render(overlay)[1], *pods]
+    assert len(objects) == 7
+    for each in objects:
+        named = each | {"metadata": {"name": "pod"} | each.get("metadata", {})}
+        kubernetes_validate.validate(named, KUBERNETES, strict=True)
+
+
+@pytest.mark.skipif("RAYCLUSTER_SCHEMA" not in os.environ, reason="RAYCLUSTER_SCHEMA is not set")
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_cluster_fits_kuberays_schema(overlay):
+    schema = json.loads(Path(os.environ["RAYCLUSTER_SCHEMA"]).read_text())
+    jsonschema.validate(render(overlay)[0], schema)
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_every_actor_has_a_pod_that_fits_it(overlay):
+    commands = [as_started(group, "10.77.0.2", "10.77.0.1")[0] for group in groups(overlay)]
+    serve = parse(head_command, commands[0]).program
+    config = serve_options.deployment_config(parse(serve_options, serve))
+    worker, frontend = (node_flags.node_config(parse(join, each), "") for each in commands[1:])
+    counts = {name: role.count for name, role in config.roles.items()}
+    assert counts == TOPOLOGIES[ROLES[overlay.partition("/")[2]]]
+    assert [g["replicas"] for g in groups(overlay)[1:]] == [sum(counts.values()), config.frontends]
+    assert config.frontend_labels == frontend.labels
+    for role in config.roles.values():
+        assert (role.labels, role.threads, role.gpus) == (worker.labels, worker.cpus, worker.gpus)
+
+
+def test_the_containers_commands_serve_pass_their_probes_and_stop():
+    fetch_model(DEFAULT_MODEL)
+    with isolated_network() as network:
+        pods = []
+        for group in groups("cpu/pd"):
+            for _ in range(group.get("replicas", 1)):
+                host = network.add_host()
+                command, variables = as_started(group, host.ip, (pods[0][1] if pods else host).ip)
+                pods.append((group, host, host.start(*command, HF_HOME=HF_HOME, **variables)))
+                if len(pods) == 1:
+                    pods[0][2].wait_to_say("The head is at")
+        (_, client, head), (_, frontend, _) = pods[0], pods[-1]
+        head.wait_to_say("Ready in")
+        for group, host, _ in pods:
+            for kind in ("startup", "liveness", "readiness"):
+                probe = container(group)[f"{kind}Probe"]
+                if "httpGet" in probe:
+                    assert client.http(host.ip, f"GET {probe['httpGet']['path']}")[0] == 200
+                else:
+                    assert probe["tcpSocket"]["port"] in host.listening_ports()
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 16}
+        route = "POST /v1/chat/completions"
+        assert client.http(frontend.ip, route, body)[0] == 401
+        assert "Paris" in client.http(frontend.ip, route, body, key=SECRETS["api-key"])[1]
+        head.terminate()
+        assert head.finish() == 0
