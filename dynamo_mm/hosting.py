@@ -1,5 +1,6 @@
 """What all of our Ray actors do to their process. It is imported only once Ray has started."""
 
+import ctypes
 import logging
 import os
 from dataclasses import dataclass
@@ -43,6 +44,12 @@ def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     physical = max(psutil.cpu_count(logical=False) or 1, _FEW_CORES)
     return max(1, min(allowed or 1, physical, get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def return_freed_memory() -> None:
+    """Packing frees each tensor's first copy, and glibc keeps those pages until it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def session_folder() -> Path:

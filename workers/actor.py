@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.hosting import Hosted, session_folder, usable_cores
+from dynamo_mm.hosting import Hosted, return_freed_memory, session_folder, usable_cores
 from dynamo_mm.protocol.status import Endpoint, WorkerStats
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
 
@@ -39,6 +39,7 @@ class WorkerActor(Hosted):
 
         self._server = WorkerServer(self._load, cores)
         endpoint = await self._server.start(ray.util.get_node_ip_address())
+        return_freed_memory()
         # A full collection would otherwise walk all that was imported, in the middle of a stream.
         gc.freeze()
         return endpoint, self._threads
@@ -62,6 +63,9 @@ class WorkerActor(Hosted):
             os.environ["CUDA_VISIBLE_DEVICES"] = spec.devices
         self._threads = spec.threads or usable_cores()
         os.environ["OMP_NUM_THREADS"] = str(self._threads)
+        if "OMP_WAIT_POLICY" not in os.environ:
+            # At the default of 300,000, one busy program on the host slows every step manyfold.
+            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
         from dynamo_mm.workers.cores import CoreShare
 

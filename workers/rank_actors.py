@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.hosting import return_freed_memory
 from dynamo_mm.protocol.status import WorkerStats
 from dynamo_mm.workers.actor import WorkerActor
 from dynamo_mm.workers.spec import WorkerSpec
@@ -76,6 +77,7 @@ class FollowerActor(_RankActor):
         self._thread = threading.Thread(target=self._work, args=(cores, ready), daemon=True)
         self._thread.start()
         await asyncio.wrap_future(ready)
+        return_freed_memory()
 
     async def alive(self) -> None:
         if not self._thread.is_alive():

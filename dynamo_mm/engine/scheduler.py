@@ -16,6 +16,8 @@ from dynamo_mm.protocol.messages import Started
 MIN_EARLY_CHUNK = 48
 # A stream with more room than this in its last block does not need its next one soon.
 _NEAR_TOKENS = 128
+# Fewer tokens hardly shorten a step, which has to read the weights anyway.
+_LEAST_CHUNK = 16
 
 
 class Scheduler:
@@ -41,8 +43,9 @@ class Scheduler:
             if sequence.awaits_kv or sequence.is_decoding:
                 continue
             cost = token_cost(sequence.computed)
-            limit = max(1, int(min(budget, prefill_allowance / cost)))
-            if count := self._prefill_count(sequence, limit, is_first=len(chunks) == decodes):
+            is_first = len(chunks) == decodes
+            limit = int(min(budget, max(prefill_allowance / cost, _LEAST_CHUNK if is_first else 1)))
+            if count := self._prefill_count(sequence, limit, is_first=is_first):
                 chunks.append(self._chunk(sequence, count))
                 budget -= count
                 prefill_allowance -= count * cost

@@ -1,7 +1,6 @@
 """Opens a checkpoint folder as a model of a known family."""
 
 import copy
-import ctypes
 import hashlib
 import json
 from collections.abc import Callable
@@ -152,11 +151,7 @@ class Model:
         return self._family.speech(self.config) if self._family.speech else None
 
     def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
-        part = build(self.config, self._weights(build, kernels))
-        # Packing frees each tensor's first copy, and glibc keeps those pages until it is asked.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
-        return part
+        return build(self.config, self._weights(build, kernels))
 
     def _weights(self, build: Any, kernels: Kernels) -> Weights:
         if self._ranks and hasattr(build, "splits"):

@@ -72,8 +72,8 @@ class ObjectStoreTransport:
         actor_name, token = codec.decode(offer)
         try:
             owner = ray.get_actor(actor_name)
-            (reference,) = ray.get(owner.offered.remote(token), timeout=_FETCH_SECONDS)
-            data = ray.get(reference, timeout=_FETCH_SECONDS)[first : first + len(pages)]
+            (reference,) = owner.offered.remote(token).future().result(_FETCH_SECONDS)
+            data = reference.future().result(_FETCH_SECONDS)[first : first + len(pages)]
             source = torch.tensor(data, device=target.device)
             if stripe:
                 runs, source_start, target_start, length = stripe

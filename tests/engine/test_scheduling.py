@@ -13,6 +13,17 @@ def submit(echo, job, pieces, count, **sampling):
     return expected(seen, count)
 
 
+def test_a_prompt_advances_in_useful_chunks_where_every_step_misses_the_gap_target(model):
+    echo = Echo(model, token_gap_target_ms=1e-6)
+    submit(echo, "stream", [1], 500)
+    for _ in range(3):
+        echo.step()
+    wanted = submit(echo, "long", [2] * 320, 1)
+    for _ in range(21):
+        echo.step()
+    assert echo.tokens["long"] == wanted
+
+
 def random_pieces(rng, earlier):
     pieces = list(rng.choice(earlier))[: rng.randint(0, 25)] if rng.random() < 0.6 else []
     while len(pieces) < 25 and rng.random() < 0.93:

@@ -6,19 +6,16 @@ frontend and the router. The worker and this client share the machine with it.
 
 import asyncio
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import uvloop
 from safetensors.torch import load_file, save_file
 
+from tests.support.server import PROGRAM, running
 from tests.support.tiny_models import build_tiny
 
 TOKENS_PER_STREAM = 200
@@ -33,27 +30,6 @@ def build_model(folder):
     weights = load_file(file)
     weights["lm_head.weight"][_LETTERS_END:] = 0
     save_file(weights, file, {"format": "pt"})
-
-
-@contextmanager
-def serving(folder):
-    """Gives the port and the frontend's process."""
-    command = [Path(sys.executable).with_name("dynamo-mm"), "serve", "--model", folder]
-    with subprocess.Popen(
-        [*command, "--port", "0"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as server:
-        try:
-            ready = next(line for line in server.stdout if line.startswith("Ready"))
-            port = int(re.search(r":(\d+)", ready)[1])
-            children = psutil.Process(server.pid).children(recursive=True)
-            yield port, next(child for child in children if listens(child, port))
-        finally:
-            server.terminate()
-            server.communicate()
-
-
-def listens(process, port):
-    return any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
 
 
 async def read_stream(port, tokens):
@@ -91,5 +67,6 @@ def report(port, frontend, counts):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
         build_model(Path(directory))
-        with serving(directory) as server:
-            report(*server, [int(count) for count in sys.argv[1:]] or [1, 16, 64, 256])
+        with running([PROGRAM, "serve", "--model", directory, "--port", 0]) as server:
+            counts = [int(count) for count in sys.argv[1:]] or [1, 16, 64, 256]
+            report(server.port, server.frontend(), counts)

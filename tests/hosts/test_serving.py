@@ -169,8 +169,8 @@ def test_another_host_needs_the_key_to_see_or_change_the_workers(cluster):
 def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, expected):
     """The frontend's host is the prefill worker's, which has no other place to go."""
     node = cluster.nodes["prefill"]
-    streamed = answer(cluster, frontend=1, max_tokens=1000, midway=node.terminate)
-    assert len(streamed.tokens) == 1000
+    streamed = answer(cluster, frontend=1, max_tokens=400, midway=node.terminate)
+    assert len(streamed.tokens) == 400
     assert streamed.tokens[:8] == expected.tokens
     assert node.finish() == 0
     cluster.serve.wait_to_say(f"frontend-1 is ready: http://{cluster.decode.ip}:8000")

@@ -57,9 +57,9 @@ class Prompt:
 
 
 class Driver:
-    def __init__(self, directory, dtype=torch.float32):
+    def __init__(self, directory, dtype=torch.float32, quantization=None):
         self.model = open_model(directory)
-        self.kernels = select_kernels(torch.device("cpu"), dtype)
+        self.kernels = select_kernels(torch.device("cpu"), dtype, quantization)
         self.tokenizer = self.model.load_tokenizer()
         self.adapter = self.model.load_adapter(self.tokenizer)
         self.decoder = self.model.load_decoder(self.kernels)

@@ -15,7 +15,7 @@ from dynamo_mm.models.registry import FAMILIES as KNOWN
 from dynamo_mm.models.registry import open_model
 from tests.models.driver import Driver, assert_matches, edit_json, finish, image_part, user
 from tests.support.oracle import Oracle
-from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES
+from tests.support.tiny_models import AUDIO_FAMILIES, FAMILIES, IMAGE_FAMILIES
 
 QUESTION = [{"role": "user", "content": "Count the sheep, one after the other, until dawn."}]
 
@@ -36,8 +36,8 @@ def edit_weights(directory, change):
     save_file(change(tensors), path, metadata={"format": "pt"})
 
 
-def test_every_family_has_a_tiny_checkpoint():
-    assert set(KNOWN) == set(FAMILIES)
+def test_every_family_has_a_checkpoint_in_the_tests():
+    assert set(KNOWN) == {*FAMILIES, *AUDIO_FAMILIES, "whisper"}  # tests/audio has real weights
 
 
 @pytest.mark.parametrize("kind", TEXT_DEFAULTS)

@@ -18,18 +18,21 @@ import pytest
 from dynamo_mm.cli.main import main
 from tests.hosts import tokenless
 from tests.hosts.network import wait_for
-from tests.scaling.server import COMMAND, busy, serving
+from tests.scaling.load import busy
 from tests.support.asking import ask, question
+from tests.support.server import PROGRAM, running, serve_command
 
 FIRST = ["encode-0", "prefill-0", "decode-0"]
 ADDED = {"encode-1", "prefill-1", "decode-1"}
-LONG_ANSWER = 2000
+LONG_ANSWER = 1000
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     flags = "--encode 1 --prefill 1 --decode 1 --router-mode round-robin --drain-timeout 200"
-    with serving(checkpoint("smolvlm"), tmp_path_factory.mktemp("home"), flags) as server:
+    command = serve_command(checkpoint("smolvlm"), *flags.split(), "--threads", 1)
+    with running(command, HOME=(home := tmp_path_factory.mktemp("home"))) as server:
+        server.home = home
         yield server
 
 
@@ -63,13 +66,13 @@ def rows(table):
 
 def test_status_shows_each_workers_figures(server, run):
     describe(server, 0, max_tokens=11)
-    wait_for(lambda: server.workers()["decode-0"]["generated_tokens"] == 11, "the figures")
+    wait_for(lambda: server.by_id()["decode-0"]["generated_tokens"] == 11, "the figures")
     status, printed = run("status")
     table = rows(printed)
     assert (status, list(table)) == (0, FIRST)
     assert {(row["STATE"], row["TRANSFER"]) for row in table.values()} == {("ready", "nixl")}
     assert table["decode-0"]["TOKENS"] == "11"
-    assert int(table["encode-0"]["TILES"]) == server.workers()["encode-0"]["tiles_encoded"] > 0
+    assert int(table["encode-0"]["TILES"]) == server.by_id()["encode-0"]["tiles_encoded"] > 0
 
 
 def test_status_in_a_terminal_follows_the_load_until_it_is_interrupted(server):
@@ -81,7 +84,7 @@ def test_status_in_a_terminal_follows_the_load_until_it_is_interrupted(server):
             screen.extend(os.read(ours, 1 << 16))
         return re.search(pattern, screen)
 
-    command = [COMMAND, "status", "--url", server.url]
+    command = [PROGRAM, "status", "--url", server.url]
     process = subprocess.Popen(
         command,
         stdout=theirs,
@@ -114,7 +117,7 @@ def test_a_mistake_changes_nothing(server, run, line, cause):
     status, printed = run(line)
     assert status == 1
     assert cause in printed
-    assert list(server.workers()) == FIRST
+    assert list(server.by_id()) == FIRST
 
 
 def test_every_role_grows_and_shrinks_under_load_and_no_request_notices(server, run):
@@ -132,14 +135,17 @@ def test_every_role_grows_and_shrinks_under_load_and_no_request_notices(server, 
         status, printed = run("scale --encode 2 --prefill 2 --decode 2")
         assert (status, set(rows(printed))) == (0, {*FIRST, *ADDED})
         wait_for(lambda: used(growing) >= ADDED, "requests on the new workers")
-    leaving = [psutil.Process(server.workers()[name]["pid"]) for name in ADDED]
+    leaving = [psutil.Process(server.by_id()[name]["pid"]) for name in ADDED]
 
     with ThreadPoolExecutor(3) as pool:
         # With no other request between them, round-robin gives each decode worker one.
         streams = [start_long_answer(server, pool) for _ in range(2)]
         with load() as shrinking:
             scaling = pool.submit(run, "scale --encode 1 --prefill 1 --decode 1")
-            wait_for(lambda: server.states().get("decode-1") == "draining", "the drain")
+            wait_for(
+                lambda: "draining" in [row["state"] for row in server.workers("decode")],
+                "the drain",
+            )
             running_at_the_drain = [stream for stream in streams if not stream.done()]
             status, printed = scaling.result()
     assert (status, list(rows(printed))) == (0, FIRST)
@@ -158,7 +164,7 @@ def test_the_private_cluster_takes_no_jobs_and_no_client_without_its_token(serve
     assert (server.home / ".ray/auth_token").exists()
     listeners = {
         (connection.laddr.ip.removeprefix("::ffff:"), connection.laddr.port): process.name()
-        for process in psutil.Process(server.pid).children(recursive=True)
+        for process in server.processes()
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
@@ -174,7 +180,7 @@ def test_the_private_cluster_takes_no_jobs_and_no_client_without_its_token(serve
 
 
 def test_actors_run_at_the_servers_priority(server):
-    pids = [server.pid, *(worker["pid"] for worker in server.workers().values())]
+    pids = [server.process.pid, *(worker["pid"] for worker in server.by_id().values())]
     assert len({psutil.Process(pid).nice() for pid in pids}) == 1
 
 

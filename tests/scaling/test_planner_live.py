@@ -1,13 +1,14 @@
 from dynamo_mm.cli.main import main
 from tests.hosts.network import wait_for
-from tests.scaling.server import busy, serving
+from tests.scaling.load import busy
 from tests.support.asking import ask, question
+from tests.support.server import running, serve_command
 
 
-def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, tmp_path, capsys):
+def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, capsys):
     # Four clients for one place in a batch make a queue, however fast the machine is.
     flags = "--max-batch-size 1 --max-workers 2 --planner-first-token-ms 20 --planner-interval 1"
-    with serving(checkpoint("smolvlm"), tmp_path, flags) as server:
+    with running(serve_command(checkpoint("smolvlm"), *flags.split(), "--threads", 1)) as server:
 
         def request(_):
             return ask(server.client, question("What is this?", 0), 64)
@@ -15,7 +16,7 @@ def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, tmp
         expected = request(0)
         assert main(["scale", "--workers", "2", "--url", server.url]) == 1
         assert "The planner sizes this deployment" in capsys.readouterr().err
-        assert list(server.workers()) == ["aggregated-0"]
+        assert list(server.by_id()) == ["aggregated-0"]
 
         with busy(4, request) as answers:
             wait_for(
@@ -23,7 +24,7 @@ def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, tmp
                 "an answer from a second worker",
                 180,
             )
-        wait_for(lambda: list(server.workers()) == ["aggregated-0"], "one worker again")
+        wait_for(lambda: list(server.by_id()) == ["aggregated-0"], "one worker again")
 
         for answer in answers:
             answer.assert_same(expected)

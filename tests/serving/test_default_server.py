@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import time
+from collections import defaultdict
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image, ImageDraw
 
 from tests.serving.conftest import CHECKOUT
+from tests.support.media import clip_bytes
 from tests.support.server import PROGRAM
 
 README_PORT = "127.0.0.1:8000"
@@ -34,23 +37,33 @@ def test_start_up_tells_each_workers_state_and_a_request_that_works(default_serv
     assert "red" in answer["choices"][0]["message"]["content"].lower()
 
 
+def examples(page, server, folder):
+    """By language, a page's code for this server. The files that it names show a red disc."""
+    photo = Image.new("RGB", (800, 190), "white")
+    ImageDraw.Draw(photo).circle((400, 95), 80, "red")
+    photo.save(folder / "photo.jpg")
+    (folder / "clip.mp4").write_bytes(clip_bytes([np.array(photo)] * 3, 1))
+    text = (CHECKOUT / page).read_text().replace(README_PORT, f"127.0.0.1:{server.port}")
+    text = text.replace(".venv/bin/dynamo-mm chat", f"dynamo-mm chat --url {server.url}")
+    code = defaultdict(str)
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
+        # That one installs, and starts the server that is running here.
+        code[language] += "" if block.startswith("make serve") else block
+    (folder / "example.py").write_text(code["python"])
+    return code
+
+
 def test_the_readmes_examples_work(default_server, tmp_path):
-    photo = Image.new("RGB", (1200, 300), "white")
-    ImageDraw.Draw(photo).circle((600, 150), 130, "red")
-    photo.save(tmp_path / "photo.jpg")
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.S)
-    # The others install, and start the server that is running here.
-    examples = [(language, code) for language, code in blocks if "photo.jpg" in code]
-    assert {language for language, _ in examples} == {"sh", "python"}
-    for language, code in examples:
-        script = code.replace(README_PORT, f"127.0.0.1:{default_server.port}")
-        script = script.replace(".venv/bin/", "").replace(
-            "dynamo-mm chat", f"dynamo-mm chat --url {default_server.url}"
-        )
-        if language == "python":
-            (tmp_path / "example.py").write_text(script)
-            script = "python example.py"
+    for script in (examples("README.md", default_server, tmp_path)["sh"], "python example.py"):
         assert "red" in shell(script, tmp_path).lower()
+
+
+def test_the_examples_of_each_kind_of_input_work(default_server, tmp_path):
+    code = examples("docs/multimodal.md", default_server, tmp_path)
+    shell(code["sh"], tmp_path)
+    answers = shell("python example.py", tmp_path).splitlines()
+    assert len(answers) == len(re.findall(r"^ask\(", code["python"], re.M))
+    assert all("red" in answer.lower() for answer in answers), answers
 
 
 def test_every_listener_is_on_loopback_and_none_is_a_dashboard(default_server):

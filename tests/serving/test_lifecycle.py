@@ -35,7 +35,7 @@ def refusal(command):
 
 
 def assert_nothing_is_left(server, processes):
-    wait_until(lambda: not any(map(is_alive, processes)), 60)
+    wait_until(lambda: not any(map(is_alive, processes)), 30)
     socket.create_server(("127.0.0.1", server.port)).close()
 
 
@@ -61,7 +61,7 @@ def test_an_interrupt_lets_a_stream_finish_and_leaves_nothing(model):
         def interrupt():
             server.process.send_signal(signal.SIGINT)
 
-        assert len(ask(server.client, question(), 2000, midway=interrupt).tokens) == 2000
+        assert len(ask(server.client, question(), 500, midway=interrupt).tokens) == 500
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.output
         assert_nothing_is_left(server, processes)

@@ -54,6 +54,9 @@ class Server:
         with urllib.request.urlopen(f"{self.url}/workers", timeout=30) as response:
             return [row for row in json.load(response)["workers"] if role in (None, row["role"])]
 
+    def by_id(self):
+        return {row["id"]: row for row in self.workers()}
+
     def processes(self):
         own = psutil.Process(self.process.pid)
         return [own, *own.children(recursive=True)]

@@ -63,16 +63,16 @@ def test_a_stalled_transfer_is_retried_and_an_overlong_prompt_stays_whole(servin
 @only_on_stand_in
 def test_requests_move_off_a_library_that_has_stopped(serving, ours):
     part, options = url(image_url(seed=9)), {"max_tokens": 30, "frequency_penalty": 1}
-    with serving(FAMILY, "split") as deployment, ThreadPoolExecutor(1) as pool:
+    with serving(FAMILY, "split") as deployment, ThreadPoolExecutor(2) as pool:
         first = library(deployment, "decode-0")
         first.may_step.clear()
         moved = pool.submit(answer, deployment, part, **options)
         wait_until(lambda: deployment.stats()["decode"]["generated_tokens"])
-        deployment.add_worker("decode")
         first.shutdown()
-        worker = deployment.workers["decode-0"]
-        while not worker.server.broken.is_set():
-            assert answer(deployment, n=4)[2] == 48
+        worker, finding_out = deployment.workers["decode-0"], pool.submit(answer, deployment, n=4)
+        wait_until(worker.server.broken.is_set)
+        deployment.add_worker("decode")
+        assert finding_out.result()[2] == 48
         assert moved.result() == answer(ours(FAMILY), part, **options)
         first.may_step.set()
         worker.kill()

@@ -1,0 +1,56 @@
+"""What bfloat16 and int8 cost: `python -m tests.models.measure_precision MODEL FILE...`.
+
+A photo is scored over float32's own description of it, and a `.txt` file over its own words. Every
+precision reads the same tokens, so one early difference does not count again.
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tests.models.driver import Driver, Prompt, user
+from tests.support.oracle import Oracle
+
+ANSWER_TOKENS = 64
+TEXT_TOKENS = 512
+
+
+def cases(driver, paths):
+    """Each is a kind, a prompt, and the count of its last tokens that are scored."""
+    oracle = Oracle(driver.model.directory)
+    for path in paths:
+        if path.suffix == ".txt":
+            ids = driver.tokenizer.encode(" ".join(path.read_text().split()))[:TEXT_TOKENS]
+            yield "text", Prompt(np.array(ids), np.arange(len(ids))[None], [], []), len(ids)
+            continue
+        photo = {"type": "image", "image": Image.open(path).convert("RGB")}
+        messages = [user(photo, "Describe this photo in detail.")]
+        prompt, answer = driver.prompt(messages), oracle.generate(messages, ANSWER_TOKENS)[1]
+        prompt.token_ids = np.array([*prompt.token_ids, *answer[:-1]])
+        prompt.positions = np.arange(len(prompt.token_ids))[None]
+        yield "photos", prompt, len(answer)
+
+
+def main(model, *files):
+    exact = Driver(Path(model))
+    others = {q or "bfloat16": Driver(Path(model), torch.bfloat16, q) for q in (None, "int8")}
+    scores = defaultdict(list)
+    for kind, prompt, count in cases(exact, map(Path, files)):
+        truth = exact.logits(prompt, last=count).log_softmax(-1)
+        for name, driver in others.items():
+            found = driver.logits(prompt, last=count).log_softmax(-1)
+            divergence = (truth.exp() * (truth - found)).sum(-1)
+            agrees = truth.argmax(-1) == found.argmax(-1)
+            scores[name, kind].append(torch.stack([agrees, divergence], dim=1))
+    for (name, kind), parts in sorted(scores.items()):
+        agreement, divergence = torch.cat(parts).mean(0)
+        tokens = sum(map(len, parts))
+        print(f"| {name} | {kind} | {tokens} | {agreement:.1%} | {divergence:.4f} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
