@@ -21,4 +21,5 @@ test: lint
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/python -m compileall -q dynamo_mm router workers
 	touch $@

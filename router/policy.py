@@ -12,6 +12,8 @@ from dynamo_mm.router.peer import Peer
 
 _ENCODED_ROW_COST = 4.0
 _RUNNING_JOB_COST = 64.0
+# A job that found no room waits for a whole answer to end, and so would the next.
+_WAITING_JOB_COST = 512.0
 # Work that a cache would have spared delays this request, and then all that queue behind it.
 _OWN_WORK_WEIGHT = 2.0
 # A decode worker reads the KV that it lacks, which is far cheaper than computing it.
@@ -64,7 +66,7 @@ class Policy:
         self._turns[queue] += 1
         if self._mode == "round-robin":
             return turn
-        backlogs = np.array([peer.backlog for peer in peers])
+        backlogs = np.array([p.backlog + _WAITING_JOB_COST * p.stats.waiting for p in peers])
         jobs = np.maximum([len(peer.jobs) for peer in peers], [p.reported_jobs for p in peers])
         costs = backlogs + _RUNNING_JOB_COST * jobs + (work if self._mode == "kv" else 0)
         # Equals take turns.

@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+import schemathesis
 import torch
 import transformers as tf
+from hypothesis import HealthCheck, Phase, given, settings
 
 from dynamo_mm.models.download import fetch_model
 from tests.audio.test_decoding import decode
+from tests.frontend.test_openapi import CHECKS
 from tests.support.local import TOPOLOGIES, local_deployment
 from tests.support.sounds import RATE, encoded, wav_bytes
 
@@ -115,6 +118,24 @@ def test_silence_has_no_words(served):
 def test_refusals_name_their_cause(served, content, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         transcribe(served, content, **options)
+
+
+def test_replies_fit_the_spec_and_no_generated_form_gives_a_server_error(served):
+    spec = schemathesis.openapi.from_url(f"{served.url}/openapi.json")
+    operation = spec["/v1/audio/transcriptions"]["post"]
+    for kind in ("json", "verbose_json", "srt"):
+        form = {"file": wav_bytes(CLIPS[0]), "response_format": kind}
+        case = operation.Case(body=form, media_type="multipart/form-data")
+        assert case.call_and_validate(checks=CHECKS).status_code == 200
+
+    quick = {"max_examples": 30, "deadline": None, "phases": [Phase.generate]}
+
+    @settings(derandomize=True, suppress_health_check=list(HealthCheck), **quick)
+    @given(operation.as_strategy())
+    def check(case):
+        case.call_and_validate(checks=CHECKS)
+
+    check()
 
 
 def test_a_chat_is_sent_to_the_right_route(served):

@@ -129,7 +129,7 @@ def test_the_api_key_comes_from_the_flag_or_else_the_environment(configure, monk
         "--queue-timeout nan",
         "--video-pruning-rate 1",
         "--mm-processor-kwargs [1]",
-        "--limit-mm-per-prompt audio=1",
+        "--limit-mm-per-prompt smell=1",
         "--limit-mm-per-prompt image",
         "--allowed-local-media-path /no/such/folder",
         "--allowed-media-domains ''",

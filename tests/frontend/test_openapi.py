@@ -39,7 +39,8 @@ def test_every_route_is_described_and_answers_as_described(spec):
     served = {(r.resource.canonical, r.method.lower()) for r in routes if r.method != "HEAD"}
     paths = schema.raw_schema["paths"]
     assert served == {(path, method) for path in paths for method in paths[path]}
-    for path, method in served:
+    # That one needs a speech model, and tests/audio holds it to the spec.
+    for path, method in served - {("/v1/audio/transcriptions", "post")}:
         fields = {"body": GOOD_BODIES[path]} if method == "post" else {}
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}

@@ -149,7 +149,7 @@ def layouts(**changes):
         ({"version": "2"}, "format version 1"),
         ({"model": "other"}, "another model"),
         ({"layouts": "[3]"}, "damaged"),
-        (layouts(modality="audio"), "damaged"),
+        (layouts(modality="smell"), "damaged"),
         (layouts(times=["0"]), "damaged"),
         (layouts(duration=float("nan")), "damaged"),
         (layouts(grid=[10**9, 10**9]), "too few"),
@@ -208,7 +208,7 @@ def test_encode_names_what_is_wrong_and_writes_nothing(tiny, tmp_path):
     flags = ["-o", tmp_path / "out.safetensors", "--model", tiny("smolvlm")[0].directory]
     with pytest.raises(RequestError, match=r"a\.png: .*No such file"):
         run_encode(tmp_path / "a.png", *flags)
-    with pytest.raises(StartupError, match="only text"):
+    with pytest.raises(StartupError, match="takes no media"):
         run_encode("a.png", *flags, "--model", tiny("llama")[0].directory)
     with pytest.raises(StartupError, match=r"end in \.safetensors"):
         run_encode("a.png", "-o", tmp_path / "photo.jpg")

@@ -12,6 +12,7 @@ import torch
 from dynamo_mm.engine.memory import allocate
 from dynamo_mm.protocol.request import Tile
 from dynamo_mm.router.cache_index import CacheIndex
+from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.policy import Demand, Policy
 from dynamo_mm.transfer.interface import KV
 from tests.support.local import nixl_transport
@@ -37,8 +38,8 @@ def decisions():
     demands = [Demand(2048, keys[:64], [Tile(key, 64) for key in keys[64:]]) for keys in prompts]
     engine, peers = SimpleNamespace(block_size=32), []
     for _ in range(WORKERS):
-        load = {"backlog": rng.uniform(0, 4000), "jobs": {}, "reported_jobs": rng.randrange(32)}
-        peers.append(SimpleNamespace(slot=index.join(), engine=engine, **load))
+        peers.append(Peer("", engine, None, index, ""))
+        peers[-1].backlog, peers[-1].reported_jobs = rng.uniform(0, 4000), rng.randrange(32)
         for keys in rng.sample(prompts, 10):
             index.update(peers[-1].slot, keys[: rng.randrange(65)] + keys[64:], ())
     policy = Policy("kv", index)

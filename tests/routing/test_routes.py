@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from dynamo_mm.protocol.request import Tile
+from dynamo_mm.protocol.status import WorkerStats
 from dynamo_mm.router.cache_index import CacheIndex
+from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.policy import Demand, Policy
 from tests.support.asking import ask, question
 from tests.support.local import local_deployment
@@ -36,24 +38,22 @@ def test_the_index_agrees_with_plain_sets(seed):
 
 
 @pytest.mark.parametrize(
-    ("mode", "backlog", "chosen"),
+    ("mode", "backlog", "waiting", "chosen"),
     [
-        ("kv", 100, {0}),
-        ("kv", 10_000, {1, 2}),
-        ("least-loaded", 100, {1, 2}),
-        ("round-robin", 10_000, {0, 1, 2}),
+        ("kv", 100, 0, {0}),
+        ("kv", 100, 2, {1, 2}),
+        ("kv", 10_000, 0, {1, 2}),
+        ("least-loaded", 100, 0, {1, 2}),
+        ("round-robin", 10_000, 0, {0, 1, 2}),
     ],
 )
-def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, chosen):
+def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, waiting, chosen):
     index = CacheIndex()
     engine = SimpleNamespace(block_size=32)
-    peers = [
-        SimpleNamespace(slot=index.join(), engine=engine, backlog=0, jobs={}, reported_jobs=0)
-        for _ in range(3)
-    ]
+    peers = [Peer(str(number), engine, None, index, "") for number in range(3)]
     hashes = [bytes([number]) for number in range(10)]
     index.update(0, hashes, ())
-    peers[0].backlog = backlog
+    peers[0].backlog, peers[0].stats = backlog, WorkerStats(waiting=waiting)
     policy = Policy(mode, index)
     picks = [policy.for_prompt("prefill", peers, Demand(330, hashes, [])) for _ in range(6)]
     assert {pick.peer.slot for pick in picks} == chosen

@@ -82,7 +82,7 @@ class Simulation:
             size = self._plans[role].size
             workers[:] = workers[:size] + [self._now + START_SECONDS] * (size - len(workers))
         sizes = {role: each.size for role, each in self._plans.items()}
-        return Moment(self._now / 60, sizes, window, sums["refused"])
+        return Moment(round(self._now / 60, 2), sizes, window, sums["refused"])
 
     def _tick(self, rate, ready, sums):
         self._now += _TICK

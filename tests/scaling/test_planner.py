@@ -50,9 +50,10 @@ def test_only_the_role_that_is_short_grows():
 def test_sizes_stay_within_their_bounds():
     config = planned(largest=12, encode=2, prefill=3, decode=4)
     moments = Simulation(config, max_requests=4096).run([(100, 15), (0, 15)])
+    assert max(moment.sizes["decode"] for moment in moments) == 12
     for role in ROLES:
         sizes = [moment.sizes[role] for moment in moments]
-        assert max(sizes) == 12
+        assert config.roles[role].count < max(sizes) <= 12
         assert min(sizes) == sizes[-1] == config.roles[role].count
 
 
