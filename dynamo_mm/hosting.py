@@ -1,8 +1,11 @@
 """What all of our Ray actors do to their process. It is imported only once Ray has started."""
 
 import ctypes
+import gc
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +47,17 @@ def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     physical = max(psutil.cpu_count(logical=False) or 1, _FEW_CORES)
     return max(1, min(allowed or 1, physical, get_num_cpus(override_docker_cpu_warning=True)))
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the collector from walking large libraries: as they load, and later in a stream."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def return_freed_memory() -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.hosting import Hosted, return_freed_memory, session_folder, usable_cores
+from dynamo_mm.hosting import Hosted, importing, return_freed_memory, session_folder, usable_cores
 from dynamo_mm.protocol.status import Endpoint, WorkerStats
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
 
@@ -67,7 +67,8 @@ class WorkerActor(Hosted):
             # At the default of 300,000, one busy program on the host slows every step manyfold.
             os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
-        from dynamo_mm.workers.cores import CoreShare
+        with importing():
+            from dynamo_mm.workers.cores import CoreShare
 
         return None if spec.threads else CoreShare(session_folder() / "cores", self._threads)
 

@@ -1,13 +1,12 @@
 """The Ray actor around a frontend and its router. The supervisor imports it, without torch."""
 
 import asyncio
-import gc
 from collections.abc import Mapping, Sequence
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.hosting import Hosted
+from dynamo_mm.hosting import Hosted, importing
 from dynamo_mm.protocol.status import Member
 from dynamo_mm.router.router import Router
 
@@ -15,21 +14,19 @@ from dynamo_mm.router.router import Router
 class FrontendActor(Hosted):
     async def start(self, model: str, config: FrontendConfig, routing: RouterConfig) -> int:
         """Listen, and return the port."""
-        from dynamo_mm.frontend.server import Frontend
-        from dynamo_mm.models.download import fetch_model
-        from dynamo_mm.models.registry import open_model
-
         self._router = Router(routing)
         self._version = -1
         self._resizes: asyncio.Queue[Mapping[str, int]] = asyncio.Queue()
         self._outcomes: asyncio.Queue[tuple[str, int] | None] = asyncio.Queue()
         self._one_resize = asyncio.Lock()
-        opened = open_model(fetch_model(model), settings_only=True)
-        self._frontend = Frontend(config, opened, self._router, self._resize)
-        port = await self._frontend.start()
-        # A full collection would otherwise walk all that was imported, in the middle of a stream.
-        gc.freeze()
-        return port
+        with importing():
+            from dynamo_mm.frontend.server import Frontend
+            from dynamo_mm.models.download import fetch_model
+            from dynamo_mm.models.registry import open_model
+
+            opened = open_model(fetch_model(model), settings_only=True)
+            self._frontend = Frontend(config, opened, self._router, self._resize)
+        return await self._frontend.start()
 
     async def set_members(self, version: int, members: Sequence[Member]) -> None:
         # Ray does not keep the calls of an asynchronous actor in order.
