@@ -16,7 +16,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv

@@ -12,6 +12,11 @@ from dynamo_mm.protocol.request import TileData
 from dynamo_mm.protocol.status import EngineInfo, WorkerStats
 from dynamo_mm.router.cache_index import CacheIndex
 
+# In units of one prompt token.
+_RUNNING_JOB_COST = 64.0
+# A job that found no room waits for a whole answer to end, and so would the next.
+_WAITING_JOB_COST = 512.0
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -33,8 +38,8 @@ class Peer:
         self.slot = index.join()
         self.stats = WorkerStats()
         self.jobs: dict[str, Job] = {}
-        self.backlog = 0.0
-        self.reported_jobs = 0  # those of other routers too
+        self.load = 0.0  # kept up to date, since every decision reads every peer's
+        self._backlog = 0.0
         self._index = index
         self._job_ids = (f"{job_prefix}.{number}" for number in itertools.count())
         self._tiles: deque[SupplyTile] = deque()
@@ -50,13 +55,13 @@ class Peer:
         """From now on the job counts as load. The caller sends its command, now or later."""
         job = Job(next(self._job_ids), self, on_event, on_loss, cost, expected)
         self.jobs[job.id] = job
-        self.backlog += cost
+        self._reweigh(cost)
         self._index.expect(self.slot, expected)
         return job
 
     def settle(self, job: Job) -> None:
         """The job's prompt work is over."""
-        self.backlog -= job.cost
+        self._reweigh(-job.cost)
         self._index.settle(self.slot, job.expected)
         job.cost, job.expected = 0.0, ()
 
@@ -78,7 +83,7 @@ class Peer:
     def take(self, report: Report) -> None:
         if stats := report.stats:
             self.stats = stats
-            self.reported_jobs = stats.running + stats.waiting
+            self._reweigh(0.0)
         if report.stored or report.evicted:
             self._index.update(self.slot, report.stored, report.evicted)
         for event in report.events:
@@ -92,6 +97,13 @@ class Peer:
                 self.close(job, cancel=False)
                 job.on_loss(job)
         self._index.leave(self.slot)
+
+    def _reweigh(self, added_backlog: float) -> None:
+        self._backlog += added_backlog
+        # Its own report counts the jobs of other routers too.
+        jobs = max(len(self.jobs), self.stats.running + self.stats.waiting)
+        queue = _WAITING_JOB_COST * self.stats.waiting
+        self.load = self._backlog + _RUNNING_JOB_COST * jobs + queue
 
     async def _send_tiles(self) -> None:
         while self._tiles:

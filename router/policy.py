@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,6 @@ from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer
 
 _ENCODED_ROW_COST = 4.0
-_RUNNING_JOB_COST = 64.0
-# A job that found no room waits for a whole answer to end, and so would the next.
-_WAITING_JOB_COST = 512.0
 # Work that a cache would have spared delays this request, and then all that queue behind it.
 _OWN_WORK_WEIGHT = 2.0
 # A decode worker reads the KV that it lacks, which is far cheaper than computing it.
@@ -36,6 +34,10 @@ class Pick(NamedTuple):
         return self.uncached_tokens + _ENCODED_ROW_COST * self.uncached_rows
 
 
+def _column(peers: Sequence[Peer], name: str, dtype: type) -> np.ndarray:
+    return np.fromiter(map(attrgetter(name), peers), dtype, len(peers))
+
+
 class Policy:
     def __init__(self, mode: str, index: CacheIndex) -> None:
         self._mode = mode
@@ -43,7 +45,7 @@ class Policy:
         self._turns: Counter[str] = Counter()
 
     def for_prompt(self, role: str, peers: Sequence[Peer], demand: Demand) -> Pick:
-        slots = [peer.slot for peer in peers]
+        slots = _column(peers, "slot", np.intp)
         blocks = self._index.prefix_blocks(demand.block_hashes)[slots]
         tokens = demand.tokens - blocks * peers[0].engine.block_size
         rows = sum(tile.rows for tile in demand.tiles) - self._index.tile_rows(demand.tiles)[slots]
@@ -66,8 +68,6 @@ class Policy:
         self._turns[queue] += 1
         if self._mode == "round-robin":
             return turn
-        backlogs = np.array([p.backlog + _WAITING_JOB_COST * p.stats.waiting for p in peers])
-        jobs = np.maximum([len(peer.jobs) for peer in peers], [p.reported_jobs for p in peers])
-        costs = backlogs + _RUNNING_JOB_COST * jobs + (work if self._mode == "kv" else 0)
+        costs = _column(peers, "load", np.float64) + (work if self._mode == "kv" else 0)
         # Equals take turns.
         return (turn + int(np.roll(costs, -turn).argmin())) % len(peers)

@@ -65,7 +65,7 @@ class WorkerActor(Hosted):
         os.environ["OMP_NUM_THREADS"] = str(self._threads)
         if "OMP_WAIT_POLICY" not in os.environ:
             # At the default of 300,000, one busy program on the host slows every step manyfold.
-            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
         with importing():
             from dynamo_mm.workers.cores import CoreShare

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dynamo_mm.protocol.messages import Report
 from dynamo_mm.protocol.request import Tile
 from dynamo_mm.protocol.status import WorkerStats
 from dynamo_mm.router.cache_index import CacheIndex
@@ -53,7 +54,8 @@ def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, waiting, ch
     peers = [Peer(str(number), engine, None, index, "") for number in range(3)]
     hashes = [bytes([number]) for number in range(10)]
     index.update(0, hashes, ())
-    peers[0].backlog, peers[0].stats = backlog, WorkerStats(waiting=waiting)
+    peers[0].open(None, None, backlog)
+    peers[0].take(Report((), WorkerStats(waiting=waiting)))
     policy = Policy(mode, index)
     picks = [policy.for_prompt("prefill", peers, Demand(330, hashes, [])) for _ in range(6)]
     assert {pick.peer.slot for pick in picks} == chosen

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -87,14 +88,18 @@ def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(model, 
 
 def test_it_recovers_when_memory_runs_out_and_a_terminate_leaves_nothing(model):
     memory = psutil.virtual_memory()
-    limit = memory.total - memory.available + 3 * GIB
-    if memory.available < 8 * GIB:
+    limit = memory.total - memory.available + 5 * GIB
+    if memory.available < 12 * GIB:
         pytest.skip("this machine has too little memory to waste")
     with running(serve_command(model), RAY_memory_usage_threshold=limit / memory.total) as server:
         before = ask(server.client, question("Hi", 1))
-        ballast = b"x" * (4 * GIB)
-        wait_until(lambda: "ran out of memory" in server.output, 60)
-        del ballast
+        ballast = []
+        # Other tests take and free memory meanwhile.
+        while "ran out of memory" not in server.output:
+            assert psutil.virtual_memory().available > 2 * GIB
+            ballast.append(b"x" * (GIB // 4))
+            time.sleep(0.1 if memory.total - psutil.virtual_memory().available < limit else 1)
+        ballast.clear()
         wait_until(lambda: server.health() == 200, START_SECONDS)
         ask(server.client, question("Hi", 1)).assert_same(before)
         processes = server.processes()
