@@ -70,12 +70,14 @@ def read_entries(path: Path) -> Iterator[Entry]:
 
 def _parse(path: Path) -> yaml.Node | None:
     try:
-        documents = [node for node in yaml.compose_all(path.read_bytes()) if not _is_null(node)]
+        content = path.read_bytes()
+        documents = [node for node in yaml.compose_all(content) if not _is_null(node)]
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        hint = "; retype its no-break spaces" * ("\N{NO-BREAK SPACE}".encode() in content)
+        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartupError(f"{path} is not YAML text; save it as UTF-8") from None
     if len(documents) > 1:

@@ -123,6 +123,7 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("cache_transceiver_config: {backend: MPI}", "backend must be one of"),
         ("speculative_config: {decoding_type: MTP}", "speculative_config is not supported"),
         ("kv_cache_config:\n\tmax_tokens: 1", "line 2: not valid YAML"),
+        ("dtype:\xa0auto\nmax_batch_size: 4", "no-break spaces"),
         ("max_batch_size:4", "a space after each colon"),
         ("dtype: auto\n---\ndtype: auto", "2 YAML documents"),
         (b"# caf\xe9\ndtype: auto", "UTF-8"),
