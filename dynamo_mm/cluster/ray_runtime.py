@@ -37,8 +37,6 @@ def connected(address: str | None) -> Iterator[None]:
     options = {"namespace": uuid.uuid4().hex, "logging_level": logging.ERROR}
     folder = None
     if address is None:
-        # If we are killed, Ray's agent outlives its head for this long.
-        os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", "5")
         folder = tempfile.mkdtemp(prefix="dmm", dir=_temp_parent())
         options |= {
             # Our actors ask for none, and Ray would start an idle Python process for each.

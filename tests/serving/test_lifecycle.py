@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -36,8 +37,14 @@ def refusal(command):
 
 
 def assert_nothing_is_left(server, processes):
-    wait_until(lambda: not any(map(is_alive, processes)), 30)
+    def only_rays_agent_runs():
+        with suppress(psutil.NoSuchProcess):
+            return all(p.name().startswith("ray::RuntimeEnv") for p in filter(is_alive, processes))
+
+    wait_until(only_rays_agent_runs, 30)
     socket.create_server(("127.0.0.1", server.port)).close()
+    # After a kill it tries for a minute to report to its head.
+    wait_until(lambda: not any(map(is_alive, processes)), 150)
 
 
 def test_a_missing_model_is_named(tmp_path):
