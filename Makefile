@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/csrc/*)
+# These start many processes, so they take turns.
+SERVER_TESTS := $(addprefix tests/,deploy hosts parallel scaling serving)
+TEST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py))))
+OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
 
 .PHONY: install serve lint test
 
@@ -15,8 +19,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two at a time, and each in a fresh process: one that runs every folder slows down manyfold.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	printf '%s\n' '$(SERVER_TESTS)' $(OTHER_TESTS) | xargs -L 1 -P 2 $(BIN)/pytest -q
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv

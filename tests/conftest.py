@@ -6,18 +6,6 @@ from tests.support.nemotron_oracle import ORACLES
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import build_tiny
 
-# These start many processes, so they take turns. They are the longest group, and go first.
-_WHOLE_SERVERS = ("deploy", "hosts", "parallel", "scaling", "serving")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A folder's tests share fixtures, so one process runs them all."""
-    items.sort(key=lambda item: item.path.parent.name not in _WHOLE_SERVERS)
-    for item in items:
-        folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group("servers" if folder in _WHOLE_SERVERS else folder))
-
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
