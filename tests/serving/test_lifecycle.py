@@ -17,6 +17,7 @@ from tests.support.local import wait_until
 from tests.support.server import START_SECONDS, is_alive, running, serve_command
 
 GIB = 1 << 30
+ACTORS = ("ray::Frontend", "ray::Worker")
 SPLIT = ("--prefill", 1, "--decode", 1)
 
 
@@ -37,13 +38,13 @@ def refusal(command):
 
 
 def assert_nothing_is_left(server, processes):
-    def only_rays_agent_runs():
+    def actors_have_ended():
         with suppress(psutil.NoSuchProcess):
-            return all(p.name().startswith("ray::RuntimeEnv") for p in filter(is_alive, processes))
+            return not any(p.name().startswith(ACTORS) for p in filter(is_alive, processes))
 
-    wait_until(only_rays_agent_runs, 30)
+    wait_until(actors_have_ended, 30)
     socket.create_server(("127.0.0.1", server.port)).close()
-    # After a kill it tries for a minute to report to its head.
+    # After a kill Ray's agents try for a minute to report to their head.
     wait_until(lambda: not any(map(is_alive, processes)), 150)
 
 
