@@ -3,11 +3,10 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 
@@ -29,8 +28,6 @@ from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.weights import Weights
-
-Part = TypeVar("Part")
 
 # By the model_type in config.json.
 FAMILIES = {
@@ -116,12 +113,12 @@ class Model:
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels) -> Decoder:
-        return self._load(self._family.decoder, kernels)
+        return self._family.decoder(self.config, self._weights(self._family.decoder, kernels))
 
     def load_tower(self, kernels: Kernels) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._load(self._family.tower, kernels)
+        return self._family.tower(self.config, self._weights(self._family.tower, kernels))
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -149,9 +146,6 @@ class Model:
 
     def load_speech_format(self) -> SpeechFormat | None:
         return self._family.speech(self.config) if self._family.speech else None
-
-    def _load(self, build: Callable[[ModelConfig, Weights], Part], kernels: Kernels) -> Part:
-        return build(self.config, self._weights(build, kernels))
 
     def _weights(self, build: Any, kernels: Kernels) -> Weights:
         if self._ranks and hasattr(build, "splits"):
