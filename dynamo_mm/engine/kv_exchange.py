@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from dynamo_mm.engine.block_pool import BlockPool
 from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.reads import Reads
@@ -18,6 +20,7 @@ class KvHandoff:
     first_block: int
     end_token: int
     source: bytes
+    logits: np.ndarray | None  # of the last token, so that the reader need not run it again
 
 
 @dataclass
@@ -44,12 +47,13 @@ class KvExchange:
         self._journal = journal
         self._offered_blocks: dict[str, int] = {}
         self._imports: dict[str, _Import] = {}
+        self.unsampled: list[tuple[Sequence, np.ndarray]] = []  # all their KV has arrived
 
     @property
     def leases(self) -> int:
         return len(self._offered_blocks)
 
-    def export(self, sequence: Sequence, tokens: int) -> None:
+    def export(self, sequence: Sequence, tokens: int, logits: np.ndarray | None = None) -> None:
         """Offer what is new among the first `tokens`. Only the last offer has a partial block."""
         last = tokens == sequence.known
         first_block = self._offered_blocks.get(sequence.job, 0)
@@ -57,7 +61,8 @@ class KvExchange:
         if last or end_block > first_block:
             self._offered_blocks[sequence.job] = end_block
             source = self._transport.offer(sequence.job, KV, sequence.blocks[first_block:end_block])
-            handoff = KvHandoff(first_block, min(tokens, end_block * self._block_size), source)
+            end_token = min(tokens, end_block * self._block_size)
+            handoff = KvHandoff(first_block, end_token, source, logits)
             self._journal.events.append(Offer(sequence.job, codec.encode(handoff), last))
         if last:
             self._scheduler.retire(sequence)
@@ -78,7 +83,9 @@ class KvExchange:
             if sequence.computed < handoff.end_token:
                 self._read(sequence, state, handoff)
             elif state.offers.popleft().last:
+                assert handoff.logits is not None
                 self._finish(sequence)
+                self.unsampled.append((sequence, handoff.logits))
 
     def forget(self, job: str) -> None:
         """Call this before the job's blocks are released."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ class Launch:
     started: float
     sampled: Sampled | None
     row_of: dict[str, int]  # by job
+    exported: dict[str, torch.Tensor]  # by job, the logits that another worker samples from
     finished: torch.cuda.Event | None
 
     def result(self) -> list[Token | None]:
@@ -63,17 +65,41 @@ class Runner:
         contexts = [chunk.end for chunk in chunks]
         tables = [chunk.sequence.blocks for chunk in chunks]
         only_decodes = media is None and len(sampling) == len(token_ids)
+        gives_logits = [chunk.end == chunk.sequence.known for chunk in chunks]
         if only_decodes and self._graphs and self._graphs.covers(len(chunks)):
             logits = self._graphs.run(token_ids, positions, contexts, tables)
         else:
             batch = AttentionBatch.build(counts, contexts, tables, self._block_size, self._device)
-            logit_rows = self._to_device(last_tokens[[chunk.samples for chunk in chunks]])
+            logit_rows = self._to_device(last_tokens[gives_logits])
             logits = self._decoder(token_ids, positions, media, self._kv, batch, logit_rows)
 
+        exported = {}
+        ending = list(compress(chunks, gives_logits))
+        if len(ending) > len(sampling):
+            exported = {
+                chunk.sequence.job: row.to("cpu", non_blocking=True)
+                for chunk, row in zip(ending, logits, strict=True)
+                if not chunk.samples
+            }
+            logits = logits[self._to_device(np.flatnonzero([chunk.samples for chunk in ending]))]
+        return self._sample(chunks, started, logits, exported)
+
+    def sample_from(self, chunk: Chunk, logits: np.ndarray) -> Launch:
+        """For an empty chunk, whose logits another worker has computed."""
+        return self._sample([chunk], 0.0, self._to_device(torch.tensor(logits)[None]), {})
+
+    def _sample(
+        self,
+        chunks: Many[Chunk],
+        started: float,
+        logits: torch.Tensor,
+        exported: dict[str, torch.Tensor],
+    ) -> Launch:
+        sampling = [chunk for chunk in chunks if chunk.samples]
         sampled = self._sampler.sample(logits, sampling) if sampling else None
         finished = torch.cuda.current_stream().record_event() if self._kv.is_cuda else None
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
-        return Launch(chunks, started, sampled, row_of, finished)
+        return Launch(chunks, started, sampled, row_of, exported, finished)
 
     def _gather_inputs(
         self, chunks: Many[Chunk]

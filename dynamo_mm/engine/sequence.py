@@ -43,8 +43,7 @@ class Sequence:
 
     @property
     def known(self) -> int:
-        # Whoever samples runs the last token, so a job that only exports leaves it out.
-        return self.prompt_length + len(self.output) + self.unread - (self.sampling is None)
+        return self.prompt_length + len(self.output) + self.unread
 
     @property
     def is_decoding(self) -> bool:

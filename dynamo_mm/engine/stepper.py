@@ -64,6 +64,22 @@ class Stepper:
         if not self._overlap or any(needs_history(chunk.sequence) for chunk in chunks):
             self._commit()
 
+    def sample_received(self) -> bool:
+        """Give a first token to each sequence whose KV has arrived. Returns whether any had."""
+        received, self._kv.unsampled = self._kv.unsampled, []
+        for sequence, logits in received:
+            if sequence.ended:
+                continue
+            chunk = Chunk(sequence, sequence.known, sequence.known, True)
+            try:
+                (token,) = self._runner.sample_from(chunk, logits).result()
+            except Exception as error:
+                self._isolate([chunk], error)
+            else:
+                self._scheduler.advance([chunk])
+                self._emit(sequence, token)
+        return bool(received)
+
     def _isolate(self, chunks: Many[Chunk], error: Exception) -> None:
         """Fail only the sequence that is at fault."""
         if torch.cuda.is_initialized():
@@ -103,17 +119,19 @@ class Stepper:
             token = next(tokens) if samples else None
             if sequence.ended:
                 continue
-            if samples and token is None:
-                reason = "The model gave no finite score for any token."
-                self._end(sequence.job, RequestError(reason, 500))
-                continue
-            self._scheduler.publish(sequence, end)
-            if token is not None:
+            if token is not None or not samples:
+                self._scheduler.publish(sequence, end)
+            if samples:
                 self._emit(sequence, token)
             elif sequence.sampling is None:
-                self._kv.export(sequence, end)
+                logits = launch.exported.get(sequence.job)
+                self._kv.export(sequence, end, None if logits is None else logits.numpy())
 
-    def _emit(self, sequence: Sequence, token: Token) -> None:
+    def _emit(self, sequence: Sequence, token: Token | None) -> None:
+        if token is None:
+            reason = "The model gave no finite score for any token."
+            self._end(sequence.job, RequestError(reason, 500))
+            return
         sampling = sequence.sampling
         assert sampling is not None
         sequence.unread -= 1

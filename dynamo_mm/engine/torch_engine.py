@@ -52,7 +52,7 @@ class TorchEngine:
         self._taken: list[Work] = []
         self._request_of: dict[str, str] = {}  # of every job
         self._sequences: dict[str, Sequence] = {}
-        self._has_work = self._was_prefilling = self._only_asked = False
+        self._has_work = self._was_prefilling = self._only_reported = False
 
         journal = self._journal = Journal()
         self._pool = BlockPool(len(loaded.kv), journal)
@@ -93,10 +93,11 @@ class TorchEngine:
     @torch.inference_mode()
     def step(self) -> Report:
         self._take_in()
-        # Asking for media is not left until after the step, or it would arrive a step late.
-        self._only_asked = self._cache.has_unasked and not self._only_asked
+        # A first token or an ask for media goes out at once, or it would arrive a step late.
+        is_urgent = self._stepper.sample_received() or self._cache.has_unasked
+        self._only_reported = is_urgent and not self._only_reported
         self._cache.ask_for_missing()
-        self._has_work = self._only_asked or self._compute()
+        self._has_work = self._only_reported or self._compute()
         return self._journal.take_report()
 
     def stats(self) -> WorkerStats:
