@@ -125,7 +125,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
         sizes = config.cuda_graph_batch_sizes
         if sizes is None:
             sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
-        if on_gpu and sizes and shape.capturable:
+        if kernels.capturable and shape.capturable and sizes:
             graphs = DecodeGraphs(decoder, kv, shape, sizes, max_seq_len, cuda_capture())
     overlap = on_gpu and not config.disable_overlap_scheduler
     return Loaded(

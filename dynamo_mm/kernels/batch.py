@@ -1,8 +1,8 @@
 """Where each sequence of one step lies, among the step's tokens and in the KV pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ class AttentionBatch:
     block_size: int
     num_tokens: int
     max_query_len: int
+    plan: Any = None  # what a backend has worked out from the table, for its next layers
 
     @classmethod
     def build(
@@ -60,17 +61,9 @@ class AttentionBatch:
         used = len(context_lens)
         _fill(self.host_table, [1] * used, context_lens, block_tables, self.block_size)
         self.host_table[used:, 2] = 0
+        self.plan = None
         # CUDA stages pageable memory before this returns, so the next refill cannot race it.
         self.table.copy_(torch.from_numpy(self.host_table), non_blocking=True)
-
-    def sequences(self) -> Iterator[tuple[slice, int, torch.Tensor]]:
-        """Each real sequence's rows among the tokens, its context length and its blocks."""
-        headers = self.host_table[:, :HEADER_COLUMNS].tolist()
-        for row, (start, query_len, context_len) in enumerate(headers):
-            if query_len and context_len:
-                end = HEADER_COLUMNS - (-context_len // self.block_size)
-                blocks = self.table[row, HEADER_COLUMNS:end].long()
-                yield slice(start, start + query_len), context_len, blocks
 
 
 def segment_table(segment_lens: Sequence[int]) -> torch.Tensor:

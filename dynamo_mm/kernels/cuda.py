@@ -161,6 +161,8 @@ class TritonCrossAttention(CrossAttention):
 
 
 class TritonKernels(Kernels):
+    capturable = True
+
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None) -> None:
         note = (
             ", with int8 weights widened for each product, which is slower" if quantization else ""

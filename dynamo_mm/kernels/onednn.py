@@ -28,9 +28,12 @@ class OneDnnLinear(Linear):
 
 
 class OneDnnKernels(Kernels):
+    # A call to oneDNN costs six times a plain one, which a smaller weight does not pay back.
+    least_packed = 512 * 512
+
     def _linear(self, *parts: Any, int8: bool) -> Linear:
-        if int8:
-            return super()._linear(*parts, int8=True)
         weight, *rest = parts
+        if int8 or weight.numel() < self.least_packed:
+            return super()._linear(*parts, int8=int8)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
         return OneDnnLinear(packed, *rest)

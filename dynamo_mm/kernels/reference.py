@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 
+from dynamo_mm.kernels import gathering
 from dynamo_mm.kernels.batch import AttentionBatch
 
 
@@ -155,25 +156,8 @@ class PagedAttention:
         )
         q = rotate(normalize(q, self.q_norm), rotary)
         k = rotate(normalize(k, self.k_norm), rotary)
-        fresh = torch.stack([k, v], dim=1)
-        pool = kv[:, layer]
-        out = torch.zeros_like(q, memory_format=torch.contiguous_format)
-        for tokens, context_len, blocks in batch.sequences():
-            positions = torch.arange(context_len, device=q.device)
-            new = positions[tokens.start - tokens.stop :]
-            pool[blocks[new // batch.block_size], :, :, new % batch.block_size] = fresh[tokens]
-            context = pool[blocks].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context_len]
-            is_whole_prompt = len(new) == context_len
-            out[tokens] = F.scaled_dot_product_attention(
-                q[None, tokens].transpose(1, 2),
-                context[:1],
-                context[1:],
-                attn_mask=None if is_whole_prompt or len(new) == 1 else positions <= new[:, None],
-                is_causal=is_whole_prompt,
-                scale=self.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
-        return out.flatten(1)
+        gathering.store(torch.stack([k, v], dim=1), kv, layer, batch)
+        return gathering.attend(q, kv, layer, batch, self.scale, causal=True)
 
 
 @dataclass(eq=False)
@@ -190,23 +174,14 @@ class CrossAttention:
         self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
     ) -> None:
         """`rows` is [tokens, 2 * heads * head_dim], the last keys and values of each context."""
-        fresh, size = rows.unflatten(1, (2, self.heads, -1)), batch.block_size
-        for tokens, context_len, blocks in batch.sequences():
-            new = torch.arange(context_len, device=kv.device)[tokens.start - tokens.stop :]
-            kv[:, layer][blocks[new // size], :, :, new % size] = fresh[tokens]
+        gathering.store(rows.unflatten(1, (2, self.heads, -1)), kv, layer, batch)
 
     def read(
         self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
     ) -> torch.Tensor:
         """`queries` and the result are [tokens, heads * head_dim]."""
         q = queries.unflatten(1, (self.heads, -1))
-        out = torch.zeros_like(q)
-        for tokens, context_len, blocks in batch.sequences():
-            context = kv[blocks, layer].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context_len]
-            out[tokens] = F.scaled_dot_product_attention(
-                q[None, tokens].transpose(1, 2), context[:1], context[1:]
-            )[0].transpose(0, 1)
-        return out.flatten(1)
+        return gathering.attend(q, kv, layer, batch, self.head_dim**-0.5, causal=False)
 
 
 class Kernels:
@@ -214,6 +189,8 @@ class Kernels:
 
     #: The arrangement inside one (block, layer, K or V, head) cell. Peers must agree on it.
     kv_layout = "token-major"
+    #: Whether attention reads its table on the device, as a replayed CUDA graph has to.
+    capturable = False
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantization: str | None, description: str

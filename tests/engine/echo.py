@@ -35,10 +35,11 @@ def decoder(token_ids, positions, media, kv, batch, logit_rows):
         values[media[0]] = media[1][:, 0]
     values += 10_000 * positions[0]
     logits = torch.zeros(len(token_ids), VOCABULARY)
-    for rows, context, blocks in batch.sequences():
+    for start, count, context, *table in batch.host_table.tolist():
+        rows, blocks = slice(start, start + count), torch.tensor(table)
         places = torch.arange(context)
         block, slot = blocks[places // batch.block_size], places % batch.block_size
-        new = slice(context - (rows.stop - rows.start), context)
+        new = slice(context - count, context)
         kv[block[new], 0, 0, 0, slot[new], 0] = values[rows]
         logits[rows.stop - 1, checksum(kv[block, 0, 0, 0, slot, 0])] = 1
     return logits[logit_rows]

@@ -30,7 +30,9 @@ def build(backend, quantization=None):
     if backend == "oneDNN":
         if not onednn_supports(torch.float32):
             pytest.skip("torch was built without oneDNN")
-        return OneDnnKernels(CPU, torch.float32, quantization, backend)
+        packing = OneDnnKernels(CPU, torch.float32, quantization, backend)
+        packing.least_packed = 0
+        return packing
     if backend not in cpu.instruction_sets():
         pytest.skip(f"this processor lacks {backend}")
     return cpu.NativeKernels(backend, quantization)

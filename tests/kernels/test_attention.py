@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.kernels import AttentionBatch, gathering
 from tests.kernels.oracle import (
     LONG,
     Sequences,
@@ -32,6 +32,18 @@ def test_mixed_steps_match_plain_attention(kernels, heads, kv_heads, head_dim, b
         assert_close(actual, expected)
     written = ~sequences.pool.isnan()
     assert written.sum() == written[:, 1].sum() == (LONG + 7 + 2) * 2 * kv_heads * head_dim
+
+
+@pytest.mark.parametrize("block_size", [4, 16])
+def test_sequences_that_decode_together_see_only_their_own_contexts(
+    kernels, block_size, monkeypatch
+):
+    monkeypatch.setattr(gathering, "_GROUP_TOKENS", 48)
+    lengths = [5, 8, 6, 6, 3, 9]
+    sequences = Sequences(kernels, lengths, 4, 2, 16, block_size)
+    outputs = sequences.run([length - 2 for length in lengths], [1] * 6, [1] * 6)
+    for actual, expected in zip(outputs, sequences.expected, strict=True):
+        assert_close(actual, expected)
 
 
 def test_padding_rows_of_a_graph_batch_write_nothing(kernels):

@@ -15,8 +15,9 @@ H100_SHARED_BYTES = 227 * 1024
 
 def test_the_kernel_tests_pass_under_the_interpreter():
     # Triton reads this variable when it is imported, so it takes a fresh process.
+    here = Path(__file__).parent
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-k", "triton_float16", Path(__file__).parent],
+        [sys.executable, "-m", "pytest", "-q", "-k", "triton_float16", "--confcutdir", here, here],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
