@@ -12,10 +12,11 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.frontend.faults import as_request_error, error_body
 from dynamo_mm.frontend.offload import offload
 from dynamo_mm.frontend.output.choice import Delta
-from dynamo_mm.frontend.run import HUNG_UP, Run
+from dynamo_mm.frontend.routes.accounting import serve_run
+from dynamo_mm.frontend.run import Run
 from dynamo_mm.frontend.schema.options import SamplingOptions
 from dynamo_mm.frontend.service import Service
-from dynamo_mm.frontend.wire import client_id_of, dumps, error_response, read_body, tenant_of
+from dynamo_mm.frontend.wire import dumps, read_body, tenant_of
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -52,32 +53,22 @@ class Endpoint:
     start: Callable[[Service, Run, Any, str], Awaitable[Writer]]  # takes the body and the tenant
 
     async def serve(self, service: Service, request: web.Request) -> web.StreamResponse:
-        client_id = client_id_of(request)
-        run = Run(service.metrics, self.name, self.id_prefix, client_id)
-        headers = {"X-Request-Id": client_id or run.id}
-        stream = web.StreamResponse(headers=_STREAM_HEADERS | headers)
-        status, reason = HUNG_UP, ""
-        try:
+        async def answer(run: Run, stream: web.StreamResponse) -> web.StreamResponse:
             writer = await self._start(service, run, request)
-            response = await (
-                _stream(request, stream, run, writer) if run.streams else _whole(run, writer)
-            )
-            status = 200
-        except ConnectionError:
-            return stream
-        except Exception as caught:
-            error = as_request_error(caught)
-            status, reason = error.status, str(error)
-            if stream.prepared:
-                with suppress(ConnectionError):
-                    await stream.write_eof(writer.failure(error).encode())
-                return stream
-            response = error_response(error)
-        finally:
-            run.end(status, reason)
-        if response is not stream:
-            response.headers.update(headers)
-        return response
+            if not run.streams:
+                return await _whole(run, writer)
+            try:
+                return await _stream(request, stream, run, writer)
+            except ConnectionError:
+                raise
+            except Exception as caught:
+                error = as_request_error(caught)
+                if stream.prepared:
+                    with suppress(ConnectionError):
+                        await stream.write_eof(writer.failure(error).encode())
+                raise error from None
+
+        return await serve_run(request, service.metrics, self.name, self.id_prefix, answer)
 
     async def _start(self, service: Service, run: Run, request: web.Request) -> Writer:
         """The body, which may be large, is let go when this returns."""
@@ -105,6 +96,7 @@ async def _stream(
                 text = writer.events(batch)
             else:
                 text = writer.opening() + writer.events(batch)
+                stream.headers.update(_STREAM_HEADERS)
                 await stream.prepare(request)
             if run.finished:
                 await stream.write_eof((text + writer.closing()).encode())

@@ -2,41 +2,30 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.faults import as_request_error
 from dynamo_mm.frontend.forms import read_form
 from dynamo_mm.frontend.offload import offload
-from dynamo_mm.frontend.run import HUNG_UP, Run
+from dynamo_mm.frontend.routes.accounting import serve_run
+from dynamo_mm.frontend.run import Run
 from dynamo_mm.frontend.schema.base import validate
 from dynamo_mm.frontend.schema.speech import Segment, TranscriptionRequest
 from dynamo_mm.frontend.service import Service
 from dynamo_mm.frontend.speech.transcription import Transcript, Transcription
-from dynamo_mm.frontend.wire import client_id_of, error_response, json_response, tenant_of
+from dynamo_mm.frontend.wire import json_response, tenant_of
 
 _INLINE_SEGMENTS = 100
 
 
-async def transcribe(service: Service, request: web.Request) -> web.Response:
-    client_id = client_id_of(request)
-    run = Run(service.metrics, "transcriptions", "transcr-", client_id)
-    status, reason = HUNG_UP, ""
-    try:
-        response = await _answer(service, run, request)
-        status = 200
-    except ConnectionError:
-        response = web.Response(status=HUNG_UP)
-    except Exception as caught:
-        error = as_request_error(caught)
-        status, reason, response = error.status, str(error), error_response(error)
-    finally:
-        run.end(status, reason)
-    response.headers["X-Request-Id"] = client_id or run.id
-    return response
+async def transcribe(service: Service, request: web.Request) -> web.StreamResponse:
+    def answer(run: Run, _: web.StreamResponse) -> Awaitable[web.Response]:
+        return _answer(service, run, request)
+
+    return await serve_run(request, service.metrics, "transcriptions", "transcr-", answer)
 
 
 async def _answer(service: Service, run: Run, request: web.Request) -> web.Response:
