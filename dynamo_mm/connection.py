@@ -1,5 +1,6 @@
-"""The HTTP client under the Python API and `dynamo-mm batch`."""
+"""The HTTP client under the Python API and the commands."""
 
+import errno
 import io
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -36,7 +37,7 @@ def base_url(url: str) -> str:
         parsed = URL(url if "://" in url else f"http://{url}")
         if parsed.scheme in ("http", "https") and parsed.host and not parsed.user:
             return str(parsed).rstrip("/").removesuffix("/v1")
-    raise StartupError("the server's URL must look like http://127.0.0.1:8000")
+    raise StartupError("the server's URL must be http or https, as in http://127.0.0.1:8000")
 
 
 class Connection:
@@ -87,7 +88,10 @@ class Connection:
             ) as response:
                 yield response
         except aiohttp.ClientError as error:
-            cause = " ".join(str(error).split()) or type(error).__name__
+            if getattr(error, "errno", None) == errno.ECONNREFUSED:
+                cause = "Connection refused. Is `dynamo-mm serve` running there?"
+            else:
+                cause = " ".join(str(error).split()) or type(error).__name__
             raise RequestError(f"Cannot reach {self.url}: {cause}", UNREACHABLE) from None
         except TimeoutError:
             raise RequestError(f"No whole answer came in {seconds:g} s.", TIMED_OUT) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import platform
 import re
@@ -14,6 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from dynamo_mm.cli.serve_flags import argument_type
+from dynamo_mm.config.values import number, positive, whole
 from dynamo_mm.errors import StartupError
 
 if TYPE_CHECKING:
@@ -26,26 +27,14 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _CUSTOM_FLAGS = ("requests", "prompt_words", "output_tokens", "images", "repeated_images")
 
 
-def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if accepts(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-
-    return parse
-
-
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
     return lambda text: sorted({parse(item) for item in text.split(",")})
 
 
-_count = _number(int, "a whole number above 0", lambda value: value > 0)
-_whole = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
-_positive = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
-_share = _number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
+_count = argument_type(whole(1))
+_whole = argument_type(whole(0))
+_positive = argument_type(positive)
+_share = argument_type(number("a share from 0 to 1", lambda value: 0 <= value <= 1))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

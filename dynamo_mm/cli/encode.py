@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from dynamo_mm.cli.serve_flags import argument_type
 from dynamo_mm.config.deployment import DEFAULT_MODEL
+from dynamo_mm.config.engine import DTYPES
+from dynamo_mm.config.values import json_object
 from dynamo_mm.errors import StartupError
 
 if TYPE_CHECKING:
@@ -21,15 +23,15 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, options = parser.add_argument, argument_type(json_object)
     add("media", nargs="+", metavar="MEDIA", help="image, video or audio files, or public links")
     add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
-    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
+    add("--dtype", choices=DTYPES, default="auto")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
     add("--video", action="store_true", help="take GIFs as videos, not as their first frame")
-    add("--mm-processor-kwargs", type=_json, metavar="JSON", help="as in a request")
-    add("--media-io-kwargs", type=_json, metavar="JSON", help="as in a request")
+    add("--mm-processor-kwargs", type=options, metavar="JSON", help="as in a request")
+    add("--media-io-kwargs", type=options, metavar="JSON", help="as in a request")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,13 +60,6 @@ def run(args: argparse.Namespace) -> int:
     total = sum(len(tensor) for _, tensor in encoded)
     print(f"Wrote {total} embedding rows of {len(items)} item(s) to {args.output}")
     return 0
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
 
 
 def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:

@@ -4,6 +4,7 @@ import argparse
 
 from dynamo_mm.cli import remote
 from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.cli.worker_table import table
 from dynamo_mm.config.values import whole
 from dynamo_mm.errors import StartupError
 
@@ -25,5 +26,5 @@ def run(args: argparse.Namespace) -> int:
     }
     if not counts:
         raise StartupError("give a count with --workers, --encode, --prefill or --decode")
-    print(remote.table(remote.ask_workers(args, counts)))
+    print(table(remote.ask_workers(args, counts)))
     return 0

@@ -1,5 +1,6 @@
 """The table of flags that describe a deployment: each one's reader and its line of help."""
 
+import argparse
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("model", "NAME_OR_DIR", word, "a name on the Hugging Face Hub, or a folder "
              f"(default: {DEFAULT_MODEL})", ("--model", "--model-path")),
         Flag("served_model_name", "NAME", word, "its name in the API (default: --model)"),
-        _engine("dtype", "|".join(DTYPES), "auto is bfloat16 where the processor has it"),
+        _engine("dtype", "|".join(DTYPES), "auto is bfloat16 where that is faster"),
         _engine("quantization", "int8|none", "int8 weights: faster, with slightly other answers"),
         _choice("modality", ("text", "multimodal"), "text refuses media (default: the model's)"),
         Flag("text_only", "", bool, "the same as --modality text"),
@@ -199,6 +200,18 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
 # fmt: on
 
 FLAGS: Mapping[str, Flag] = {flag.field: flag for group in GROUPS.values() for flag in group}
+
+
+def argument_type(read: Reader) -> Reader:
+    """For argparse, which would replace the reader's message with one of its own."""
+
+    def parse(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
 
 
 def read_flag(name: str, read: Reader, text: str) -> Any:

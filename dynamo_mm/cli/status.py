@@ -8,7 +8,8 @@ from collections import Counter
 from contextlib import suppress
 
 from dynamo_mm.cli import remote
-from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.cli.worker_table import table
+from dynamo_mm.errors import StartupError
 
 _REFRESH_SECONDS = 1.0
 _OWN_SCREEN, _USUAL_SCREEN = "\x1b[?1049h", "\x1b[?1049l"
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     workers = remote.ask_workers(args)
     if not sys.stdout.isatty():
-        print(remote.table(workers))
+        print(table(workers))
         return 0
     try:
         with suppress(KeyboardInterrupt):
@@ -35,16 +36,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _follow(args: argparse.Namespace, workers: list[remote.Worker]) -> None:
     asked_at = time.monotonic()
-    _draw(_summary(workers), remote.table(workers, workers, _REFRESH_SECONDS))
+    _draw(_summary(workers), table(workers, workers, _REFRESH_SECONDS))
     while True:
         time.sleep(_REFRESH_SECONDS)
         try:
             earlier, workers = workers, remote.ask_workers(args)
-        except (RequestError, StartupError) as error:  # a frontend comes back after a fault
+        except StartupError as error:  # a frontend comes back after a fault
             _draw(str(error), "")
             continue
         before, asked_at = asked_at, time.monotonic()
-        _draw(_summary(workers), remote.table(workers, earlier, asked_at - before))
+        _draw(_summary(workers), table(workers, earlier, asked_at - before))
 
 
 def _summary(workers: list[remote.Worker]) -> str:
@@ -53,9 +54,9 @@ def _summary(workers: list[remote.Worker]) -> str:
     return "Ready: " + ", ".join(f"{ready[role]} of {n} {role}" for role, n in listed.items())
 
 
-def _draw(heading: str, table: str) -> None:
+def _draw(heading: str, rows: str) -> None:
     width, height = shutil.get_terminal_size()
-    lines = [heading, "", *table.splitlines()]
+    lines = [heading, "", *rows.splitlines()]
     if len(lines) > height:
         lines[height - 1 :] = [f"and {len(lines) - height + 1} more: pipe this command to see all"]
     text = "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines)

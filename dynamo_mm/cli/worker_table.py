@@ -1,0 +1,46 @@
+"""The table that `status` and `scale` print."""
+
+from collections.abc import Sequence
+
+from dynamo_mm.cli.remote import Worker, printable
+
+_TEXT_COLUMNS = ("WORKER", "STATE", "NODE", "TRANSFER")
+_NUMBER_COLUMNS = ("RUNNING", "WAITING", "KV USED", "PREFIX HITS", "TILES", "TOKENS")
+
+
+def table(workers: Sequence[Worker], earlier: Sequence[Worker] = (), seconds: float = 0.0) -> str:
+    """With the workers of `seconds` ago, it has a column of speeds too."""
+    before = {(worker["id"], worker["pid"]): worker["generated_tokens"] for worker in earlier}
+    rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, *["TOKENS/S"] * bool(seconds)]]
+    for worker in sorted(workers, key=_in_pipeline_order):
+        cached, tokens = worker["prompt_tokens_cached"], worker["generated_tokens"]
+        row = [
+            *(worker[name] or "-" for name in ("id", "state", "node", "transport")),
+            worker["running"],
+            worker["waiting"],
+            _share(worker["kv_blocks_used"], worker["kv_blocks_total"]),
+            _share(cached, cached + worker["prompt_tokens_computed"]),
+            worker["tiles_encoded"],
+            tokens,
+        ]
+        if seconds:
+            # An unreachable worker reports zeros, which are no base for a speed.
+            base = before.get((worker["id"], worker["pid"])) or tokens
+            row.append(round(max(0, tokens - base) / seconds))
+        rows.append([printable(str(cell)) for cell in row])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if column < len(_TEXT_COLUMNS) else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+
+
+def _in_pipeline_order(worker: Worker) -> tuple[bool, bool, int, str]:
+    return worker["role"] != "encode", worker["role"] != "prefill", len(worker["id"]), worker["id"]
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
