@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import socket
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -11,9 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from dynamo_mm.cluster import ray_runtime
+from dynamo_mm.cluster import network, ray_runtime
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.errors import StartupError
 from dynamo_mm.models.download import fetch_model
 
 if TYPE_CHECKING:
@@ -44,7 +42,8 @@ class Deployment:
 
     def __enter__(self) -> Self:
         config = self._config
-        _check_port(config.frontend.host, config.frontend.port)
+        # The frontend would find the same fault, but only after downloads and loading.
+        network.check_port(config.frontend.host, config.frontend.port, "--host")
         # A cluster's other hosts have caches of their own, and each fetches a model by its name.
         if config.ray_address is None or Path(config.model).expanduser().is_dir():
             self._config = replace(config, model=str(fetch_model(config.model)))
@@ -106,15 +105,3 @@ class Deployment:
 async def _until(event: threading.Event) -> None:
     while not event.is_set():  # noqa: ASYNC110
         await asyncio.sleep(_TICK_SECONDS)
-
-
-def _check_port(host: str, port: int) -> None:
-    """The frontend would find the same fault, but only after downloads and loading."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0].lower()
-        raise StartupError(
-            f"cannot listen on {host}, port {port}: {cause}; choose another --port or --host"
-        ) from None

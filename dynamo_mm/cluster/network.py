@@ -51,16 +51,15 @@ def reach_head(address: str) -> tuple[str, str]:
         time.sleep(0.25)
 
 
-def check_ports(ip: str, ports: list[int]) -> None:
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    for port in ports:
-        try:
-            socket.create_server((ip, port), family=family).close()
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen on {ip}, port {port}: {_cause(error)}; "
-                "choose another --port or --node-ip"
-            ) from None
+def check_port(host: str, port: int, host_flag: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {host}, port {port}: {_cause(error)}; "
+            f"choose another --port or {host_flag}"
+        ) from None
 
 
 def transfer_devices(ip: str) -> str:

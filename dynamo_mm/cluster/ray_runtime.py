@@ -82,7 +82,8 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
         # Parts of Ray look it up again, and would get loopback.
         ray._private.services.get_node_ip_address = lambda *_, **__: ip
         first = config.port
-        network.check_ports(ip, list(range(first + bool(address), first + ports.AGENT_PORT + 1)))
+        for port in range(first + bool(address), first + ports.AGENT_PORT + 1):
+            network.check_port(ip, port, "--node-ip")
         if address:
             _check_token(ray, address)
         else:
@@ -104,7 +105,6 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
             object_store_memory=OBJECT_STORE_BYTES,
             temp_dir=str(Path(_temp_parent(), "ray")),
             include_dashboard=False,
-            no_monitor=True,  # KubeRay runs the autoscaler in a container of its own
         )
         node = ray._private.node.Node(parameters, head=not address, shutdown_at_exit=False)
     try:
@@ -184,6 +184,8 @@ def _configure() -> Any:
     ray_constants.ENABLE_RAY_CLUSTER = False
     # That process asks three clouds' metadata addresses where it runs, whatever the opt-outs say.
     node.Node.start_api_server = lambda *_, **__: None
+    # One host has nothing to autoscale, and KubeRay runs that in a container of its own.
+    node.Node.start_monitor = lambda *_, **__: None
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
     utils.get_dashboard_dependency_error = lambda: ImportError("the dashboard is off")
     return ray
