@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import mimetypes
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     Part: TypeAlias = "File | Picture | Image | Video | Audio | Embeddings | Mapping[str, Any]"
 
 _FILES = (str, os.PathLike, bytes)
+_OWN_FPS = (
+    "A video file has its own fps. To choose how it is sampled, "
+    'give mm_processor_kwargs={"fps": ...}.'
+)
+_OWN_RATE = "An audio file has its own rate."
+_OWN_GRID = "A grid goes with a tensor. A file holds its own, as image_grid_thw."
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +72,14 @@ def request_part(part: Part) -> Mapping[str, Any]:
     if isinstance(part, Mapping):
         return part
     if isinstance(part, Video):
-        return {"type": "video_url", "video_url": {"url": _video_url(part)}}
+        url = _url_of(part.source, video_file, part.fps, _OWN_FPS)
+        return {"type": "video_url", "video_url": {"url": url}}
     if isinstance(part, Audio):
-        return {"type": "audio_url", "audio_url": {"url": _audio_url(part)}}
+        url = _url_of(part.source, audio_file, part.rate, _OWN_RATE)
+        return {"type": "audio_url", "audio_url": {"url": url}}
     if isinstance(part, Embeddings):
-        return {"type": "image_url", "image_url": {"url": _embeddings_url(part)}}
+        url = _url_of(part.source, tensor_file, part.grid, _OWN_GRID)
+        return {"type": "image_url", "image_url": {"url": url}}
     if isinstance(part, Image):
         source = part.source
         url = _url(source if isinstance(source, _FILES) else image_file(source))
@@ -90,31 +99,13 @@ def request_part(part: Part) -> Mapping[str, Any]:
     )
 
 
-def _video_url(video: Video) -> str:
-    if not isinstance(video.source, _FILES):
-        return _url(video_file(video.source, video.fps))
-    if video.fps is not None:
-        raise RequestError(
-            "A video file has its own fps. To choose how it is sampled, "
-            'give mm_processor_kwargs={"fps": ...}.'
-        )
-    return _url(video.source)
-
-
-def _audio_url(audio: Audio) -> str:
-    if not isinstance(audio.source, _FILES):
-        return _url(audio_file(audio.source, audio.rate))
-    if audio.rate is not None:
-        raise RequestError("An audio file has its own rate.")
-    return _url(audio.source)
-
-
-def _embeddings_url(embeddings: Embeddings) -> str:
-    if not isinstance(embeddings.source, _FILES):
-        return _url(tensor_file(embeddings.source, embeddings.grid))
-    if embeddings.grid is not None:
-        raise RequestError("A grid goes with a tensor. A file holds its own, as image_grid_thw.")
-    return _url(embeddings.source)
+def _url_of(source: Any, write: Callable[[Any, Any], bytes], setting: Any, refusal: str) -> str:
+    """`setting` describes data in memory, so a file with one is refused."""
+    if not isinstance(source, _FILES):
+        return _url(write(source, setting))
+    if setting is not None:
+        raise RequestError(refusal)
+    return _url(source)
 
 
 def _url(file: File) -> str:

@@ -7,11 +7,10 @@ from itertools import chain, groupby
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.multimodal.blob import Blob
-from dynamo_mm.multimodal.containers import open_container
+from dynamo_mm.multimodal.containers import choose_track, open_container
 from dynamo_mm.multimodal.signatures import document_hint
 
 _CONTAINERS = "wav,aiff,flac,mp3,aac,ogg,mov,matroska"
@@ -62,13 +61,7 @@ def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.AudioStream]]:
             f"It is of another kind, damaged or cut short.{document_hint(blob)}"
         )
     with container:
-        if not container.streams.audio:
-            raise RequestError("The file has no audio track.")
-        stream = max(container.streams.audio, key=lambda s: Disposition.default in s.disposition)
-        codec = stream.codec_context.name if stream.codec_context else "unknown"
-        if codec not in _CODECS:
-            accepted = ", ".join(dict.fromkeys(_CODECS.values()))
-            raise RequestError(f"The audio's codec ({codec}) is not accepted. Use {accepted}.")
+        stream = choose_track(container.streams.audio, "audio", _CODECS)
         try:
             yield container, stream
         except av.FFmpegError as error:

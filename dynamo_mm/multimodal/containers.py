@@ -1,17 +1,18 @@
 """Opening a clip with FFmpeg, which gets only the allowed formats and no other file."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn, TypeVar
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition
+from av.stream import Disposition, Stream
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.multimodal.blob import Blob
 from dynamo_mm.multimodal.signatures import document_hint
 
+_Stream = TypeVar("_Stream", bound=Stream)
 _CONTAINERS = "mov,matroska,gif,avi"
 # By FFmpeg's name for the decoder.
 _CODECS = {
@@ -66,6 +67,18 @@ def open_clip(blob: Blob, max_pixels: int) -> Iterator[tuple[InputContainer, av.
             raise RequestError("The video cannot be decoded: it is damaged.") from error
 
 
+def choose_track(streams: Sequence[_Stream], kind: str, codecs: Mapping[str, str]) -> _Stream:
+    """The one that a player would take. `codecs` names those accepted, by FFmpeg's decoder."""
+    if not streams:
+        raise RequestError(f"The file has no {kind} track.")
+    stream = max(streams, key=lambda s: Disposition.default in s.disposition)
+    codec = stream.codec_context.name if stream.codec_context else "unknown"
+    if codec not in codecs:
+        accepted = ", ".join(dict.fromkeys(codecs.values()))
+        raise RequestError(f"The {kind}'s codec ({codec}) is not accepted. Use {accepted}.")
+    return stream
+
+
 def check_frame_size(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise RequestError(
@@ -95,12 +108,4 @@ def _padded(pixels: int) -> int:
 
 def _video_stream(container: InputContainer) -> av.VideoStream:
     streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
-    if not streams:
-        raise RequestError("The file has no video track.")
-    stream = max(streams, key=lambda s: Disposition.default in s.disposition)
-    codec = stream.codec_context.name if stream.codec_context else "unknown"
-    if codec not in _CODECS:
-        raise RequestError(
-            f"The video's codec ({codec}) is not accepted. Use {', '.join(_CODECS.values())}."
-        )
-    return stream
+    return choose_track(streams, "video", _CODECS)
