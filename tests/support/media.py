@@ -4,6 +4,7 @@ import base64
 import io
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -53,9 +54,16 @@ def clip_frames(count, width=64, height=48, seed=0):
     return frames
 
 
-def clip_bytes(
+def clip_bytes(frames, fps=10, **settings):
+    """Lossless by default. `times` gives a variable rate, and `prepare` edits the stream."""
+    # For root, SVT-AV1 makes its caller a real-time thread, which every later thread would inherit.
+    with ThreadPoolExecutor(1) as passing:
+        return passing.submit(_encode_clip, frames, fps, **settings).result()
+
+
+def _encode_clip(
     frames,
-    fps=10,
+    fps,
     *,
     container="mp4",
     codec="libx264rgb",
@@ -65,7 +73,6 @@ def clip_bytes(
     times=None,
     prepare=None,
 ):
-    """Lossless by default. `times` gives a variable rate, and `prepare` edits the stream."""
     file = io.BytesIO()
     tick = Fraction(1, 1000) if times else 1 / Fraction(fps)
     with av.open(file, "w", format=container, container_options=container_options) as output:
