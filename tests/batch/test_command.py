@@ -8,8 +8,9 @@ import pytest
 
 from dynamo_mm.cli.main import main
 from tests.batch.lines import request, rows, write
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
 from tests.support.media import image_url, picture
+from tests.support.waiting import wait_until
 
 PROGRAM = Path(sys.executable).with_name("dynamo-mm")
 
@@ -96,7 +97,7 @@ def test_interrupts_and_kills_lose_and_repeat_nothing(command, tmp_path):
     [
         (["--api-key", "wrong"], "needs its API key"),
         (["--prefill", "1"], "--prefill is for starting a server"),
-        (["--url", "ftp://127.0.0.1"], "must look like"),
+        (["--url", "ftp://127.0.0.1"], "must be http or https"),
         (["--concurrency", "0"], "--concurrency must be"),
         (["-o", "/no/such/folder/out"], "cannot write"),
     ],

@@ -5,7 +5,8 @@ import pytest
 from dynamo_mm.protocol.messages import Cancel, Generate, Offer, Received
 from dynamo_mm.protocol.request import Sampling
 from tests.engine.echo import Echo, expected, make_prompt
-from tests.support.local import nixl_transport, wait_until
+from tests.support.local import nixl_transport
+from tests.support.waiting import wait_until
 
 PROMPT, SEEN = make_prompt([1, 2, 3] * 7 + [(1, 9), 2])
 
@@ -40,16 +41,39 @@ def decode(echo, offers):
     return echo.engine.stats()
 
 
-def test_kv_is_offered_chunk_by_chunk_and_only_the_last_token_is_computed_again(pair):
+def test_kv_is_offered_chunk_by_chunk_and_no_token_is_computed_again(pair):
     offers = prefill(pair[0])
     assert [offer.last for offer in offers] == [False] * (len(offers) - 1) + [True]
     assert len(offers) > 2
     stats = decode(pair[1], offers)
-    assert (stats.prompt_tokens_received, stats.prompt_tokens_computed) == (len(SEEN) - 1, 1)
+    assert (stats.prompt_tokens_received, stats.prompt_tokens_computed) == (len(SEEN), 0)
     assert pair[0].held() == {"leases": 1, "kv_blocks_used": 8}
     pair[0].engine.submit(Cancel("p"))
     pair[0].finish()
     assert not pair[0].held()
+
+
+def test_the_first_token_leaves_before_the_decode_worker_runs_a_step(pair):
+    start_decode(pair[1], prefill(pair[0]))
+    wait_until(lambda: pair[1].step() and pair[1].tokens)
+    assert pair[1].tokens == {"d": expected(SEEN, 1)}
+    assert pair[1].engine.stats().steps == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_that_both_samples_and_exports_keeps_their_logits_apart(model, pair, overlap):
+    both = Echo(model, connect=nixl_transport, overlap=overlap, tokens_per_block=4)
+    try:
+        before, after = make_prompt([2, 3]), make_prompt([3, 1, 2])
+        both.engine.submit(Generate("before", "before", before[0], Sampling(9)))
+        both.engine.submit(Generate("p", "p", PROMPT, None))
+        both.engine.submit(Generate("after", "after", after[0], Sampling(9)))
+        both.finish()
+        assert both.tokens == {"before": expected(before[1], 9), "after": expected(after[1], 9)}
+        offers = [event for event in both.events if isinstance(event, Offer)]
+        assert decode(pair[1], offers).prompt_tokens_computed == 0
+    finally:
+        both.engine.close()
 
 
 def test_decode_reads_only_the_blocks_that_it_lacks(pair):

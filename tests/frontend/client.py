@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
@@ -14,6 +13,9 @@ import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.local import HELD
+from tests.support.waiting import wait_until
 
 WEATHER = {
     "type": "function",
@@ -127,12 +129,8 @@ class Client:
         )
 
     def wait_until_idle(self):
-        deadline = time.monotonic() + 20
-        gauges = ("running", "waiting", "leases", "kv_blocks_used")
-        while True:
-            workers = self.raw("/workers").json()["workers"]
-            inflight = self.metric("dynamo_frontend_inflight_requests")
-            if not inflight and not any(worker[name] for worker in workers for name in gauges):
-                return
-            assert time.monotonic() < deadline, (inflight, workers)
-            time.sleep(0.02)
+        def is_idle():
+            held = [row[name] for row in self.raw("/workers").json()["workers"] for name in HELD]
+            return not (any(held) or self.metric("dynamo_frontend_inflight_requests"))
+
+        wait_until(is_idle)

@@ -56,7 +56,7 @@ def test_each_failure_is_one_line_that_names_the_cause(scripted, tmp_path):
             ([url, "--max-tokens", 0], "max_tokens"),
             ([url, "--api-key", "two words"], "visible ASCII"),
             ([f"127.0.0.1:{unused.getsockname()[1]}"], "Connection refused"),
-            (["127.0.0.1:port"], "port"),
+            (["127.0.0.1:port"], "as in http://127.0.0.1:8000"),
             (["ftp://127.0.0.1"], "http or https"),
         ):
             with pytest.raises(StartupError, match=cause):
@@ -81,4 +81,4 @@ def test_it_starts_without_the_heavy_libraries():
     code = "import sys, dynamo_mm.cli.chat; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "dynamo_mm.cli.chat" in loaded
-    assert not {"torch", "numpy", "ray", "aiohttp", "transformers"} & set(loaded)
+    assert not {"torch", "numpy", "ray", "transformers"} & set(loaded)

@@ -10,13 +10,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.support.waiting import Program
 
 TOKEN = "0123456789abcdef" * 4
 _CLONE_NEWNET = 0x40000000
@@ -28,37 +29,9 @@ _BOOT = (
 )
 
 
-def wait_for(condition, what, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-    return result
-
-
-class Program:
-    def __init__(self, process, log):
-        self._process = process
-        self._log = log
-
-    @property
-    def output(self):
-        return self._log.read_text()
-
-    @property
-    def running(self):
-        return self._process.poll() is None
-
-    def wait_to_say(self, text, seconds=180):
-        with suppress(AssertionError):  # the output says more
-            wait_for(lambda: text in self.output or not self.running, repr(text), seconds)
-        assert text in self.output, self.output
-
-    def finish(self, seconds=90):
-        return self._process.wait(seconds)
-
+class HostedProgram(Program):
     def terminate(self):
-        [program] = psutil.Process(self._process.pid).children()  # the parent is nsenter
+        [program] = psutil.Process(self.process.pid).children()  # the parent is nsenter
         program.send_signal(signal.SIGTERM)
 
 
@@ -98,7 +71,7 @@ class Host:
                 stderr=file,
             )
         self._started.append(process)
-        return Program(process, log)
+        return HostedProgram(process, log)
 
     def run(self, *command, **options):
         program = self.start(*command, **options)

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 from openai import InternalServerError, OpenAI
 
-from tests.hosts.network import isolated_network, wait_for
+from tests.hosts.network import isolated_network
 from tests.support.asking import ask, question
 from tests.support.media import picture
+from tests.support.waiting import wait_until
 
 KEY = "the-api-key"
 TEXT = "Tell me all about this picture. " * 40
@@ -94,10 +95,10 @@ def test_both_frontends_give_the_answer_of_transformers(cluster, expected, oracl
 
 
 def test_kv_crosses_the_wire(cluster, expected):
-    wait_for(lambda: is_idle(cluster), "idle workers")
+    wait_until(lambda: is_idle(cluster))
     counted, carried = workers(cluster)["decode-0"], cluster.decode.bytes_received()
     answer(cluster).assert_same(expected)
-    wait_for(lambda: is_idle(cluster), "idle workers")
+    wait_until(lambda: is_idle(cluster))
     kv_bytes = workers(cluster)["decode-0"]["kv_bytes_received"] - counted["kv_bytes_received"]
     assert KV_BYTES < kv_bytes < cluster.decode.bytes_received() - carried
 
@@ -117,7 +118,7 @@ def test_a_link_cut_mid_transfer_costs_only_time_and_is_used_again_once_healed(c
         slowly.enter_context(network.slowed(decode, "2mbit"))
         carried = decode.bytes_received()
         disturbed = pool.submit(answer, cluster, pictures=())
-        wait_for(lambda: decode.bytes_received() - carried > KV_BYTES / 8, "the transfer")
+        wait_until(lambda: decode.bytes_received() - carried > KV_BYTES / 8)
         with network.cut(cluster.prefill, decode):
             assert decode.bytes_received() - carried < KV_BYTES
             slowly.close()
@@ -128,10 +129,10 @@ def test_a_link_cut_mid_transfer_costs_only_time_and_is_used_again_once_healed(c
             during = workers(cluster)["decode-0"]
     assert during["prompt_tokens_computed"] > before["decode-0"]["prompt_tokens_computed"] + 1000
 
-    wait_for(lambda: is_idle(cluster), "the blocks under the cut read")
+    wait_until(lambda: is_idle(cluster))
     healed = workers(cluster)["decode-0"]
     answer(cluster).assert_same(expected)
-    wait_for(lambda: is_idle(cluster), "idle workers")
+    wait_until(lambda: is_idle(cluster))
     after = workers(cluster)
     assert after["decode-0"]["kv_bytes_received"] > healed["kv_bytes_received"] + KV_BYTES
     assert [each["pid"] for each in after.values()] == [each["pid"] for each in before.values()]

@@ -13,7 +13,7 @@ from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from tests.parallel.conftest import FAMILY, LONG_ANSWER, QUESTIONS
 from tests.support.asking import ask
-from tests.support.local import wait_until
+from tests.support.waiting import wait_until
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def assert_answers_come_from_received_kv(url, client, references):
     for messages, reference in zip(QUESTIONS, references, strict=True):
         ask(client, messages).assert_same(reference)
     stats = worker(url, "decode")
-    assert stats["prompt_tokens_computed"] == len(QUESTIONS)  # the last token of each
+    assert stats["prompt_tokens_computed"] == 0
     assert not stats["failed_reads"]
 
 

@@ -12,8 +12,9 @@ import safetensors.torch
 from dynamo_mm import Answer, Client, Embeddings, Image, RequestError, Video
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.frontend import MediaPolicy
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
 from tests.support.media import data_url, image_bytes, picture
+from tests.support.waiting import wait_until
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 SCORED = GREEDY | {"logprobs": True}

@@ -10,7 +10,8 @@ import openai
 import pytest
 
 from tests.support.asking import ask, paused, question
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
+from tests.support.waiting import wait_until
 
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seed": 5, "frequency_penalty": 0.3}
 PICTURES = question("Compare these.", 1, 2)

@@ -17,10 +17,10 @@ import pytest
 
 from dynamo_mm.cli.main import main
 from tests.hosts import tokenless
-from tests.hosts.network import wait_for
 from tests.scaling.load import busy
 from tests.support.asking import ask, question
 from tests.support.server import PROGRAM, running, serve_command
+from tests.support.waiting import wait_until
 
 FIRST = ["encode-0", "prefill-0", "decode-0"]
 ADDED = {"encode-1", "prefill-1", "decode-1"}
@@ -55,7 +55,7 @@ def describe(server, picture, max_tokens=8, **options):
 def start_long_answer(server, pool):
     started = threading.Event()
     stream = pool.submit(describe, server, 0, LONG_ANSWER, midway=started.set)
-    wait_for(lambda: started.is_set() or stream.done(), "a first token")
+    wait_until(lambda: started.is_set() or stream.done())
     return stream
 
 
@@ -66,7 +66,7 @@ def rows(table):
 
 def test_status_shows_each_workers_figures(server, run):
     describe(server, 0, max_tokens=11)
-    wait_for(lambda: server.by_id()["decode-0"]["generated_tokens"] == 11, "the figures")
+    wait_until(lambda: server.by_id()["decode-0"]["generated_tokens"] == 11)
     status, printed = run("status")
     table = rows(printed)
     assert (status, list(table)) == (0, FIRST)
@@ -92,9 +92,9 @@ def test_status_in_a_terminal_follows_the_load_until_it_is_interrupted(server):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
-        wait_for(lambda: shows(rb"Ready: 1 of 1 encode(?s:.*)TOKENS/S"), "the table")
+        wait_until(lambda: shows(rb"Ready: 1 of 1 encode(?s:.*)TOKENS/S"))
         with busy(1, lambda _: describe(server, 0), pause=0.1):
-            wait_for(lambda: shows(rb"decode-0 [^\n]* [1-9]\d*\x1b\[K"), "a speed")
+            wait_until(lambda: shows(rb"decode-0 [^\n]* [1-9]\d*\x1b\[K"))
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
         assert shows(rb"\x1b\[\?1049l\Z"), "the usual screen is not back"
@@ -134,7 +134,7 @@ def test_every_role_grows_and_shrinks_under_load_and_no_request_notices(server, 
     with load() as growing:
         status, printed = run("scale --encode 2 --prefill 2 --decode 2")
         assert (status, set(rows(printed))) == (0, {*FIRST, *ADDED})
-        wait_for(lambda: used(growing) >= ADDED, "requests on the new workers")
+        wait_until(lambda: used(growing) >= ADDED)
     leaving = [psutil.Process(server.by_id()[name]["pid"]) for name in ADDED]
 
     with ThreadPoolExecutor(3) as pool:
@@ -142,9 +142,8 @@ def test_every_role_grows_and_shrinks_under_load_and_no_request_notices(server, 
         streams = [start_long_answer(server, pool) for _ in range(2)]
         with load() as shrinking:
             scaling = pool.submit(run, "scale --encode 1 --prefill 1 --decode 1")
-            wait_for(
+            wait_until(
                 lambda: "draining" in [row["state"] for row in server.workers("decode")],
-                "the drain",
             )
             running_at_the_drain = [stream for stream in streams if not stream.done()]
             status, printed = scaling.result()
@@ -157,7 +156,7 @@ def test_every_role_grows_and_shrinks_under_load_and_no_request_notices(server, 
     for picture, answer in growing + shrinking:
         answer.assert_same(expected[picture])
         assert answer.timing["migrations"] == 0
-    wait_for(lambda: not any(each.is_running() for each in leaving), "the processes to end")
+    wait_until(lambda: not any(each.is_running() for each in leaving))
 
 
 def test_the_private_cluster_takes_no_jobs_and_no_client_without_its_token(server):

@@ -1,8 +1,8 @@
 from dynamo_mm.cli.main import main
-from tests.hosts.network import wait_for
 from tests.scaling.load import busy
 from tests.support.asking import ask, question
 from tests.support.server import running, serve_command
+from tests.support.waiting import wait_until
 
 
 def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, capsys):
@@ -19,12 +19,11 @@ def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, cap
         assert list(server.by_id()) == ["aggregated-0"]
 
         with busy(4, request) as answers:
-            wait_for(
+            wait_until(
                 lambda: any(each.route["decode_worker_id"] == "aggregated-1" for each in answers),
-                "an answer from a second worker",
                 180,
             )
-        wait_for(lambda: list(server.by_id()) == ["aggregated-0"], "one worker again")
+        wait_until(lambda: list(server.by_id()) == ["aggregated-0"])
 
         for answer in answers:
             answer.assert_same(expected)

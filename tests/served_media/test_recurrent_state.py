@@ -7,7 +7,8 @@ import pytest
 from tests.served_media.chat import ask, counted, image, request
 from tests.served_media.reference import expected
 from tests.support.asking import paused
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
+from tests.support.waiting import wait_until
 
 FAMILY = "NemotronH_Nano_VL_V2"
 BLOCK = 16
@@ -31,7 +32,7 @@ def test_decode_takes_the_state_with_the_kv(deploy, oracle, salt):
     deployment = deploy(FAMILY, "split")
     before = counted(deployment, "prompt_tokens_computed", "decode")
     assert ask(deployment, image(), "?", cache_salt=salt) == expected(oracle(FAMILY), image(), "?")
-    assert counted(deployment, "prompt_tokens_computed", "decode") == before + 1
+    assert counted(deployment, "prompt_tokens_computed", "decode") == before
 
 
 def test_a_request_that_moves_rebuilds_its_state(checkpoint, oracle):

@@ -7,8 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.served_media.chat import Media, ask, clip, counted, image, refused, together, url_part
 from tests.served_media.reference import expected, expected_after_pruning
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
 from tests.support.media import clip_frames, image_bytes, picture
+from tests.support.waiting import wait_until
 
 TILES = 5  # of the tiny SmolVLM, for an image of 64 x 48
 

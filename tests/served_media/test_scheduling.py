@@ -8,7 +8,8 @@ from dynamo_mm.models.vit import PatchTower
 from dynamo_mm.protocol.messages import SupplyTile
 from tests.served_media.chat import ask, clip, counted, image, together
 from tests.served_media.reference import expected, expected_after_pruning
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
+from tests.support.waiting import wait_until
 
 BLOCK = 16
 TWO_ENCODERS = {"encode": 2, "prefill": 1, "decode": 1}

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.support.asking import ask, open_stream, question
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
 from tests.support.server import START_SECONDS, is_alive, running, serve_command
+from tests.support.waiting import wait_until
 
 ROLES = ("encode", "prefill", "decode")
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seed": 5}

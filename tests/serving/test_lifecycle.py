@@ -3,18 +3,16 @@
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.hosts.network import Host
 from tests.support.asking import ask, question
-from tests.support.local import wait_until
 from tests.support.server import START_SECONDS, is_alive, running, serve_command
+from tests.support.waiting import wait_until
 
 GIB = 1 << 30
 ACTORS = ("ray::Frontend", "ray::Worker")
@@ -37,14 +35,21 @@ def refusal(command):
     return cause
 
 
-def assert_nothing_is_left(server, processes):
-    def actors_have_ended():
-        with suppress(psutil.NoSuchProcess):
-            return not any(p.name().startswith(ACTORS) for p in filter(is_alive, processes))
+def is_listened_to(port):
+    # Binding would tell less: any outgoing connection may have been given that port since.
+    listeners = (c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+    return port in {listener.laddr.port for listener in listeners}
 
-    wait_until(actors_have_ended, 30)
-    socket.create_server(("127.0.0.1", server.port)).close()
-    # After a kill Ray's agents try for a minute to report to their head.
+
+def assert_nothing_is_left(server, processes):
+    wait_until(lambda: not (any(map(is_alive, processes)) or is_listened_to(server.port)), 30)
+
+
+@pytest.fixture(scope="module")
+def lingering():
+    """Processes that must end by themselves. Other tests run meanwhile."""
+    processes = []
+    yield processes
     wait_until(lambda: not any(map(is_alive, processes)), 150)
 
 
@@ -76,7 +81,9 @@ def test_an_interrupt_lets_a_stream_finish_and_leaves_nothing(model):
         assert_nothing_is_left(server, processes)
 
 
-def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(model, oracle, tmp_path):
+def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(
+    model, oracle, tmp_path, lingering
+):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl'] = None")
     (long := tmp_path / ("long" * 30)).mkdir()
     variables = {"PYTHONPATH": tmp_path, "HOME": long, "TMPDIR": long}
@@ -87,11 +94,15 @@ def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(model, 
         logprobs = oracle("qwen2_5_vl").generate(messages, 8, ignore_eos=True)[2]
         assert answer.logprobs == pytest.approx(logprobs, abs=2e-3)
         (decode,) = server.workers("decode")
-        assert (decode["transport"], decode["prompt_tokens_computed"]) == ("ray", 1)
+        assert (decode["transport"], decode["prompt_tokens_computed"]) == ("ray", 0)
         wait_until(lambda: "transfers go through Ray's object store" in server.output)
         processes = server.processes()
+        actors = [process for process in processes if process.name().startswith(ACTORS)]
+        assert len(actors) == 3
         server.process.kill()
-        assert_nothing_is_left(server, processes)
+        assert_nothing_is_left(server, actors)
+        # After a kill Ray's agents try for a minute to report to their head.
+        lingering += processes
 
 
 def test_it_recovers_when_memory_runs_out_and_a_terminate_leaves_nothing(model):

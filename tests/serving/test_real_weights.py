@@ -2,15 +2,18 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.families.smolvlm import SmolVlmTower
 from tests.support.asking import ask, paused
-from tests.support.local import local_deployment, wait_until
+from tests.support.local import local_deployment
 from tests.support.media import data_url, image_bytes, picture
 from tests.support.oracle import Oracle
+from tests.support.waiting import wait_until
 
 TOKENS = 20
 # A wide picture is then two tiles and an overview.
@@ -85,8 +88,8 @@ def test_split_on_ray_the_prompt_crosses_nixl_and_is_not_computed_again(default_
         return after[figure] - before[figure]
 
     assert after["transport"] == "nixl"
-    assert rise("prompt_tokens_computed") == len(CHATS)  # the last token of each
-    received = sum(answer.usage.prompt_tokens - 1 for answer in answers)
+    assert rise("prompt_tokens_computed") == 0
+    received = sum(answer.usage.prompt_tokens for answer in answers)
     assert rise("prompt_tokens_received") == received
     assert rise("kv_bytes_received") >= received * KV_BYTES_PER_TOKEN
     assert rise("embedding_bytes_received") > 0
@@ -95,6 +98,21 @@ def test_split_on_ray_the_prompt_crosses_nixl_and_is_not_computed_again(default_
     assert asking(1).usage.prompt_tokens_details.cached_tokens >= 192
 
 
+@pytest.fixture(scope="module")
+def each_tile_encoded_once():
+    """The tower takes most of these tests' time, and none of their settings reaches it."""
+    encode, known = SmolVlmTower._encode, {}
+
+    def remembering(tower, tiles):
+        if (key := b"".join(tile.tobytes() for tile in tiles)) not in known:
+            known[key] = yield from encode(tower, tiles)
+        return known[key]
+
+    with mock.patch.object(SmolVlmTower, "_encode", remembering):
+        yield
+
+
+@pytest.mark.usefixtures("each_tile_encoded_once")
 @pytest.mark.parametrize(
     ("topology", "role", "chunk"),
     [("aggregated", "aggregated", 100), ("aggregated", "aggregated", 23), ("split", "decode", 45)],

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import os
 import threading
-import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 
@@ -24,6 +23,7 @@ from dynamo_mm.router.router import Router
 from dynamo_mm.transfer.interface import NoTransport
 from dynamo_mm.workers.server import WorkerServer
 from dynamo_mm.workers.spec import parts_for
+from tests.support.waiting import wait_until
 
 TOPOLOGIES = {
     "aggregated": {"aggregated": 1},
@@ -39,14 +39,6 @@ def nixl_transport(regions):
     from dynamo_mm.transfer.nixl import NixlTransport
 
     return NixlTransport(regions)
-
-
-def wait_until(condition, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition did not come true in time"
-        time.sleep(0.01)
-    return value
 
 
 class LocalWorker:

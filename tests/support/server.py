@@ -14,7 +14,8 @@ from pathlib import Path
 import openai
 import psutil
 
-from tests.support.local import HELD, wait_until
+from tests.support.local import HELD
+from tests.support.waiting import Program, wait_until
 
 PROGRAM = Path(sys.executable).with_name("dynamo-mm")
 START_SECONDS = 240
@@ -25,19 +26,10 @@ def serve_command(model, *flags):
     return [PROGRAM, "serve", "--model", model, *fixed, *flags]
 
 
-class Server:
-    def __init__(self, process, log):
-        self.process = process
-        self._log = log
-
-    @property
-    def output(self):
-        return self._log.read_text()
-
+class Server(Program):
     def wait_ready(self):
-        wait_until(lambda: "Ready" in self.output or self.process.poll() is not None, START_SECONDS)
+        self.wait_to_say("Ready in", START_SECONDS)
         found = re.search(r"Ready in \d+ s at (\S+:(\d+))", self.output)
-        assert found, self.output
         self.url, self.port = found[1], int(found[2])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 

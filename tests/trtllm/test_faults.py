@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from dynamo_mm.errors import StartupError
-from tests.support.local import wait_until
 from tests.support.media import image_url
+from tests.support.waiting import wait_until
 from tests.trtllm.conftest import answer, create, only_on_stand_in, text, url
 
 FAMILY = "qwen2_5_vl"
