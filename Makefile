@@ -1,10 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/csrc/*)
-# These start many processes, so they take turns.
+# These start many processes, so they take turns. The other folders run beside them.
 SERVER_TESTS := $(addprefix tests/,deploy hosts parallel scaling serving)
 TEST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py))))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
+
+# What a server imports as it starts.
+START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.frontend.server, \
+	dynamo_mm.transfer.object_store, transformers.models.smolvlm.processing_smolvlm
+
+# Compiling every installed module would take minutes, so each is compiled when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve lint test
 
@@ -19,12 +26,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Two at a time, and each in a fresh process: one that runs every folder slows down manyfold.
 test: lint
-	printf '%s\n' '$(SERVER_TESTS)' $(OTHER_TESTS) | xargs -L 1 -P 2 $(BIN)/pytest -q
+	printf '%s\n' '$(SERVER_TESTS)' '$(OTHER_TESTS)' | xargs -L 1 -P 2 $(BIN)/pytest -q
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
-	$(BIN)/python -m compileall -q dynamo_mm router workers
+	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/python -c 'import $(START_UP)'
 	touch $@
