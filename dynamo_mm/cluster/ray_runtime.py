@@ -6,6 +6,7 @@ Nothing may import Ray before `_configure` has run: it reads the environment on 
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.cluster import network
+from dynamo_mm.cluster import network, spawning
 from dynamo_mm.config import node as ports
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.errors import StartupError
@@ -178,7 +179,7 @@ def _configure() -> Any:
     os.environ.setdefault("RAY_enable_metrics_collection", "0")
 
     import ray
-    from ray._private import node, ray_constants, utils
+    from ray._private import node, ray_constants, services, utils
 
     # For a program that imported Ray before us.
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -188,4 +189,6 @@ def _configure() -> Any:
     node.Node.start_monitor = lambda *_, **__: None
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
     utils.get_dashboard_dependency_error = lambda: ImportError("the dashboard is off")
+    if sys.platform == "linux":
+        services.ConsolePopen = spawning.spawn
     return ray

@@ -13,8 +13,11 @@ from dynamo_mm.frontend.schema.chat import ChatRequest
 
 PROGRAM = """
 import asyncio, json, sys
-import psutil, PIL.Image
+import av, psutil, PIL.Image
 from dynamo_mm import LLM
+
+# This leaves an object that owns threads with this thread, and a forked child would hang on it.
+av.VideoFrame(640, 480, "yuv420p").reformat(format="rgb24", threads=2)
 
 async def cell():
     llm = LLM(sys.argv[1], prefill=1, dtype="float32", embedding_cache_gb=0.05)

@@ -84,12 +84,11 @@ def test_status_in_a_terminal_follows_the_load_until_it_is_interrupted(server):
             screen.extend(os.read(ours, 1 << 16))
         return re.search(pattern, screen)
 
-    command = [PROGRAM, "status", "--url", server.url]
+    command = ["env", "--default-signal=INT", PROGRAM, "status", "--url", server.url]
     process = subprocess.Popen(
         command,
         stdout=theirs,
         env=os.environ | {"COLUMNS": "150", "LINES": "20"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         wait_until(lambda: shows(rb"Ready: 1 of 1 encode(?s:.*)TOKENS/S"))
