@@ -13,7 +13,7 @@ START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.fronte
 # Compiling every installed module would take minutes, so each is compiled when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve lint test
+.PHONY: install serve lint test test-servers test-others
 
 install: .venv/installed
 
@@ -26,8 +26,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	printf '%s\n' '$(SERVER_TESTS)' '$(OTHER_TESTS)' | xargs -L 1 -P 2 $(BIN)/pytest -q
+test: install
+	$(MAKE) --jobs 2 --keep-going test-servers lint test-others
+
+test-servers: install
+	$(BIN)/pytest -q $(SERVER_TESTS)
+
+test-others: install
+	$(BIN)/pytest -q $(OTHER_TESTS)
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv

@@ -126,14 +126,14 @@ def test_replies_fit_the_spec_and_no_generated_form_gives_a_server_error(served)
     for kind in ("json", "verbose_json", "srt"):
         form = {"file": wav_bytes(CLIPS[0]), "response_format": kind}
         case = operation.Case(body=form, media_type="multipart/form-data")
-        assert case.call_and_validate(checks=CHECKS).status_code == 200
+        assert case.call_and_validate(checks=CHECKS, timeout=120).status_code == 200
 
     quick = {"max_examples": 30, "deadline": None, "phases": [Phase.generate]}
 
     @settings(derandomize=True, suppress_health_check=list(HealthCheck), **quick)
     @given(operation.as_strategy())
     def check(case):
-        case.call_and_validate(checks=CHECKS)
+        case.call_and_validate(checks=CHECKS, timeout=120)
 
     check()
 

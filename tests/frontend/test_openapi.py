@@ -45,7 +45,7 @@ def test_every_route_is_described_and_answers_as_described(spec):
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}
         assert (
-            schema[path][method].Case(**fields).call_and_validate(checks=CHECKS).status_code == 200
+            schema[path][method].Case(**fields).call_and_validate(checks=CHECKS, timeout=120).status_code == 200
         )
 
 
@@ -61,11 +61,11 @@ def test_no_generated_body_gives_a_server_error(spec, path, mode):
     )
     @given(spec[0][path]["post"].as_strategy(generation_mode=mode))
     def check(case):
-        case.call_and_validate(checks=CHECKS)
+        case.call_and_validate(checks=CHECKS, timeout=120)
         if isinstance(body := case.body, dict):
             # One bad field ends a request early, so each is also tried in a good body.
             for name, value in body.items():
                 case.body = {**GOOD_BODIES[path], name: value}
-                case.call_and_validate(checks=CHECKS)
+                case.call_and_validate(checks=CHECKS, timeout=120)
 
     check()

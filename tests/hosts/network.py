@@ -60,7 +60,8 @@ class Host:
         enter = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--ipc", "--uts", "--mount"]
         if traced and shutil.which("strace"):
             # As a grandchild, the tracer leaves signals and the exit status to the program.
-            options = "-DD -f --seccomp-bpf -e trace=connect -o"
+            # It stops a thread at every call until a traced one, and each starts with this other.
+            options = "-DD -f --seccomp-bpf -e trace=connect,sendto,sendmmsg,set_robust_list -o"
             command = ["strace", *options.split(), log.with_suffix(".trace"), *command]
         with log.open("w") as file:
             process = subprocess.Popen(
