@@ -36,7 +36,7 @@ test-others: install
 	$(BIN)/pytest -q $(OTHER_TESTS)
 
 .venv/installed: $(SOURCES)
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	$(BIN)/python -c 'import $(START_UP)'
 	touch $@
