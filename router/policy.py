@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +33,6 @@ class Pick(NamedTuple):
         return self.uncached_tokens + _ENCODED_ROW_COST * self.uncached_rows
 
 
-def _column(peers: Sequence[Peer], name: str, dtype: type) -> np.ndarray:
-    return np.fromiter(map(attrgetter(name), peers), dtype, len(peers))
-
-
 class Policy:
     def __init__(self, mode: str, index: CacheIndex) -> None:
         self._mode = mode
@@ -45,7 +40,7 @@ class Policy:
         self._turns: Counter[str] = Counter()
 
     def for_prompt(self, role: str, peers: Sequence[Peer], demand: Demand) -> Pick:
-        slots = _column(peers, "slot", np.intp)
+        slots = np.fromiter([peer.slot for peer in peers], np.intp)
         blocks = self._index.prefix_blocks(demand.block_hashes)[slots]
         tokens = demand.tokens - blocks * peers[0].engine.block_size
         rows = sum(tile.rows for tile in demand.tiles) - self._index.tile_rows(demand.tiles)[slots]
@@ -68,6 +63,7 @@ class Policy:
         self._turns[queue] += 1
         if self._mode == "round-robin":
             return turn
-        costs = _column(peers, "load", np.float64) + (work if self._mode == "kv" else 0)
+        loads = np.fromiter([peer.load for peer in peers], np.float64)
+        costs = loads + work if self._mode == "kv" else loads
         # Equals take turns.
         return (turn + int(np.roll(costs, -turn).argmin())) % len(peers)
