@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -184,6 +184,20 @@ class CrossAttention:
         return gathering.attend(q, kv, layer, batch, self.head_dim**-0.5, causal=False)
 
 
+class Layer(NamedTuple):
+    """Of a Llama-like decoder. `output` and `down` add to the residual."""
+
+    qkv: Linear
+    attend: PagedAttention
+    output: Linear
+    gate_up: Linear
+    down: Linear
+
+
+# Takes x, which it may overwrite, and the rotary table, the KV pool and the batch.
+Stack = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionBatch], torch.Tensor]
+
+
 class Kernels:
     """Builds layers for one device and dtype. Weights are moved and converted as needed."""
 
@@ -237,6 +251,10 @@ class Kernels:
         return self._attention(
             heads, kv_heads, head_dim, scale, self._place(q_norm), self._place(k_norm)
         )
+
+    def stack(self, layers: Sequence[Layer]) -> Stack | None:
+        """All `layers` in one call, where that is faster than calling each."""
+        return None
 
     def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
         return CrossAttention(heads, head_dim)

@@ -1,23 +1,14 @@
 """The text decoder of the Llama and Qwen lines."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from dynamo_mm.kernels import AttentionBatch, Linear, PagedAttention
+from dynamo_mm.kernels import AttentionBatch, Layer
 from dynamo_mm.models.config import ModelConfig, TextConfig
 from dynamo_mm.models.rotary import TextRotary
 from dynamo_mm.models.sharding import LLAMA_SPLITS
 from dynamo_mm.models.weights import Weights
-
-
-class _Layer(NamedTuple):
-    qkv: Linear
-    attend: PagedAttention
-    output: Linear
-    gate_up: Linear
-    down: Linear
 
 
 class TextDecoder:
@@ -40,6 +31,7 @@ class TextDecoder:
         self._layers = [
             _load_layer(f"layers.{index}", text, weights) for index in range(text.num_hidden_layers)
         ]
+        self._stack = weights.kernels.stack(self._layers)
 
     def __call__(
         self,
@@ -58,6 +50,8 @@ class TextDecoder:
         rotary = self._rotary(positions)
         wanted = logit_rows.shape[0]
         narrow_at = len(self._layers) - 1 if wanted < x.shape[0] else -1
+        if self._stack and narrow_at < 0 and not additions:
+            return self._head.logits(self._stack(x, rotary, kv, batch))
         for index, (qkv, attend, output, gate_up, down) in enumerate(self._layers):
             attended = attend(qkv(x), rotary, kv, index, batch)
             if index == narrow_at:  # all KV is written, so only tokens that give logits go on
@@ -71,7 +65,7 @@ class TextDecoder:
         return self._head.logits(x)
 
 
-def _load_layer(name: str, text: TextConfig, weights: Weights) -> _Layer:
+def _load_layer(name: str, text: TextConfig, weights: Weights) -> Layer:
     hidden, inner, eps = text.hidden_size, text.intermediate_size, text.rms_norm_eps
     heads, kv_heads, head_dim = text.num_attention_heads, text.num_key_value_heads, text.head_dim
     attention, mlp = f"{name}.self_attn", f"{name}.mlp"
@@ -80,7 +74,7 @@ def _load_layer(name: str, text: TextConfig, weights: Weights) -> _Layer:
         weights.norm(f"{attention}.{part}", head_dim, eps) if text.qk_norm else None
         for part in ("q_norm", "k_norm")
     ]
-    return _Layer(
+    return Layer(
         weights.linear(
             {f"{attention}.{part}": count * head_dim for part, count in projections.items()},
             hidden,

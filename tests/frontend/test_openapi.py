@@ -45,7 +45,11 @@ def test_every_route_is_described_and_answers_as_described(spec):
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}
         assert (
-            schema[path][method].Case(**fields).call_and_validate(checks=CHECKS, timeout=120).status_code == 200
+            schema[path][method]
+            .Case(**fields)
+            .call_and_validate(checks=CHECKS, timeout=120)
+            .status_code
+            == 200
         )
 
 

@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from dynamo_mm.kernels.cpu import NativeKernels
 from dynamo_mm.models import vit
 from dynamo_mm.models.download import fetch_model
 from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
@@ -102,6 +105,21 @@ def test_bfloat16_stays_close(family, checkpoint, driver):
     expected = driver(family).logits(prompt)
     error = Driver(checkpoint(family), torch.bfloat16).logits(prompt) - expected
     assert error.norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen2_5_vl"])
+def test_a_stack_gives_the_bits_of_its_layers(family, quantization, checkpoint):
+    model = Driver(checkpoint(family), torch.bfloat16, quantization)
+    if not isinstance(model.kernels, NativeKernels):
+        pytest.skip(model.kernels.description)
+    prompt, stack = model.prompt(QUESTION), mock.Mock(wraps=model.decoder._stack)
+    model.decoder._stack = None
+    expected = model.logits(prompt)
+    model.decoder._stack = stack
+    for chunk in (1, 13):
+        assert torch.equal(model.logits(prompt, chunk), expected)
+    assert stack.call_count > len(expected)
 
 
 def test_a_start_token_that_the_template_lacks_is_added(driver):
