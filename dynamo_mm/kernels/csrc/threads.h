@@ -1,12 +1,12 @@
-// Work sharing on torch's OpenMP threads, and their scratch memory.
+// Work sharing among threads, and their scratch memory.
 #pragma once
-
-#include <omp.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <vector>
+
+#include "team.h"
 
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
@@ -50,10 +50,9 @@ void parallel_for(long tasks, long threads, Work work) {
     for (long task = 0; task < tasks; ++task) work(task);
     return;
   }
+  threads = std::min(threads, tasks);
   TaskQueue queue(tasks, threads);
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(threads) firstprivate(work)
-  queue.drain(omp_get_thread_num(), work);
+  Team::mine().share(threads, [&](long thread) { queue.drain(thread, Work(work)); });
 }
 
 // Aligned memory that only grows, so that steady calls allocate nothing.

@@ -1,0 +1,129 @@
+// The threads that help a caller with a kernel.
+//
+// OpenMP waits for its whole team, so one busy program on the host costs every call a time slice.
+// Here work is only offered: a helper that has not started by the end is not waited for.
+#pragma once
+
+#include <immintrin.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <new>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+class alignas(64) Helper {
+ public:
+  using Run = void (*)(const void* job, long thread);
+
+  void offer(Run run, const void* job) {
+    run_ = run, job_ = job;
+    announce(kOffered);
+  }
+
+  // Takes the offer back, or else waits for its end. False if the helper ran out of memory.
+  bool withdraw() {
+    int state = kOffered;
+    if (state_.compare_exchange_strong(state, kIdle)) return true;
+    wait_while(kRunning);
+    return !out_of_memory_;
+  }
+
+  void dismiss() { announce(kDismissed); }
+
+  void serve(long thread) {
+    for (int state; (state = wait_while(kIdle)) != kDismissed;) {
+      if (!state_.compare_exchange_strong(state, kRunning)) continue;
+      out_of_memory_ = false;
+      try {
+        run_(job_, thread);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;
+      }
+      announce(kIdle);
+    }
+  }
+
+ private:
+  // kSleeper joins kIdle while the helper sleeps, and kRunning while the caller does.
+  enum { kIdle, kOffered, kRunning, kDismissed, kSleeper };
+  // Python's pauses between a step's kernels are shorter than this, and a wake-up is slow.
+  static constexpr std::chrono::microseconds kStayAwake{200};
+  static constexpr int kSpinsPerYield = 256;
+
+  void announce(int state) {
+    if (state_.exchange(state) & kSleeper) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+  }
+
+  // Returns the state that follows.
+  int wait_while(int state) {
+    for (;;) {
+      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+      int seen;
+      do {
+        for (int spin = 0; spin < kSpinsPerYield; ++spin, _mm_pause())
+          if (((seen = state_.load()) & ~kSleeper) != state) return seen;
+        std::this_thread::yield();  // the awaited thread may need this very core
+      } while (std::chrono::steady_clock::now() < bedtime);
+      if (state_.compare_exchange_strong(seen, state | kSleeper))
+        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, state | kSleeper, nullptr);
+    }
+  }
+
+  std::atomic<int> state_{kIdle};
+  Run run_ = nullptr;
+  const void* job_ = nullptr;
+  bool out_of_memory_ = false;
+};
+
+// Each calling thread has its own helpers, which end with it. A forked child works alone.
+class Team {
+ public:
+  static Team& mine() {
+    static thread_local Team team;
+    return team;
+  }
+
+  ~Team() {
+    for (auto& helper : helpers_) helper->dismiss();
+  }
+
+  // Calls job(0) here and perhaps job(1) to job(threads - 1) elsewhere, so job(0) must be able to
+  // do all of the work.
+  template <class Job>
+  void share(long threads, const Job& job) {
+    const long helpers = hire(threads - 1);
+    for (long i = 0; i < helpers; ++i)
+      helpers_[i]->offer([](const void* job, long thread) { (*(const Job*)job)(thread); }, &job);
+    bool enough_memory = true;
+    try {
+      job(0);
+    } catch (const std::bad_alloc&) {
+      enough_memory = false;
+    }
+    for (long i = 0; i < helpers; ++i) enough_memory &= helpers_[i]->withdraw();
+    if (!enough_memory) throw std::bad_alloc();
+  }
+
+ private:
+  long hire(long wanted) {
+    helpers_.reserve(wanted);
+    try {
+      for (long thread = helpers_.size() + 1; thread <= wanted; ++thread) {
+        auto helper = std::make_shared<Helper>();
+        std::thread([helper, thread] { helper->serve(thread); }).detach();
+        helpers_.push_back(helper);
+      }
+    } catch (const std::system_error&) {
+      return helpers_.size();  // at the host's limit of threads
+    }
+    return wanted;
+  }
+
+  std::vector<std::shared_ptr<Helper>> helpers_;
+};
