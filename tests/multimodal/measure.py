@@ -1,4 +1,4 @@
-"""The figures in docs/multimodal.md: `python -m tests.multimodal.measure FOLDER [FILE...]`.
+"""The figures in docs/performance.md: `python -m tests.multimodal.measure FOLDER [FILE...]`.
 
 It makes the files that FOLDER lacks. If it has them all, each is timed in a fresh process.
 """

@@ -1,4 +1,4 @@
-"""Pruning's figures in docs/multimodal.md: `python -m tests.served_media.measure_pruning URL CLIP`.
+"""Video pruning's figures: `python -m tests.served_media.measure_pruning URL CLIP`.
 
 Each rate's answers are compared with those at rate 0, not with the truth.
 """
