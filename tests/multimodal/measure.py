@@ -111,6 +111,7 @@ async def measure(path, model, adapter):
 def main(folder, *names):
     paths = [Path(folder, name).resolve() for name in names or FILES]
     if missing := [path for path in paths if not path.exists()]:
+        Path(folder).mkdir(parents=True, exist_ok=True)
         for path in missing:
             FILES[path.name](path)
         return
