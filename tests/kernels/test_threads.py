@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.kernels.oracle import randn
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -19,11 +20,11 @@ def products(native, set_threads):
     set_threads(1)
     expected = linear.logits(x)
 
-    def are_right(pauses=(0, 0.0002, 0.002)):
+    def are_right():
         results = []
         for threads in (5, 2, 9, 3):
             torch.set_num_threads(threads)
-            for pause in pauses * 10:
+            for pause in (0, 0.0002, 0.002) * 10:
                 time.sleep(pause)
                 results.append(torch.equal(linear.logits(x), expected))
         return all(results)
@@ -40,10 +41,7 @@ def test_callers_overlap_and_their_helpers_end_with_them(products):
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(lambda _: products(), range(3)))
         assert len(thread_ids() - before) >= 3 * 8
-    deadline = time.monotonic() + 30
-    while thread_ids() - before and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not thread_ids() - before
+    wait_until(lambda: not thread_ids() - before, 30)
 
 
 def test_helpers_that_never_run_are_not_waited_for(products):

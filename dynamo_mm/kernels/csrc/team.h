@@ -19,7 +19,8 @@
 
 class alignas(64) Helper {
  public:
-  using Run = void (*)(const void* job, long thread);
+  // False if it ran out of memory.
+  using Run = bool (*)(const void* job, long thread);
 
   void offer(Run run, const void* job) {
     run_ = run, job_ = job;
@@ -31,7 +32,7 @@ class alignas(64) Helper {
     int state = kOffered;
     if (state_.compare_exchange_strong(state, kIdle)) return true;
     wait_while(kRunning);
-    return !out_of_memory_;
+    return enough_memory_;
   }
 
   void dismiss() { announce(kDismissed); }
@@ -39,12 +40,7 @@ class alignas(64) Helper {
   void serve(long thread) {
     for (int state; (state = wait_while(kIdle)) != kDismissed;) {
       if (!state_.compare_exchange_strong(state, kRunning)) continue;
-      out_of_memory_ = false;
-      try {
-        run_(job_, thread);
-      } catch (const std::bad_alloc&) {
-        out_of_memory_ = true;
-      }
+      enough_memory_ = run_(job_, thread);
       announce(kIdle);
     }
   }
@@ -78,7 +74,7 @@ class alignas(64) Helper {
   std::atomic<int> state_{kIdle};
   Run run_ = nullptr;
   const void* job_ = nullptr;
-  bool out_of_memory_ = false;
+  bool enough_memory_ = true;
 };
 
 // Each calling thread has its own helpers, which end with it. A forked child works alone.
@@ -97,15 +93,17 @@ class Team {
   // do all of the work.
   template <class Job>
   void share(long threads, const Job& job) {
+    const auto run = [](const void* shared, long thread) {
+      try {
+        (*(const Job*)shared)(thread);
+        return true;
+      } catch (const std::bad_alloc&) {
+        return false;
+      }
+    };
     const long helpers = hire(threads - 1);
-    for (long i = 0; i < helpers; ++i)
-      helpers_[i]->offer([](const void* job, long thread) { (*(const Job*)job)(thread); }, &job);
-    bool enough_memory = true;
-    try {
-      job(0);
-    } catch (const std::bad_alloc&) {
-      enough_memory = false;
-    }
+    for (long i = 0; i < helpers; ++i) helpers_[i]->offer(run, &job);
+    bool enough_memory = run(&job, 0);
     for (long i = 0; i < helpers; ++i) enough_memory &= helpers_[i]->withdraw();
     if (!enough_memory) throw std::bad_alloc();
   }
