@@ -106,7 +106,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
              f"(default: {DEFAULT_MODEL})", ("--model", "--model-path")),
         Flag("served_model_name", "NAME", word, "its name in the API (default: --model)"),
         _engine("dtype", "|".join(DTYPES), "auto is bfloat16 where that is faster"),
-        _engine("quantization", "int8|none", "int8 weights: faster, with slightly other answers"),
+        _engine("quantization", "int8|int4|none", "rounded weights: faster, with other answers"),
         _choice("modality", ("text", "multimodal"), "text refuses media (default: the model's)"),
         Flag("text_only", "", bool, "the same as --modality text"),
     ),

@@ -12,7 +12,8 @@ def _transfer_backend(text: str) -> str:
 
 
 def _quantization(text: str) -> str | None:
-    return "int8" if one_of("int8", "none")(text) == "int8" else None
+    name = one_of("int8", "int4", "none")(text)
+    return None if name == "none" else name
 
 
 def _zero_is_unset(text: str) -> int | None:

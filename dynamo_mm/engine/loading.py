@@ -88,7 +88,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     context = config.max_seq_len or shape.max_positions
     if context > shape.max_positions:
         raise StartupError(f"max_seq_len is {context}, but the model takes {shape.max_positions}")
-    kernels = select_kernels(device, dtype, config.quantization)
+    kernels = select_kernels(device, dtype)
     with_tower = needs.tower and bool(model.modalities)
     weights = needs.decoder * model.weight_bytes("decoder", dtype)
     weights += with_tower * model.weight_bytes("tower", dtype)
@@ -113,8 +113,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     blocks = needs.agree(blocks)
     max_seq_len = min(context, blocks * config.tokens_per_block)
 
-    decoder = model.load_decoder(kernels) if needs.decoder else None
-    tower = model.load_tower(kernels) if with_tower else None
+    decoder = model.load_decoder(kernels, config.quantization) if needs.decoder else None
+    tower = model.load_tower(kernels, config.quantization) if with_tower else None
     # Other threads write to these, outside inference mode.
     with torch.inference_mode(False):
         kv = memory.allocate((blocks, *block), dtype, device)

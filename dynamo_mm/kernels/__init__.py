@@ -3,6 +3,7 @@
 from dynamo_mm.kernels.batch import AttentionBatch
 from dynamo_mm.kernels.reference import CrossAttention, Kernels, Layer, Linear, Norm, PagedAttention
 from dynamo_mm.kernels.selection import default_dtype, select_kernels
+from dynamo_mm.kernels.weight import Weight
 
 __all__ = [
     "AttentionBatch",
@@ -12,6 +13,7 @@ __all__ = [
     "Linear",
     "Norm",
     "PagedAttention",
+    "Weight",
     "default_dtype",
     "select_kernels",
 ]

@@ -27,6 +27,7 @@ from dynamo_mm.kernels.reference import (
     Norm,
     Stack,
 )
+from dynamo_mm.kernels.weight import Weight
 
 _BF16 = torch.bfloat16
 
@@ -40,9 +41,8 @@ def instruction_sets() -> dict[str, ModuleType]:
 class NativeKernels(Kernels):
     kv_layout = "paired-groups-of-16"
 
-    def __init__(self, instruction_set: str, quantization: str | None) -> None:
-        description = f"C++ kernels for {instruction_set}, {quantization or 'bfloat16'} products"
-        super().__init__(torch.device("cpu"), _BF16, quantization, description)
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(torch.device("cpu"), _BF16, f"C++ kernels for {instruction_set}")
         self.instruction_set = instruction_set
         self._native = instruction_sets()[instruction_set]
         self._arena = HugePageArena()
@@ -81,5 +81,9 @@ class NativeKernels(Kernels):
         attention.native = self._native
         return attention
 
-    def _linear(self, *parts: Any, int8: bool) -> Linear:
-        return NativeLinear(self._native, self._arena, *parts, int8=int8)
+    def _linear(self, weight: Weight, *rest: Any) -> Linear:
+        if weight.format != "float" and (
+            weight.format != "int8" or weight.group < weight.inputs or weight.zeros is not None
+        ):
+            return super()._linear(weight, *rest)
+        return NativeLinear(self._native, self._arena, weight, *rest)

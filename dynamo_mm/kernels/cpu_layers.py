@@ -14,8 +14,8 @@ from dynamo_mm.kernels.reference import (
     Linear,
     Norm,
     PagedAttention,
-    quantize_rows,
 )
+from dynamo_mm.kernels.weight import Weight
 
 _BF16 = torch.bfloat16
 
@@ -50,13 +50,12 @@ class NativeLinear(Linear):
         self,
         native: ModuleType,
         arena: HugePageArena,
-        weight: torch.Tensor,
+        source: Weight,
         bias: torch.Tensor | None,
         activation: str | None,
         norm: Norm | None,
-        *,
-        int8: bool,
     ) -> None:
+        weight = source.data
         rows, self._inputs = weight.shape
         lanes = native.LANES
         self._slots = torch.arange(rows)
@@ -72,10 +71,9 @@ class NativeLinear(Linear):
             return padded.index_copy_(0, self._slots, values)
 
         self._scales = None
-        if int8:
-            weight, scales = quantize_rows(weight)
-            self._scales = spread(scales)
-            weight = F.pad(weight, (0, -self._inputs % native.QUANT_GROUP))
+        if source.scales is not None:
+            self._scales = spread(source.scales[:, 0])
+            weight = F.pad(weight - 128, (0, -self._inputs % native.QUANT_GROUP))
             weight = weight.view(torch.uint8) + native.INT8_OFFSET
         elif self._inputs % 2:
             weight = F.pad(weight, (0, 1))

@@ -11,14 +11,15 @@ import triton
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
 from dynamo_mm.kernels.reference import (
     CrossAttention,
-    Int8Linear,
     Kernels,
     Linear,
     Norm,
+    PackedLinear,
     PagedAttention,
 )
 from dynamo_mm.kernels.triton_attention import attention_kernel, merge_kernel
 from dynamo_mm.kernels.triton_rowwise import norm_kernel, prepare_kernel, swiglu_kernel
+from dynamo_mm.kernels.weight import Weight
 
 # Decode splits each context until there are about two programs for each of an H100's 132 SMs.
 _DECODE_PROGRAMS = 256
@@ -61,8 +62,8 @@ class TritonLinear(Linear):
         return out
 
 
-class TritonInt8Linear(TritonLinear, Int8Linear):
-    """The widened product of `Int8Linear`, between Triton's norm and activation."""
+class TritonPackedLinear(TritonLinear, PackedLinear):
+    """The widened product of `PackedLinear`, between Triton's norm and activation."""
 
 
 class TritonAttention(PagedAttention):
@@ -163,11 +164,8 @@ class TritonCrossAttention(CrossAttention):
 class TritonKernels(Kernels):
     capturable = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None) -> None:
-        note = (
-            ", with int8 weights widened for each product, which is slower" if quantization else ""
-        )
-        super().__init__(device, dtype, quantization, f"Triton kernels and cuBLAS{note}")
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype, "Triton kernels and cuBLAS")
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return _normalize(x, norm.to(self.device, torch.float32))
@@ -191,5 +189,7 @@ class TritonKernels(Kernels):
     def _attention(self, *settings: Any) -> PagedAttention:
         return TritonAttention(*settings)
 
-    def _linear(self, *parts: Any, int8: bool) -> Linear:
-        return (TritonInt8Linear if int8 else TritonLinear)(*parts)
+    def _linear(self, weight: Weight, *rest: Any) -> Linear:
+        if weight.format == "float":
+            return TritonLinear(weight.data, *rest)
+        return TritonPackedLinear(weight, self.dtype, *rest)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from dynamo_mm.kernels.reference import Kernels, Linear
+from dynamo_mm.kernels.weight import Weight
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:
@@ -31,9 +32,8 @@ class OneDnnKernels(Kernels):
     # A call to oneDNN costs six times a plain one, which a smaller weight does not pay back.
     least_packed = 512 * 512
 
-    def _linear(self, *parts: Any, int8: bool) -> Linear:
-        weight, *rest = parts
-        if int8 or weight.numel() < self.least_packed:
-            return super()._linear(*parts, int8=int8)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+    def _linear(self, weight: Weight, *rest: Any) -> Linear:
+        if weight.format != "float" or weight.data.numel() < self.least_packed:
+            return super()._linear(weight, *rest)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.data.contiguous())
         return OneDnnLinear(packed, *rest)

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels import gathering
 from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.weight import Weight
+
+# A packed weight is widened this much at a time, so that no large one is ever whole in floats.
+_WIDENED_VALUES = 1 << 22
 
 
 def _swiglu(x: torch.Tensor) -> torch.Tensor:
@@ -59,12 +63,6 @@ def rotate(x: torch.Tensor, rotary: torch.Tensor | None) -> torch.Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
-def quantize_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """int8 levels, and the float32 scale of each row."""
-    scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
-
-
 class Linear:
     """`residual + activation(norm(x) @ weight.T + bias)`."""
 
@@ -103,26 +101,23 @@ class Linear:
         return ACTIVATIONS[self._activation](y)
 
 
-class Int8Linear(Linear):
-    """Stores int8 and widens it for each product, which saves memory but not time."""
+class PackedLinear(Linear):
+    """Widens its weight for each product, which saves memory but not time."""
 
-    def __init__(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        activation: str | None,
-        norm: Norm | None,
-    ) -> None:
-        levels, scales = quantize_rows(weight)
-        super().__init__(levels, bias, activation, norm)
-        self._scales = scales[:, None]
-        self._dtype = weight.dtype
+    def __init__(self, weight: Weight, dtype: torch.dtype, *rest: Any) -> None:
+        super().__init__(weight.data, *rest)
+        self._packed = weight
+        self._dtype = dtype
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return (super().rows(ids) * self._scales[ids]).to(self._dtype)
+        return self._packed.take_outputs(ids).dense(self._dtype)
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, (self._weight * self._scales).to(self._dtype), self._bias)
+        step = max(1, _WIDENED_VALUES // self._packed.inputs)
+        slices = (slice(at, at + step) for at in range(0, self._packed.outputs, step))
+        parts = [F.linear(x, self._packed.take_outputs(s).dense(self._dtype)) for s in slices]
+        y = torch.cat(parts, dim=1)
+        return y if self._bias is None else y.add_(self._bias)
 
 
 @dataclass(eq=False)
@@ -206,32 +201,28 @@ class Kernels:
     #: Whether attention reads its table on the device, as a replayed CUDA graph has to.
     capturable = False
 
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantization: str | None, description: str
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, description: str) -> None:
         self.device = device
         self.dtype = dtype
-        self.quantization = quantization
         self.description = description
 
     def linear(
         self,
-        weight: torch.Tensor,
+        weight: Weight | torch.Tensor,
         bias: torch.Tensor | None = None,
         *,
         activation: str | None = None,
         norm: Norm | None = None,
-        quantize: bool = True,
     ) -> Linear:
         """`weight` is [out, in]; for "swiglu" it is [gate; up] and the output half as wide."""
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation {activation!r} is not one of {list(ACTIVATIONS)}")
+        weight = weight if isinstance(weight, Weight) else Weight.of(weight)
         return self._linear(
-            weight.detach().to(self.device, self.dtype),
+            weight.to(self.device, self.dtype),
             None if bias is None else bias.detach().to(self.device, self.dtype),
             activation,
             self._place(norm),
-            int8=quantize and self.quantization == "int8",
         )
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -278,8 +269,10 @@ class Kernels:
     def _attention(self, *settings: Any) -> PagedAttention:
         return PagedAttention(*settings)
 
-    def _linear(self, *parts: Any, int8: bool) -> Linear:
-        return (Int8Linear if int8 else Linear)(*parts)
+    def _linear(self, weight: Weight, *rest: Any) -> Linear:
+        if weight.format == "float":
+            return Linear(weight.data, *rest)
+        return PackedLinear(weight, self.dtype, *rest)
 
     def _place(self, norm: Norm | None) -> Norm | None:
         return None if norm is None else norm.to(self.device, torch.float32)

@@ -18,24 +18,20 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if supported else torch.float32
 
 
-def select_kernels(
-    device: torch.device, dtype: torch.dtype, quantization: str | None = None
-) -> Kernels:
-    if quantization not in (None, "int8"):
-        raise ValueError(f"quantization {quantization!r} is not supported; use 'int8' or none")
+def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cuda" and find_spec("triton"):
         # Imported late: Triton takes time and memory that a CPU worker has no use for.
         from dynamo_mm.kernels.cuda import TritonKernels
 
-        return TritonKernels(device, dtype, quantization)
+        return TritonKernels(device, dtype)
     if device.type != "cpu":
         reason = "Triton is not installed" if device.type == "cuda" else f"the device is {device}"
-        return Kernels(device, dtype, quantization, _slow(reason))
+        return Kernels(device, dtype, _slow(reason))
     obstacle = _why_not_native(dtype)
     if obstacle is None:
-        return cpu.NativeKernels(next(iter(cpu.instruction_sets())), quantization)
+        return cpu.NativeKernels(next(iter(cpu.instruction_sets())))
     fallback = OneDnnKernels if onednn_supports(dtype) else Kernels
-    return fallback(device, dtype, quantization, _slow(obstacle))
+    return fallback(device, dtype, _slow(obstacle))
 
 
 def _slow(reason: str) -> str:

@@ -107,18 +107,22 @@ class Model:
     def weight_bytes(self, part: Literal["decoder", "tower"], dtype: torch.dtype) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
         build = self._family.decoder if part == "decoder" else self._family.tower
-        weights = self._weights(build, Kernels(torch.device("meta"), dtype, None, "dry run"))
+        weights = self._weights(build, Kernels(torch.device("meta"), dtype, "dry run"), None)
         if build:
             build(self.config, weights)
         return weights.bytes_loaded
 
-    def load_decoder(self, kernels: Kernels) -> Decoder:
-        return self._family.decoder(self.config, self._weights(self._family.decoder, kernels))
+    def load_decoder(self, kernels: Kernels, quantization: str | None = None) -> Decoder:
+        return self._family.decoder(
+            self.config, self._weights(self._family.decoder, kernels, quantization)
+        )
 
-    def load_tower(self, kernels: Kernels) -> Tower:
+    def load_tower(self, kernels: Kernels, quantization: str | None = None) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._family.tower(self.config, self._weights(self._family.tower, kernels))
+        return self._family.tower(
+            self.config, self._weights(self._family.tower, kernels, quantization)
+        )
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -147,10 +151,10 @@ class Model:
     def load_speech_format(self) -> SpeechFormat | None:
         return self._family.speech(self.config) if self._family.speech else None
 
-    def _weights(self, build: Any, kernels: Kernels) -> Weights:
+    def _weights(self, build: Any, kernels: Kernels, quantization: str | None) -> Weights:
         if self._ranks and hasattr(build, "splits"):
-            return ShardedWeights(self._source, kernels, self._ranks, build.splits)
-        return Weights(self._source, kernels)
+            return ShardedWeights(self._source, kernels, quantization, self._ranks, build.splits)
+        return Weights(self._source, kernels, quantization)
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())

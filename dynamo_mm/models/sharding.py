@@ -51,9 +51,14 @@ def share_of(count: int, ranks: Ranks) -> range:
 
 class ShardedWeights(Weights):
     def __init__(
-        self, source: TensorSource, kernels: Kernels, ranks: Ranks, splits: Mapping[str, Split]
+        self,
+        source: TensorSource,
+        kernels: Kernels,
+        quantization: str | None,
+        ranks: Ranks,
+        splits: Mapping[str, Split],
     ) -> None:
-        super().__init__(source, kernels)
+        super().__init__(source, kernels, quantization)
         self._ranks = ranks
         self._splits = splits
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import torch
 
-from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention
+from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, Weight
 from dynamo_mm.models.checkpoint import TensorSource
 from dynamo_mm.models.config import require
+from dynamo_mm.models.rounding import quantize
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -26,9 +27,10 @@ def kernel_activation(name: str) -> str:
 
 
 class Weights:
-    def __init__(self, source: TensorSource, kernels: Kernels) -> None:
+    def __init__(self, source: TensorSource, kernels: Kernels, quantization: str | None) -> None:
         self.source = source
         self.kernels = kernels
+        self.quantization = quantization
         self.bytes_loaded = 0
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -79,9 +81,10 @@ class Weights:
         if factors is not None and not weight.is_meta:
             weight *= factors[:, None]
             offsets = None if offsets is None else offsets * factors
-        return self.kernels.linear(
-            weight, offsets, activation=activation, norm=norm, quantize=len(inputs) == 1
-        )
+        matrix = Weight.of(weight)
+        if len(inputs) == 1:
+            matrix = quantize(matrix, self.quantization, next(iter(outputs)), norm)
+        return self.kernels.linear(matrix, offsets, activation=activation, norm=norm)
 
     def _stack(
         self, rows: Mapping[str, int], suffix: str, shape: tuple[int, ...], dtype: torch.dtype

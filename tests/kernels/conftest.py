@@ -20,22 +20,22 @@ else:
     TRITON = {}
 
 
-def build(backend, quantization=None):
+def build(backend):
     if backend in TRITON:
         from dynamo_mm.kernels.cuda import TritonKernels
 
-        return TritonKernels(*TRITON[backend], quantization)
+        return TritonKernels(*TRITON[backend])
     if backend == "torch":
-        return Kernels(CPU, torch.float32, quantization, backend)
+        return Kernels(CPU, torch.float32, backend)
     if backend == "oneDNN":
         if not onednn_supports(torch.float32):
             pytest.skip("torch was built without oneDNN")
-        packing = OneDnnKernels(CPU, torch.float32, quantization, backend)
+        packing = OneDnnKernels(CPU, torch.float32, backend)
         packing.least_packed = 0
         return packing
     if backend not in cpu.instruction_sets():
         pytest.skip(f"this processor lacks {backend}")
-    return cpu.NativeKernels(backend, quantization)
+    return cpu.NativeKernels(backend)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def kernels(request):
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "torch", *TRITON])
 def int8_kernels(request):
-    return build(request.param, "int8")
+    return build(request.param)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -7,7 +7,7 @@ import torch
 from dynamo_mm.kernels import AttentionBatch, Norm
 from dynamo_mm.kernels.reference import Kernels, normalize, rotate
 
-REFERENCE = Kernels(torch.device("cpu"), torch.float32, None, "reference")
+REFERENCE = Kernels(torch.device("cpu"), torch.float32, "reference")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # Enough tokens to cross the kernels' tiles. Triton's are narrower, and its interpreter is slow.
 LONG = 67 if INTERPRETED else 291

@@ -55,7 +55,7 @@ def compiled_for_h100(monkeypatch, tmp_path):
 def test_a_7b_models_kernels_compile_for_an_h100(compiled_for_h100):
     from dynamo_mm.kernels.cuda import TritonKernels
 
-    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, None)
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     linear = kernels.linear(randn(32, 3584), activation="swiglu", norm=random_norm(3584, "layer"))
     linear(randn(1, 3584).bfloat16())
     Sequences(kernels, [71], 28, 4, 128, 32, "rms").run([70], [1])

@@ -59,11 +59,11 @@ class Prompt:
 class Driver:
     def __init__(self, directory, dtype=torch.float32, quantization=None):
         self.model = open_model(directory)
-        self.kernels = select_kernels(torch.device("cpu"), dtype, quantization)
+        self.kernels = select_kernels(torch.device("cpu"), dtype)
         self.tokenizer = self.model.load_tokenizer()
         self.adapter = self.model.load_adapter(self.tokenizer)
-        self.decoder = self.model.load_decoder(self.kernels)
-        self.tower = self.model.load_tower(self.kernels) if self.adapter else None
+        self.decoder = self.model.load_decoder(self.kernels, quantization)
+        self.tower = self.model.load_tower(self.kernels, quantization) if self.adapter else None
 
     def process(self, part, **options):
         if part["type"] == "image":

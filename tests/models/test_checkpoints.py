@@ -229,7 +229,7 @@ assert "torch" not in sys.modules
 import torch
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.registry import open_model
-kernels = Kernels(torch.device("cpu"), torch.float32, None, "")
+kernels = Kernels(torch.device("cpu"), torch.float32, "")
 for name in sys.argv[1:]:
     model = open_model(fetch_model(name))
     parts = model.load_decoder(kernels), model.load_tower(kernels)

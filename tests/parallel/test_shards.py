@@ -22,7 +22,7 @@ TOKENS = 20
 @torch.inference_mode()
 def logits_of(model, dtype=torch.float32, quantization=None):
     shape = model.shape
-    decoder = model.load_decoder(select_kernels(CPU, dtype, quantization))
+    decoder = model.load_decoder(select_kernels(CPU, dtype), quantization)
     kv = torch.zeros(1, *block_shape(shape, EngineConfig()), dtype=dtype)
     token_ids = torch.linspace(0, shape.vocab_size - 1, TOKENS).long()
     rows = torch.arange(TOKENS)

@@ -39,7 +39,7 @@ class Llama4Tower(vit.PatchTower):
 
         name = "vision_model"
         embed = weights.tensor(f"{name}.patch_embedding.linear.weight", width, 3 * patch**2)
-        self._embed = kernels.linear(embed, quantize=False)
+        self._embed = kernels.linear(embed)
         self._class_token = weights.tensor(f"{name}.class_embedding", width)
         tokens = self._side**2 + 1
         self._position_table = weights.tensor(f"{name}.positional_embedding_vlm", tokens, width)

@@ -108,7 +108,7 @@ class _Experts:
         hidden, inner = text["hidden_size"], text["intermediate_size"]
         count = text["num_local_experts"]
         router = weights.tensor(f"{name}.router.weight", count, hidden)
-        self._router = kernels.linear(router, quantize=False)
+        self._router = kernels.linear(router)
         self._shared = _load_mlp(f"{name}.shared_expert", hidden, inner, None, weights)
 
         def matrix(part: str, number: int, inputs: int, outputs: int) -> torch.Tensor:

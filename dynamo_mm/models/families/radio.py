@@ -62,7 +62,7 @@ class RadioTower(vit.PatchTower):
         name, frames = f"{_MODEL}.patch_generator", top["video_temporal_patch_size"]
         self._embedders = {
             count: weights.kernels.linear(
-                weights.tensor(f"{name}.{part}.weight", width, count * 3 * patch**2), quantize=False
+                weights.tensor(f"{name}.{part}.weight", width, count * 3 * patch**2)
             )
             for count, part in {frames: "video_embedder", 1: "embedder"}.items()
         }

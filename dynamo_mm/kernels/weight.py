@@ -1,0 +1,154 @@
+"""A linear layer's matrix, packed or not, in one form for every checkpoint and backend."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+
+Format = Literal["float", "int8", "int4", "fp8"]
+# The zero of an integer format, where a weight brings none of its own.
+MIDDLE = {"int8": 128, "int4": 8}
+
+
+def pack_nibbles(levels: torch.Tensor) -> torch.Tensor:
+    """Two uint8 levels to a byte, the first in its low half."""
+    levels = F.pad(levels, (0, levels.shape[1] % 2))
+    return levels[:, 0::2] | levels[:, 1::2] << 4
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """[outputs, inputs]. A packed value is `(level - zero) * scale`, or `e4m3 * scale` for fp8.
+
+    A scale and a zero serve `group` neighbouring columns of one row. The last group may be short.
+    """
+
+    format: Format
+    data: torch.Tensor  # floats; else uint8 levels (`pack_nibbles` for int4) or e4m3 bits
+    inputs: int
+    scales: torch.Tensor | None = None  # float32 [outputs, groups]
+    zeros: torch.Tensor | None = None  # uint8 [outputs, groups]; None stands for MIDDLE
+    group: int = 0
+    order: torch.Tensor | None = None  # int64: the input of each column, if they are shuffled
+
+    @classmethod
+    def of(cls, values: torch.Tensor) -> "Weight":
+        return cls("float", values.detach(), values.shape[1])
+
+    @classmethod
+    def empty(
+        cls, format: Format, outputs: int, inputs: int, group: int, *, has_zeros: bool
+    ) -> "Weight":
+        """A packed weight on the meta device, whose bytes a dry run counts."""
+
+        def part(width: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+            return torch.empty(outputs, width, dtype=dtype, device="meta")
+
+        data, groups = part(-(-inputs // 2) if format == "int4" else inputs), -(-inputs // group)
+        zeros = part(groups) if has_zeros else None
+        return cls(format, data, inputs, part(groups, torch.float32), zeros, group)
+
+    @property
+    def outputs(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.data, self.scales, self.zeros, self.order)
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Weight":
+        """`dtype` applies to floats only."""
+        if self.format == "float":
+            return replace(self, data=self.data.to(device, dtype))
+        scales, zeros, order = (
+            None if part is None else part.to(device).contiguous()
+            for part in (self.scales, self.zeros, self.order)
+        )
+        data = self.data.to(device).contiguous()
+        return replace(self, data=data, scales=scales, zeros=zeros, order=order)
+
+    def levels(self) -> torch.Tensor:
+        """`data` with one element for each column."""
+        if self.format != "int4":
+            return self.data
+        return torch.stack([self.data & 15, self.data >> 4], dim=2).flatten(1)[:, : self.inputs]
+
+    def dense(self, dtype: torch.dtype) -> torch.Tensor:
+        """The matrix that this stands for, with its columns in the inputs' order."""
+        if self.scales is None:
+            return self.data.to(dtype)
+        levels = F.pad(self.levels(), (0, -self.inputs % self.group)).unflatten(1, (-1, self.group))
+        if self.format == "fp8":
+            values = levels.view(torch.float8_e4m3fn).float()
+        else:
+            zeros = MIDDLE[self.format] if self.zeros is None else self.zeros[:, :, None]
+            values = levels.float().sub_(zeros)
+        values = values.mul_(self.scales[:, :, None]).flatten(1)[:, : self.inputs].to(dtype)
+        return values if self.order is None else values[:, self.order.argsort()]
+
+    def take_outputs(self, rows: slice | torch.Tensor) -> "Weight":
+        scales, zeros = (None if part is None else part[rows] for part in (self.scales, self.zeros))
+        return replace(self, data=self.data[rows], scales=scales, zeros=zeros)
+
+    def take_inputs(self, part: range) -> "Weight":
+        """A cut inside a group makes all groups smaller."""
+        if self.format == "float":
+            return Weight.of(self.data[:, part.start : part.stop])
+        if self.order is not None:
+            raise ValueError("its inputs are grouped out of order, so they cannot be divided")
+        data = self.levels()[:, part.start : part.stop]
+        data = pack_nibbles(data) if self.format == "int4" else data.contiguous()
+        in_one_group = part.start // self.group == (part.stop - 1) // self.group
+        group = len(part) if in_one_group else math.gcd(self.group, part.start)
+        return replace(self._regrouped(part, group), data=data, inputs=len(part))
+
+    def scaled(self, factors: torch.Tensor) -> "Weight":
+        """Each output times its factor."""
+        if self.scales is None:
+            return replace(self, data=self.data * factors[:, None].to(self.data))
+        return replace(self, scales=self.scales * factors[:, None].to(self.scales))
+
+    def joins(self, other: "Weight") -> bool:
+        if self.format != other.format or self.inputs != other.inputs:
+            return False
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return torch.equal(self.order, other.order)
+
+    @staticmethod
+    def join(parts: Sequence["Weight"]) -> "Weight":
+        """One weight with the outputs of all, for a fused product."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        if not all(map(first.joins, parts)):
+            raise ValueError("they differ in format or in the order of their inputs")
+        data = torch.cat([part.data for part in parts])
+        if first.format == "float":
+            return Weight.of(data)
+        groups = [part.group for part in parts if part.group < part.inputs]
+        group = math.gcd(*groups) or first.inputs
+        parts = [part._regrouped(range(first.inputs), group) for part in parts]
+        scales, zeros = torch.cat([part.scales for part in parts if part.scales is not None]), None
+        if any(part.zeros is not None for part in parts):
+            zeros = torch.cat([part.all_zeros() for part in parts])
+        return replace(first, data=data, scales=scales, zeros=zeros, group=group)
+
+    def all_zeros(self) -> torch.Tensor:
+        """`zeros`, also where they are implied."""
+        assert self.scales is not None
+        if self.zeros is not None:
+            return self.zeros
+        return torch.full_like(self.scales, MIDDLE.get(self.format, 0), dtype=torch.uint8)
+
+    def _regrouped(self, columns: range, group: int) -> "Weight":
+        """With the scales and zeros of `columns`, in groups that each lie in one of today's."""
+        index = torch.tensor(columns[::group], device=self.data.device) // self.group
+        scales, zeros = (
+            None if part is None else part[:, index] for part in (self.scales, self.zeros)
+        )
+        return replace(self, scales=scales, zeros=zeros, group=group)
