@@ -173,10 +173,8 @@ def _with_start_token(template: str, tokenizer: Any) -> str:
     return template
 
 
-def open_model(
-    directory: Path, *, random_weights: bool = False, settings_only: bool = False
-) -> Model:
-    """With `random_weights`, only config.json is needed: that is for timing, not for answers.
+def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelConfig, Family]:
+    """Refuses what config.json alone shows to be unsupported. A download asks before the weights.
 
     `settings_only` is for a caller that loads no weights, and so takes them in any format.
     """
@@ -194,7 +192,14 @@ def open_model(
         raise StartupError(f"{directory} is a quantized checkpoint; use the unquantized one")
     top = family.respell(family.defaults | given)
     vision = family.vision_defaults | (top.get("vision_config") or {})
-    config = ModelConfig(directory, top, read_text_config(top, family.text_type), vision)
+    return ModelConfig(directory, top, read_text_config(top, family.text_type), vision), family
+
+
+def open_model(
+    directory: Path, *, random_weights: bool = False, settings_only: bool = False
+) -> Model:
+    """With `random_weights`, only config.json is needed: that is for timing, not for answers."""
+    config, family = read_config(directory, settings_only=settings_only)
     model = Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))
     if not settings_only:
         model.weight_bytes("decoder", torch.float32)
