@@ -92,7 +92,7 @@ class WorkerActor(Hosted):
 
         spec = self._spec
         torch.set_num_threads(self._threads)
-        model = open_model(fetch_model(spec.model))
+        model = open_model(fetch_model(spec.model, spec.revision))
         decoder, tower = parts_for(spec.role, spec.roles)
         if not decoder and not model.modalities:
             raise StartupError("this model takes only text, so it has no use for encode workers")

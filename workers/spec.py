@@ -24,5 +24,6 @@ class WorkerSpec:
     gpu_share: float  # 0 keeps it off the GPUs
     host_bytes: int
     has_neighbours: bool  # other workers on its host
+    revision: str | None = None  # the commit, where `model` is a name on the hub
     rank: int = 0
     group: str = ""  # the same for all ranks of one start of a worker

@@ -24,5 +24,6 @@ class TrtllmActor(WorkerActor):
 
         spec = self._spec
         assert isinstance(spec.engine, TrtllmConfig)
-        model = open_model(fetch_model(spec.model), settings_only=True)
+        folder = fetch_model(spec.model, spec.revision, settings_only=True)
+        model = open_model(folder, settings_only=True)
         return TrtllmEngine(model, spec.engine.arguments, spec.role)

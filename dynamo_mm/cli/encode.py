@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("media", nargs="+", metavar="MEDIA", help="image, video or audio files, or public links")
     add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
+    add("--revision", metavar="REF", help="its branch, tag or commit on the Hub (default: main)")
     add("--dtype", choices=DTYPES, default="auto")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
     add("--video", action="store_true", help="take GIFs as videos, not as their first frame")
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.models.registry import open_model
     from dynamo_mm.multimodal.embeddings import serialize
 
-    model = open_model(fetch_model(args.model))
+    model = open_model(fetch_model(args.model, args.revision))
     items = _prepare(args, model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)

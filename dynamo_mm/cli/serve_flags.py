@@ -104,6 +104,7 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
     "model": (
         Flag("model", "NAME_OR_DIR", word, "a name on the Hugging Face Hub, or a folder "
              f"(default: {DEFAULT_MODEL})", ("--model", "--model-path")),
+        Flag("revision", "REF", word, "its branch, tag or commit on the Hub (default: main)"),
         Flag("served_model_name", "NAME", word, "its name in the API (default: --model)"),
         _engine("dtype", "|".join(DTYPES), "auto is bfloat16 where that is faster"),
         _engine("quantization", "int8|int4|none", "rounded weights: faster, with other answers"),

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from dynamo_mm.cluster import network, ray_runtime
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.config.trtllm import TrtllmConfig
+from dynamo_mm.models.download import fetch_model, pin_model
 
 if TYPE_CHECKING:
     from dynamo_mm.cluster.supervisor import Supervisor
@@ -44,9 +44,7 @@ class Deployment:
         config = self._config
         # The frontend would find the same fault, but only after downloads and loading.
         network.check_port(config.frontend.host, config.frontend.port, "--host")
-        # A cluster's other hosts have caches of their own, and each fetches a model by its name.
-        if config.ray_address is None or Path(config.model).expanduser().is_dir():
-            self._config = replace(config, model=str(fetch_model(config.model)))
+        self._config = _with_model_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:
             self._started.result()
@@ -100,6 +98,17 @@ class Deployment:
         await supervisor.stop()
         if ended:
             living.result()
+
+
+def _with_model_pinned(config: DeploymentConfig) -> DeploymentConfig:
+    # TensorRT-LLM reads the weights itself.
+    any_format = any(isinstance(role.engine, TrtllmConfig) for role in config.roles.values())
+    if config.ray_address is None:
+        folder = fetch_model(config.model, config.revision, settings_only=any_format)
+        return replace(config, model=str(folder), revision=None)
+    # A cluster's other hosts have caches of their own, and each fetches a model by its name.
+    model, commit = pin_model(config.model, config.revision, settings_only=any_format)
+    return replace(config, model=model, revision=commit)
 
 
 async def _until(event: threading.Event) -> None:

@@ -120,7 +120,9 @@ class FrontendKeeper(Keeper):
         is_here = self.placement.node_id == ray.get_runtime_context().get_node_id()
         self._address = "" if is_here else self.placement.address
         frontend = replace(config.frontend, port=self.port)
-        self.port = await self.actor.start.remote(config.model, frontend, config.router)
+        self.port = await self.actor.start.remote(
+            config.model, config.revision, frontend, config.router
+        )
         self._relaying = asyncio.create_task(self._relay_resizes(self.actor))
         return self.url
 

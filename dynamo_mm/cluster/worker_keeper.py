@@ -119,6 +119,7 @@ class WorkerKeeper(Keeper):
             role=self.role,
             roles=tuple(config.roles),
             model=config.model,
+            revision=config.revision,
             engine=self._config.engine,
             text_only=config.frontend.text_only,
             threads=self._config.threads,

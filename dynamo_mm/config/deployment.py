@@ -37,6 +37,7 @@ class DeploymentConfig:
     # Either "aggregated", or "prefill" and "decode"; "encode" may join both.
     roles: Mapping[str, RoleConfig]
     router: RouterConfig = field(default_factory=RouterConfig)
+    revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
     ray_address: str | None = None  # None starts a private cluster on loopback
     frontends: int = 1
     frontend_labels: Mapping[str, str] = field(default_factory=dict)

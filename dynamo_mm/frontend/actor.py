@@ -12,7 +12,9 @@ from dynamo_mm.router.router import Router
 
 
 class FrontendActor(Hosted):
-    async def start(self, model: str, config: FrontendConfig, routing: RouterConfig) -> int:
+    async def start(
+        self, model: str, revision: str | None, config: FrontendConfig, routing: RouterConfig
+    ) -> int:
         """Listen, and return the port."""
         self._router = Router(routing)
         self._version = -1
@@ -24,7 +26,8 @@ class FrontendActor(Hosted):
             from dynamo_mm.models.download import fetch_model
             from dynamo_mm.models.registry import open_model
 
-            opened = open_model(fetch_model(model), settings_only=True)
+            folder = fetch_model(model, revision, settings_only=True)
+            opened = open_model(folder, settings_only=True)
             self._frontend = Frontend(config, opened, self._router, self._resize)
         return await self._frontend.start()
 

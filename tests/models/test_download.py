@@ -1,50 +1,149 @@
 import json
-from pathlib import Path
+import shutil
 
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
+from dynamo_mm.api.llm import config_from
+from dynamo_mm.cli.main import main
+from dynamo_mm.cluster.deployment import _with_model_pinned
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models import download
-from dynamo_mm.models.download import fetch_model
-
-NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-
-
-def test_a_model_on_disk_needs_no_network(monkeypatch):
-    directory = fetch_model(NAME)
-    attempts = []
-    for name in ("socket.socket.connect", "socket.getaddrinfo"):
-        monkeypatch.setattr(name, lambda *arguments, **_: attempts.append(arguments))
-    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", lambda *a, **_: attempts.append(a))
-    assert fetch_model(NAME) == directory
-    assert fetch_model(str(directory)) == directory.resolve()
-    assert not attempts
+from dynamo_mm.models.download import fetch_model, pin_model
+from dynamo_mm.models.registry import FAMILIES, open_model
+from tests.models.driver import edit_json, picture
+from tests.models.hub import NAME, contents, running_hub
 
 
-def test_an_interrupted_download_goes_on(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "tokenizer_config.json").write_text("{}")
-    (tmp_path / "model-1.safetensors").touch()
-    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-
-    def snapshot(name, *, local_files_only, allow_patterns, **_):
-        missing = Path("model-2.safetensors")
-        if not local_files_only and any(map(missing.match, allow_patterns)):
-            (tmp_path / missing).touch()
-        return str(tmp_path)
-
-    monkeypatch.setattr(download, "snapshot_download", snapshot)
-    assert (fetch_model("some/model") / "model-2.safetensors").exists()
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with running_hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        yield hub
 
 
-def test_a_missing_model_is_one_line(tmp_path, monkeypatch):
-    def snapshot(*_, **__):
-        raise LocalEntryNotFoundError("Not found.\nMore advice.")
+@pytest.fixture
+def source(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("smolvlm"), tmp_path / "source")
 
-    monkeypatch.setattr(download, "snapshot_download", snapshot)
-    with pytest.raises(StartupError, match=r"\Amodel 'some/model' .*: Not found\.\Z"):
-        fetch_model("some/model")
-    with pytest.raises(StartupError, match=r"is not a folder\Z"):
-        fetch_model(str(tmp_path / "absent"))
+
+def shard(folder):
+    whole = folder / "model.safetensors"
+    tensors = load_file(whole)
+    places = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    whole.unlink()
+
+
+def retrain(folder):
+    weights = folder / "model.safetensors"
+    save_file({name: tensor + 1 for name, tensor in load_file(weights).items()}, weights)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"whisper"}))
+def test_every_file_of_a_family_comes_without_a_listing(family, hub, checkpoint):
+    hub.publish(checkpoint(family))
+    assert contents(fetch_model(NAME)) == contents(checkpoint(family))
+    assert not [name for name in hub.asked if name.startswith(("/api/models", f"/{NAME}"))]
+
+
+@pytest.mark.parametrize("names_errors", [True, False])
+def test_shards_come_by_their_index_and_then_need_no_network(names_errors, hub, source):
+    hub.names_errors = names_errors
+    shard(source)
+    hub.publish(source)
+    folder = fetch_model(NAME)
+    assert contents(folder) == contents(source)
+    hub.asked.clear()
+    assert fetch_model(NAME) == fetch_model(*pin_model(NAME)) == folder
+    assert fetch_model(str(folder)) == folder.resolve()
+    assert not hub.asked
+
+
+@pytest.mark.parametrize("fetch", [fetch_model, pin_model])
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        (None, {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        (None, {"quantization_config": {"quant_method": "bitsandbytes"}}, "quantiz|bitsandbytes"),
+        ("text_config", {"hidden_act": "relu"}, "hidden_act"),
+        ("vision_config", {"hidden_act": "mish"}, "mish"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights(
+    fetch, part, change, cause, hub, source
+):
+    edit_json(source / "config.json", lambda c: c | ({part: c[part] | change} if part else change))
+    hub.publish(source)
+    with pytest.raises(StartupError, match=cause):
+        fetch(NAME)
+    assert not [name for name in hub.asked if "safetensors" in name]
+
+
+def test_an_engine_that_reads_the_weights_itself_gets_any_format(hub, source):
+    edit_json(source / "config.json", lambda c: c | {"quantization_config": {"quant_method": "x"}})
+    hub.publish(source)
+    assert contents(fetch_model(NAME, settings_only=True)) == contents(source)
+
+
+@pytest.mark.parametrize("file", ["part-1.safetensors", "generation_config.json"])
+def test_a_failed_download_is_not_taken_for_a_whole_one(file, hub, source):
+    shard(source)
+    hub.publish(source)
+    hub.forbidden = {file}
+    with pytest.raises(StartupError, match="could not be downloaded"):
+        fetch_model(NAME)
+    hub.forbidden = set()
+    assert contents(fetch_model(NAME)) == contents(source)
+
+
+def test_a_branch_that_moves_during_a_download_gives_one_commit(hub, source):
+    first, wanted = hub.publish(source), contents(source)
+    retrain(source)
+    second = hub.publish(source, "next")
+    hub.after_request = lambda name: name == "tokenizer.json" and hub.branches.update(main=second)
+    assert contents(fetch_model(NAME)) == wanted
+    assert contents(fetch_model(NAME, first)) == wanted
+    assert contents(fetch_model(NAME, "next")) == contents(source)
+
+
+def test_a_clusters_hosts_get_the_commit_that_the_revision_had_at_the_start(
+    hub, source, tmp_path, monkeypatch
+):
+    hub.publish(source, "v1")
+    wanted = contents(source)
+    settings = {"model": NAME, "revision": "v1", "ray_address": "127.0.0.1:1"}
+    config = _with_model_pinned(config_from(settings))
+    assert "model.safetensors" not in hub.asked
+    retrain(source)
+    hub.publish(source, "v1")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another host"))
+    assert contents(fetch_model(config.model, config.revision)) == wanted
+
+
+def test_encode_takes_a_revision(hub, source, tmp_path):
+    hub.publish(source)
+    retrain(source)
+    hub.publish(source, "v2")
+    photo, output = tmp_path / "photo.png", tmp_path / "photo.safetensors"
+    picture(64, 64).save(photo)
+    assert main(["encode", str(photo), "-o", str(output), "--model", NAME, "--revision", "v2"]) == 0
+    assert open_model(source).identity.encode() in output.read_bytes()
+
+
+def test_what_cannot_be_had_is_one_line(hub, source, tmp_path):
+    (source / "model.safetensors").rename(source / "pytorch_model.bin")
+    hub.publish(source)
+    for arguments, message in {
+        (NAME,): "model 'some/model' has no weights in safetensors files",
+        (NAME, "v9"): "model 'some/model' .* at revision 'v9': .*404.*",
+        (str(tmp_path / "absent"),): ".* is not a folder",
+        (str(source), "v1"): "--revision is for a model on the Hub, but .* is a folder",
+    }.items():
+        with pytest.raises(StartupError, match=rf"\A{message}\Z"):
+            fetch_model(*arguments)
