@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 install: .venv/installed
 
 serve: install
-	exec $(BIN)/dynamo-mm serve --prefill 1 --decode 1 $(ARGS)
+	exec $(BIN)/dynamo-mm serve --prefill 1 --decode 1 --image-budget auto $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ class Fleet:
         # The connected workers that take new jobs. A role without any has an empty list.
         self.serving: dict[str, list[Peer]] = {}
         self.max_seq_len = 0
+        self.towers_on_gpu = False
         self._on_change = on_change
         self._members: dict[str, Member] = {}
         self._peers: dict[str, Peer] = {}
@@ -37,6 +38,9 @@ class Fleet:
             self._connections[new] = asyncio.create_task(self._stay_connected(listed[new], new))
         if lengths := [endpoint.engine.max_seq_len for endpoint in listed]:
             self.max_seq_len = min(filter(None, lengths), default=self.max_seq_len)
+        # While they all restart it stays as it was, so that a picture keeps its tiles.
+        if towers := [endpoint.engine for endpoint in listed if endpoint.engine.has_tower]:
+            self.towers_on_gpu = all(engine.on_gpu for engine in towers)
         self._refresh()
 
     def statuses(self) -> list[WorkerStatus]:

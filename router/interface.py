@@ -55,6 +55,10 @@ class Backend(Protocol):
         Raises `RequestError` with 503 until a worker has started.
         """
 
+    @property
+    def towers_on_gpu(self) -> bool:
+        """Whether every worker that encodes media does so on a GPU."""
+
     def workers(self) -> list[WorkerStatus]: ...
 
     def submit(

@@ -34,6 +34,10 @@ class Router:
             raise RequestError("The workers are still starting.", 503)
         return self._fleet.max_seq_len
 
+    @property
+    def towers_on_gpu(self) -> bool:
+        return self._fleet.towers_on_gpu
+
     def set_members(self, members: Sequence[Member]) -> None:
         self._fleet.set_members(members)
 

@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dynamo_mm.cli.serve_flags import argument_type
+from dynamo_mm.cli.serve_flags import FLAGS, argument_type
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.engine import DTYPES
 from dynamo_mm.config.values import json_object
@@ -30,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", metavar="REF", help="its branch, tag or commit on the Hub (default: main)")
     add("--dtype", choices=DTYPES, default="auto")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
+    budget = FLAGS["image_budget"]
+    read, metavar = argument_type(budget.read), budget.metavar
+    add("--image-budget", type=read, default="off", metavar=metavar, help="as for serve")
     add("--video", action="store_true", help="take GIFs as videos, not as their first frame")
     add("--mm-processor-kwargs", type=options, metavar="JSON", help="as in a request")
     add("--media-io-kwargs", type=options, metavar="JSON", help="as in a request")
@@ -49,8 +52,8 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.multimodal.embeddings import serialize
 
     model = open_model(fetch_model(args.model, args.revision))
-    items = _prepare(args, model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    items = _prepare(args, model, on_gpu=device.type == "cuda")
     dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)
     with torch.inference_mode():
         tower = model.load_tower(select_kernels(device, dtype))
@@ -63,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:
+def _prepare(args: argparse.Namespace, model: Model, *, on_gpu: bool) -> list[PreparedMedia]:
     import asyncio
 
     from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
@@ -77,7 +80,7 @@ def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:
         MediaPart(
             "video_url" if args.video else "image_url",
             name if "://" in name else str(Path(name).absolute()),
-            low_detail=args.detail == "low",
+            detail=args.detail,
             param=name,
         )
         for name in args.media
@@ -87,8 +90,8 @@ def _prepare(args: argparse.Namespace, model: Model) -> list[PreparedMedia]:
         allowed_local_media_path=Path("/"), max_file_size_mb=math.inf, media_decode_timeout=86400
     )
     options = MediaOptions(args.mm_processor_kwargs, args.media_io_kwargs)
-    config = FrontendConfig(args.model, media=policy)
-    return asyncio.run(prepare_files(parts, options, config, model, adapter))
+    config = FrontendConfig(args.model, image_budget=args.image_budget, media=policy)
+    return asyncio.run(prepare_files(parts, options, config, model, adapter, on_gpu=on_gpu))
 
 
 def _encode(tower: Tower, tile: np.ndarray) -> torch.Tensor:

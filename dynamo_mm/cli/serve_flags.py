@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,13 @@ def _media_limits(text: str) -> dict[str, int]:
     else:
         pairs = [item.partition("=")[::2] for item in text.split(",")]
     return {one_of("image", "video", "audio")(name): whole(0)(count) for name, count in pairs}
+
+
+def _image_budget(text: str) -> str | int:
+    for read in (one_of("off", "auto"), whole(1)):
+        with suppress(ValueError):
+            return read(text)
+    return refuse(text, "off, auto or a number of pixels")
 
 
 def _devices(text: str) -> str:
@@ -179,6 +187,8 @@ GROUPS: Mapping[str, tuple[Flag, ...]] = {
         Flag("allowed_media_domains", "HOST[,HOST]", lambda text: text.replace(",", " ").split(),
              "the only hosts that links may reach (default: any public one)", repeats=True),
         Flag("enable_mm_embeds", "", bool, "take precomputed embeddings in requests"),
+        Flag("image_budget", "off|auto|PIXELS", _image_budget,
+             "where detail is auto, tile an image by its real size and the device"),
         Flag("mm_processor_kwargs", "JSON", json_object, "defaults for the request field"),
         Flag("media_io_kwargs", "JSON", json_object, "defaults for the request field"),
         Flag("video_pruning_rate", "SHARE", _rate, "the share of a video's tokens to drop"),

@@ -36,6 +36,7 @@ class FrontendConfig:
     text_only: bool = False
     max_body_size_mb: float = 1536  # the largest file, as base64
     mm_processor_cache_gb: float = 0.5
+    image_budget: str | int = "off"  # off, auto or pixels, for images whose detail is auto
     video_pruning_rate: float = 0.0
     # Server-wide defaults, which a request's fields of the same names override key by key.
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -71,6 +71,7 @@ class Loaded:
             shares_blocks=config.enable_block_reuse,
             has_tower=self.tower is not None,
             modalities=self.model.modalities if self.tower else (),
+            on_gpu=self.kv.is_cuda,
             transport=transport,
             description=description,
             notes=()

@@ -37,7 +37,7 @@ class Service:
         tokenizer = model.load_tokenizer()
         adapter = model.load_adapter(tokenizer)
         self.vocabulary = Vocabulary(tokenizer, model.shape.vocab_size)
-        self.media = MediaPipeline(config, model, adapter)
+        self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu)
         self.prompts = PromptBuilder(tokenizer, self.vocabulary, adapter, self.media)
         speech = model.load_speech_format()
         self.speech = SpeechPrompts(speech, tokenizer) if speech else None

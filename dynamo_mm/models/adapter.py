@@ -9,6 +9,7 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.models import tiling
 from dynamo_mm.models.config import ModelConfig
 from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.multimodal.types import Layout, VideoInfo
@@ -113,6 +114,20 @@ class BaseAdapter(MediaAdapter):
 
         size = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(self._images, image, size, self._images.resample)
+
+    def _choose_grid(self, option: str, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        """For InternVL's rule of cutting, where `option` is the most tiles."""
+        from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+        images, side = self._images, self._images.size.height
+
+        def limited(most: int) -> tiling.Tiling:
+            least = min(images.min_patches, most)
+            columns, rows = get_optimal_tiled_canvas(size[::-1], (side, side), least, most)
+            return tiling.stretched({option: most}, size, (columns * side, rows * side))
+
+        *smaller, own = map(limited, range(1, images.max_patches + 1))
+        return tiling.choose([own, *(each for each in smaller if each.pixels < own.pixels)], budget)
 
     def _frame_limit(self, rows_per_frame: int) -> int:
         """Pruning can make a clip of twice the context fit."""

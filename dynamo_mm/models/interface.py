@@ -83,6 +83,14 @@ class MediaAdapter(ABC):
     ) -> Processed:
         raise RequestError("this model does not take images")
 
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        """Options for `process_image` that suit a picture of this width and height.
+
+        They spend no more than its size calls for, than the checkpoint's defaults would, or than
+        `budget` pixels beside an overview, but never less than the family's smallest tiling.
+        """
+        return {}
+
     def plan_frames(
         self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
     ) -> FramePlan:

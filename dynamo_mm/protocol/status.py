@@ -68,6 +68,7 @@ class EngineInfo:
     description: str
     notes: tuple[str, ...] = ()
     modalities: tuple[str, ...] = ()  # that its tower takes
+    on_gpu: bool = False
 
 
 @message

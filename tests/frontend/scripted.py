@@ -52,6 +52,7 @@ class ScriptedGeneration:
 
 class ScriptedBackend:
     max_seq_len = 4096
+    towers_on_gpu = False
 
     def __init__(self, model):
         self.tokenizer = model.load_tokenizer()

@@ -29,11 +29,12 @@ def start(tiny):
     """Starts a pipeline with these server settings."""
     pipelines = []
 
-    def start(family="smolvlm", **settings):
+    def start(family="smolvlm", adapter=None, towers_on_gpu=lambda: False, **settings):
         names = {field.name for field in fields(MediaPolicy)} & settings.keys()
         policy = MediaPolicy(**{name: settings.pop(name) for name in names})
         config = FrontendConfig("tiny", media=policy, **settings)
-        pipelines.append(MediaPipeline(config, *tiny(family)))
+        model, own = tiny(family)
+        pipelines.append(MediaPipeline(config, model, adapter or own, towers_on_gpu))
         return Client(pipelines[-1], runner)
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

@@ -78,9 +78,9 @@ async def measure(path, model, adapter):
     policy = MediaPolicy(allowed_local_media_path=path.parent)
     pipeline = MediaPipeline(FrontendConfig(DEFAULT_MODEL, media=policy), model, adapter)
 
-    async def timed(kind, source, salt="", low_detail=False):
+    async def timed(kind, source, salt="", detail="auto"):
         start = time.perf_counter()
-        part = MediaPart(kind, source, low_detail=low_detail)
+        part = MediaPart(kind, source, detail=detail)
         await pipeline.prepare([part], MediaOptions(salt=salt), 8192)
         return time.perf_counter() - start
 

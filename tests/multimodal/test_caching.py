@@ -72,7 +72,7 @@ def test_every_option_is_part_of_the_key(start, client):
     requests = [
         (PNG, {}),
         (PNG, {"salt": "a"}),
-        (part(PNG, low_detail=True), {}),
+        (part(PNG, detail="low"), {}),
         (PNG, {"mm_processor_kwargs": {"size": {"longest_edge": 96}}}),
         (video(CLIP), {}),
         (video(CLIP), {"video_pruning_rate": 0.5}),
@@ -235,6 +235,6 @@ def test_a_uuid_can_be_given_and_used_in_one_request(client):
 def test_a_uuid_whose_media_is_gone_or_was_cut_otherwise_is_refused(start):
     client = start(mm_processor_cache_gb=20_000 / 2**30)
     client.item(part(PNG, uuid="x"))
-    client.refusal(part(None, uuid="x", low_detail=True), match="again with its data")
+    client.refusal(part(None, uuid="x", detail="low"), match="again with its data")
     client.item(OTHER)
     client.refusal(part(None, uuid="x"), match="again with its data")

@@ -179,7 +179,7 @@ def test_redirects_stay_among_the_listed_hosts(start, server):
 
 def test_a_link_is_fetched_once_per_request(start, server):
     link = server.serve("/a.png?sig=a%2Fb%3D%7E", PNG, once=True)
-    items = start(allowed_media_domains=("127.0.0.1",)).items(link, part(link, low_detail=True))
+    items = start(allowed_media_domains=("127.0.0.1",)).items(link, part(link, detail="low"))
     assert [len(item.tiles) for item in items] == [5, 1]
     assert server.requests == {"/a.png?sig=a%2Fb%3D%7E": 1}
 

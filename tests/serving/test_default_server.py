@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from tests.serving.conftest import CHECKOUT
-from tests.support.media import clip_bytes
+from tests.support.media import clip_bytes, image_url
 from tests.support.server import PROGRAM
 
 README_PORT = "127.0.0.1:8000"
@@ -56,6 +56,18 @@ def examples(page, server, folder):
 def test_the_readmes_examples_work(default_server, tmp_path):
     for script in (examples("README.md", default_server, tmp_path)["sh"], "python example.py"):
         assert "red" in shell(script, tmp_path).lower()
+
+
+def test_a_small_photo_is_one_tile_unless_its_detail_is_high(default_server):
+    def tiles(**detail):
+        part = {"type": "image_url", "image_url": {"url": image_url(600, 400)} | detail}
+        body = {"messages": [{"role": "user", "content": [part]}], "return_token_strs": True}
+        reply = default_server.client.post(
+            f"{default_server.url}/tokenize", body=body, cast_to=object
+        )
+        return reply["token_strs"].count("<image>") / 64
+
+    assert [tiles(), tiles(detail="auto"), tiles(detail="high")] == [1, 1, 13]
 
 
 def test_the_examples_of_each_kind_of_input_work(default_server, tmp_path):

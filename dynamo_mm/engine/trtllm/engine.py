@@ -52,6 +52,7 @@ class TrtllmEngine:
             modalities=model.modalities if family.pixels else (),
             transport="" if role == "aggregated" else "trtllm",
             description="TensorRT-LLM",
+            on_gpu=True,
             notes=notes,
         )
         self._events: deque[JobEvent] = deque()

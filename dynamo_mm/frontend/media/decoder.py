@@ -81,7 +81,9 @@ class MediaDecoder:
     def _image(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
         image = decode_image(job.content.blob, self._policy.max_image_pixels)
         checkpoint()
-        options, low_detail = job.settings.processor, job.part.low_detail
+        options, low_detail = job.settings.processor, job.part.detail == "low"
+        if budget := job.settings.budget_of(job.part):
+            options = self._adapter.budget_options(image.size, budget)
         return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
 
     def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:

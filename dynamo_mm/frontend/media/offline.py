@@ -25,9 +25,11 @@ async def prepare_files(
     config: FrontendConfig,
     model: "Model",
     adapter: MediaAdapter,
+    *,
+    on_gpu: bool,
 ) -> list[PreparedMedia]:
     """One item per part. Whether it is an image, a video or audio is told by model and content."""
-    settings = resolve(options, config, adapter.option_names)
+    settings = resolve(options, config, adapter.option_names, on_gpu=on_gpu)
     lanes = Lanes(config.media.media_decode_timeout)
     sources = Sources(config.media, lanes)
     decoder = MediaDecoder(config.media, model, adapter, lanes)

@@ -1,18 +1,20 @@
 """A request's media options, laid over the server's and checked."""
 
 import json
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.media.parts import MediaOptions
+from dynamo_mm.frontend.media.parts import MediaOptions, MediaPart
 
 _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"
 # Names for how a clip is sampled, with the setting that each stands for.
 _SAMPLING = {"fps": "fps", "max_frames": "max_frames", "num_frames": "max_frames"}
 _MAX_FPS = 1000
+_CPU_IMAGE_PIXELS = 1024 * 1024  # a page's body text is still legible
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,16 @@ class Settings:
     max_frames: int | None
     pruning_rate: float
     salt: str
+    image_budget: int | None  # pixels
+
+    def budget_of(self, part: MediaPart) -> int | None:
+        return self.image_budget if part.kind == "image_url" and part.detail == "auto" else None
 
 
-def resolve(options: MediaOptions, config: FrontendConfig, names: Collection[str]) -> Settings:
-    """`names` are the options that the model's family takes."""
+def resolve(
+    options: MediaOptions, config: FrontendConfig, names: Collection[str], *, on_gpu: bool = False
+) -> Settings:
+    """`names` are the options that the model's family takes. `on_gpu` is where its tower runs."""
     server = _flatten(config.mm_processor_kwargs, config.media_io_kwargs, names)
     merged = server | _flatten(options.mm_processor_kwargs, options.media_io_kwargs, names)
     fps, max_frames = merged.pop("fps", None), merged.pop("max_frames", None)
@@ -48,7 +56,15 @@ def resolve(options: MediaOptions, config: FrontendConfig, names: Collection[str
         None if max_frames == -1 else max_frames,
         rate,
         options.salt,
+        # Every option of a family says how to size a picture, and so takes the budget's place.
+        None if merged else _image_budget(config.image_budget, on_gpu),
     )
+
+
+def _image_budget(setting: str | int, on_gpu: bool) -> int | None:
+    if setting == "auto":
+        return sys.maxsize if on_gpu else _CPU_IMAGE_PIXELS
+    return setting if isinstance(setting, int) else None
 
 
 def _flatten(processor: Any, io: Any, names: Collection[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class MediaPart:
     # The URL, bare base64 or vLLM's `image_embeds` value. None or empty when `uuid` stands for it.
     source: str | Mapping[str, str] | None = field(repr=False)
     uuid: str | None = None
-    low_detail: bool = False
+    detail: str = "auto"  # or low; any other is the full tiling
     param: str = ""  # the part's JSON path, for error messages
 
     @property

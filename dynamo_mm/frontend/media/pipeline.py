@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -36,9 +36,14 @@ class MediaPipeline:
     """Used from one event loop. Bad server settings raise `StartupError`."""
 
     def __init__(
-        self, config: FrontendConfig, model: "Model", adapter: MediaAdapter | None
+        self,
+        config: FrontendConfig,
+        model: "Model",
+        adapter: MediaAdapter | None,
+        towers_on_gpu: Callable[[], bool] = lambda: False,
     ) -> None:
         self._config = config
+        self._towers_on_gpu = towers_on_gpu
         self._option_names = adapter.option_names if adapter else frozenset()
         self._lanes = Lanes(config.media.media_decode_timeout)
         self._sources = Sources(config.media, self._lanes)
@@ -68,7 +73,8 @@ class MediaPipeline:
         """
         unread = {part.uuid for part in parts if part.uuid and part.source}
         try:
-            settings = resolve(options, self._config, self._option_names)
+            on_gpu = self._towers_on_gpu()
+            settings = resolve(options, self._config, self._option_names, on_gpu=on_gpu)
             return await self._prepare(parts, settings, max_tokens, unread) if parts else []
         finally:
             # The client has given these a new meaning, even if its data was never read.
@@ -175,7 +181,8 @@ class MediaPipeline:
 
 
 def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
-    own = (settings.fps, settings.max_frames) if part.kind == "video_url" else part.low_detail
+    detail = part.detail == "low", settings.budget_of(part)
+    own = (settings.fps, settings.max_frames) if part.kind == "video_url" else detail
     return digest, part.kind, own, settings.processor_json, settings.salt
 
 

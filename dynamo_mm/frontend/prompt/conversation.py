@@ -76,8 +76,8 @@ def _part(part: chat.Part, param: str) -> str | MediaPart:
     source = value.data if isinstance(value, chat.InputAudio) else source
     if not source and not part.uuid:
         raise RequestError(f"{param} has neither data nor a uuid.", param=param)
-    low_detail = isinstance(value, chat.ImageLink) and value.detail == "low"
-    return MediaPart(part.type, source, part.uuid, low_detail, param)
+    detail = value.detail if isinstance(value, chat.ImageLink) else "auto"
+    return MediaPart(part.type, source, part.uuid, detail, param)
 
 
 def count_characters(value: Any) -> int:

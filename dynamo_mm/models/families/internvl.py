@@ -109,6 +109,9 @@ class InternVlAdapter(adapter.BaseAdapter):
         ]
         return Processed(Layout("image", (len(pixels),)), adapter.as_tiles(pixels))
 
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        return self._choose_grid("max_patches", size, budget)
+
     def plan_frames(
         self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
     ) -> FramePlan:

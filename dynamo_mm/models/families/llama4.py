@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, vit
+from dynamo_mm.models import adapter, tiling, vit
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.families import llama4_text
 from dynamo_mm.models.family import Family
@@ -127,10 +127,21 @@ class Llama4Adapter(adapter.BaseAdapter):
         images = self._images
         most = adapter.int_option(options, "max_patches", images.max_patches, 1, _MAX_TILES)
         fill = adapter.bool_option(options, "resize_to_max_canvas", images.resize_to_max_canvas)
-        tiling = {"max_patches": 1 if low_detail else most, "resize_to_max_canvas": fill}
-        result = images([self._bounded(image)], return_tensors="pt", **tiling, **adapter.RAW_PIXELS)
+        cutting = {"max_patches": 1 if low_detail else most, "resize_to_max_canvas": fill}
+        result = images(
+            [self._bounded(image)], return_tensors="pt", **cutting, **adapter.RAW_PIXELS
+        )
         layout = Layout("image", tuple(result["aspect_ratios"][0].tolist()))
         return Processed(layout, adapter.as_tiles(result["pixel_values"]))
+
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        most, side = self._images.max_patches, self._images.size.height
+        tilings = (
+            tiling.fitted({"max_patches": rows * columns}, size, (columns * side, rows * side))
+            for rows in range(1, most + 1)
+            for columns in range(1, most // rows + 1)
+        )
+        return tiling.choose(tilings, budget)
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         if grid is None and math.prod(shape[:-1]) > self._rows:

@@ -14,7 +14,7 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, vit
+from dynamo_mm.models import adapter, tiling, vit
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
@@ -22,6 +22,7 @@ from dynamo_mm.models.weights import Weights, kernel_activation
 from dynamo_mm.multimodal.types import Layout
 
 _IMAGE = "<image>"
+_CANVASES = "image_grid_pinpoints"  # an option that only a budget sets
 
 
 class LlavaTower(vit.PatchTower):
@@ -134,11 +135,11 @@ class LlavaNextAdapter(LlavaAdapter):
         from transformers.image_processing_utils import select_best_resolution
 
         image = self._bounded(image)
-        result = self._images([image], do_pad=False, **adapter.RAW_PIXELS)
+        pinpoints = options.get(_CANVASES, self._images.image_grid_pinpoints)
+        result = self._images([image], do_pad=False, **{_CANVASES: pinpoints}, **adapter.RAW_PIXELS)
         overview, *crops = adapter.as_tiles(result["pixel_values"][0])
         if low_detail:
             return Processed(Layout("image", (0, 0)), [overview])
-        pinpoints = self._images.image_grid_pinpoints
         height, width = select_best_resolution((image.height, image.width), pinpoints)
         across = width // self._size
         canvas = np.block([crops[start : start + across] for start in range(0, len(crops), across)])
@@ -152,6 +153,14 @@ class LlavaNextAdapter(LlavaAdapter):
         kept = np.zeros_like(canvas)
         kept[:, :, top : height - top, left : width - left] = 1
         return Processed(Layout("image", grid), [overview, np.concatenate([canvas, kept])])
+
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        # The overview alone is not among them: the model was never trained on it.
+        tilings = (
+            tiling.fitted({_CANVASES: [[height, width]]}, size, (width, height))
+            for height, width in self._images.image_grid_pinpoints
+        )
+        return tiling.choose(tilings, budget)
 
     def tile_rows(self, layout: Layout) -> list[int]:
         self._check_layout(layout, 2)

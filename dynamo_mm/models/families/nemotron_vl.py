@@ -116,6 +116,9 @@ class TiledAdapter(_Adapter):
         )["pixel_values"]
         return Processed(Layout("image", (len(pixels), self._rows)), adapter.as_tiles(pixels))
 
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        return self._choose_grid("max_num_tiles", size, budget)
+
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         return Layout("image", (math.ceil(math.prod(shape[:-1]) / self._rows), self._rows))
 
@@ -156,6 +159,11 @@ class OmniAdapter(_Adapter):
         height, width = (side * self._patch for side in grid)
         layout = Layout("image", (1, self._count_rows(height, width)))
         return Processed(layout, [self._shrink(height, width, np.asarray(image))])
+
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        # Up to this limit, a picture keeps its own size.
+        most = max(budget // self._patch**2, _PATCH_LIMITS[0])
+        return {"max_num_patches": most} if most < self._images.max_num_patches else {}
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         return Layout("image", (1, math.prod(shape[:-1])))

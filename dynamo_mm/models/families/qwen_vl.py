@@ -54,6 +54,10 @@ class Qwen2Adapter(adapter.BaseAdapter):
         layout = Layout("image", (1, height // self._patch, width // self._patch))
         return Processed(layout, adapter.as_tiles([pixels]))
 
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        # Up to this limit, a picture keeps its own size.
+        return {"max_pixels": min(budget, self._images.size.longest_edge, adapter.MAX_PIXELS)}
+
     def plan_frames(
         self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
     ) -> FramePlan:

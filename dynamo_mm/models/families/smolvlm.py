@@ -3,6 +3,7 @@
 A grid of (0, 0) is the overview tile alone; any other is followed by the overview.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, vit
+from dynamo_mm.models import adapter, tiling, vit
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
@@ -101,6 +102,19 @@ class Idefics3Adapter(adapter.BaseAdapter):
             grid = (pixels.shape[1] // side, pixels.shape[2] // side)
         overview = self._resize(pixels, side, side)
         return Processed(Layout("image", grid), adapter.as_tiles([*tiles, overview]))
+
+    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
+        side, longest = self._tile, max(size)
+        whole = {"do_image_splitting": False, "size": {"longest_edge": min(longest, self._edge)}}
+        tilings = [tiling.stretched(whole, size, (side, side))]
+        if self._images.do_image_splitting:
+            for count in range(2, math.ceil(self._edge / side) + 1):
+                edge = min(count * side, self._edge)
+                tiles = count * math.ceil(count * min(size) / longest)
+                kept = min(1, edge / longest) ** 2
+                options = {"size": {"longest_edge": edge}}
+                tilings.append(tiling.Tiling(options, tiles * side**2, kept))
+        return tiling.choose(tilings, budget)
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         if grid is None and np.prod(shape[:-1]) != self._rows:
