@@ -89,16 +89,17 @@ class WorkerActor(Hosted):
         from dynamo_mm.engine.loading import Needs
         from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
+        from dynamo_mm.workers.device import choose_device
 
         spec = self._spec
         torch.set_num_threads(self._threads)
+        device = choose_device(spec.gpu_share)
         model = open_model(fetch_model(spec.model, spec.revision))
         decoder, tower = parts_for(spec.role, spec.roles)
         if not decoder and not model.modalities:
             raise StartupError("this model takes only text, so it has no use for encode workers")
         needs = Needs(decoder, tower and not spec.text_only, spec.host_bytes, spec.gpu_share)
-        on_gpu = spec.gpu_share > 0 and torch.cuda.is_available()
-        return model, needs, torch.device("cuda:0" if on_gpu else "cpu")
+        return model, needs, device
 
     def _shares_cores(self, loaded: Loaded) -> bool:
         return self._spec.has_neighbours and not (loaded.kv.is_cuda or self._spec.threads)

@@ -18,6 +18,11 @@ class TrtllmActor(WorkerActor):
         if not find_spec("tensorrt_llm"):
             raise StartupError(NOT_INSTALLED)
 
+        from dynamo_mm.workers.device import choose_device
+
+        # The library places itself, but without CUDA even its import may fail, and less clearly.
+        choose_device(self._spec.gpu_share)
+
         from dynamo_mm.engine.trtllm.engine import TrtllmEngine
         from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
