@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from dynamo_mm.kernels.staging import copy_into, to_device
+
 HEADER_COLUMNS = 3
 
 
@@ -37,13 +39,13 @@ class AttentionBatch:
         max_blocks = -(-max(context_lens, default=0) // block_size)
         rows = np.zeros((len(query_lens), HEADER_COLUMNS + max_blocks), np.int32)
         _fill(rows, query_lens, context_lens, block_tables, block_size)
-        table = torch.from_numpy(rows).to(device, non_blocking=True)
+        table = to_device(rows, device)
         return cls(table, rows, block_size, sum(query_lens), max(query_lens, default=0))
 
     @classmethod
     def from_table(cls, rows: np.ndarray, block_size: int, device: torch.device | str) -> Self:
         """The batch whose `host_table` this was."""
-        table = torch.from_numpy(rows).to(device, non_blocking=True)
+        table = to_device(rows, device)
         return cls(table, rows, block_size, int(rows[:, 1].sum()), int(rows[:, 1].max()))
 
     @classmethod
@@ -62,8 +64,7 @@ class AttentionBatch:
         _fill(self.host_table, [1] * used, context_lens, block_tables, self.block_size)
         self.host_table[used:, 2] = 0
         self.plan = None
-        # CUDA stages pageable memory before this returns, so the next refill cannot race it.
-        self.table.copy_(torch.from_numpy(self.host_table), non_blocking=True)
+        copy_into(self.table, self.host_table)
 
 
 def segment_table(segment_lens: Sequence[int]) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch
+from dynamo_mm.kernels.staging import to_device
 
 # Of the contexts that are copied at once. Sequences that share a prefix each get a copy of it.
 _GROUP_TOKENS = 4096
@@ -103,7 +104,7 @@ def _plan(batch: AttentionBatch) -> _Plan:
         places = np.stack(
             [starts[owners] + within, table[owners, HEADER_COLUMNS + columns], offsets]
         )
-        rows, blocks, slots = torch.from_numpy(places).to(batch.table.device)
+        rows, blocks, slots = to_device(places, batch.table.device)
         groups = [_group(table[members], batch) for members in _divide(table, batch.block_size)]
         batch.plan = _Plan(rows, blocks, slots, groups)
     return batch.plan
@@ -125,7 +126,7 @@ def _divide(table: np.ndarray, block_size: int) -> list[list[int]]:
 
 def _group(table: np.ndarray, batch: AttentionBatch) -> _Group:
     def place(values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(batch.table.device)
+        return to_device(values, batch.table.device)
 
     starts, counts, ends = table[:, :HEADER_COLUMNS].T
     longest, past_end = int(ends.max()), None
