@@ -1,4 +1,4 @@
-"""cuBLAS products with Triton around them. Nothing here waits for the device."""
+"""Triton kernels, with cuBLAS for float weights. Nothing here waits for the device."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ from dynamo_mm.kernels.reference import (
     PackedLinear,
     PagedAttention,
 )
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.kernels.triton_attention import attention_kernel, merge_kernel
+from dynamo_mm.kernels.triton_packed import packed_product
 from dynamo_mm.kernels.triton_rowwise import norm_kernel, prepare_kernel, swiglu_kernel
 from dynamo_mm.kernels.weight import Weight
 
@@ -63,7 +65,13 @@ class TritonLinear(Linear):
 
 
 class TritonPackedLinear(TritonLinear, PackedLinear):
-    """The widened product of `PackedLinear`, between Triton's norm and activation."""
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        if self._activation is not None:
+            return super().__call__(x, residual)
+        return packed_product(self._normalize(x), self._packed, self._bias, residual)
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        return packed_product(x, self._packed, self._bias, None)
 
 
 class TritonAttention(PagedAttention):
@@ -182,7 +190,7 @@ class TritonKernels(Kernels):
     ) -> torch.Tensor:
         head_dim = qkv.shape[1] // (3 * heads)
         keys = qkv.new_empty(len(qkv), 2 * heads * head_dim)
-        table = segment_table(segment_lens).to(self.device, non_blocking=True)
+        table = to_device(segment_table(segment_lens), self.device)
         attention = TritonAttention(heads, heads, head_dim, head_dim**-0.5, None, None)
         return attention.run(qkv, rotary, keys, table, block_size=0, decode_splits=None)
 

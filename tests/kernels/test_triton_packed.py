@@ -1,0 +1,103 @@
+"""Without a GPU, test_triton.py runs these under the interpreter."""
+
+import pytest
+import torch
+
+from dynamo_mm.kernels import Weight
+from dynamo_mm.kernels.weight import pack_nibbles
+from tests.kernels.conftest import TRITON, build
+from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm
+
+
+@pytest.fixture(params=list(TRITON))
+def kernels(request):
+    return build(request.param)
+
+
+def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=False):
+    count = 16 if format == "int4" else 256
+    shape = (outputs, -(-inputs // group))
+    data = torch.randint(count, (outputs, inputs), dtype=torch.uint8)
+    if format == "fp8":
+        data = (64 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Weight(
+        format,
+        pack_nibbles(data) if format == "int4" else data,
+        inputs,
+        (0.5 + torch.rand(shape)) * 3 / count / inputs**0.5,
+        torch.randint(count, shape, dtype=torch.uint8) if has_zeros else None,
+        group,
+        torch.randperm(inputs) if shuffled else None,
+    )
+
+
+# format, outputs, inputs, group, zeros, order
+WEIGHTS = [
+    ("int4", 70, 256, 128),
+    ("int4", 10, 1100, 64, True, True),  # its decode is split, and its last group is short
+    ("int4", 6, 77, 7, True),  # bytes and tiles straddle groups
+    ("int4", 2, 3, 3),
+    ("int8", 130, 200, 200),
+    ("int8", 6, 96, 32, True, True),
+    ("int8", 6, 100, 16),
+    ("fp8", 10, 1030, 128),
+    ("fp8", 6, 50, 64, False, True),
+]
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 19, 131])
+@pytest.mark.parametrize("settings", WEIGHTS, ids=str)
+def test_a_product_is_that_of_the_widened_weight(kernels, settings, tokens):
+    weight = random_weight(*settings)
+    x, bias = randn(tokens, weight.inputs), randn(weight.outputs)
+    residual = randn(tokens, weight.outputs)
+    actual = kernels.linear(weight, bias)(place(kernels, x), place(kernels, residual))
+    assert_close(actual, x @ weight.dense(torch.float32).T + bias + residual)
+
+
+@pytest.mark.parametrize("inputs", [64, 1024])
+def test_a_norm_and_an_activation_go_around_it(kernels, inputs):
+    weight, x, residual = random_weight("int4", 12, inputs, 32), randn(3, inputs), randn(3, 6)
+    options = {"activation": "swiglu", "norm": random_norm(inputs, "rms")}
+    expected = REFERENCE.linear(weight.dense(torch.float32), **options)(x, residual)
+    actual = kernels.linear(weight, **options)(place(kernels, x), place(kernels, residual))
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_every_byte_is_decoded_exactly(kernels, format):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None]
+    codes = codes[codes[:, 0] & 127 != 127] if format == "fp8" else codes  # those two are NaN
+    weight = Weight(format, codes, 1, torch.ones(len(codes), 1), None, 1)
+    actual = kernels.linear(weight).logits(place(kernels, torch.ones(1, 1)))
+    assert torch.equal(actual.cpu(), weight.dense(torch.float32).T)
+
+
+def test_a_strided_input_may_be_the_residual_and_a_nan_keeps_to_its_row(kernels):
+    weight, x = random_weight("int4", 40, 40, 32), randn(3, 40)
+    x[1, 0] = torch.nan
+    same = place(kernels, x).T.contiguous().T
+    actual = kernels.linear(weight)(same, same)
+    assert actual[1].isnan().all()
+    assert_close(actual[::2], (x + x @ weight.dense(torch.float32).T)[::2])
+
+
+def test_a_wrong_width_is_refused_before_it_is_read(kernels):
+    linear, x = kernels.linear(random_weight("int8", 6, 8, 8)), place(kernels, randn(2, 8))
+    for wrong in [(x[:, :7],), (x, x)]:
+        with pytest.raises(ValueError, match="expected 8 inputs"):
+            linear(*wrong)
+
+
+def test_a_captured_product_follows_its_input(kernels):
+    if kernels.device.type != "cuda":
+        pytest.skip("needs a GPU")
+    weight, x = random_weight("int4", 70, 1024, 128, True, True), randn(2, 1024)
+    linear, given = kernels.linear(weight), place(kernels, 0 * x)
+    linear(given)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = linear(given)
+    given.copy_(x)
+    graph.replay()
+    assert_close(out, x @ weight.dense(torch.float32).T)
