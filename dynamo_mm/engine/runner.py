@@ -11,11 +11,13 @@ import torch
 from dynamo_mm.engine.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.loading import Loaded
+from dynamo_mm.engine.noise import select_noise
 from dynamo_mm.engine.pruning import rows_to_keep
-from dynamo_mm.engine.sampler import Sampled, Sampler
+from dynamo_mm.engine.sampler import Sampled, sample
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.engine.token_layout import TEXT
 from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.kernels.staging import to_device, to_host
 from dynamo_mm.protocol.request import Token
 
 
@@ -46,7 +48,7 @@ class Runner:
         self._cache = cache
         self._arena = arena
         self._graphs = loaded.graphs
-        self._sampler = Sampler(kv.device)
+        self._noise = select_noise(kv.device, loaded.model.shape.vocab_size)
 
     def launch(self, chunks: Many[Chunk], previous: Launch | None) -> Launch:
         """Changes no sequence's counts. Without recurrent state, it may be repeated."""
@@ -77,7 +79,7 @@ class Runner:
         ending = list(compress(chunks, gives_logits))
         if len(ending) > len(sampling):
             exported = {
-                chunk.sequence.job: row.to("cpu", non_blocking=True)
+                chunk.sequence.job: to_host(row)
                 for chunk, row in zip(ending, logits, strict=True)
                 if not chunk.samples
             }
@@ -86,7 +88,7 @@ class Runner:
 
     def sample_from(self, chunk: Chunk, logits: np.ndarray) -> Launch:
         """For an empty chunk, whose logits another worker has computed."""
-        return self._sample([chunk], 0.0, self._to_device(torch.tensor(logits)[None]), {})
+        return self._sample([chunk], 0.0, self._to_device(logits[None].copy()), {})
 
     def _sample(
         self,
@@ -96,7 +98,7 @@ class Runner:
         exported: dict[str, torch.Tensor],
     ) -> Launch:
         sampling = [chunk for chunk in chunks if chunk.samples]
-        sampled = self._sampler.sample(logits, sampling) if sampling else None
+        sampled = sample(logits, sampling, self._noise) if sampling else None
         finished = torch.cuda.current_stream().record_event() if self._kv.is_cuda else None
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
         return Launch(chunks, started, sampled, row_of, exported, finished)
@@ -149,8 +151,4 @@ class Runner:
         return sequence.arena_rows[rows[rows != TEXT]]
 
     def _to_device(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor = torch.as_tensor(values)
-        if not self._kv.is_cuda:
-            return tensor
-        # A copy from pageable memory would wait for the step that is running.
-        return tensor.pin_memory().to(self._device, non_blocking=True)
+        return to_device(values, self._device)

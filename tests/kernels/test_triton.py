@@ -8,16 +8,21 @@ import torch
 
 from dynamo_mm.kernels import AttentionBatch, select_kernels
 from tests.kernels.oracle import Sequences, assert_close, place, randn, random_norm
+from tests.kernels.test_triton_packed import random_weight
 
 triton = pytest.importorskip("triton")
-H100_SHARED_BYTES = 227 * 1024
+SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # an H100's, and an A10's
 
 
-def test_the_kernel_tests_pass_under_the_interpreter():
+@pytest.mark.parametrize(
+    ("path", "cases"), [("kernels", "triton_float16"), ("engine/test_sampler.py", "triton")]
+)
+def test_the_kernel_tests_pass_under_the_interpreter(path, cases):
     # Triton reads this variable when it is imported, so it takes a fresh process.
-    here = Path(__file__).parent
+    tests = Path(__file__).parents[1] / path
+    folder = tests if tests.is_dir() else tests.parent
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-k", "triton_float16", "--confcutdir", here, here],
+        [sys.executable, "-m", "pytest", "-q", "-k", cases, "--confcutdir", folder, tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -26,17 +31,22 @@ def test_the_kernel_tests_pass_under_the_interpreter():
 
 
 @pytest.fixture
-def compiled_for_h100(monkeypatch, tmp_path):
-    """Turns each launch into a compilation for sm_90, with the launch's own specialization."""
+def capability():
+    return 90
+
+
+@pytest.fixture
+def compiled(capability, monkeypatch, tmp_path):
+    """Turns each launch into a compilation, with the launch's own specialization."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    class AbsentH100:
+    class AbsentGpu:
         def get_current_target(self):
-            return GPUTarget("cuda", 90, 32)
+            return GPUTarget("cuda", capability, 32)
 
         def get_current_device(self):
-            return "absent"
+            return f"absent {capability}"  # Triton keeps its compiler by device
 
         def get_current_stream(self, device):
             return 0
@@ -47,12 +57,12 @@ def compiled_for_h100(monkeypatch, tmp_path):
         compiled.append(run(self, *args, warmup=True, **options))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(driver, "_active", AbsentH100())
+    monkeypatch.setattr(driver, "_active", AbsentGpu())
     monkeypatch.setattr(JITFunction, "run", compile_only)
     return compiled
 
 
-def test_a_7b_models_kernels_compile_for_an_h100(compiled_for_h100):
+def test_a_7b_models_kernels_compile_for_an_h100(compiled):
     from dynamo_mm.kernels.cuda import TritonKernels
 
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
@@ -61,13 +71,43 @@ def test_a_7b_models_kernels_compile_for_an_h100(compiled_for_h100):
     Sequences(kernels, [71], 28, 4, 128, 32, "rms").run([70], [1])
     kernels.dense_attention(randn(4, 3 * 16 * 80).bfloat16(), 16, [4])
 
-    names = {kernel.name.removesuffix("_kernel") for kernel in compiled_for_h100}
+    names = {kernel.name.removesuffix("_kernel") for kernel in compiled}
     assert names == {"norm", "swiglu", "prepare", "attention", "merge"}
-    for kernel in compiled_for_h100:
+    for kernel in compiled:
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= H100_SHARED_BYTES
+        assert kernel.metadata.shared <= SHARED_BYTES[90]
         if kernel.name == "attention_kernel":
             assert "mma" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "settings", "tokens"),
+    [
+        (90, ("int4", 128, 3584, 128, True), 1),
+        (90, ("int4", 128, 3584, 128, True), 200),
+        (90, ("int8", 128, 3420, 20), 33),
+        (86, ("fp8", 128, 3584, 128), 64),
+        (86, ("fp8", 128, 3584, 3584), 200),
+    ],
+    ids=str,
+)
+def test_packed_products_compile_for_tensor_cores(compiled, capability, settings, tokens):
+    from dynamo_mm.kernels.cuda import TritonKernels
+
+    weight = random_weight(*settings)
+    linear = TritonKernels(torch.device("cpu"), torch.bfloat16).linear(weight, randn(128))
+    linear(randn(tokens, weight.inputs).bfloat16(), randn(tokens, 128).bfloat16())
+    assert len(compiled) == (2 if tokens <= 64 else 1)
+    assert "mma" in compiled[0].asm["ptx"]
+    assert compiled[0].metadata.shared <= SHARED_BYTES[capability]
+
+
+def test_the_sampler_compiles_at_start_up_for_an_h100(compiled):
+    from dynamo_mm.engine.noise import BatchNoise
+
+    BatchNoise(torch.device("cpu"), 152064)
+    assert [kernel.name for kernel in compiled] == ["bounds_kernel", "noise_kernel"]
+    assert all(kernel.asm["cubin"] for kernel in compiled)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
