@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels import AttentionBatch, Norm
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models import spans
 from dynamo_mm.models.weights import Weights
 
@@ -72,7 +73,7 @@ def plan_runs(batch: AttentionBatch) -> list[Runs]:
 
     plan = []
     for length, runs in groups:
-        rows, sources, targets, starts = torch.tensor(runs, device=device).T
+        rows, sources, targets, starts = to_device(torch.tensor(runs), device).T
         rows = rows[:, None] + torch.arange(length, device=device)
         is_any_fresh = any(start == 0 for *_, start in runs)
         plan.append(Runs(rows, sources, targets, starts == 0 if is_any_fresh else None))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import ModelConfig, read_json, require
 
 _TOP_HERTZ = 8000
@@ -48,7 +49,7 @@ class Spectrogram:
     def __call__(self, samples: np.ndarray) -> torch.Tensor:
         """float32 [frames, bins] of a whole window, which silence fills up."""
         framing = self._framing
-        wave = torch.tensor(samples, device=self._taper.device).float() / 2**15
+        wave = to_device(samples, self._taper.device).float() / 2**15
         wave = F.pad(wave, (0, framing.window - len(wave)))
         spectrum = torch.stft(
             wave, framing.fft, framing.hop, window=self._taper, return_complex=True

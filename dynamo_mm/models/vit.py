@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dynamo_mm.kernels import Kernels, Linear
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
 from dynamo_mm.models.weights import Weights, kernel_activation
 
@@ -147,7 +148,7 @@ class PatchTower(ABC):
         parts = []
         for tile in tiles:
             rows, columns = tile.shape[2] // side, tile.shape[3] // side
-            pixels = torch.tensor(tile, device=self._kernels.device)
+            pixels = to_device(tile, self._kernels.device)
             pixels = pixels[:, :, : rows * side, : columns * side]
             pixels = self._normalize(pixels).to(self._kernels.dtype)
             pixels = pixels.expand(frames, -1, -1, -1)  # an image is a clip that stands still

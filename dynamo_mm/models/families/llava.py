@@ -14,6 +14,7 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models import adapter, tiling, vit
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
@@ -90,7 +91,8 @@ class LlavaNextTower(LlavaTower):
                 canvas = rows.view(down, across, self._side, self._side, -1).transpose(1, 2)
                 kept = tile[1, 0, :: self._patch, :: self._patch] > 0
                 lines = int(kept.any(axis=1).sum())
-                area = canvas.flatten(0, 3)[torch.tensor(kept).flatten()].unflatten(0, (lines, -1))
+                places = to_device(torch.tensor(kept).flatten(), canvas.device)
+                area = canvas.flatten(0, 3)[places].unflatten(0, (lines, -1))
                 rows = torch.cat([area, self._newline.expand(lines, 1, -1)], dim=1).flatten(0, 1)
             embeddings.append(rows)
         return embeddings

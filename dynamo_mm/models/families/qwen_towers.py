@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels import Linear, Norm
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models import vit
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.rotary import frequencies, rotary_table
@@ -85,7 +86,7 @@ class Qwen2Tower(vit.PatchTower):
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         grids = [(tile.shape[2] // self._patch, tile.shape[3] // self._patch) for tile in tiles]
         x = self._embed(self._patches(tiles, self._frames))
-        rotary = torch.cat([self._rotary(*grid) for grid in grids]).to(x.device)
+        rotary = to_device(torch.cat([self._rotary(*grid) for grid in grids]), x.device)
         yield
         segments = [height * width for height, width in grids]
         rows = yield from self._transform(x, rotary, grids, segments)
@@ -131,7 +132,7 @@ class Qwen25Tower(Qwen2Tower):
         unit = self._merge**2
         windows = self._windows(grids)
         window_lens = (windows.bincount() * unit).tolist()
-        order = windows.argsort(stable=True).to(x.device)
+        order = to_device(windows.argsort(stable=True), x.device)
         x, rotary = (part.unflatten(0, (-1, unit))[order].flatten(0, 1) for part in (x, rotary))
         for index, block in enumerate(self._blocks):
             is_full = index in self._vision["fullatt_block_indexes"]
@@ -172,7 +173,8 @@ class Qwen3Tower(Qwen2Tower):
     ) -> vit.Steps[torch.Tensor]:
         for part, grid in zip(x.split(segments), grids, strict=True):
             table = F.interpolate(self._position_map, grid, mode="bilinear", align_corners=True)
-            part += table[0].flatten(1).T[vit.merge_order(*grid, self._merge)].to(x.dtype)
+            order = to_device(vit.merge_order(*grid, self._merge), x.device)
+            part += table[0].flatten(1).T[order].to(x.dtype)
         extras = []
         for index, block in enumerate(self._blocks):
             x = yield from block.run(x, segments, rotary)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models import vit
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
 from dynamo_mm.models.families.nemotron_h import SquaredReluMlp
@@ -112,7 +113,7 @@ class RadioTower(vit.PatchTower):
         shares = F.interpolate(identity, size=max(height, width), mode="linear")[0]
         rows = torch.einsum("ih,ijc->hjc", shares[:, :height], table.float())
         grid = torch.einsum("jw,hjc->hwc", shares[:, :width], rows)
-        order = vit.merge_order(height, width, MERGE).to(table.device)
+        order = to_device(vit.merge_order(height, width, MERGE), table.device)
         return grid.flatten(0, 1)[order].to(table.dtype)
 
 

@@ -18,6 +18,7 @@ import torch
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import AttentionBatch, Linear
 from dynamo_mm.kernels.batch import HEADER_COLUMNS
+from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models import audio_encoder, vit
 from dynamo_mm.models.config import Json, ModelConfig, read_json, require
 from dynamo_mm.models.family import Family
@@ -118,7 +119,7 @@ class WhisperDecoder:
 
         written = text.batch(batch, [end - self._text_start for end in text.ends], self._text_start)
         heard = text.batch(batch, [self._audio_rows] * len(text.ends))
-        own = torch.tensor(text.rows, device=kv.device)
+        own = to_device(torch.tensor(text.rows), kv.device)
         x = self._head.rows(token_ids[own]) + self._positions[positions[0, own] - self._text_start]
         for index, layer in enumerate(self._layers):
             x = layer.output(self._attend(layer.qkv(x), None, kv, index, written), x)
