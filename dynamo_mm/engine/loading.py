@@ -91,8 +91,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
         raise StartupError(f"max_seq_len is {context}, but the model takes {shape.max_positions}")
     kernels = select_kernels(device, dtype)
     with_tower = needs.tower and bool(model.modalities)
-    weights = needs.decoder * model.weight_bytes("decoder", dtype)
-    weights += with_tower * model.weight_bytes("tower", dtype)
+    weights = needs.decoder * model.weight_bytes("decoder", dtype, config.quantization)
+    weights += with_tower * model.weight_bytes("tower", dtype, config.quantization)
 
     on_gpu = device.type == "cuda"
     room = _gpu_room(device, needs.gpu_share) if on_gpu else needs.host_bytes

@@ -19,11 +19,16 @@ def pack_nibbles(levels: torch.Tensor) -> torch.Tensor:
     return levels[:, 0::2] | levels[:, 1::2] << 4
 
 
+def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
+    return torch.stack([data & 15, data >> 4], dim=2).flatten(1)
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """[outputs, inputs]. A packed value is `(level - zero) * scale`, or `e4m3 * scale` for fp8.
 
     A scale and a zero serve `group` neighbouring columns of one row. The last group may be short.
+    Taking and joining do no arithmetic on the meta device, where it would import torch's compiler.
     """
 
     format: Format
@@ -73,9 +78,7 @@ class Weight:
 
     def levels(self) -> torch.Tensor:
         """`data` with one element for each column."""
-        if self.format != "int4":
-            return self.data
-        return torch.stack([self.data & 15, self.data >> 4], dim=2).flatten(1)[:, : self.inputs]
+        return unpack_nibbles(self.data)[:, : self.inputs] if self.format == "int4" else self.data
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         """The matrix that this stands for, with its columns in the inputs' order."""
@@ -91,6 +94,9 @@ class Weight:
         return values if self.order is None else values[:, self.order.argsort()]
 
     def take_outputs(self, rows: slice | torch.Tensor) -> "Weight":
+        """A slice gives a view, and indices a copy."""
+        if self.data.is_meta and isinstance(rows, torch.Tensor):
+            rows = slice(len(rows))
         scales, zeros = (None if part is None else part[rows] for part in (self.scales, self.zeros))
         return replace(self, data=self.data[rows], scales=scales, zeros=zeros)
 
@@ -100,10 +106,13 @@ class Weight:
             return Weight.of(self.data[:, part.start : part.stop])
         if self.order is not None:
             raise ValueError("its inputs are grouped out of order, so they cannot be divided")
-        data = self.levels()[:, part.start : part.stop]
-        data = pack_nibbles(data) if self.format == "int4" else data.contiguous()
         in_one_group = part.start // self.group == (part.stop - 1) // self.group
         group = len(part) if in_one_group else math.gcd(self.group, part.start)
+        if self.data.is_meta:
+            has_zeros = self.zeros is not None
+            return Weight.empty(self.format, self.outputs, len(part), group, has_zeros=has_zeros)
+        data = self.levels()[:, part.start : part.stop]
+        data = pack_nibbles(data) if self.format == "int4" else data.contiguous()
         return replace(self._regrouped(part, group), data=data, inputs=len(part))
 
     def scaled(self, factors: torch.Tensor) -> "Weight":
@@ -127,15 +136,21 @@ class Weight:
             return first
         if not all(map(first.joins, parts)):
             raise ValueError("they differ in format or in the order of their inputs")
-        data = torch.cat([part.data for part in parts])
+        outputs = sum(part.outputs for part in parts)
         if first.format == "float":
-            return Weight.of(data)
+            if first.data.is_meta:
+                return Weight.of(first.data.new_empty(outputs, first.inputs))
+            return Weight.of(torch.cat([part.data for part in parts]))
         groups = [part.group for part in parts if part.group < part.inputs]
         group = math.gcd(*groups) or first.inputs
+        has_zeros = any(part.zeros is not None for part in parts)
+        if first.data.is_meta:
+            empty = Weight.empty(first.format, outputs, first.inputs, group, has_zeros=has_zeros)
+            return replace(empty, order=first.order)
         parts = [part._regrouped(range(first.inputs), group) for part in parts]
-        scales, zeros = torch.cat([part.scales for part in parts if part.scales is not None]), None
-        if any(part.zeros is not None for part in parts):
-            zeros = torch.cat([part.all_zeros() for part in parts])
+        data = torch.cat([part.data for part in parts])
+        scales = torch.cat([part.scales for part in parts if part.scales is not None])
+        zeros = torch.cat([part.all_zeros() for part in parts]) if has_zeros else None
         return replace(first, data=data, scales=scales, zeros=zeros, group=group)
 
     def all_zeros(self) -> torch.Tensor:

@@ -59,16 +59,8 @@ def load_projections(
     name: str, parts: str, width: int, weights: Weights, norm: Norm | None = None
 ) -> Linear:
     """One product for `parts`, among "q", "k" and "v". Only the keys have no bias."""
-    kernels = weights.kernels
-    weight = torch.empty(len(parts) * width, width, dtype=kernels.dtype, device=kernels.device)
-    bias = torch.zeros(len(weight), dtype=kernels.dtype, device=kernels.device)
-    for index, part in enumerate(parts):
-        rows = slice(index * width, (index + 1) * width)
-        weights.source.read(f"{name}.{part}_proj.weight", weight[rows])
-        if part != "k":
-            weights.source.read(f"{name}.{part}_proj.bias", bias[rows])
-    weights.bytes_loaded += weight.nbytes + bias.nbytes
-    return kernels.linear(weight, bias, norm=norm)
+    outputs = {f"{name}.{part}_proj": width for part in parts}
+    return weights.linear(outputs, width, bias=outputs.keys() - {f"{name}.k_proj"}, norm=norm)
 
 
 def load_self_attention(layer: str, width: int, weights: Weights) -> tuple[Linear, Linear]:

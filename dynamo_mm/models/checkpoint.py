@@ -12,13 +12,25 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.kernels import Weight
 from dynamo_mm.models.download import weight_files
 
 # Versions of transformers nest the same tensors differently. Without these, names agree.
 _WRAPPERS = re.compile(
     r"^((model|language_model|text_model)\.)+|(?<=^vision_tower\.)vision_model\."
 )
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+}
 _SAMPLE_BYTES = 512
 
 
@@ -31,11 +43,11 @@ class Cut:
     whole: int  # the stored length of that axis
 
 
-def _whole_shape(out: torch.Tensor, cut: Cut | None) -> tuple[int, ...]:
+def whole_shape(out: torch.Tensor, cut: Cut | None) -> tuple[int, ...]:
     return tuple(cut.whole if cut and axis == cut.axis else n for axis, n in enumerate(out.shape))
 
 
-def _part(whole: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+def part_of(whole: torch.Tensor, cut: Cut | None) -> torch.Tensor:
     return whole.narrow(cut.axis, cut.part.start, len(cut.part)) if cut else whole
 
 
@@ -52,6 +64,10 @@ class TensorSource(ABC):
     def digest(self) -> bytes:
         """A quick hash of the tensors."""
 
+    def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
+        """A layer's whole matrix, unless it is stored in floats. `dry` is as the meta device."""
+        return None
+
 
 class RandomTensors(TensorSource):
     """The same values in every process, scaled so that activations stay finite."""
@@ -66,19 +82,19 @@ class RandomTensors(TensorSource):
             out.fill_(name.endswith("weight"))
             return
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
-        shape = _whole_shape(out, cut)
+        shape = whole_shape(out, cut)
         bound = math.prod(shape[1:]) ** -0.5
         generator = torch.Generator(out.device).manual_seed(seed)
         # Drawn in float32, so that every dtype gets the same model.
         values = out.new_empty(shape, dtype=torch.float32)
-        out.copy_(_part(values.uniform_(-bound, bound, generator=generator), cut))
+        out.copy_(part_of(values.uniform_(-bound, bound, generator=generator), cut))
 
     def digest(self) -> bytes:
         return b"random"
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Stored:
     path: Path
     name: str
     dtype: str
@@ -90,7 +106,8 @@ class _Stored:
 class Checkpoint(TensorSource):
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._tensors: dict[str, _Stored] = {}
+        self._tensors: dict[str, Stored] = {}
+        self._parts: dict[str, set[str]] = {}
         try:
             for path in weight_files(directory):
                 self._index(path)
@@ -102,20 +119,45 @@ class Checkpoint(TensorSource):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def parts(self, layer: str) -> set[str]:
+        """The last parts of the names of a layer's tensors."""
+        return self._parts.get(layer, set())
+
+    def describe(self, name: str) -> Stored:
+        if name in self._tensors:
+            return self._tensors[name]
+        others = ", ".join(sorted(self.parts(name.rpartition(".")[0])))
+        hint = f" (that layer has {others})" if others else ""
+        raise StartupError(f"the weights in {self._directory} have no tensor {name}{hint}")
+
+    def load(self, name: str) -> torch.Tensor:
+        """As it is stored, in memory of its own."""
+        stored = self.describe(name)
+        if stored.dtype not in _DTYPES:
+            raise StartupError(f"{stored.name} is {stored.dtype}: not supported")
+        # By its offset: the library would parse the header again for each of a layer's tensors.
+        data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
+        with stored.path.open("rb") as file:
+            file.seek(stored.start)
+            if file.readinto(data.numpy().data) != len(data):
+                raise StartupError(f"{stored.path} ends within {stored.name}")
+        return data.view(_DTYPES[stored.dtype]).view(stored.shape)
+
     def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
-        stored = self._tensors.get(name)
-        if stored is None:
-            raise StartupError(f"the weights in {self._directory} have no tensor {name}")
-        if stored.dtype not in _FLOAT_TYPES:
-            raise StartupError(f"{stored.name} is quantized ({stored.dtype}): not supported")
-        if stored.shape != (shape := _whole_shape(out, cut)):
+        stored = self.describe(name)
+        if stored.dtype not in FLOAT_TYPES:
+            raise StartupError(
+                f"{stored.name} is quantized ({stored.dtype}) in a way that is not supported, "
+                "or that the quantization_config in config.json does not describe"
+            )
+        if stored.shape != (shape := whole_shape(out, cut)):
             raise StartupError(
                 f"{stored.name} has shape {stored.shape}, but config.json needs {shape}"
             )
         if not out.is_meta:
             # A mapping per tensor, so that the pages read so far do not stay resident.
             with safe_open(stored.path, "pt") as file:
-                out.copy_(_part(file.get_tensor(stored.name), cut))
+                out.copy_(part_of(file.get_tensor(stored.name), cut))
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -135,6 +177,8 @@ class Checkpoint(TensorSource):
             for name in checked.offset_keys():
                 entry = header[name]
                 start, end = (file.tell() + offset for offset in entry["data_offsets"])
-                self._tensors[_WRAPPERS.sub("", _WRAPPERS.sub("", name))] = _Stored(
-                    path, name, entry["dtype"], tuple(entry["shape"]), start, end
-                )
+                short = _WRAPPERS.sub("", _WRAPPERS.sub("", name))
+                shape = tuple(entry["shape"])
+                self._tensors[short] = Stored(path, name, entry["dtype"], shape, start, end)
+                layer, _, part = short.rpartition(".")
+                self._parts.setdefault(layer, set()).add(part)

@@ -25,6 +25,7 @@ from dynamo_mm.models.families import (
     whisper,
 )
 from dynamo_mm.models.family import Family
+from dynamo_mm.models.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.weights import Weights
@@ -104,10 +105,14 @@ class Model:
         shard.shape = replace(self.shape, kv_heads=heads // ranks.size)
         return shard
 
-    def weight_bytes(self, part: Literal["decoder", "tower"], dtype: torch.dtype) -> int:
+    def weight_bytes(
+        self, part: Literal["decoder", "tower"], dtype: torch.dtype, quantization: str | None = None
+    ) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
         build = self._family.decoder if part == "decoder" else self._family.tower
-        weights = self._weights(build, Kernels(torch.device("meta"), dtype, "dry run"), None)
+        weights = self._weights(
+            build, Kernels(torch.device("meta"), dtype, "dry run"), quantization
+        )
         if build:
             build(self.config, weights)
         return weights.bytes_loaded
@@ -187,9 +192,8 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     if family is None or not {family.architecture, *family.other_names} & set(names):
         supported = ", ".join(sorted(known.architecture for known in FAMILIES.values()))
         raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
-    parts = (given, given.get("text_config") or {})
-    if not settings_only and any(part.get("quantization_config") for part in parts):
-        raise StartupError(f"{directory} is a quantized checkpoint; use the unquantized one")
+    if not settings_only:
+        choose_reader(given)
     top = family.respell(family.defaults | given)
     vision = family.vision_defaults | (top.get("vision_config") or {})
     return ModelConfig(directory, top, read_text_config(top, family.text_type), vision), family
@@ -200,7 +204,14 @@ def open_model(
 ) -> Model:
     """With `random_weights`, only config.json is needed: that is for timing, not for answers."""
     config, family = read_config(directory, settings_only=settings_only)
-    model = Model(config, family, RandomTensors() if random_weights else Checkpoint(directory))
+    source: TensorSource
+    if random_weights:
+        source = RandomTensors()
+    elif not settings_only and (reader := choose_reader(read_json(directory / "config.json"))):
+        source = QuantizedCheckpoint(directory, reader)
+    else:
+        source = Checkpoint(directory)
+    model = Model(config, family, source)
     if not settings_only:
         model.weight_bytes("decoder", torch.float32)
         model.weight_bytes("tower", torch.float32)

@@ -2,9 +2,11 @@
 
 A decoder is written for the whole model. Its `splits` say, by the last part of a layer's name,
 which way that layer is divided. Layers that it does not name are copied to every rank.
+A routed expert is never divided: `share` gives it to one rank.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from typing import Any, Protocol
@@ -12,7 +14,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels import Kernels, Linear, PagedAttention
+from dynamo_mm.kernels import Kernels, Linear, PagedAttention, Weight
 from dynamo_mm.models.checkpoint import Cut, TensorSource
 from dynamo_mm.models.weights import Weights
 
@@ -72,8 +74,18 @@ class ShardedWeights(Weights):
             return _Summed(part, self._ranks)
         return _Vocabulary(part, width, self._ranks) if split is Split.VOCABULARY else part
 
-    def embedding(self, name: str, *shape: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        return partial(_look_up, super().embedding(name, *shape), shape[0], self._ranks)
+    def layer(self, name: str, weight: Weight, *rest: Any, **options: Any) -> Linear:
+        if weight.order is None or self._split(name) is not Split.INPUTS:
+            return super().layer(name, weight, *rest, **options)
+        # Its groups draw on every rank's inputs, so ranks divide the columns as they are stored.
+        share = share_of(weight.inputs, self._ranks)
+        part = super().layer(name, replace(weight, order=None).take_inputs(share), *rest, **options)
+        columns = weight.order[share.start : share.stop].to(self.kernels.device, copy=True)
+        self.bytes_loaded += columns.nbytes
+        return _Regathered(part, columns, weight.inputs, self._ranks)
+
+    def embedding(self, name: str, rows: int, width: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        return partial(_look_up, super().embedding(name, rows, width), rows, self._ranks)
 
     def attention(self, heads: int, kv_heads: int, *rest: Any, **options: Any) -> PagedAttention:
         size = self._ranks.size
@@ -86,27 +98,36 @@ class ShardedWeights(Weights):
         return self._ranks.sum
 
     def _split(self, layer: str) -> Split | None:
-        return self._splits.get(layer.rpartition(".")[2])
+        return None if ".experts." in layer else self._splits.get(layer.rpartition(".")[2])
 
-    def _stack(
-        self, rows: Mapping[str, int], suffix: str, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> torch.Tensor:
-        split = self._split(next(iter(rows))) if suffix else None
-        if split is None or (split is Split.INPUTS and not shape):
-            return super()._stack(rows, suffix, shape, dtype)
-        if split is Split.INPUTS:
-            inputs = share_of(shape[0], self._ranks)
-            cuts = {name: (count, Cut(1, inputs, shape[0])) for name, count in rows.items()}
-            shape = (len(inputs),)
-        else:
-            shares = {name: share_of(count, self._ranks) for name, count in rows.items()}
-            cuts = {name: (len(own), Cut(0, own, rows[name])) for name, own in shares.items()}
-        counts = [count for count, _ in cuts.values()]
-        out = torch.empty(sum(counts), *shape, dtype=dtype, device=self.kernels.device)
-        for (name, (_, cut)), part in zip(cuts.items(), out.split_with_sizes(counts), strict=True):
-            self.source.read(name + suffix, part, cut)
-        self.bytes_loaded += out.nbytes
-        return out
+    def _cut(self, layer: str, shape: tuple[int, ...]) -> Cut | None:
+        split = self._split(layer)
+        axis = int(split is Split.INPUTS)
+        if split is None or axis == len(shape):
+            return None
+        return Cut(axis, share_of(shape[axis], self._ranks), shape[axis])
+
+    def _packed(self, layer: str, outputs: int, inputs: int) -> Weight | None:
+        weight, cut = super()._packed(layer, outputs, inputs), self._cut(layer, (outputs, inputs))
+        if weight is None or cut is None:
+            return weight
+        if cut.axis == 0:  # by indices, because a view would keep the other ranks' rows
+            return weight.take_outputs(torch.arange(cut.part.start, cut.part.stop))
+        return weight.take_inputs(cut.part) if weight.order is None else weight
+
+
+class _Regathered(Linear):
+    """Takes this rank's share of the inputs, and gives its part `columns` of all ranks'."""
+
+    def __init__(self, part: Linear, columns: torch.Tensor, inputs: int, ranks: Ranks) -> None:
+        self._part = part
+        self._columns = columns
+        self._inputs = inputs
+        self._ranks = ranks
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        whole = _side_by_side(x, self._inputs, self._ranks)
+        return self._part(whole.index_select(1, self._columns), residual)
 
 
 class _Summed(Linear):
@@ -125,12 +146,16 @@ class _Vocabulary(Linear):
         self._ranks = ranks
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        own = self._part.logits(x)
-        padded = F.pad(own, (0, -(-self._tokens // self._ranks.size) - own.shape[1]))
-        return self._ranks.gather(padded).transpose(0, 1).flatten(1)[:, : self._tokens].contiguous()
+        return _side_by_side(self._part.logits(x), self._tokens, self._ranks).contiguous()
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         return _look_up(self._part.rows, self._tokens, self._ranks, ids)
+
+
+def _side_by_side(own: torch.Tensor, width: int, ranks: Ranks) -> torch.Tensor:
+    """From each rank's share of `width` columns to all of them."""
+    padded = F.pad(own, (0, -(-width // ranks.size) - own.shape[1]))
+    return ranks.gather(padded).transpose(0, 1).flatten(1)[:, :width]
 
 
 def _look_up(

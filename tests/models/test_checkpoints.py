@@ -158,7 +158,7 @@ def test_both_generations_of_tensor_names(family, nested, copy, checkpoint):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2.*Qwen3VLFor"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from dynamo_mm.kernels import AttentionBatch, Linear, Norm, PagedAttention
+from dynamo_mm.kernels import AttentionBatch, Linear, Norm, PagedAttention, Weight
 from dynamo_mm.models import experts
 from dynamo_mm.models.checkpoint import Cut, TensorSource
 from dynamo_mm.models.config import Json, ModelConfig, require
@@ -74,10 +74,19 @@ class PairedRotary(TensorSource):
     def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
         self._source.read(name, out, cut)
         if (".q_proj." in name or ".k_proj." in name) and not out.is_meta:
-            out.copy_(out.unflatten(0, (-1, self._pairs, 2)).transpose(1, 2).flatten(0, 2))
+            out.copy_(self._reordered(out))
+
+    def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
+        weight = self._source.packed(layer, outputs, inputs, dry=dry)
+        if weight and layer.endswith((".q_proj", ".k_proj")):
+            return weight.take_outputs(self._reordered(torch.arange(outputs)))
+        return weight
 
     def digest(self) -> bytes:
         return self._source.digest()
+
+    def _reordered(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.unflatten(0, (-1, self._pairs, 2)).transpose(1, 2).flatten(0, 2)
 
 
 @dataclass(frozen=True)
@@ -111,21 +120,24 @@ class _Experts:
         self._router = kernels.linear(router)
         self._shared = _load_mlp(f"{name}.shared_expert", hidden, inner, None, weights)
 
-        def matrix(part: str, number: int, inputs: int, outputs: int) -> torch.Tensor:
+        def stacked(
+            part: str, number: int, inputs: int, outputs: int, activation: str | None = None
+        ) -> Linear:
             """One tensor holds all experts' matrices, each as [inputs, outputs]."""
             out = torch.empty(1, outputs, inputs, dtype=kernels.dtype, device=kernels.device)
             cut = Cut(0, range(number, number + 1), count)
             weights.source.read(f"{name}.experts.{part}", out.transpose(1, 2), cut)
-            weights.bytes_loaded += out.nbytes
-            return out[0]
+            layer = f"{name}.experts.{number}.{part}"
+            return weights.layer(layer, Weight.of(out[0]), activation=activation)
 
-        self._experts = {
-            n: _Mlp(
-                kernels.linear(matrix("gate_up_proj", n, hidden, 2 * inner), activation="swiglu"),
-                kernels.linear(matrix("down_proj", n, inner, hidden)),
-            )
-            for n in weights.share(count)
-        }
+        def expert(number: int) -> _Mlp:
+            # Quantizers store each expert as linear layers of its own.
+            if f"{name}.experts.{number}.down_proj.weight" in weights.source:
+                return _load_mlp(f"{name}.experts.{number}", hidden, inner, None, weights)
+            gate_up = stacked("gate_up_proj", number, hidden, 2 * inner, "swiglu")
+            return _Mlp(gate_up, stacked("down_proj", number, inner, hidden))
+
+        self._experts = {number: expert(number) for number in weights.share(count)}
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         x = self._kernels.norm(x, self._norm)

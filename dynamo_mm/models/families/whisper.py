@@ -87,9 +87,11 @@ class WhisperDecoder:
         self._audio_rows, self._text_start = top["max_source_positions"], _text_start(top)
         self._vocab_size = text.vocab_size
         norm = audio_encoder.layer_norm("decoder.layer_norm", width, weights)
-        self._head = weights.linear(
-            {"decoder.embed_tokens": text.vocab_size}, width, bias=False, norm=norm
-        )
+        # A quantizer that packs the head unties it.
+        table, tied = "decoder.embed_tokens", "proj_out.weight" not in weights.source
+        head = {table if tied else "proj_out": text.vocab_size}
+        self._head = weights.linear(head, width, bias=False, norm=norm)
+        self._embed = self._head.rows if tied else weights.embedding(table, text.vocab_size, width)
         self._positions = weights.tensor(
             "decoder.embed_positions.weight", top["max_target_positions"], width
         )
@@ -120,7 +122,7 @@ class WhisperDecoder:
         written = text.batch(batch, [end - self._text_start for end in text.ends], self._text_start)
         heard = text.batch(batch, [self._audio_rows] * len(text.ends))
         own = to_device(torch.tensor(text.rows), kv.device)
-        x = self._head.rows(token_ids[own]) + self._positions[positions[0, own] - self._text_start]
+        x = self._embed(token_ids[own]) + self._positions[positions[0, own] - self._text_start]
         for index, layer in enumerate(self._layers):
             x = layer.output(self._attend(layer.qkv(x), None, kv, index, written), x)
             x = layer.cross_output(self._cross.read(layer.cross_query(x), kv, index, heard), x)
