@@ -12,7 +12,6 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from dynamo_mm.engine.logit_rules import Row
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.protocol.request import Sampling
 
@@ -21,8 +20,9 @@ GREEDY_TEMPERATURE = 1e-5
 # On a CPU, sorting the whole vocabulary takes milliseconds, and this many nearly always suffice.
 _NUCLEUS_GUESS = 512
 
+Draw = tuple[Sampling, int]  # with the position of its token
 # Gives the scores, and may overwrite the logits. Greedy rows stay as they are.
-Noise = Callable[[torch.Tensor, Sequence[Row]], torch.Tensor]
+Noise = Callable[[torch.Tensor, Sequence[Draw]], torch.Tensor]
 
 
 def select_noise(device: torch.device, vocabulary: int) -> Noise:
@@ -40,14 +40,9 @@ class BatchNoise:
 
         self._perturb = perturb
         # Triton compiles on first use, which would stall every stream.
-        self._launch(torch.zeros(1, vocabulary, device=device), [(Sampling(1), 0)])
+        self(torch.zeros(1, vocabulary, device=device), [(Sampling(1), 0)])
 
-    def __call__(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        scores = logits.contiguous()
-        self._launch(scores, [(sampling, position) for _, sampling, position in rows])
-        return scores
-
-    def _launch(self, logits: torch.Tensor, draws: Sequence[tuple[Sampling, int]]) -> None:
+    def __call__(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         filters = np.zeros((len(draws), 4), np.float32)
         keys = np.zeros((len(draws), 2), np.uint64)
         for row, (sampling, position) in enumerate(draws):
@@ -55,8 +50,9 @@ class BatchNoise:
                 top_k = sampling.top_k if sampling.top_k < logits.shape[1] else 0
                 filters[row] = sampling.temperature, top_k, sampling.top_p, sampling.min_p
                 keys[row] = sampling.seed % 2**64, position
-        device = logits.device
+        logits, device = logits.contiguous(), logits.device
         self._perturb(logits, to_device(filters, device), to_device(keys.view(np.int64), device))
+        return logits
 
 
 class RowNoise:
@@ -65,8 +61,8 @@ class RowNoise:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def __call__(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        for row, (_, sampling, position) in enumerate(rows):
+    def __call__(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        for row, (sampling, position) in enumerate(draws):
             if sampling.temperature >= GREEDY_TEMPERATURE:
                 self._perturb(logits[row], sampling, position)
         return logits

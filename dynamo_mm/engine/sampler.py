@@ -84,7 +84,9 @@ def sample(logits: torch.Tensor, chunks: Many[Chunk], noise: Noise) -> Sampled:
     logprobs = _Logprobs(logits, counts) if counts else None
     if any_rules:
         logit_rules.apply(logits, rows)
-    scores, token_ids = _row_maxima(noise(logits, rows) if any_draws else logits)
+    if any_draws:
+        logits = noise(logits, [(sampling, position) for _, sampling, position in rows])
+    scores, token_ids = _row_maxima(logits)
     if logprobs:
         logprobs.fetch(token_ids)
     return Sampled(token_ids, to_host(token_ids), to_host(scores), logprobs)

@@ -17,10 +17,19 @@ from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, Sup
 from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
 from dynamo_mm.transfer.interface import NoTransport
 
+_GREEDY = Sampling(1)
+
 
 class Ours:
-    def __init__(self, folder: Path, device: torch.device, kv_tokens: int) -> None:
-        config = EngineConfig(dtype="bfloat16", kv_max_tokens=kv_tokens, token_gap_target_ms=0)
+    def __init__(
+        self, folder: Path, device: torch.device, kv_tokens: int, quantization: str | None = None
+    ) -> None:
+        config = EngineConfig(
+            dtype="bfloat16",
+            kv_max_tokens=kv_tokens,
+            token_gap_target_ms=0,
+            quantization=quantization,
+        )
         loaded = load(open_model(folder), config, Needs(), device)
         self._engine = TorchEngine(loaded, lambda _: NoTransport())
         self.description = self._engine.info.description
@@ -28,11 +37,11 @@ class Ours:
     def answer(
         self, prompt: Prompt, sampling: Sampling, batch: int = 1, tile: TileData | None = None
     ) -> list[Token]:
-        """The tokens of `batch` copies, none of which finds anything cached."""
+        """The tokens of `batch` copies, which have their own seeds and find nothing cached."""
         engine, tokens = self._engine, []
-        for _ in range(batch):
-            job = uuid.uuid4().hex
-            engine.submit(Generate(job, job, replace(prompt, salt=job), sampling))
+        for seed in range(batch):
+            job, own = uuid.uuid4().hex, replace(sampling, seed=seed)
+            engine.submit(Generate(job, job, replace(prompt, salt=job), own))
         while engine.wait(0):
             for event in engine.step().events:
                 if isinstance(event, Failed):
@@ -45,27 +54,29 @@ class Ours:
             raise RuntimeError(f"the engine stopped after {len(tokens)} tokens")
         return tokens
 
-    def seconds(self, ids: np.ndarray, batch: int, tokens: int) -> float:
+    def seconds(
+        self, ids: np.ndarray, batch: int, tokens: int, sampling: Sampling = _GREEDY
+    ) -> float:
         started = time.perf_counter()
-        self.answer(Prompt(ids), Sampling(tokens), batch)
+        self.answer(Prompt(ids), replace(sampling, max_tokens=tokens), batch)
         return time.perf_counter() - started
 
 
 class Transformers:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
-        self._model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+        self.model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
 
     @torch.inference_mode()
     def logprobs(self, inputs: dict[str, torch.Tensor], count: int) -> torch.Tensor:
         """Of the input's last `count` tokens."""
         inputs = {name: value.to(self._device) for name, value in inputs.items()}
-        logits = self._model(**inputs, use_cache=False).logits[0, -count - 1 : -1].float()
+        logits = self.model(**inputs, use_cache=False).logits[0, -count - 1 : -1].float()
         return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, -count:, None])[:, 0].cpu()
 
     def seconds(self, ids: np.ndarray, batch: int, tokens: int) -> float:
         started = time.perf_counter()
         given = torch.tensor(ids, dtype=torch.int64, device=self._device).repeat(batch, 1)
         settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
-        self._model.generate(given, attention_mask=torch.ones_like(given), **settings).cpu()
+        self.model.generate(given, attention_mask=torch.ones_like(given), **settings).cpu()
         return time.perf_counter() - started

@@ -9,7 +9,6 @@ import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_mm.engine import sampler
-from dynamo_mm.engine.logit_rules import Row
 from dynamo_mm.engine.noise import BatchNoise, RowNoise
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.kernels import staging
@@ -60,8 +59,8 @@ class Subject:
         return sampled.read()
 
     def scores(self, logits, chunks):
-        rows = [Row(each.sequence, each.sequence.sampling, each.end) for each in chunks]
-        return self.noise(logits.to(self.device, copy=True), rows).cpu()
+        draws = [(each.sequence.sampling, each.end) for each in chunks]
+        return self.noise(logits.to(self.device, copy=True), draws).cpu()
 
 
 @pytest.fixture(params=["rows", *["triton"] * (INTERPRETED or torch.cuda.is_available())])
