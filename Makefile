@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/csrc/*)
+SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
 # These start many processes, so they take turns. The other folders run beside them.
 SERVER_TESTS := $(addprefix tests/,deploy hosts parallel scaling serving)
 TEST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py))))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
 
 # What a server imports as it starts.
-START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.frontend.server, \
+START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.server.http.app, \
 	dynamo_mm.transfer.object_store, transformers.models.smolvlm.processing_smolvlm
 
 # Compiling every installed module would take minutes, so each is compiled when it is first imported.

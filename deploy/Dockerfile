@@ -15,7 +15,7 @@ COPY dynamo_mm /opt/source/dynamo_mm
 
 # pip goes on where the kernels fail to build, so they are imported as a check.
 RUN pip install --no-cache-dir /opt/source \
-    && python -c "import torch, dynamo_mm.kernels._native"
+    && python -c "import torch, dynamo_mm.kernels.cpu._native"
 
 COPY engine_configs/multimodal /opt/engine_configs
 

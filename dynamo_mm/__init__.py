@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from dynamo_mm.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
-    from dynamo_mm.api.client import Answer, Client
-    from dynamo_mm.api.llm import LLM
-    from dynamo_mm.api.media import Audio, Embeddings, Image, Video
+    from dynamo_mm.client.client import Answer, Client
+    from dynamo_mm.client.llm import LLM
+    from dynamo_mm.client.media import Audio, Embeddings, Image, Video
 
 __all__ = [
     "LLM",
@@ -37,7 +37,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"dynamo_mm.api.{_MODULES[name]}"), name)
+    return getattr(import_module(f"dynamo_mm.client.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -39,10 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any line failed."""
-    from dynamo_mm.batch.requests import survey
-    from dynamo_mm.batch.results import open_results
-    from dynamo_mm.batch.runner import Runner
-    from dynamo_mm.connection import Connection
+    from dynamo_mm.client.batch.requests import survey
+    from dynamo_mm.client.batch.results import open_results
+    from dynamo_mm.client.batch.runner import Runner
+    from dynamo_mm.client.connection import Connection
 
     concurrency = read_flag("--concurrency", whole(1), args.concurrency)
     timeout = read_flag("--timeout", positive, args.timeout)

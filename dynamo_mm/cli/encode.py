@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-    from dynamo_mm.frontend.media import PreparedMedia
+    from dynamo_mm.media.parts import PreparedMedia
     from dynamo_mm.models.interface import Tower
     from dynamo_mm.models.registry import Model
 
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from dynamo_mm.kernels import default_dtype, select_kernels
-    from dynamo_mm.models.download import fetch_model
+    from dynamo_mm.media.embeddings import serialize
+    from dynamo_mm.models.loading.download import fetch_model
     from dynamo_mm.models.registry import open_model
-    from dynamo_mm.multimodal.embeddings import serialize
 
     model = open_model(fetch_model(args.model, args.revision))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -70,8 +70,8 @@ def _prepare(args: argparse.Namespace, model: Model, *, on_gpu: bool) -> list[Pr
     import asyncio
 
     from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
-    from dynamo_mm.frontend.media import MediaOptions, MediaPart
-    from dynamo_mm.frontend.media.offline import prepare_files
+    from dynamo_mm.media.offline import prepare_files
+    from dynamo_mm.media.parts import MediaOptions, MediaPart
 
     adapter = model.load_adapter(model.load_tokenizer())
     if adapter is None:

@@ -3,7 +3,7 @@
 import argparse
 
 from dynamo_mm.cli import node_flags
-from dynamo_mm.cluster.node import run_node
+from dynamo_mm.cluster.ray.node import run_node
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

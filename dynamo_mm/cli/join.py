@@ -4,7 +4,7 @@ import argparse
 
 from dynamo_mm.cli import node_flags
 from dynamo_mm.cli.serve_flags import read_flag
-from dynamo_mm.cluster.node import run_node
+from dynamo_mm.cluster.ray.node import run_node
 from dynamo_mm.config.values import word
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
 from dynamo_mm.cli.serve_options import given_api_key
-from dynamo_mm.connection import Connection
+from dynamo_mm.client.connection import Connection
 from dynamo_mm.errors import RequestError, StartupError
 
 Worker = Mapping[str, Any]

@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from dynamo_mm.cluster import network, ray_runtime
+from dynamo_mm.cluster.ray import network, runtime
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
-from dynamo_mm.models.download import fetch_model, pin_model
+from dynamo_mm.models.loading.download import fetch_model, pin_model
 
 if TYPE_CHECKING:
     from dynamo_mm.cluster.supervisor import Supervisor
@@ -72,7 +72,7 @@ class Deployment:
 
     def _run(self) -> None:
         try:
-            with ray_runtime.connected(self._config.ray_address):
+            with runtime.connected(self._config.ray_address):
                 asyncio.run(self._supervise())
         except BaseException as error:
             if self._started.done():

@@ -12,12 +12,12 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dynamo_mm.cluster import network, ray_runtime
 from dynamo_mm.cluster.keeper import Keeper
+from dynamo_mm.cluster.ray import network, runtime
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.actor import FrontendActor
 from dynamo_mm.protocol.status import Member
+from dynamo_mm.server.actor import FrontendActor
 
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
@@ -100,7 +100,7 @@ class FrontendKeeper(Keeper):
         here = ray.get_runtime_context().get_node_id()
         if self._config.frontend.host not in _LOOPBACK_OF_WILDCARD:
             return [here]
-        unfit = ray_runtime.leaving_nodes() | {here}
+        unfit = runtime.leaving_nodes() | {here}
         nodes = sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])
         return [here, *(n["NodeID"] for n in nodes if n["Alive"] and n["NodeID"] not in unfit)]
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from dynamo_mm.cluster import ray_runtime
 from dynamo_mm.cluster.frontend_keeper import FrontendKeeper
 from dynamo_mm.cluster.group_keeper import GroupKeeper
 from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
 from dynamo_mm.cluster.planner_loop import PlannerLoop
+from dynamo_mm.cluster.ray import runtime
 from dynamo_mm.cluster.trtllm_keeper import TrtllmKeeper
 from dynamo_mm.cluster.worker_keeper import Crew, WorkerKeeper
 from dynamo_mm.config.deployment import DeploymentConfig
@@ -113,7 +113,7 @@ class Supervisor:
         moves: dict[Keeper, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(PROBE_SECONDS)
-            leaving = await asyncio.to_thread(ray_runtime.leaving_nodes)
+            leaving = await asyncio.to_thread(runtime.leaving_nodes)
             moves = {keeper: move for keeper, move in moves.items() if not move.done()}
             for keeper in set(self._keepers()) - moves.keys():
                 nodes = {place.node_id for place in keeper.placements if place}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine import memory
+from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.decode_graphs import DecodeGraphs, cuda_capture
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import AttentionBatch, Kernels, default_dtype, select_kernels

@@ -36,7 +36,7 @@ class BatchNoise:
 
     def __init__(self, device: torch.device, vocabulary: int) -> None:
         # Imported late: Triton takes time and memory that a CPU worker has no use for.
-        from dynamo_mm.kernels.triton_sampling import perturb
+        from dynamo_mm.kernels.cuda.sampling import perturb
 
         self._perturb = perturb
         # Triton compiles on first use, which would stall every stream.

@@ -8,13 +8,13 @@ from itertools import compress
 import numpy as np
 import torch
 
-from dynamo_mm.engine.embedding_arena import EmbeddingArena
-from dynamo_mm.engine.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.noise import select_noise
-from dynamo_mm.engine.pruning import rows_to_keep
 from dynamo_mm.engine.sampler import Sampled, sample
 from dynamo_mm.engine.sequence import Chunk, Sequence
+from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
+from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.tiles.pruning import rows_to_keep
 from dynamo_mm.engine.token_layout import TEXT
 from dynamo_mm.kernels import AttentionBatch
 from dynamo_mm.kernels.staging import to_device, to_host

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.block_pool import BlockPool
-from dynamo_mm.engine.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.cache.block_pool import BlockPool
 from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.pacer import token_cost
 from dynamo_mm.engine.sequence import Chunk, Sequence
+from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.protocol.messages import Started
 
 # A shorter run of text ahead of a tile is not worth its own pass over the weights.

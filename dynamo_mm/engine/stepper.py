@@ -8,8 +8,8 @@ from collections.abc import Sequence as Many
 
 import torch
 
+from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.journal import Journal
-from dynamo_mm.engine.kv_exchange import KvExchange
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.runner import Launch, Runner
 from dynamo_mm.engine.sampler import needs_history

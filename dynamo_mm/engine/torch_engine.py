@@ -8,22 +8,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from dynamo_mm.engine.block_pool import BlockPool
-from dynamo_mm.engine.embedding_arena import EmbeddingArena
-from dynamo_mm.engine.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.cache.block_pool import BlockPool
+from dynamo_mm.engine.cache.kv_exchange import KvExchange
+from dynamo_mm.engine.cache.memory import PAGE_ROWS
+from dynamo_mm.engine.cache.reads import Reads
 from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
 from dynamo_mm.engine.journal import Journal
-from dynamo_mm.engine.kv_exchange import KvExchange
 from dynamo_mm.engine.loading import Loaded
-from dynamo_mm.engine.memory import PAGE_ROWS
 from dynamo_mm.engine.pacer import Pacer
-from dynamo_mm.engine.reads import Reads
 from dynamo_mm.engine.runner import Runner
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.stepper import Stepper
-from dynamo_mm.engine.tile_encoder import TileEncoder
-from dynamo_mm.engine.tile_supply import TileSupply
+from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
+from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
+from dynamo_mm.engine.tiles.encoder import TileEncoder
+from dynamo_mm.engine.tiles.supply import TileSupply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
 from dynamo_mm.protocol.messages import Command, Failed, Generate, Report

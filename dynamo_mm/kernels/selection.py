@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import torch
 
-from dynamo_mm.kernels import cpu
-from dynamo_mm.kernels.onednn import OneDnnKernels, onednn_supports
+from dynamo_mm.kernels.cpu import backend
+from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
 from dynamo_mm.kernels.reference import Kernels
 
 
@@ -21,7 +21,7 @@ def default_dtype(device: torch.device) -> torch.dtype:
 def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cuda" and find_spec("triton"):
         # Imported late: Triton takes time and memory that a CPU worker has no use for.
-        from dynamo_mm.kernels.cuda import TritonKernels
+        from dynamo_mm.kernels.cuda.backend import TritonKernels
 
         return TritonKernels(device, dtype)
     if device.type != "cpu":
@@ -29,7 +29,7 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         return Kernels(device, dtype, _slow(reason))
     obstacle = _why_not_native(dtype)
     if obstacle is None:
-        return cpu.NativeKernels(next(iter(cpu.instruction_sets())))
+        return backend.NativeKernels(next(iter(backend.instruction_sets())))
     fallback = OneDnnKernels if onednn_supports(dtype) else Kernels
     return fallback(device, dtype, _slow(obstacle))
 
@@ -42,7 +42,7 @@ def _why_not_native(dtype: torch.dtype) -> str | None:
     if dtype != torch.bfloat16:
         return f"the C++ kernels need bfloat16 and the dtype is {str(dtype).removeprefix('torch.')}"
     try:
-        available = cpu.instruction_sets()
+        available = backend.instruction_sets()
     except ImportError as error:
         return f"the C++ kernels are missing; they build at install on x86-64 with g++ ({error})"
     return None if available else "this processor lacks AVX2"

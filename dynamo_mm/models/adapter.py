@@ -12,7 +12,7 @@ from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.models import tiling
 from dynamo_mm.models.config import ModelConfig
 from dynamo_mm.models.interface import MediaAdapter
-from dynamo_mm.multimodal.types import Layout, VideoInfo
+from dynamo_mm.models.media import Layout, VideoInfo
 
 MAX_PIXELS = 2**24  # of a processed image
 MAX_FRAMES = 768

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynamo_mm.models.config import Json, ModelConfig
-from dynamo_mm.models.decoder import TextDecoder
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
-from dynamo_mm.models.weights import Weights
+from dynamo_mm.models.layers.decoder import TextDecoder
+from dynamo_mm.models.loading.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.kernels import AttentionBatch
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 
 @dataclass(frozen=True)

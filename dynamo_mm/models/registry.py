@@ -12,7 +12,6 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
-from dynamo_mm.models.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.families import (
     internvl,
@@ -25,10 +24,11 @@ from dynamo_mm.models.families import (
     whisper,
 )
 from dynamo_mm.models.family import Family
-from dynamo_mm.models.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
-from dynamo_mm.models.sharding import Ranks, ShardedWeights
-from dynamo_mm.models.weights import Weights
+from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
+from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
+from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
+from dynamo_mm.models.loading.weights import Weights
 
 # By the model_type in config.json.
 FAMILIES = {

@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from contextlib import contextmanager
 
-from dynamo_mm.frontend.vocabulary import Vocabulary
+from dynamo_mm.server.output.vocabulary import Vocabulary
 from tests.frontend.client import Client, image_part, picture, text_part, user
 from tests.support.local import local_deployment
 

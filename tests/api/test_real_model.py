@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading.download import fetch_model
 from tests.api.harness import serving
 from tests.frontend.client import image_part, text_part, user
 

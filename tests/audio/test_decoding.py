@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.multimodal.audio import decode_audio
-from dynamo_mm.multimodal.blob import BlobWriter
+from dynamo_mm.media.audio import decode_audio
+from dynamo_mm.media.blob import BlobWriter
 from tests.support.media import clip_bytes, clip_frames
 from tests.support.sounds import RATE, encoded, tones, wav_bytes
 

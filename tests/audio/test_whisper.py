@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 from hypothesis import HealthCheck, Phase, given, settings
 
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading.download import fetch_model
 from tests.audio.test_decoding import decode
 from tests.frontend.test_openapi import CHECKS
 from tests.support.local import TOPOLOGIES, local_deployment

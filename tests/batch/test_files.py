@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynamo_mm.batch.requests import Line, parse, read_lines, survey
-from dynamo_mm.batch.results import open_results
-from dynamo_mm.connection import Reply
+from dynamo_mm.client.batch.requests import Line, parse, read_lines, survey
+from dynamo_mm.client.batch.results import open_results
+from dynamo_mm.client.connection import Reply
 from dynamo_mm.errors import StartupError
 from tests.batch.lines import request, rows, write
 

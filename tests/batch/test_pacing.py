@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from dynamo_mm.batch import runner, window
-from dynamo_mm.batch.requests import survey
-from dynamo_mm.batch.results import open_results
-from dynamo_mm.connection import Connection
+from dynamo_mm.client.batch import runner, window
+from dynamo_mm.client.batch.requests import survey
+from dynamo_mm.client.batch.results import open_results
+from dynamo_mm.client.connection import Connection
 from dynamo_mm.errors import StartupError
 from tests.batch.lines import request, rows, write
 

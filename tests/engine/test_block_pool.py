@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from dynamo_mm.engine.block_pool import BlockPool
+from dynamo_mm.engine.cache.block_pool import BlockPool
 from dynamo_mm.engine.journal import Journal
 
 

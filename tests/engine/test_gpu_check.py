@@ -5,10 +5,9 @@ import pytest
 import torch
 import transformers as tf
 
+from dynamo_mm.bench.gpu_check import command, draws, packing, roofline, subject
+from dynamo_mm.bench.gpu_check.runners import Ours
 from dynamo_mm.engine.noise import RowNoise
-from dynamo_mm.gpu_check import __main__ as command
-from dynamo_mm.gpu_check import draws, packing, roofline, subject
-from dynamo_mm.gpu_check.runners import Ours
 from dynamo_mm.models.families.qwen_towers import Qwen25Tower
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine.cache.memory import GIB
 from dynamo_mm.engine.decode_graphs import DecodeGraphs
 from dynamo_mm.engine.loading import Needs, load
-from dynamo_mm.engine.memory import GIB
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.messages import Generate, Output

@@ -216,7 +216,7 @@ class Operations(TorchDispatchMode):
 
 def test_launches_do_not_grow_with_the_batch_and_none_reads_the_device(monkeypatch):
     # A meta tensor has no values, so whatever would wait for a GPU raises.
-    triton_sampling = pytest.importorskip("dynamo_mm.kernels.triton_sampling")
+    triton_sampling = pytest.importorskip("dynamo_mm.kernels.cuda.sampling")
     monkeypatch.setattr(triton_sampling, "perturb", lambda logits, *_: logits.neg_())
     monkeypatch.setattr(staging, "_pinned", torch.clone)
     monkeypatch.setattr(sampler, "to_host", torch.clone)

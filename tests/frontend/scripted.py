@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.frontend.server import Frontend
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.request import Token
 from dynamo_mm.protocol.status import WorkerStats, WorkerStatus
 from dynamo_mm.router.interface import Trace
+from dynamo_mm.server.http.app import Frontend
 from tests.frontend.client import Client
 
 HANG = object()

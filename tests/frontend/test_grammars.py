@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from dynamo_mm.frontend.markup import TAGGED_CALLS
+from dynamo_mm.server.output.markup import TAGGED_CALLS
 from tests.frontend.client import CLOCK, WEATHER
 
 SCHEMA = WEATHER["function"]["parameters"]

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.markup import BARE_CALLS, TAGGED_CALLS, Thinking
-from dynamo_mm.frontend.output.reply import ReplyParser
-from dynamo_mm.frontend.output.scanner import Scanner
-from dynamo_mm.frontend.vocabulary import Vocabulary
+from dynamo_mm.server.output.markup import BARE_CALLS, TAGGED_CALLS, Thinking
+from dynamo_mm.server.output.reply import ReplyParser
+from dynamo_mm.server.output.scanner import Scanner
+from dynamo_mm.server.output.vocabulary import Vocabulary
 from tests.frontend.client import CLOCK, WEATHER
 
 ANSWER = 'In the "東京" rain 🌧\u2028 there\n\nthe end'

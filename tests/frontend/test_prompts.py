@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
-from dynamo_mm.frontend.prompt.encoder import TextEncoder
 from dynamo_mm.models.registry import open_model
+from dynamo_mm.server.prompt.encoder import TextEncoder
 from tests.frontend.client import WEATHER, image_part, picture, text_part, user, video_part
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES

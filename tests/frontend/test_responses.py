@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.markup import TAGGED_CALLS
+from dynamo_mm.server.output.markup import TAGGED_CALLS
 from tests.frontend.client import WEATHER, data_url, image_part, picture, text_part, user
 
 TOOL = {"type": "function", **WEATHER["function"]}

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from dynamo_mm.kernels import cpu
-from dynamo_mm.kernels.onednn import OneDnnKernels, onednn_supports
+from dynamo_mm.kernels.cpu import backend as cpu
+from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
 from dynamo_mm.kernels.reference import Kernels
 from tests.kernels.oracle import INTERPRETED
 
@@ -22,7 +22,7 @@ else:
 
 def build(backend):
     if backend in TRITON:
-        from dynamo_mm.kernels.cuda import TritonKernels
+        from dynamo_mm.kernels.cuda.backend import TritonKernels
 
         return TritonKernels(*TRITON[backend])
     if backend == "torch":

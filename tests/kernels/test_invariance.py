@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dynamo_mm.kernels.cpu import NativeKernels
+from dynamo_mm.kernels.cpu.backend import NativeKernels
 from tests.kernels.oracle import Sequences, randn, random_norm
 
 

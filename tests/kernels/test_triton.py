@@ -63,7 +63,7 @@ def compiled(capability, monkeypatch, tmp_path):
 
 
 def test_a_7b_models_kernels_compile_for_an_h100(compiled):
-    from dynamo_mm.kernels.cuda import TritonKernels
+    from dynamo_mm.kernels.cuda.backend import TritonKernels
 
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     linear = kernels.linear(randn(32, 3584), activation="swiglu", norm=random_norm(3584, "layer"))
@@ -92,7 +92,7 @@ def test_a_7b_models_kernels_compile_for_an_h100(compiled):
     ids=str,
 )
 def test_packed_products_compile_for_tensor_cores(compiled, capability, settings, tokens):
-    from dynamo_mm.kernels.cuda import TritonKernels
+    from dynamo_mm.kernels.cuda.backend import TritonKernels
 
     weight = random_weight(*settings)
     linear = TritonKernels(torch.device("cpu"), torch.bfloat16).linear(weight, randn(128))

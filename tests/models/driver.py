@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.memory import block_shape
+from dynamo_mm.engine.cache.memory import block_shape
 from dynamo_mm.kernels import AttentionBatch, select_kernels
+from dynamo_mm.models.media import Video, VideoInfo
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.multimodal.types import Video, VideoInfo
 
 BLOCK_SIZE = 16
 

@@ -4,9 +4,9 @@ from PIL import Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.adapter import RAW_PIXELS
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
 from tests.models.driver import finish, image_part, picture, user, video_part
 from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
 

@@ -5,11 +5,11 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from dynamo_mm.api.llm import config_from
 from dynamo_mm.cli.main import main
+from dynamo_mm.client.llm import config_from
 from dynamo_mm.cluster.deployment import _with_model_pinned
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.download import fetch_model, pin_model
+from dynamo_mm.models.loading.download import fetch_model, pin_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.models.driver import edit_json, picture
 from tests.models.hub import NAME, contents, running_hub

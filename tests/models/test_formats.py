@@ -9,7 +9,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.formats.quantized import QuantizedCheckpoint, choose_reader
+from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.registry import open_model, read_config
 from tests.models import library_layers
 from tests.models.driver import Driver, assert_matches, edit_json

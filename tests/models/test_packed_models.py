@@ -11,11 +11,11 @@ import torch
 import transformers as tf
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine import memory
+from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from tests.audio.test_whisper import MODEL, STORY, WORDS, likeness, transcribe
 from tests.models.driver import Driver, assert_matches, image_part, user

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
+from dynamo_mm.models.media import Video, VideoInfo
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.multimodal.types import Video, VideoInfo
 from tests.models.driver import edit_json, picture
 
 # Width and height, to columns and rows with InternVL's tiles of 448 and Nemotron's of 512.

@@ -6,7 +6,7 @@ import pytest
 import uvloop
 
 from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
-from dynamo_mm.frontend.media import MediaPipeline
+from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.registry import open_model
 from tests.multimodal.harness import Client
 from tests.support.media import MediaServer

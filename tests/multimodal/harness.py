@@ -6,7 +6,7 @@ import re
 import pytest
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.frontend.media import MediaOptions, MediaPart
+from dynamo_mm.media.parts import MediaOptions, MediaPart
 from tests.support.media import data_url
 
 

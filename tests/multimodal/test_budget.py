@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.models.driver import picture
 from tests.multimodal.harness import part

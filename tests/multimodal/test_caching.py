@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.multimodal import video as sampling
+from dynamo_mm.media import video as sampling
 from tests.multimodal.harness import part, video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture
 

@@ -12,7 +12,7 @@ import torch
 from dynamo_mm.cli import encode
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.kernels import select_kernels
-from dynamo_mm.multimodal.embeddings import OFFSETS, TOKENS
+from dynamo_mm.media.embeddings import OFFSETS, TOKENS
 from tests.models.driver import finish
 from tests.multimodal.harness import embeds, part, video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture, torch_bytes

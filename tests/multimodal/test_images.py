@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.multimodal import images
+from dynamo_mm.media import images
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes, picture
 from tests.support.tiny_models import IMAGE_FAMILIES
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.multimodal import blob, data_url, fetch
-from dynamo_mm.multimodal.addresses import is_listed_host, is_public_address
+from dynamo_mm.media import blob, data_url, fetch
+from dynamo_mm.media.addresses import is_listed_host, is_public_address
 from tests.multimodal.harness import part, video
 from tests.support.media import MediaServer, clip_bytes, clip_frames, image_bytes, picture
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
-from dynamo_mm.multimodal import video as sampling
-from dynamo_mm.multimodal.data_url import read_data_url
+from dynamo_mm.media import video as sampling
+from dynamo_mm.media.data_url import read_data_url
 from tests.multimodal.harness import video
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes
 from tests.support.tiny_models import VIDEO_FAMILIES

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.memory import block_shape
+from dynamo_mm.engine.cache.memory import block_shape
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import AttentionBatch, select_kernels
 from dynamo_mm.models.registry import open_model

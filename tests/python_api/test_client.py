@@ -124,7 +124,7 @@ def test_many_prompts_keep_their_order_and_their_errors(client, tmp_path):
 
 def test_the_manuals_examples_run(client, tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
-    monkeypatch.setattr("dynamo_mm.api.llm.LLM", lambda **_: nullcontext(client))
+    monkeypatch.setattr("dynamo_mm.client.llm.LLM", lambda **_: nullcontext(client))
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()
     for name in ("photo.jpg", "photos/cat.jpg"):

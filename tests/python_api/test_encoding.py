@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 from dynamo_mm import Embeddings, Image, RequestError, Video
-from dynamo_mm.api.media import request_part
-from dynamo_mm.multimodal.data_url import read_data_url
-from dynamo_mm.multimodal.images import decode_image
+from dynamo_mm.client.media import request_part
+from dynamo_mm.media.data_url import read_data_url
+from dynamo_mm.media.images import decode_image
 from tests.support.media import data_url, image_bytes
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (21, 35, 3), dtype=np.uint8)

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from dynamo_mm import LLM, StartupError
-from dynamo_mm.api.llm import config_from
-from dynamo_mm.api.options import Options
-from dynamo_mm.frontend.schema.chat import ChatRequest
+from dynamo_mm.client.llm import config_from
+from dynamo_mm.client.options import Options
+from dynamo_mm.server.schema.chat import ChatRequest
 
 PROGRAM = """
 import asyncio, json, sys

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dynamo_mm.engine.memory import allocate
+from dynamo_mm.engine.cache.memory import allocate
 from dynamo_mm.protocol.request import Tile
 from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer

@@ -7,8 +7,8 @@ import openai
 import pytest
 from PIL import Image
 
-from dynamo_mm.frontend.media import decoder
-from dynamo_mm.multimodal.video import Clip
+from dynamo_mm.media import decoder
+from dynamo_mm.media.video import Clip
 from tests.served_media.chat import ask, clip, counted, image, refused, together, url_part
 from tests.served_media.reference import expected
 from tests.support.local import local_deployment

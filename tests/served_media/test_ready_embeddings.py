@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from dynamo_mm.cli import encode
-from dynamo_mm.multimodal.embeddings import OFFSETS, TOKENS
+from dynamo_mm.media.embeddings import OFFSETS, TOKENS
 from tests.served_media.chat import (
     ask,
     clip,

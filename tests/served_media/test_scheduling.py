@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from dynamo_mm.models.vit import PatchTower
+from dynamo_mm.models.layers.vit import PatchTower
 from dynamo_mm.protocol.messages import SupplyTile
 from tests.served_media.chat import ask, clip, counted, image, together
 from tests.served_media.reference import expected, expected_after_pruning

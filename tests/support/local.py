@@ -16,10 +16,10 @@ from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
-from dynamo_mm.frontend.server import Frontend
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.status import Member, WorkerStatus
 from dynamo_mm.router.router import Router
+from dynamo_mm.server.http.app import Frontend
 from dynamo_mm.transfer.interface import NoTransport
 from dynamo_mm.workers.server import WorkerServer
 from dynamo_mm.workers.spec import parts_for

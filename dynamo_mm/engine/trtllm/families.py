@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import vit
 from dynamo_mm.models.config import ModelConfig, read_image_settings
+from dynamo_mm.models.layers import vit
 
 Items = Sequence[Sequence[np.ndarray]]  # the pixels of each tile of each image or clip
 Normalize = Callable[[np.ndarray], torch.Tensor]

@@ -9,12 +9,13 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, vit
+from dynamo_mm.models import adapter
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.models.weights import Weights, kernel_activation
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 _START, _ROW, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 _MERGE = 2

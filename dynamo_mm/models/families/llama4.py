@@ -10,14 +10,15 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, tiling, vit
+from dynamo_mm.models import adapter, tiling
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.families import llama4_text
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
-from dynamo_mm.models.rotary import frequencies, rotary_table
-from dynamo_mm.models.weights import Weights
-from dynamo_mm.multimodal.types import Layout
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers.rotary import frequencies, rotary_table
+from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.media import Layout
 
 _START, _END, _OVERVIEW, _ROW = "<|image_start|>", "<|image_end|>", "<|image|>", "<|patch|>"
 _NEXT_TILE, _NEXT_LINE = "<|tile_x_separator|>", "<|tile_y_separator|>"

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from dynamo_mm.kernels import AttentionBatch, Linear, Norm, PagedAttention, Weight
-from dynamo_mm.models import experts
-from dynamo_mm.models.checkpoint import Cut, TensorSource
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.interface import ModelShape
-from dynamo_mm.models.rotary import TextRotary
-from dynamo_mm.models.sharding import LLAMA_SPLITS
+from dynamo_mm.models.layers import experts
+from dynamo_mm.models.layers.rotary import TextRotary
+from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.sharding import LLAMA_SPLITS
+from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.spans import within_spans
-from dynamo_mm.models.weights import Weights
 
 _CHUNKED, _FULL = "chunked_attention", "full_attention"
 DEFAULTS: Json = {

@@ -15,12 +15,13 @@ from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models import adapter, tiling, vit
+from dynamo_mm.models import adapter, tiling
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
-from dynamo_mm.models.weights import Weights, kernel_activation
-from dynamo_mm.multimodal.types import Layout
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
+from dynamo_mm.models.media import Layout
 
 _IMAGE = "<image>"
 _CANVASES = "image_grid_pinpoints"  # an option that only a budget sets

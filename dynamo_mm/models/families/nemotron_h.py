@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels import AttentionBatch, Norm
-from dynamo_mm.models import experts
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.interface import ModelShape
-from dynamo_mm.models.mamba import Mamba2, MambaConfig, plan_runs
-from dynamo_mm.models.weights import Weights
+from dynamo_mm.models.layers import experts
+from dynamo_mm.models.layers.mamba import Mamba2, MambaConfig, plan_runs
+from dynamo_mm.models.loading.weights import Weights
 
 _MAMBA, _ATTENTION, _MLP, _EXPERTS = "M*-E"
 _KINDS = {

@@ -16,7 +16,7 @@ from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, read
 from dynamo_mm.models.families import nemotron_h, radio
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 _START, _ROW, _END = "<img>", "<image>", "</img>"
 _MAX_TILES = 40  # that a request may ask for

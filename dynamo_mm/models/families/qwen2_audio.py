@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import vit
 from dynamo_mm.models.adapter import single_token_id
-from dynamo_mm.models.audio_encoder import AudioEncoder
 from dynamo_mm.models.config import Json, ModelConfig
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import AudioAdapter, Processed
-from dynamo_mm.models.spectrogram import read_framing
-from dynamo_mm.models.weights import Weights
-from dynamo_mm.multimodal.types import Layout
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers.audio_encoder import AudioEncoder
+from dynamo_mm.models.layers.spectrogram import read_framing
+from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.media import Layout
 
 _AUDIO = "<|AUDIO|>"
 AUDIO_DEFAULTS: Json = {

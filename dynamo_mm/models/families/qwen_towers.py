@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels import Linear, Norm
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models import vit
 from dynamo_mm.models.config import ModelConfig, require
-from dynamo_mm.models.rotary import frequencies, rotary_table
-from dynamo_mm.models.weights import Weights, kernel_activation
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers.rotary import frequencies, rotary_table
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
 Grid = tuple[int, int]  # patches down and across
 

@@ -14,7 +14,7 @@ from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 _PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _START, _END = "<|vision_start|>", "<|vision_end|>"

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models import vit
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
 from dynamo_mm.models.families.nemotron_h import SquaredReluMlp
-from dynamo_mm.models.weights import Weights, kernel_activation
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
 MERGE = 2
 _MODEL = "vision_model.radio_model.model"

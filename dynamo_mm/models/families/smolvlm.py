@@ -14,12 +14,13 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models import adapter, tiling, vit
+from dynamo_mm.models import adapter, tiling
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.models.weights import Weights
-from dynamo_mm.multimodal.types import Layout, Video, VideoInfo
+from dynamo_mm.models.layers import vit
+from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 _IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 _MAX_TILES_PER_SIDE = 6  # the tokenizer has row and column tokens up to here

@@ -19,12 +19,12 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import AttentionBatch, Linear
 from dynamo_mm.kernels.batch import HEADER_COLUMNS
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models import audio_encoder, vit
 from dynamo_mm.models.config import Json, ModelConfig, read_json, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import SpeechFormat
-from dynamo_mm.models.spectrogram import read_framing
-from dynamo_mm.models.weights import Weights
+from dynamo_mm.models.layers import audio_encoder, vit
+from dynamo_mm.models.layers.spectrogram import read_framing
+from dynamo_mm.models.loading.weights import Weights
 
 _LARGEST_BLOCK = 256
 

@@ -1,0 +1,136 @@
+"""Sends a file's requests to a server, and writes each result as it comes."""
+
+import asyncio
+import random
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from dynamo_mm.client.batch.requests import Request, parse, read_lines
+from dynamo_mm.client.batch.results import Results
+from dynamo_mm.client.batch.window import Window
+from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
+from dynamo_mm.errors import RequestError, StartupError
+
+OUTAGE_SECONDS = 60.0  # enough for a frontend or a worker to be replaced
+_ATTEMPTS = 3  # at a server that looks healthy
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_FAILURES_SHOWN = 20
+
+
+class Runner:
+    def __init__(self, connection: Connection, results: Results, concurrency: int) -> None:
+        self._connection = connection
+        self._results = results
+        self._window = Window(concurrency)
+
+    async def run(self, path: Path, total: int) -> None:
+        """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
+        await self._check_server()
+        self._progress = tqdm(
+            total=total,
+            initial=self._results.answered,
+            unit="line",
+            smoothing=0,
+            miniters=1,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            maxinterval=float("inf"),
+        )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for request in self._remaining(path):
+                    await self._window.enter(len(request.body))
+                    tasks.create_task(self._answer(request))
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self._progress.close()
+
+    def _remaining(self, path: Path) -> Iterator[Request]:
+        kept = dict(self._results.kept)
+        taken: set[object] = set(kept.values())
+        for line in read_lines(path):
+            if kept.pop(line.id, None) is not None:
+                continue
+            request = parse(line)
+            if request.fault is None:
+                if request.custom_id in taken:
+                    request = replace(request, fault="another line has the same custom_id")
+                taken.add(request.custom_id)
+            yield request
+
+    async def _check_server(self) -> None:
+        reply = await self._connection.call("/v1/models")
+        self._check_key(reply)
+        if error := reply.error:
+            raise StartupError(f"{self._connection.url} lists no models: {error}")
+
+    def _check_key(self, reply: Reply) -> None:
+        if reply.status == 401:
+            raise StartupError(f"{self._connection.url} needs its API key: give --api-key")
+
+    async def _answer(self, request: Request) -> None:
+        reply, error = None, None
+        if request.fault:
+            error = "invalid_line", request.fault
+        else:
+            try:
+                reply = await self._send(request)
+                error = ("request_failed", str(reply.error)) if reply.error else None
+            except RequestError as failure:
+                error = "no_answer", str(failure)
+        self._results.add(request, reply, error)
+        self._window.leave(len(request.body))
+        if error:
+            self._report(request, error[1])
+        self._progress.update()
+
+    async def _send(self, request: Request) -> Reply:
+        deadline = time.monotonic() + self._connection.timeout
+        pause, attempts = _FIRST_PAUSE, 1
+        while True:
+            started = time.monotonic()
+            try:
+                reply = await self._connection.call(request.route, request.body)
+            except RequestError as error:
+                if error.status == TIMED_OUT or attempts == _ATTEMPTS:
+                    raise
+                reply = Reply(UNREACHABLE, None, None)
+            self._check_key(reply)
+            if reply.status == 429 and started < deadline:
+                self._window.turned_away()
+            elif reply.status in (UNREACHABLE, 503) and attempts < _ATTEMPTS:
+                attempts += 1
+                await self._wait_out_outage()
+            else:
+                if reply.status == 200:
+                    self._window.answered(time.monotonic() - started)
+                return reply
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _wait_out_outage(self) -> None:
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while not await self._is_healthy():
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"{self._connection.url} has not been able to serve for {OUTAGE_SECONDS:g} s"
+                )
+            await asyncio.sleep(min(1, OUTAGE_SECONDS))
+
+    async def _is_healthy(self) -> bool:
+        try:
+            return (await self._connection.call("/health")).status < 500
+        except RequestError:
+            return False
+
+    def _report(self, request: Request, message: str) -> None:
+        failed = self._results.failed
+        self._progress.set_postfix(failed=failed, refresh=False)
+        if failed <= _FAILURES_SHOWN:
+            text = message if message.isprintable() else ascii(message)
+            self._progress.write(f"line {request.number}: {text[:500]}", file=sys.stderr)

@@ -1,0 +1,214 @@
+"""Generating from Python, with or without an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
+from dynamo_mm.client.connection import Connection, base_url
+from dynamo_mm.client.options import Options, request_body
+from dynamo_mm.errors import RequestError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from dynamo_mm.client.media import Part
+
+_T = TypeVar("_T")
+_CHAT = "/v1/chat/completions"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    # The whole chat completion, with any other choices, tool calls and logprobs.
+    response: Mapping[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Client:
+    """Talks to a running server. Any thread or event loop may use it, and many at once.
+
+    A prompt is texts and media, in order. A call that is refused or fails raises `RequestError`.
+    One that is interrupted, cancelled or, for a stream, closed ends its request on the server.
+    """
+
+    def __init__(
+        self, url: str = "127.0.0.1:8000", *, api_key: str | None = None, timeout: float = 3600
+    ) -> None:
+        self.url = base_url(url)
+        # A loop of its own lets the blocking calls work inside a notebook's.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        # One thread, because calls may share a PIL image, which two threads cannot load at once.
+        self._encoder = ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._closed = False
+        key = (api_key or os.environ.get(API_KEY_VARIABLE, "")).strip()
+        self._connection = self._submit(self._connect(key, timeout)).result()
+
+    def generate(self, *prompt: Part, **options: Unpack[Options]) -> Answer:
+        future = self._submit(self._answer(request_body(prompt, options)))
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def agenerate(self, *prompt: Part, **options: Unpack[Options]) -> Answer:
+        body = await self._encode(prompt, options, stream=False)
+        return await asyncio.wrap_future(self._submit(self._answer(body)))
+
+    def stream(self, *prompt: Part, **options: Unpack[Options]) -> Generator[str]:
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        future = self._start_stream(request_body(prompt, options, stream=True), pieces.put)
+        try:
+            yield from iter(pieces.get, None)
+            future.result()
+        finally:
+            future.cancel()
+
+    async def astream(self, *prompt: Part, **options: Unpack[Options]) -> AsyncGenerator[str]:
+        body = await self._encode(prompt, options, stream=True)
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(piece: str | None) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        future = self._start_stream(body, deliver)
+        try:
+            while (piece := await pieces.get()) is not None:
+                yield piece
+            future.result()
+        finally:
+            future.cancel()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Part | Sequence[Part]],
+        *,
+        concurrency: int = 64,
+        **options: Unpack[Options],
+    ) -> list[Answer | RequestError]:
+        """The answers in order. A prompt that fails has its error in its place."""
+        if isinstance(prompts, str) or concurrency < 1:
+            raise TypeError("give a list of prompts, and a concurrency of 1 or more")
+        futures: list[Future[Answer]] = []
+        running: set[Future[Answer]] = set()
+        try:
+            for prompt in prompts:
+                futures.append(self._start_one(prompt, options))
+                running.add(futures[-1])
+                if len(running) >= concurrency:
+                    running = wait(running, return_when=FIRST_COMPLETED).not_done
+            return [_outcome(future) for future in futures]
+        finally:
+            for future in running:
+                future.cancel()
+
+    def close(self) -> None:
+        """Calls that are still running raise `RequestError`. Safe to repeat."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._hang_up(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._encoder.shutdown(wait=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"this {type(self).__name__} is closed")
+
+    def _submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+        with self._lock:
+            if self._closed:
+                work.close()
+            self._check_open()
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _start_one(self, prompt: Any, options: Options) -> Future[Answer]:
+        try:
+            body = request_body(prompt if isinstance(prompt, (list, tuple)) else [prompt], options)
+        except RequestError as error:
+            refused: Future[Answer] = Future()
+            refused.set_exception(error)
+            return refused
+        return self._submit(self._answer(body))
+
+    def _start_stream(self, body: bytes, deliver: Callable[[str | None], None]) -> Future[None]:
+        """`deliver` gets each piece, and None once the future is done."""
+        future = self._submit(self._read_stream(body, deliver))
+        future.add_done_callback(lambda _: deliver(None))
+        return future
+
+    async def _encode(self, prompt: Sequence[Part], options: Options, *, stream: bool) -> bytes:
+        self._check_open()
+        encoding = self._encoder.submit(request_body, prompt, options, stream=stream)
+        return await asyncio.wrap_future(encoding)
+
+    async def _connect(self, api_key: str, timeout: float) -> Connection:
+        return Connection(self.url, api_key, timeout)
+
+    async def _hang_up(self) -> None:
+        await self._connection.close()
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
+
+    async def _answer(self, body: bytes) -> Answer:
+        reply = await self._connection.call(_CHAT, body)
+        if error := reply.error:
+            raise error
+        choice, usage = reply.body["choices"][0], reply.body["usage"]
+        return Answer(
+            choice["message"]["content"] or "",
+            choice["finish_reason"],
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+            reply.body,
+        )
+
+    async def _read_stream(self, body: bytes, deliver: Callable[[str], None]) -> None:
+        async with aclosing(self._connection.events(_CHAT, body)) as events:
+            async for event in events:
+                for choice in event["choices"]:
+                    if text := choice["delta"].get("content"):
+                        deliver(text)
+
+
+def _outcome(future: Future[Answer]) -> Answer | RequestError:
+    error = future.exception()
+    if not isinstance(error, RequestError):
+        return future.result()
+    # Its frames and its cause would keep the request's media alive.
+    return RequestError(str(error), error.status, param=error.param)

@@ -1,0 +1,69 @@
+"""The keywords of a call, and the request that they make."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from dynamo_mm.client.media import request_part
+
+if TYPE_CHECKING:
+    from dynamo_mm.client.media import Part
+
+
+class Options(TypedDict, total=False):
+    """Fields of a chat completion request. The server checks them, and takes its others too."""
+
+    messages: Sequence[Mapping[str, Any]]  # the turns before the prompt
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    n: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: bool
+    top_logprobs: int
+    response_format: Mapping[str, Any]
+    guided_json: Mapping[str, Any]
+    guided_regex: str
+    guided_choice: Sequence[str]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    chat_template_kwargs: Mapping[str, Any]
+    mm_processor_kwargs: Mapping[str, Any]
+    media_io_kwargs: Mapping[str, Any]
+    video_pruning_rate: float
+    cache_salt: str
+    nvext: Mapping[str, Any]
+
+
+def request_body(prompt: Sequence[Part], options: Options, *, stream: bool = False) -> bytes:
+    if "stream" in options:
+        raise TypeError("stream is not an option: call stream() or astream()")
+    if stream and (options.get("n", 1) != 1 or options.get("tools") or options.get("logprobs")):
+        raise TypeError("a stream is one answer's text: use generate() for n, tools or logprobs")
+    messages = [*options.get("messages", ())]
+    if prompt:
+        messages.append({"role": "user", "content": prompt})
+    body = {**options, "messages": [_message(message) for message in messages], "stream": stream}
+    return json.dumps(body).encode()
+
+
+def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(message, Mapping):
+        raise TypeError('each of messages must be a dict, as in {"role": "user", "content": "Hi"}')
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return message
+    parts = content if isinstance(content, (list, tuple)) else [content]
+    return {**message, "content": [request_part(part) for part in parts]}

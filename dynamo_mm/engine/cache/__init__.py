@@ -1,0 +1,1 @@
+"""The KV cache: its size, its blocks and their exchange between workers."""

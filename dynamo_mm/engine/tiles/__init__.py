@@ -1,0 +1,1 @@
+"""From tiles to the embeddings that a prompt needs."""

@@ -1,0 +1,93 @@
+"""Runs the vision tower over queued tiles, a slice of time at a call."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Generator
+
+import numpy as np
+import torch
+
+from dynamo_mm.engine.tiles.embedding_cache import Entry
+from dynamo_mm.models.interface import Tower
+
+logger = logging.getLogger(__name__)
+
+# A CPU gains nothing from a batch larger than one usual tile, and its first result comes later.
+_BATCH_PIXELS = {"cpu": 3 * 512 * 512, "cuda": 3 * 512 * 512 * 32}
+
+Queued = tuple[Entry, np.ndarray]
+Encoded = tuple[Entry, torch.Tensor | None]
+
+
+class TileEncoder:
+    def __init__(self, tower: Tower, device: torch.device) -> None:
+        self._tower = tower
+        self._batch_pixels = _BATCH_PIXELS[device.type]
+        self._queues: dict[str, deque[Queued]] = {}  # by request, oldest first
+        self._shortest_next = False
+        self._work: Generator[None, None, list[Encoded]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._work is not None or bool(self._queues)
+
+    def add(self, request: str, entry: Entry, pixels: np.ndarray) -> None:
+        self._queues.setdefault(request, deque()).append((entry, pixels))
+
+    def run(self, seconds: float) -> list[Encoded]:
+        """Work until a batch is done or the next piece would overrun `seconds`.
+
+        A tile comes back without an embedding if it failed, or if nobody wants it any more.
+        """
+        self._work = self._work or self._encode(self._take_batch())
+        now = time.perf_counter()
+        deadline, longest_piece = now + seconds, 0.0
+        while True:
+            try:
+                next(self._work)
+            except StopIteration as finished:
+                self._work = None
+                return finished.value
+            before, now = now, time.perf_counter()
+            longest_piece = max(longest_piece, now - before)
+            if now + longest_piece > deadline:
+                return []
+
+    def _take_batch(self) -> list[Queued]:
+        # Every other batch favours the least work, so a photo does not wait for a whole video.
+        self._shortest_next = not self._shortest_next
+        requests = list(self._queues)
+        if self._shortest_next:
+            requests.sort(key=lambda request: len(self._queues[request]))
+        batch: list[Queued] = []
+        room = self._batch_pixels
+        for request in requests:
+            tiles = self._queues[request]
+            while tiles and (not batch or tiles[0][1].size <= room):
+                batch.append(tiles.popleft())
+                room -= batch[-1][1].size
+            if tiles:
+                break
+            del self._queues[request]
+        return batch
+
+    def _encode(self, batch: list[Queued]) -> Generator[None, None, list[Encoded]]:
+        nothing: list[Encoded] = [(entry, None) for entry, _ in batch]
+        try:
+            work = self._tower([pixels for _, pixels in batch])
+            while any(entry.holders for entry, _ in batch):
+                next(work)
+                yield
+        except StopIteration as finished:
+            return list(zip((entry for entry, _ in batch), finished.value, strict=True))
+        except Exception:
+            if len(batch) == 1:
+                logger.exception("A tile could not be encoded")
+                return nothing
+            # Find the tile that is at fault, so that it harms no other.
+            alone: list[Encoded] = []
+            for queued in batch:
+                alone += yield from self._encode([queued])
+            return alone
+        return nothing

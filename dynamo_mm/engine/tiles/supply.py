@@ -1,0 +1,135 @@
+"""Fills the embedding cache, from pixels, ready embeddings or another worker, and offers it."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from dynamo_mm.engine.cache.reads import Reads
+from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.sequence import Sequence
+from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
+from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache, Entry
+from dynamo_mm.engine.tiles.encoder import TileEncoder
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.messages import Encode, MediaReady, Offer, Received, SupplyOffer
+from dynamo_mm.protocol.request import TileData
+from dynamo_mm.transfer.interface import EMBEDDINGS, Transport
+
+
+class TileSupply:
+    def __init__(
+        self,
+        cache: EmbeddingCache,
+        arena: EmbeddingArena,
+        encoder: TileEncoder | None,
+        transport: Transport,
+        reads: Reads,
+        journal: Journal,
+        fail: Callable[[str, RequestError], None],
+    ) -> None:
+        self._cache = cache
+        self._arena = arena
+        self._encoder = encoder
+        self._transport = transport
+        self._reads = reads
+        self._journal = journal
+        self._fail = fail
+        # `Encode` jobs pass through these three in turn.
+        self.waiting: dict[str, Encode] = {}
+        self.running: set[str] = set()
+        self.leased: set[str] = set()
+        self._missing: dict[str, tuple[Sequence, set[bytes]]] = {}
+
+    @property
+    def is_encoding(self) -> bool:
+        return self._encoder is not None and self._encoder.busy
+
+    def admit(self) -> None:
+        for job, command in list(self.waiting.items()):
+            if self._cache.acquire(job, [command.tile]) is None:
+                break
+            del self.waiting[job]
+            self.running.add(job)
+            if self._cache.is_ready(command.tile.key):
+                self._offer(job, self._cache.entries[command.tile.key])
+
+    def watch(self, sequence: Sequence) -> None:
+        """Report when the tiles of a sequence that was just admitted are all there."""
+        keys = {tile.key for tile in sequence.layout.tiles if not self._cache.is_ready(tile.key)}
+        if keys:
+            self._missing[sequence.job] = sequence, keys
+
+    def take_data(self, request: str, data: TileData) -> None:
+        if (entry := self._cache.begin_fill(data.key)) is None:
+            return
+        if data.embedding is not None:
+            self._store(entry, torch.tensor(data.embedding))
+        elif self._encoder is not None and data.pixels is not None:
+            self._encoder.add(request, entry, data.pixels.copy())
+        else:
+            self._store(entry, None)
+
+    def take_offer(self, command: SupplyOffer) -> None:
+        received = Received(command.job, command.key)
+        if (entry := self._cache.begin_fill(command.key)) is None:
+            self._journal.events.append(received)
+            return
+
+        def ended(succeeded: bool) -> None:
+            self._journal.events.append(received)
+            # A read that nobody wants any more fails because its lease was given up.
+            self._journal.counters["failed_reads"] += bool(entry.holders) and not succeeded
+            self._end_fill(entry, filled=succeeded)
+
+        def overdue() -> None:
+            self._journal.counters["failed_reads"] += 1
+            self._cache.disown(entry)
+            self._fail_holders(entry, "An embedding did not arrive in time.", 503)
+
+        self._reads.start(command.handoff, EMBEDDINGS, 0, entry.pages, ended, overdue)
+
+    def encode(self, seconds: float) -> None:
+        assert self._encoder is not None
+        for entry, embedding in self._encoder.run(seconds):
+            self._journal.counters["tiles_encoded"] += embedding is not None
+            self._store(entry, embedding)
+
+    def forget(self, job: str) -> None:
+        self.waiting.pop(job, None)
+        self._missing.pop(job, None)
+        if job in self.running or job in self.leased:
+            self._transport.revoke(job)
+            self.running.discard(job)
+            self.leased.discard(job)
+            self._cache.release(job)
+
+    def _store(self, entry: Entry, embedding: torch.Tensor | None) -> None:
+        filled = embedding is not None and self._arena.write(entry, embedding)
+        if not filled:
+            self._fail_holders(entry, "The media could not be encoded.", 500)
+        self._end_fill(entry, filled=filled)
+
+    def _end_fill(self, entry: Entry, *, filled: bool) -> None:
+        self._cache.end_fill(entry, filled=filled)
+        if not entry.ready:
+            return
+        for job in entry.holders:
+            if job in self.running:
+                self._offer(job, entry)
+            elif job in self._missing:
+                sequence, keys = self._missing[job]
+                keys.discard(entry.tile.key)
+                if not keys:
+                    del self._missing[job]
+                    waited = time.monotonic() - sequence.arrived
+                    self._journal.events.append(MediaReady(job, waited))
+
+    def _offer(self, job: str, entry: Entry) -> None:
+        self.running.remove(job)
+        self.leased.add(job)
+        self._journal.events.append(Offer(job, self._transport.offer(job, EMBEDDINGS, entry.pages)))
+
+    def _fail_holders(self, entry: Entry, reason: str, status: int) -> None:
+        for job in list(entry.holders):
+            self._fail(job, RequestError(reason, status))

@@ -1,0 +1,1 @@
+"""The C++ kernels, and oneDNN where those cannot run."""

@@ -1,0 +1,89 @@
+"""The bfloat16 C++ backend."""
+
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dynamo_mm.kernels.batch import segment_table
+from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
+from dynamo_mm.kernels.cpu.layers import (
+    NativeAttention,
+    NativeCrossAttention,
+    NativeLinear,
+    checked,
+    norm_arguments,
+)
+from dynamo_mm.kernels.cpu.stack import NativeStack
+from dynamo_mm.kernels.reference import (
+    CrossAttention,
+    Kernels,
+    Layer,
+    Linear,
+    Norm,
+    Stack,
+)
+from dynamo_mm.kernels.weight import Weight
+
+_BF16 = torch.bfloat16
+
+
+@cache
+def instruction_sets() -> dict[str, ModuleType]:
+    """Those that this processor runs, fastest first. ImportError if the C++ was not built."""
+    return importlib.import_module("dynamo_mm.kernels.cpu._native").instruction_sets()
+
+
+class NativeKernels(Kernels):
+    kv_layout = "paired-groups-of-16"
+
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(torch.device("cpu"), _BF16, f"C++ kernels for {instruction_set}")
+        self.instruction_set = instruction_set
+        self._native = instruction_sets()[instruction_set]
+        self._arena = HugePageArena()
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        x, norm = checked(x, x.shape, _BF16), norm.to(self.device, torch.float32)
+        width, out = x.shape[-1], torch.empty_like(x)
+        rows = (x.data_ptr(), x.numel() // width, width, out.data_ptr())
+        self._native.norm(*norm_arguments(norm, width), *rows, torch.get_num_threads())
+        return out
+
+    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
+        settings = (heads, heads, head_dim, head_dim**-0.5, None, None)
+        return NativeCrossAttention(self._attention(*settings), self._attention(*settings))
+
+    def dense_attention(
+        self,
+        qkv: torch.Tensor,
+        heads: int,
+        segment_lens: Sequence[int],
+        rotary: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        head_dim = qkv.shape[1] // (3 * heads)
+        attention = self._attention(heads, heads, head_dim, head_dim**-0.5, None, None)
+        return attention.run(qkv, sum(segment_lens), rotary, segment_table(segment_lens))
+
+    def stack(self, layers: Sequence[Layer]) -> Stack | None:
+        parts: Any = layers
+        # A rank's layers exchange their results with the other ranks' in between.
+        if all(isinstance(part, NativeLinear | NativeAttention) for part in chain(*parts)):
+            return NativeStack(self._native, parts)
+        return None
+
+    def _attention(self, *settings: Any) -> NativeAttention:
+        attention = NativeAttention(*settings)
+        attention.native = self._native
+        return attention
+
+    def _linear(self, weight: Weight, *rest: Any) -> Linear:
+        if weight.format != "float" and (
+            weight.format != "int8" or weight.group < weight.inputs or weight.zeros is not None
+        ):
+            return super()._linear(weight, *rest)
+        return NativeLinear(self._native, self._arena, weight, *rest)

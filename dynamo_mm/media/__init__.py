@@ -1,0 +1,1 @@
+"""From a request's media parts to the tiles that workers encode."""

@@ -1,0 +1,114 @@
+"""Decoding a file's sound to one channel of 16-bit samples, at a model's rate."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import chain, groupby
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.containers import choose_track, open_container
+from dynamo_mm.media.signatures import document_hint
+
+_CONTAINERS = "wav,aiff,flac,mp3,aac,ogg,mov,matroska"
+_PCM = ("u8", "alaw", "mulaw", "s16be", "s24be", "s16le", "s24le", "s32le", "f32le", "f64le")
+# By FFmpeg's name for the decoder.
+_CODECS = {
+    **{f"pcm_{kind}": "PCM" for kind in _PCM},
+    "flac": "FLAC",
+    "mp3float": "MP3",
+    "aac": "AAC",
+    "alac": "ALAC",
+    "opus": "Opus",
+    "vorbis": "Vorbis",
+}
+_LIMITS = {"codec_whitelist": ",".join(_CODECS)}
+# Resampling multiplies a frame's size by the ratio of the rates, before anything can count it.
+_LEAST_RATE, _MOST_RATE = 1000, 768_000
+_MOST_CHANNELS = 64
+# Tags at a file's end, or a last packet that was cut, look like a little damage.
+_HARMLESS_PACKETS = 2
+_DAMAGED = "The audio cannot be decoded: it is damaged."
+
+
+def decode_audio(
+    blob: Blob, rate: int, max_seconds: float, progress: Callable[[int], None]
+) -> np.ndarray:
+    """int16, with the channels averaged. `progress` gets the count so far, and may raise."""
+    samples = bytearray()
+    with _open(blob) as (container, stream):
+        # A stream may change its rate or channels midway, as joined MP3 files do.
+        for _, frames in groupby(_frames(container, stream, max_seconds), _form):
+            resampler = av.AudioResampler("flt", rate=rate)
+            for frame in chain(frames, [None]):
+                for resampled in resampler.resample(frame):
+                    samples += _mixed(resampled)
+                progress(len(samples) // 2)
+    if not samples:
+        raise RequestError("The audio has no samples.")
+    return np.frombuffer(samples, np.int16)
+
+
+@contextlib.contextmanager
+def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.AudioStream]]:
+    container = open_container(blob, _CONTAINERS, _LIMITS)
+    if container is None:
+        raise RequestError(
+            "The file is not readable WAV, AIFF, FLAC, MP3, AAC, Ogg, M4A, MP4 or WebM audio. "
+            f"It is of another kind, damaged or cut short.{document_hint(blob)}"
+        )
+    with container:
+        stream = choose_track(container.streams.audio, "audio", _CODECS)
+        try:
+            yield container, stream
+        except av.FFmpegError as error:
+            raise RequestError(_DAMAGED) from error
+
+
+def _frames(
+    container: InputContainer, stream: av.AudioStream, max_seconds: float
+) -> Iterator[av.AudioFrame]:
+    """The length is counted as it is decoded, since a header can claim any."""
+    seconds, damaged = 0.0, 0
+    for packet in container.demux(stream):
+        try:
+            frames = stream.decode(packet)
+        except av.FFmpegError:
+            damaged += 1
+            if damaged > _HARMLESS_PACKETS:
+                raise
+            continue
+        for frame in frames:
+            _check_form(frame)
+            seconds += frame.samples / frame.sample_rate
+            if round(seconds, 6) > max_seconds:
+                raise RequestError(
+                    f"The audio is longer than the limit of {max_seconds:g} seconds "
+                    "(--max-audio-seconds)."
+                )
+            frame.pts = None
+            yield frame
+
+
+def _form(frame: av.AudioFrame) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _check_form(frame: av.AudioFrame) -> None:
+    rate, channels = frame.sample_rate, frame.layout.nb_channels
+    if not _LEAST_RATE <= rate <= _MOST_RATE or channels > _MOST_CHANNELS:
+        raise RequestError(
+            f"The audio has {channels} channels at {rate:,} Hz. It may have up to "
+            f"{_MOST_CHANNELS}, at {_LEAST_RATE:,} to {_MOST_RATE:,} Hz."
+        )
+
+
+def _mixed(frame: av.AudioFrame) -> bytes:
+    values = frame.to_ndarray().reshape(frame.samples, -1)
+    if not np.isfinite(values).all():
+        raise RequestError("The audio holds NaN or infinity.")
+    mean = values.clip(-1, 1) @ np.full(values.shape[1], 2**15 / values.shape[1], np.float32)
+    return mean.round().clip(max=2**15 - 1).astype(np.int16).tobytes()

@@ -1,0 +1,94 @@
+"""The cache of processed media, and the sharing of work that is under way."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dynamo_mm.media.parts import PreparedMedia
+from dynamo_mm.media.tiles import tile_bytes
+from dynamo_mm.protocol.request import TileData
+
+Items = tuple[PreparedMedia, ...]
+# About what an entry costs beside its arrays, per tile.
+_BOOKKEEPING_BYTES = 512
+
+
+class ProcessorCache:
+    """Least recently used first out. A tile that several entries have is held and counted once."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self._capacity = capacity_bytes
+        self._entries: OrderedDict[Hashable, Items] = OrderedDict()
+        self._tiles: dict[bytes, TileData] = {}
+        self._uses: Counter[bytes] = Counter()
+        self.bytes = 0
+
+    def get(self, key: Hashable) -> Items | None:
+        items = self._entries.get(key)
+        if items is not None:
+            self._entries.move_to_end(key)
+        return items
+
+    def put(self, key: Hashable, items: Items) -> Items:
+        """Returns the items, with the cache's own copy of each tile that it already had."""
+        tiles = _tiles_of(items)
+        size = sum({tile.key: tile_bytes(tile) for tile in tiles}.values())
+        if key in self._entries or size + len(tiles) * _BOOKKEEPING_BYTES > self._capacity:
+            return items
+        items = tuple(replace(item, data=tuple(map(self._hold, item.data))) for item in items)
+        self._entries[key] = items
+        while self.bytes > self._capacity:
+            for tile in _tiles_of(self._entries.popitem(last=False)[1]):
+                self._release(tile)
+        return items
+
+    def _hold(self, tile: TileData) -> TileData:
+        self.bytes += _BOOKKEEPING_BYTES + (0 if tile.key in self._tiles else tile_bytes(tile))
+        self._uses[tile.key] += 1
+        return self._tiles.setdefault(tile.key, tile)
+
+    def _release(self, tile: TileData) -> None:
+        self.bytes -= _BOOKKEEPING_BYTES
+        self._uses[tile.key] -= 1
+        if not self._uses[tile.key]:
+            del self._uses[tile.key]
+            self.bytes -= tile_bytes(self._tiles.pop(tile.key))
+
+
+def _tiles_of(items: Items) -> list[TileData]:
+    return [tile for item in items for tile in item.data]
+
+
+@dataclass
+class _Flight:
+    task: asyncio.Task[Items]
+    waiters: int = 0
+
+
+class SharedWork:
+    """One task for all who ask for a key at once. It ends early only if all of them leave."""
+
+    def __init__(self) -> None:
+        self._flights: dict[Hashable, _Flight] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._flights
+
+    async def join(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Items]]) -> Items:
+        flight = self._flights.get(key)
+        if flight is None:
+            flight = self._flights[key] = _Flight(asyncio.create_task(start()))
+        flight.waiters += 1
+        try:
+            return await asyncio.shield(flight.task)
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                del self._flights[key]
+                flight.task.cancel()
+
+    def cancel(self) -> None:
+        for flight in self._flights.values():
+            flight.task.cancel()

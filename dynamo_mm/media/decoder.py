@@ -1,0 +1,165 @@
+"""From a part's bytes to its tiles, by way of the model family's adapter."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dynamo_mm.config.frontend import MediaPolicy
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media import embeddings
+from dynamo_mm.media.audio import decode_audio
+from dynamo_mm.media.cache import Items
+from dynamo_mm.media.images import count_pixels, decode_image
+from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes
+from dynamo_mm.media.limits import check_bytes, check_tokens
+from dynamo_mm.media.options import Settings
+from dynamo_mm.media.parts import MediaPart, PreparedMedia
+from dynamo_mm.media.pruning import kept_rows
+from dynamo_mm.media.sources import Content
+from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor_file
+from dynamo_mm.media.tiles import build_item
+from dynamo_mm.media.video import Clip
+from dynamo_mm.models.interface import AudioAdapter, FramePlan, MediaAdapter, Processed
+from dynamo_mm.models.media import Video
+
+if TYPE_CHECKING:
+    from dynamo_mm.models.registry import Model
+
+
+@dataclass(frozen=True)
+class Job:
+    part: MediaPart
+    content: Content
+    settings: Settings
+    max_tokens: int
+
+
+class MediaDecoder:
+    def __init__(
+        self, policy: MediaPolicy, model: "Model", adapter: MediaAdapter, lanes: Lanes
+    ) -> None:
+        self._policy = policy
+        self._model = model
+        self._adapter = adapter
+        self._lanes = lanes
+
+    async def decode(self, job: Job) -> Items:
+        """The items before pruning."""
+        blob = job.content.blob
+        lane = self._lanes.for_decoding(blob.size)
+        if job.part.is_embeds or is_tensor_file(blob):
+            self.require_embeddings()
+            return await lane.run(lambda _: self._embeddings(job))
+        self._require(job.part.modality)
+        if job.part.modality == "audio":
+            return (await self._lanes.for_audio(blob.size).run(partial(self._audio, job)),)
+        if job.part.modality == "video":
+            return (await self._lanes.video.run(partial(self._video, job)),)
+        # Most images belong in the lane that reads their header, and need no second hand-over.
+        outcome = await lane.run(partial(self._image_or_lane, job, lane))
+        if isinstance(outcome, Lane):
+            outcome = await outcome.run(partial(self._image, job))
+        return (outcome,)
+
+    def require_embeddings(self) -> None:
+        if not self._policy.enable_mm_embeds:
+            raise RequestError("Embeddings are taken only by a server with --enable-mm-embeds.")
+
+    def _require(self, modality: str) -> None:
+        if modality not in self._adapter.markers:
+            raise RequestError(f"This model takes no {modality} input.")
+
+    def _image_or_lane(self, job: Job, lane: Lane, checkpoint: Checkpoint) -> PreparedMedia | Lane:
+        blob = job.content.blob
+        pixels = count_pixels(blob, self._policy.max_image_pixels)
+        fitting = self._lanes.for_decoding(blob.size, pixels)
+        return self._image(job, checkpoint) if fitting is lane else fitting
+
+    def _image(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+        image = decode_image(job.content.blob, self._policy.max_image_pixels)
+        checkpoint()
+        options, low_detail = job.settings.processor, job.part.detail == "low"
+        if budget := job.settings.budget_of(job.part):
+            options = self._adapter.budget_options(image.size, budget)
+        return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
+
+    def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+        settings = job.settings
+        clip = Clip(job.content.blob, self._policy, checkpoint)
+        plan = self._adapter.plan_frames(
+            clip.info, settings.processor, settings.fps, settings.max_frames
+        )
+        self._check_plan(clip, plan, job)
+        return self._item(self._adapter.process_video(clip.sample(plan.times, plan.transform)), job)
+
+    def _check_plan(self, clip: Clip, plan: FramePlan, job: Job) -> None:
+        """The first frame tells what the others will cost."""
+        frames = len(plan.times)
+        if frames > self._policy.max_video_frames:
+            raise RequestError(
+                f"The video would be sampled to {frames} frames, over the limit of "
+                f"{self._policy.max_video_frames} (--max-video-frames). Lower fps or num_frames."
+            )
+        first = Video(clip.info, [plan.transform(clip.first_frame)], plan.times[:1])
+        processed = self._adapter.process_video(first)
+        tile, rows = processed.tiles[0], self._adapter.tile_rows(processed.layout)[0]
+        tiles = math.ceil(frames / len(tile))
+        check_tokens(kept_rows(tiles, rows, job.settings.pruning_rate), job.max_tokens)
+        check_bytes(tiles * tile.nbytes, self._policy)
+
+    def _audio(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+        adapter, policy = self._adapter, self._policy
+        assert isinstance(adapter, AudioAdapter)
+
+        def progress(count: int) -> None:
+            checkpoint()
+            check_tokens(adapter.audio_rows(count), job.max_tokens)
+            check_bytes(2 * count, policy)
+
+        rate, seconds = adapter.sample_rate, policy.max_audio_seconds
+        samples = decode_audio(job.content.blob, rate, seconds, progress)
+        return self._item(adapter.process_audio(samples), job)
+
+    def _item(self, processed: Processed, job: Job) -> PreparedMedia:
+        rows = self._adapter.tile_rows(processed.layout)
+        return build_item(processed.layout, processed.tiles, rows, job.settings.salt)
+
+    def _embeddings(self, job: Job) -> Items:
+        blob, grid = job.content.blob, job.content.grid
+        check_bytes(blob.size + (grid.size if grid else 0), self._policy)
+        file = read_tensor_file(blob)
+        if grid is not None:
+            file = _with_grid(file, read_tensor_file(grid))
+        width = self._model.shape.embedding_width
+        items = embeddings.find_items(file, self._model.identity, width)
+        # A saved tensor can repeat one row any number of times, so its file's size says nothing.
+        check_bytes(sum(item.rows for item in items) * width * 4, self._policy)
+        return tuple(self._embedded_item(item, job) for item in items)
+
+    def _embedded_item(self, item: embeddings.Embedded, job: Job) -> PreparedMedia:
+        if item.layout is None:
+            if job.part.kind == "video_url":
+                raise RequestError("A video's embeddings must come from `dynamo-mm encode`.")
+            check_tokens(item.rows, job.max_tokens)
+        layout = self._adapter.layout_of_tokens(item.tokens) if item.tokens else item.layout
+        layout = layout or self._adapter.infer_layout(tuple(item.tensor.shape), item.grid)
+        self._require(layout.modality)
+        if job.part.modality == "audio":
+            self._require("audio")  # or bare rows would pass for an image's
+        rows = self._adapter.tile_rows(layout)
+        if sum(rows) != item.rows:
+            raise RequestError(
+                f"The embedding has {item.rows} rows, but its layout takes {sum(rows)}."
+            )
+        tiles = np.split(embeddings.checked_values(item), np.cumsum(rows[:-1], dtype=int))
+        return build_item(layout, tiles, rows, job.settings.salt)
+
+
+def _with_grid(file: TensorFile, grid: TensorFile) -> TensorFile:
+    if len(file.tensors) != 1 or len(grid.tensors) != 1:
+        raise RequestError(f"{embeddings.EMBEDS} and {embeddings.GRID} must each be one tensor.")
+    tensors = (*file.tensors.values(), *grid.tensors.values())
+    return TensorFile(dict(zip((embeddings.EMBEDS, embeddings.GRID), tensors, strict=True)))

@@ -1,0 +1,49 @@
+"""What goes into the media pipeline, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dynamo_mm.models.media import Layout
+from dynamo_mm.protocol.request import Tile, TileData
+
+Kind = Literal["image_url", "video_url", "audio_url", "input_audio", "image_embeds", "audio_embeds"]
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    kind: Kind
+    # The URL, bare base64 or vLLM's `image_embeds` value. None or empty when `uuid` stands for it.
+    source: str | Mapping[str, str] | None = field(repr=False)
+    uuid: str | None = None
+    detail: str = "auto"  # or low; any other is the full tiling
+    param: str = ""  # the part's JSON path, for error messages
+
+    @property
+    def modality(self) -> str:
+        return self.kind.removeprefix("input_").partition("_")[0]
+
+    @property
+    def is_embeds(self) -> bool:
+        return self.kind.endswith("_embeds")
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """A request's own values. None stands for the server's."""
+
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    video_pruning_rate: float | None = None
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class PreparedMedia:
+    """One image or clip. Its arrays are shared between requests, so nobody may write to them."""
+
+    identifier: bytes
+    layout: Layout
+    tiles: tuple[Tile, ...]
+    data: tuple[TileData, ...]  # one per tile; equal tiles are the same object
+    dropped_rows: int

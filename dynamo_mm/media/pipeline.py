@@ -1,0 +1,217 @@
+"""The frontend's entry to media: read each part once, and decode only what is new."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dynamo_mm.config.frontend import MB, FrontendConfig
+from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.media.audio import decode_audio
+from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.cache import Items, ProcessorCache, SharedWork
+from dynamo_mm.media.decoder import Job, MediaDecoder
+from dynamo_mm.media.fetch import MAX_LINK_LENGTH
+from dynamo_mm.media.lanes import Checkpoint, Lanes
+from dynamo_mm.media.limits import Tally, check_bytes, check_counts
+from dynamo_mm.media.options import Settings, resolve
+from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.media.sources import Sources
+from dynamo_mm.media.tiles import pruned
+from dynamo_mm.media.uuids import Uuids
+from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.offload import run_bounded
+
+if TYPE_CHECKING:
+    from dynamo_mm.models.registry import Model
+
+# Of one request, so that its many parts neither fill the queues nor outrun its limits.
+_PARTS_AT_ONCE = 8
+
+
+class MediaPipeline:
+    """Used from one event loop. Bad server settings raise `StartupError`."""
+
+    def __init__(
+        self,
+        config: FrontendConfig,
+        model: "Model",
+        adapter: MediaAdapter | None,
+        towers_on_gpu: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._config = config
+        self._towers_on_gpu = towers_on_gpu
+        self._option_names = adapter.option_names if adapter else frozenset()
+        self._lanes = Lanes(config.media.media_decode_timeout)
+        self._sources = Sources(config.media, self._lanes)
+        self._decoder = None
+        if adapter is not None and not config.text_only:
+            self._decoder = MediaDecoder(config.media, model, adapter, self._lanes)
+            try:
+                resolve(MediaOptions(), config, self._option_names)
+            except RequestError as error:
+                raise StartupError(str(error)) from None
+        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB))
+        self._shared = SharedWork()
+        self._uuids = Uuids()
+        self.cache_hits = 0  # parts that needed no decoding of their own
+        self.cache_misses = 0
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.bytes
+
+    async def prepare(
+        self, parts: Sequence[MediaPart], options: MediaOptions, max_tokens: int
+    ) -> list[list[PreparedMedia]]:
+        """The items of each part. `max_tokens` is the context length.
+
+        With ready embeddings, an item's `layout.modality` need not be that of its part's kind.
+        """
+        unread = {part.uuid for part in parts if part.uuid and part.source}
+        try:
+            on_gpu = self._towers_on_gpu()
+            settings = resolve(options, self._config, self._option_names, on_gpu=on_gpu)
+            return await self._prepare(parts, settings, max_tokens, unread) if parts else []
+        finally:
+            # The client has given these a new meaning, even if its data was never read.
+            for uuid in unread:
+                self._uuids.forget(uuid, options.salt)
+
+    async def decode_recording(self, file: Blob, rate: int) -> np.ndarray:
+        """The samples of an uploaded file, which are not cached."""
+        policy = self._config.media
+        if self._config.text_only:
+            raise RequestError("This server was started with --text-only and takes no media.")
+        check_counts(Counter(audio=1), policy)
+
+        def decode(checkpoint: Checkpoint) -> np.ndarray:
+            def progress(count: int) -> None:
+                checkpoint()
+                check_bytes(2 * count, policy)
+
+            return decode_audio(file, rate, policy.max_audio_seconds, progress)
+
+        with _blaming(MediaPart("input_audio", None, param="file")):
+            return await self._lanes.for_audio(file.size).run(decode)
+
+    async def close(self) -> None:
+        self._shared.cancel()
+        self._lanes.close()
+        await self._sources.close()
+
+    async def _prepare(
+        self, parts: Sequence[MediaPart], settings: Settings, max_tokens: int, unread: set[str]
+    ) -> list[list[PreparedMedia]]:
+        decoder = self._admit(parts)
+        parts = _with_named_sources(parts)
+        tally = Tally(self._config.media, max_tokens)
+        results: list[list[PreparedMedia]] = [[] for _ in parts]
+
+        def deliver(index: int, items: Items) -> None:
+            results[index] = [pruned(item, settings.pruning_rate) for item in items]
+            tally.add(results[index])
+
+        async def load(group: list[int]) -> None:
+            with _blaming(parts[group[0]]):
+                content = await self._sources.read(parts[group[0]])
+            for index in group:
+                part = parts[index]
+                if part.uuid:
+                    self._uuids.bind(part.uuid, settings.salt, content.digest)
+                    unread.discard(part.uuid)
+                with _blaming(part):
+                    job = Job(part, content, settings, max_tokens)
+                    deliver(index, await self._process(job, decoder))
+
+        # These come first, before the request's other parts can push them out of the cache.
+        for index, part in enumerate(parts):
+            if not part.source:
+                with _blaming(part):
+                    deliver(index, self._recall(part, settings))
+        await run_bounded(load, _group_by_source(parts), _PARTS_AT_ONCE)
+        return results
+
+    def _admit(self, parts: Sequence[MediaPart]) -> MediaDecoder:
+        """The refusals that need no data."""
+        if self._decoder is None:
+            cause = "was started with --text-only" if self._config.text_only else "has a text model"
+            raise RequestError(f"This server {cause} and takes no media.", param=parts[0].param)
+        for part in parts:
+            if part.is_embeds:
+                with _blaming(part):
+                    self._decoder.require_embeddings()
+        policy = self._config.media
+        if not policy.enable_mm_embeds:  # or else only a file's content tells its modality
+            check_counts(Counter(part.modality for part in parts), policy)
+        return self._decoder
+
+    def _recall(self, part: MediaPart, settings: Settings) -> Items:
+        if not part.uuid:
+            raise RequestError("The part has neither media nor a uuid.")
+        digest = self._uuids.find(part.uuid, settings.salt)
+        items = self._cache.get(_cache_key(digest, part, settings)) if digest else None
+        if items is None:
+            raise RequestError(
+                f"No media with the uuid {part.uuid[:128]!r} is cached with these options and this "
+                "detail. Send the part again with its data."
+            )
+        self.cache_hits += 1
+        return items
+
+    async def _process(self, job: Job, decoder: MediaDecoder) -> Items:
+        key = _cache_key(job.content.digest, job.part, job.settings)
+        if (items := self._cache.get(key)) is not None:
+            self.cache_hits += 1
+            return items
+
+        async def decode() -> Items:
+            return self._cache.put(key, await decoder.decode(job))
+
+        # Whether a clip is refused as too long depends on these too.
+        work = (key, job.settings.pruning_rate, job.max_tokens)
+        if work in self._shared:
+            self.cache_hits += 1
+        else:
+            self.cache_misses += 1
+        return await self._shared.join(work, decode)
+
+
+def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
+    detail = part.detail == "low", settings.budget_of(part)
+    own = (settings.fps, settings.max_frames) if part.kind == "video_url" else detail
+    return digest, part.kind, own, settings.processor_json, settings.salt
+
+
+def _with_named_sources(parts: Sequence[MediaPart]) -> list[MediaPart]:
+    """A bare uuid stands for the data that the same request gives it."""
+    named = {part.uuid: part.source for part in parts if part.uuid and part.source}
+    for part in parts:
+        if part.uuid and part.source and part.source != named[part.uuid]:
+            raise RequestError("Two parts have one uuid but different data.", param=part.param)
+    return [
+        replace(part, source=named[part.uuid]) if part.uuid in named else part for part in parts
+    ]
+
+
+def _group_by_source(parts: Sequence[MediaPart]) -> list[list[int]]:
+    """A link that is named twice is fetched once. Long data is not worth hashing for this."""
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for index, part in enumerate(parts):
+        if source := part.source:
+            short = isinstance(source, str) and len(source) <= MAX_LINK_LENGTH
+            groups[source if short and part.kind.endswith("_url") else index].append(index)
+    return list(groups.values())
+
+
+@contextlib.contextmanager
+def _blaming(part: MediaPart) -> Iterator[None]:
+    """Raises a copy, since requests that share a decoding also share its error."""
+    try:
+        yield
+    except RequestError as error:
+        param = error.param or part.param
+        raise RequestError(str(error), error.status, param=param) from error.__cause__

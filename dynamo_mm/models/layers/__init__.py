@@ -1,0 +1,1 @@
+"""The parts that decoders and towers are made of."""

@@ -1,0 +1,157 @@
+"""What all vision towers share: patches, the transformer block, and batching."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from dynamo_mm.kernels import Kernels, Linear
+from dynamo_mm.kernels.staging import to_device
+from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]  # work that pauses after each small piece
+
+HALF_STATISTICS = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+CLIP_STATISTICS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+# By device type. A CPU gains nothing from a batch, and its pauses would be further apart.
+BATCH_PATCHES = {"cuda": 16384}
+
+
+class Block(NamedTuple):
+    kernels: Kernels
+    heads: int
+    qkv: Linear
+    output: Linear
+    up: Linear
+    down: Linear
+
+    def run(
+        self, x: torch.Tensor, segments: Sequence[int], rotary: torch.Tensor | None = None
+    ) -> Steps[torch.Tensor]:
+        """Tokens attend within their segment. `x` may be overwritten."""
+        y = self.qkv(x)
+        yield
+        y = self.kernels.dense_attention(y, self.heads, segments, rotary)
+        yield
+        x = self.output(y, x)
+        yield
+        y = self.up(x)
+        yield
+        x = self.down(y, x)
+        yield
+        return x
+
+
+def load_clip_block(name: str, vision: Json, weights: Weights) -> Block:
+    """A block as CLIP and SigLIP name it."""
+    width, inner, eps = vision["hidden_size"], vision["intermediate_size"], vision["layer_norm_eps"]
+    return Block(
+        weights.kernels,
+        vision["num_attention_heads"],
+        weights.linear(
+            {f"{name}.self_attn.{part}_proj": width for part in "qkv"},
+            width,
+            norm=weights.norm(f"{name}.layer_norm1", width, eps, "layer"),
+        ),
+        weights.linear({f"{name}.self_attn.out_proj": width}, width),
+        weights.linear(
+            {f"{name}.mlp.fc1": inner},
+            width,
+            activation=kernel_activation(vision["hidden_act"]),
+            norm=weights.norm(f"{name}.layer_norm2", width, eps, "layer"),
+        ),
+        weights.linear({f"{name}.mlp.fc2": width}, inner),
+    )
+
+
+def merge_order(height: int, width: int, merge: int) -> torch.Tensor:
+    """A grid's patch numbers, with each `merge` x `merge` square together.
+
+    Attention does not mind the order, and in this one, merging patches is only a reshape.
+    """
+    grid = torch.arange(height * width).view(height // merge, merge, width // merge, merge)
+    return grid.transpose(1, 2).flatten()
+
+
+def with_class_token(
+    patches: torch.Tensor, token: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """Put `token` before each tile's patches, and add one tile's `positions` to all."""
+    tiles = patches.unflatten(0, (-1, len(positions) - 1))
+    return (torch.cat([token.expand(len(tiles), 1, -1), tiles], dim=1) + positions).flatten(0, 1)
+
+
+def without_class_token(x: torch.Tensor, tiles: int) -> torch.Tensor:
+    return x.unflatten(0, (tiles, -1))[:, 1:].flatten(0, 1)
+
+
+class PatchTower(ABC):
+    """A `Tower` whose family supplies `_encode`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        kernels: Kernels,
+        default_statistics: tuple[Sequence[float], Sequence[float]],
+        patch: int,
+        merge: int,
+    ) -> None:
+        self._kernels = kernels
+        self._patch = patch
+        self._merge = merge
+        settings = read_image_settings(config.directory)
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            require(f"image setting {step}", settings.get(step, True), True)
+        full_scale = 1 / settings.get("rescale_factor", 1 / 255)
+        self._mean, self._std = (
+            (torch.tensor(settings.get(name, default)) * full_scale)
+            .view(-1, 1, 1)
+            .to(kernels.device)
+            for name, default in zip(("image_mean", "image_std"), default_statistics, strict=True)
+        )
+
+    def __call__(self, tiles: Sequence[np.ndarray]) -> Steps[list[torch.Tensor]]:
+        embeddings: list[torch.Tensor] = []
+        for batch in self._batches(tiles):
+            embeddings += yield from self._encode(batch)
+        return embeddings
+
+    @abstractmethod
+    def _encode(self, tiles: Sequence[np.ndarray]) -> Steps[Sequence[torch.Tensor]]:
+        """Encode one batch."""
+
+    def _normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.float().sub_(self._mean).div_(self._std)
+
+    def _batches(self, tiles: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        limit = BATCH_PATCHES.get(self._kernels.device.type, 0)
+        batch: list[np.ndarray] = []
+        patches = 0
+        for tile in tiles:
+            size = tile.shape[2] * tile.shape[3] // self._patch**2
+            if batch and patches + size > limit:
+                yield batch
+                batch, patches = [], 0
+            batch.append(tile)
+            patches += size
+        if batch:
+            yield batch
+
+    def _patches(self, tiles: Sequence[np.ndarray], frames: int = 1) -> torch.Tensor:
+        """Normalized [patches, 3 * frames * patch * patch], each tile's in `merge_order`."""
+        patch, merge = self._patch, self._merge
+        side = patch * merge
+        parts = []
+        for tile in tiles:
+            rows, columns = tile.shape[2] // side, tile.shape[3] // side
+            pixels = to_device(tile, self._kernels.device)
+            pixels = pixels[:, :, : rows * side, : columns * side]
+            pixels = self._normalize(pixels).to(self._kernels.dtype)
+            pixels = pixels.expand(frames, -1, -1, -1)  # an image is a clip that stands still
+            pixels = pixels.reshape(frames, 3, rows, merge, patch, columns, merge, patch)
+            parts.append(pixels.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(-1, 3 * frames * patch**2))
+        return torch.cat(parts)

@@ -1,0 +1,171 @@
+"""Builds the kernels' layers from named tensors, one at a time."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, Weight
+from dynamo_mm.kernels.reference import ACTIVATIONS
+from dynamo_mm.models.config import require
+from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.rounding import quantize
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "silu": "silu",
+}
+
+
+def kernel_activation(name: str) -> str:
+    """The kernels' name for an activation that a config names."""
+    require("activation", name, *_ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+class Weights:
+    def __init__(self, source: TensorSource, kernels: Kernels, quantization: str | None) -> None:
+        self.source = source
+        self.kernels = kernels
+        self.quantization = quantization
+        self.bytes_loaded = 0
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        out = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
+        self.source.read(name, out)
+        self.bytes_loaded += out.nbytes
+        return out
+
+    def embedding(self, name: str, rows: int, width: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        """From token ids to their rows."""
+        if packed := self._packed(name, rows, width):
+            return self.layer(name, packed).rows
+        table = self._stack({name: rows}, "weight", width)
+        self.bytes_loaded += table.nbytes
+        return partial(torch.index_select, table, 0)
+
+    def attention(self, heads: int, kv_heads: int, *rest: Any, **options: Any) -> PagedAttention:
+        """`Kernels.attention`, for the heads whose weights are loaded."""
+        return self.kernels.attention(heads, kv_heads, *rest, **options)
+
+    def share(self, count: int) -> range:
+        """Which of `count` independent parts, such as experts, to load."""
+        return range(count)
+
+    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """From the sum over the parts of `share` to the sum over all."""
+        return lambda values: values
+
+    def norm(
+        self, name: str, width: int, eps: float, kind: Literal["rms", "layer"] = "rms"
+    ) -> Norm:
+        weight = self.tensor(f"{name}.weight", width, dtype=torch.float32)
+        bias = self.tensor(f"{name}.bias", width, dtype=torch.float32) if kind == "layer" else None
+        return Norm(weight, bias, eps, kind)
+
+    def linear(
+        self,
+        outputs: Mapping[str, int],
+        *inputs: int,
+        bias: bool | Collection[str] = True,
+        activation: str | None = None,
+        norm: Norm | None = None,
+        scale: str | None = None,
+    ) -> Linear:
+        """One product for all `outputs`, each a layer's name and width.
+
+        Several `inputs` are the shape of a patch convolution, which is never quantized.
+        `bias` may name the layers that have one. `scale` names a tensor with a factor per output.
+        """
+        matrices = self._matrices(outputs, inputs)
+        offsets = None
+        if bias:
+            offsets = self._stack(outputs, "bias", only=outputs if bias is True else bias)
+        if scale:
+            (name,) = outputs
+            factors = self.tensor(scale, matrices[name].outputs)
+            if not factors.is_meta:  # arithmetic in a dry run would import torch's compiler
+                matrices[name] = matrices[name].scaled(factors)
+                offsets = None if offsets is None else offsets * factors
+        if len(matrices) == 1:
+            ((name, matrix),) = matrices.items()
+            exact = len(inputs) > 1
+            return self.layer(name, matrix, offsets, activation=activation, norm=norm, exact=exact)
+        widths = [matrix.outputs for matrix in matrices.values()]
+        biases = [None] * len(widths) if offsets is None else offsets.split_with_sizes(widths)
+        parts = zip(matrices.items(), biases, strict=True)
+        return _SideBySide([self.layer(*named, own, norm=norm) for named, own in parts], activation)
+
+    def layer(
+        self,
+        name: str,
+        weight: Weight,
+        bias: torch.Tensor | None = None,
+        *,
+        activation: str | None = None,
+        norm: Norm | None = None,
+        exact: bool = False,
+    ) -> Linear:
+        """Where a matrix is rounded, unless `exact`, and counted. Its floats are then let go."""
+        if not exact:
+            weight = quantize(weight, self.quantization, name, norm)
+        self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
+        return self.kernels.linear(weight, bias, activation=activation, norm=norm)
+
+    def _matrices(self, outputs: Mapping[str, int], inputs: tuple[int, ...]) -> dict[str, Weight]:
+        """One for all `outputs`, under the first name, or one for each if they cannot be joined."""
+        first = next(iter(outputs))
+        found = [self._packed(*part, *inputs) for part in outputs.items() if len(inputs) == 1]
+        if not any(found):
+            return {first: Weight.of(self._stack(outputs, "weight", *inputs).flatten(1))}
+        parts = [
+            packed or Weight.of(self._stack({name: count}, "weight", *inputs))
+            for (name, count), packed in zip(outputs.items(), found, strict=True)
+        ]
+        if all(map(parts[0].joins, parts)):
+            return {first: Weight.join(parts)}
+        return dict(zip(outputs, parts, strict=True))
+
+    def _cut(self, layer: str, shape: tuple[int, ...]) -> Cut | None:
+        """The part to load of a layer's weight or bias, if not all."""
+        return None
+
+    def _packed(self, layer: str, outputs: int, inputs: int) -> Weight | None:
+        return self.source.packed(layer, outputs, inputs, dry=self.kernels.device.type == "meta")
+
+    def _stack(
+        self, rows: Mapping[str, int], part: str, *rest: int, only: Collection[str] | None = None
+    ) -> torch.Tensor:
+        """Each layer's tensor `part`, one after another. Layers outside `only` get zeros."""
+        cuts = [self._cut(name, (count, *rest)) for name, count in rows.items()]
+        shapes = [
+            [
+                len(cut.part) if cut and cut.axis == axis else n
+                for axis, n in enumerate((count, *rest))
+            ]
+            for count, cut in zip(rows.values(), cuts, strict=True)
+        ]
+        counts, kernels = [shape[0] for shape in shapes], self.kernels
+        out = torch.empty(sum(counts), *shapes[0][1:], dtype=kernels.dtype, device=kernels.device)
+        for name, cut, own in zip(rows, cuts, out.split_with_sizes(counts), strict=True):
+            if only is None or name in only:
+                self.source.read(f"{name}.{part}", own, cut)
+            elif not own.is_meta:
+                own.zero_()
+        return out
+
+
+class _SideBySide(Linear):
+    """A fused layer whose parts the checkpoint packs differently."""
+
+    def __init__(self, parts: Sequence[Linear], activation: str | None) -> None:
+        self._parts = parts
+        self._function = ACTIVATIONS[activation]
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        y = self._function(torch.cat([part(x) for part in self._parts], dim=1))
+        return y if residual is None else y.add_(residual)

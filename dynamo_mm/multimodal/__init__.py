@@ -1,1 +1,0 @@
-"""Fetching, decoding and sampling of media."""

@@ -1,0 +1,61 @@
+"""The Ray actor around a frontend and its router. The supervisor imports it, without torch."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.router import RouterConfig
+from dynamo_mm.errors import RequestError
+from dynamo_mm.hosting import Hosted, importing
+from dynamo_mm.protocol.status import Member
+from dynamo_mm.router.router import Router
+
+
+class FrontendActor(Hosted):
+    async def start(
+        self, model: str, revision: str | None, config: FrontendConfig, routing: RouterConfig
+    ) -> int:
+        """Listen, and return the port."""
+        self._router = Router(routing)
+        self._version = -1
+        self._resizes: asyncio.Queue[Mapping[str, int]] = asyncio.Queue()
+        self._outcomes: asyncio.Queue[tuple[str, int] | None] = asyncio.Queue()
+        self._one_resize = asyncio.Lock()
+        with importing():
+            from dynamo_mm.models.loading.download import fetch_model
+            from dynamo_mm.models.registry import open_model
+            from dynamo_mm.server.http.app import Frontend
+
+            folder = fetch_model(model, revision, settings_only=True)
+            opened = open_model(folder, settings_only=True)
+            self._frontend = Frontend(config, opened, self._router, self._resize)
+        return await self._frontend.start()
+
+    async def set_members(self, version: int, members: Sequence[Member]) -> None:
+        # Ray does not keep the calls of an asynchronous actor in order.
+        if version > self._version:
+            self._version = version
+            self._router.set_members(members)
+
+    async def probe(self) -> int:
+        """How many workers it can send requests to."""
+        return sum(worker.state == "ready" for worker in self._router.workers())
+
+    async def latency_totals(self) -> Mapping[str, float]:
+        return self._frontend.metrics.latency_totals()
+
+    async def next_resize(self) -> Mapping[str, int]:
+        """The supervisor is no actor, so it asks for these and answers with `resized`."""
+        return await self._resizes.get()
+
+    async def resized(self, refusal: tuple[str, int] | None) -> None:
+        self._outcomes.put_nowait(refusal)
+
+    async def drain(self, timeout: float) -> None:
+        await self._frontend.drain(timeout)
+
+    async def _resize(self, counts: Mapping[str, int]) -> None:
+        async with self._one_resize:
+            self._resizes.put_nowait(counts)
+            if refusal := await self._outcomes.get():
+                raise RequestError(*refusal)

@@ -1,0 +1,39 @@
+"""Ends every request that uses the model in one way: freed, counted, logged and named."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from dynamo_mm.server.http.faults import as_request_error
+from dynamo_mm.server.http.wire import client_id_of, error_response
+from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.run import HUNG_UP, Run
+
+
+async def serve_run(
+    request: web.Request,
+    metrics: Metrics,
+    endpoint: str,
+    id_prefix: str,
+    answer: Callable[[Run, web.StreamResponse], Awaitable[web.StreamResponse]],
+) -> web.StreamResponse:
+    """`answer` may start the stream that it is given. It then words its own failure there."""
+    client_id = client_id_of(request)
+    run = Run(metrics, endpoint, id_prefix, client_id)
+    headers = {"X-Request-Id": client_id or run.id}
+    stream = web.StreamResponse(headers=headers)
+    status, reason = HUNG_UP, ""
+    try:
+        response = await answer(run, stream)
+        status = 200
+    except ConnectionError:
+        response = stream if stream.prepared else web.Response(status=HUNG_UP)
+    except Exception as caught:
+        error = as_request_error(caught)
+        status, reason = error.status, str(error)
+        response = stream if stream.prepared else error_response(error)
+    finally:
+        run.end(status, reason)
+    if response is not stream:
+        response.headers.update(headers)
+    return response

@@ -1,0 +1,108 @@
+"""`POST /v1/chat/completions`."""
+
+from json.encoder import encode_basestring_ascii as quote
+from typing import Any
+
+from dynamo_mm.server.http.routes.generating import ChunkWriter, Endpoint, Writer
+from dynamo_mm.server.output.choice import Delta
+from dynamo_mm.server.output.logprobs import chat_logprob
+from dynamo_mm.server.output.reply import CallDelta
+from dynamo_mm.server.run import Run
+from dynamo_mm.server.schema.chat import ChatRequest
+from dynamo_mm.server.service import Service
+
+
+class _ChatWriter(ChunkWriter):
+    def __init__(self, service: Service, run: Run, request: ChatRequest) -> None:
+        super().__init__(service, run, request, ("chat.completion", "chat.completion.chunk"))
+        self._has_logprobs = request.logprobs
+        self._is_plain = not (request.logprobs or self._always_has_usage)
+
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        return self._reply(
+            [self._choice(own, "message", _message(own)) for own in self._by_choice(deltas)]
+        )
+
+    def opening(self) -> str:
+        start = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return "".join(self._chunk({"index": i, **start}) for i in range(len(self._run.choices)))
+
+    def events(self, deltas: list[Delta]) -> str:
+        text = ""
+        for delta in deltas:
+            if self._is_plain and not (delta.finish_reason or delta.reasoning or delta.calls):
+                # Nearly every token takes this path, which is several times faster than `dumps`.
+                if delta.content:
+                    text += (
+                        f'{self._head}{{"index":{delta.index},"delta":{{"content":'
+                        f'{quote(delta.content)}}},"logprobs":null,"finish_reason":null}}]}}\n\n'
+                    )
+            else:
+                choice = self._choice([delta], "delta", _change(delta))
+                text += self._chunk(choice, last_of_batch=delta is deltas[-1])
+        return text
+
+    def _choice(self, deltas: list[Delta], name: str, message: dict[str, Any]) -> dict[str, Any]:
+        logprobs = None
+        if self._has_logprobs:
+            logprobs = {"content": [chat_logprob(self._vocabulary, d.token) for d in deltas]}
+        last = deltas[-1]
+        return {
+            "index": last.index,
+            name: message,
+            "logprobs": logprobs,
+            "finish_reason": last.finish_reason,
+        }
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    """Dynamo's and SGLang's clients read the first name, and vLLM's the second."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
+
+
+def _call(call: CallDelta, arguments: str) -> dict[str, Any]:
+    if not call.id:
+        return {"function": {"arguments": arguments}}
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
+
+
+def _change(delta: Delta) -> dict[str, Any]:
+    change: dict[str, Any] = _reasoning(delta.reasoning)
+    if delta.content:
+        change["content"] = delta.content
+    if delta.calls:
+        change["tool_calls"] = [{"index": c.index, **_call(c, c.arguments)} for c in delta.calls]
+    return change
+
+
+def _message(deltas: list[Delta]) -> dict[str, Any]:
+    content = "".join([delta.content for delta in deltas])
+    reasoning = _reasoning("".join([delta.reasoning for delta in deltas]))
+    message: dict[str, Any] = {"role": "assistant", "content": content, **reasoning}
+    calls: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        for call in delta.calls:
+            calls.setdefault(call.index, []).append(call)
+    if calls:
+        message["content"] = content or None
+        message["tool_calls"] = [
+            _call(pieces[0], "".join(piece.arguments for piece in pieces))
+            for pieces in calls.values()
+        ]
+    return message
+
+
+async def _start(service: Service, run: Run, request: ChatRequest, tenant: str) -> Writer:
+    await service.chat(run, request, tenant)
+    return _ChatWriter(service, run, request)
+
+
+CHAT = Endpoint("chat_completions", "chatcmpl-", ChatRequest, _start)

@@ -1,0 +1,57 @@
+"""What each token id stands for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import llguidance.hf
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.server.output.markup import TAGS
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        """`size` is the model's, which may be larger than the tokenizer's."""
+        self.size = size
+        count = max(size, len(tokenizer))
+        # Slices only speed up masks, which workers compute.
+        self.grammar_tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=count, slices=[])
+        added = tokenizer.added_tokens_decoder
+        # llguidance marks special tokens with the byte 0xFF, so it loses the token for that byte.
+        decode = self.grammar_tokenizer.decode_bytes
+        self.bytes = [decode([token]) or b"\xff" for token in range(len(tokenizer))]
+        self.bytes += [b""] * (count - len(tokenizer))
+        for token_id, token in added.items():
+            self.bytes[token_id] = token.content.encode()
+        # None marks a token that holds part of a character.
+        self.texts = [_whole_text(data) for data in self.bytes]
+        self.texts_without_special = self.texts.copy()
+        for token_id, token in added.items():
+            if token.special and token.content not in TAGS:
+                self.texts_without_special[token_id] = ""
+        self.tag_ids = {token.content: id_ for id_, token in added.items() if token.content in TAGS}
+        self.longest_token = max(map(len, self.bytes))
+
+    def check(self, token_ids: Iterable[int], param: str) -> None:
+        if (largest := max(token_ids, default=0)) >= self.size:
+            raise RequestError(
+                f"{param} has the token id {largest}, but the vocabulary has {self.size} tokens.",
+                param=param,
+            )
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return b"".join([self.bytes[token] for token in token_ids]).decode(errors="replace")
+
+    def name(self, token_id: int) -> str:
+        """A token's text or, in OpenAI's notation, its bytes where they are no whole character."""
+        text = self.texts[token_id]
+        if text is None:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes[token_id])
+        return text
+
+
+def _whole_text(data: bytes) -> str | None:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None

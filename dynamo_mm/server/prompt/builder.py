@@ -1,0 +1,214 @@
+"""Builds the prompt of a chat or of a plain completion."""
+
+import re
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.offload import offload
+from dynamo_mm.protocol.request import MediaItem, Prompt, TileData
+from dynamo_mm.server.http.faults import too_long
+from dynamo_mm.server.output.markup import TAGGED_CALLS, Thinking
+from dynamo_mm.server.output.vocabulary import Vocabulary
+from dynamo_mm.server.prompt.conversation import Slot, Turn, count_characters, read_turns
+from dynamo_mm.server.prompt.encoder import TextEncoder
+from dynamo_mm.server.prompt.template import ChatTemplate
+from dynamo_mm.server.schema.chat import ChatPrompt
+
+# About 3 ms of tokenizing. Shorter work costs less than handing it to a thread on a busy machine.
+_INLINE_CHARACTERS = 8192
+_INLINE_PARTS = 256
+
+
+@dataclass(frozen=True)
+class BuiltPrompt:
+    prompt: Prompt
+    tiles: dict[bytes, TileData] = field(default_factory=dict)
+    modalities: tuple[str, ...] = ()  # of each item
+    thinking: Thinking = Thinking.NEVER
+    media_seconds: float = 0.0
+
+
+class PromptBuilder:
+    """`limit` is the context length. A prompt just over it is left for the caller to refuse."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        adapter: MediaAdapter | None,
+        media: MediaPipeline,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._adapter = adapter
+        self._media = media
+        markers = adapter.markers if adapter else {}
+        reserved = adapter.reserved_tokens if adapter else ()
+        self._markers = re.compile("(" + "|".join(map(re.escape, markers.values())) + ")")
+        self._encoder = TextEncoder(tokenizer, [*reserved, *markers.values()])
+        self._template = ChatTemplate(tokenizer, markers) if tokenizer.chat_template else None
+        self.call_format = self._template.call_format if self._template else TAGGED_CALLS
+
+    async def plain(
+        self, source: str | list[int], salt: str, limit: int, *, add_special_tokens: bool
+    ) -> BuiltPrompt:
+        """A raw prompt has no template around it, so the special tokens in it are meant."""
+
+        def build() -> BuiltPrompt:
+            ids = source
+            if isinstance(ids, str):
+                ids = self._encoder.encode(ids, limit, add_special_tokens=add_special_tokens)
+            self._vocabulary.check(ids, "prompt")
+            return BuiltPrompt(Prompt(np.array(ids, np.int32), salt=salt))
+
+        return await offload(len(source) > _INLINE_CHARACTERS, build)
+
+    async def chat(self, request: ChatPrompt, salt: str, limit: int) -> BuiltPrompt:
+        template = self._template
+        if template is None:
+            raise RequestError("This model has no chat template. Use /v1/completions.")
+        options = _template_options(request, template)
+        pieces = sum(
+            1 + len(m.tool_calls) + (len(m.content) if isinstance(m.content, list) else 0)
+            for m in request.messages
+        )
+        turns, tools, characters = await offload(
+            bool(pieces > _INLINE_PARTS or request.tools or request.chat_template_kwargs),
+            lambda: _read(request),
+        )
+        if characters > limit * self._vocabulary.longest_token:
+            raise too_long(f"over {characters // self._vocabulary.longest_token}", limit)
+
+        started = perf_counter()
+        prepared: list[list[PreparedMedia]] = []
+        if parts := [p for turn in turns for p in turn.parts if isinstance(p, MediaPart)]:
+            media_options = MediaOptions(
+                request.mm_processor_kwargs,
+                request.media_io_kwargs,
+                request.video_pruning_rate,
+                salt,
+            )
+            prepared = await self._media.prepare(parts, media_options, limit)
+        media_seconds = perf_counter() - started
+        items = [item for group in prepared for item in group]
+
+        def build() -> BuiltPrompt:
+            guard = self._encoder.guard
+            self._fill(turns, prepared)
+            try:
+                text = template.render(turns, guard(tools), **guard(options))
+            except RequestError as error:
+                raise RequestError(self._encoder.unguard(str(error)), param=error.param) from None
+            return BuiltPrompt(
+                self._tokenize(text, items, salt, limit),
+                {data.key: data for item in items for data in item.data},
+                tuple(item.layout.modality for item in items),
+                Thinking.NEVER if request.continue_final_message else template.thinking(text),
+                media_seconds,
+            )
+
+        work = characters + 32 * pieces + 4 * sum(map(_rows, items))
+        return await offload(work > _INLINE_CHARACTERS, build)
+
+    def _fill(self, turns: list[Turn], prepared: list[list[PreparedMedia]]) -> None:
+        """Guard the turns' text, and give each item of their media a slot."""
+        groups = iter(prepared)
+        for turn in turns:
+            parts: list[str | Slot] = []
+            for part in turn.parts:
+                if isinstance(part, str):
+                    parts.append(self._encoder.guard(part))
+                else:
+                    parts += [Slot(item.layout.modality) for item in next(groups)]
+            turn.parts, turn.fields = parts, self._encoder.guard(turn.fields)
+
+    def _tokenize(self, text: str, items: list[PreparedMedia], salt: str, limit: int) -> Prompt:
+        adapter = self._adapter
+        if adapter and items:
+            pieces = self._markers.split(text)
+            if pieces[1::2] != [adapter.markers[item.layout.modality] for item in items]:
+                raise _misplaced()
+            pieces[1::2] = [adapter.expand(item.layout) for item in items]
+            text = "".join(pieces)
+        pruned = sum(item.dropped_rows for item in items)
+        ids = self._encoder.encode(text, limit, add_special_tokens=False, spare=pruned)
+        self._vocabulary.check(ids, "messages")
+        token_ids = np.array(ids, np.int32)
+        if not (adapter and items):
+            return Prompt(token_ids, salt=salt)
+        spans = _locate(token_ids, items, adapter)
+        positions = adapter.positions(token_ids, [item.layout for item in items])
+        return Prompt(token_ids, spans, positions, salt)
+
+
+def _read(request: ChatPrompt) -> tuple[list[Turn], list[dict[str, Any]], int]:
+    turns = read_turns(request.messages)
+    tools = [tool.model_dump(exclude_none=True) for tool in request.offered_tools]
+    # Templates leave old reasoning out, so it may be longer than the context.
+    shown = [[turn.parts, turn.fields.get("tool_calls")] for turn in turns]
+    return turns, tools, count_characters([shown, tools, request.chat_template_kwargs])
+
+
+def _template_options(request: ChatPrompt, template: ChatTemplate) -> dict[str, Any]:
+    options = dict(request.chat_template_kwargs)
+    if options.get("enable_thinking") is False and not template.reasons:
+        del options["enable_thinking"]  # asking this of a model that cannot think is no fault
+    for name in options.keys() - template.variables:
+        param = f"chat_template_kwargs.{name[:80]}"
+        raise RequestError(f"{param} is not used by this model's chat template.", param=param)
+    if effort := request.reasoning_effort:
+        if "reasoning_effort" in template.variables:
+            options.setdefault("reasoning_effort", effort)
+        elif "enable_thinking" in template.variables:
+            options.setdefault("enable_thinking", effort != "none")
+        elif effort != "none" or template.reasons:
+            raise RequestError(
+                "reasoning_effort cannot be set for this model.", param="reasoning_effort"
+            )
+    continues = request.continue_final_message
+    starts = request.add_generation_prompt
+    if continues and starts:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt cannot both be true.",
+            param="continue_final_message",
+        )
+    options["continue_final_message"] = continues
+    options["add_generation_prompt"] = not continues if starts is None else starts
+    return options
+
+
+def _rows(item: PreparedMedia) -> int:
+    return sum(tile.rows for tile in item.tiles)
+
+
+def _misplaced() -> RequestError:
+    return RequestError(
+        "The model's chat template has no place for some of the media in these messages.",
+        param="messages",
+    )
+
+
+def _locate(
+    token_ids: np.ndarray, items: list[PreparedMedia], adapter: MediaAdapter
+) -> tuple[MediaItem, ...]:
+    """No text can be a placeholder, so the items take the placeholders in order."""
+    places = np.flatnonzero(np.isin(token_ids, list(adapter.placeholder_ids.values())))
+    ids = [adapter.placeholder_ids[item.layout.modality] for item in items]
+    rows = [_rows(item) for item in items]
+    if not np.array_equal(token_ids[places], np.repeat(ids, rows)):
+        raise _misplaced()
+    spans = []
+    for item, id_, own in zip(
+        items, ids, np.split(places, np.cumsum(rows[:-1], dtype=int)), strict=True
+    ):
+        first, last = int(own[0]), int(own[-1])
+        spans.append(
+            MediaItem(item.identifier, first, last - first + 1, id_, item.tiles, item.dropped_rows)
+        )
+    return tuple(spans)

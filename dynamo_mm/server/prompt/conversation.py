@@ -1,0 +1,135 @@
+"""A request's messages in one plain form, with their media set apart."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from typing import Any
+
+from pydantic_core import from_json
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.parts import MediaPart
+from dynamo_mm.server.output.markup import TAGGED_CALLS
+from dynamo_mm.server.schema import chat
+
+_TOOL_INSTRUCTIONS = (
+    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
+    "To call one, answer in this form, with its arguments as a JSON object:\n{example}"
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one image or clip."""
+
+    modality: str
+
+
+@dataclass
+class Turn:
+    role: str
+    parts: list[Any]  # text, and a `MediaPart` until it is replaced by a `Slot` for each item
+    is_string: bool = False  # whether the client sent a string and not a list
+    fields: dict[str, Any] = field(default_factory=dict)  # what a template reads beside content
+
+
+def read_turns(messages: list[chat.Message]) -> list[Turn]:
+    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _turn(message: chat.Message, param: str) -> Turn:
+    role, content = message.role, message.content
+    if role != "assistant" and content is None:
+        raise RequestError(f"{param} has no content.", param=f"{param}.content")
+    if role != "assistant" and message.tool_calls:
+        raise RequestError("Only an assistant message has tool_calls.", param=f"{param}.tool_calls")
+    fields = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [_call(call) for call in message.tool_calls],
+    }
+    turn = Turn("system" if role == "developer" else role, [])
+    turn.fields = {name: value for name, value in fields.items() if value}
+    if content and isinstance(content, list):
+        turn.parts = [_part(part, f"{param}.content[{i}]") for i, part in enumerate(content)]
+    else:
+        turn.parts, turn.is_string = [content or ""], True
+    return turn
+
+
+def _call(call: chat.ToolCall) -> dict[str, Any]:
+    try:
+        arguments = from_json(call.function.arguments or "{}")
+    except ValueError:  # a call that was cut off is still part of the history
+        arguments = call.function.arguments
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _part(part: chat.Part, param: str) -> str | MediaPart:
+    if isinstance(part, chat.TextPart):
+        return part.text
+    value = getattr(part, part.type)
+    source = value.url if isinstance(value, chat.Link) else value
+    source = value.data if isinstance(value, chat.InputAudio) else source
+    if not source and not part.uuid:
+        raise RequestError(f"{param} has neither data nor a uuid.", param=param)
+    detail = value.detail if isinstance(value, chat.ImageLink) else "auto"
+    return MediaPart(part.type, source, part.uuid, detail, param)
+
+
+def count_characters(value: Any) -> int:
+    """A lower bound on the length of a JSON value, or of a turn's parts, as text."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(count_characters, value.values()))
+    return sum(map(count_characters, value)) if isinstance(value, list) else 1
+
+
+def spell_out_tools(turns: list[Turn], tools: list[dict[str, Any]], role: str) -> list[Turn]:
+    """Write tools, calls and results as text, for a template that has no place for them.
+
+    The list of tools goes into the first turn, which is given `role`.
+    """
+    spelled: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        group = list(run)
+        spelled += [_results_as_text(group)] if are_results else group
+    for turn in spelled:
+        if calls := turn.fields.pop("tool_calls", None):
+            text = "\n".join(TAGGED_CALLS.write(**call["function"]) for call in calls)
+            turn.parts = _join_texts([*turn.parts, "\n" if any(turn.parts) else "", text])
+    if tools:
+        instructions = _TOOL_INSTRUCTIONS.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            example=TAGGED_CALLS.write("NAME", "ARGUMENTS"),
+        )
+        if spelled[0].role == role:
+            spelled[0].parts = _join_texts([*spelled[0].parts, "\n\n" + instructions])
+        else:
+            spelled.insert(0, Turn(role, [instructions]))
+    return spelled
+
+
+def _results_as_text(results: Iterable[Turn]) -> Turn:
+    wrapped = [("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>") for turn in results]
+    return Turn("user", _join_texts([*chain.from_iterable(wrapped)][1:]))
+
+
+def join_opening_system_turns(turns: list[Turn]) -> list[Turn]:
+    count = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    if count < 2:
+        return turns
+    parts = [part for turn in turns[:count] for part in ("\n\n", *turn.parts)]
+    return [Turn("system", _join_texts(parts[1:])), *turns[count:]]
+
+
+def _join_texts(parts: list[Any]) -> list[Any]:
+    joined: list[Any] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        group = list(run)
+        joined += ["".join(group)] if is_text else group
+    return joined

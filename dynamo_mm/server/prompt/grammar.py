@@ -1,0 +1,208 @@
+"""Writes the llguidance grammar that holds an answer to a format or to tool calls."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from pydantic_core import from_json
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.server.output.markup import THINK_CLOSE, THINK_OPEN, CallFormat, Thinking
+from dynamo_mm.server.output.vocabulary import Vocabulary
+from dynamo_mm.server.prompt.closed_schema import closed
+from dynamo_mm.server.schema.chat import ChatRequest, Function, NamedToolChoice
+from dynamo_mm.server.schema.options import GenerationOptions, SchemaFormat, StructuredOutputs
+
+_MAX_CHARACTERS = 1_000_000
+# Enough to indent. Without a bound, a model can write whitespace until its tokens run out.
+_WHITESPACE = r" |\n[ \t]{0,24}"
+_ANY_TEXT = "/(?s:.*)/"
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_EMPTY_KEYWORDS = {"type", "properties", "required", "title", "description"}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    param: str
+    kind: str  # json, regex or choice
+    value: Any
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The tool calls that an answer may hold."""
+
+    format: CallFormat
+    functions: list[Function]
+    required: bool
+    several: bool
+
+
+def read_constraint(options: GenerationOptions) -> Constraint | None:
+    structured = options.structured_outputs or StructuredOutputs()
+    wanted = options.response_format
+    schema = None
+    if isinstance(wanted, SchemaFormat):
+        schema = wanted.json_schema.definition
+    elif wanted and wanted.type == "json_object":
+        schema = {"type": "object"}
+    candidates = [
+        ("response_format", "json", schema),
+        ("guided_json", "json", options.guided_json),
+        ("guided_regex", "regex", options.guided_regex),
+        ("guided_choice", "choice", options.guided_choice),
+        ("structured_outputs.json", "json", structured.json_schema),
+        (
+            "structured_outputs.json_object",
+            "json",
+            {"type": "object"} if structured.json_object else None,
+        ),
+        ("structured_outputs.regex", "regex", structured.regex),
+        ("structured_outputs.choice", "choice", structured.choice),
+    ]
+    given = [Constraint(*candidate) for candidate in candidates if candidate[2] is not None]
+    if len(given) > 1:
+        first, second = given[0].param, given[1].param
+        raise RequestError(f"{first} and {second} cannot be combined.", param=second)
+    return given[0] if given else None
+
+
+def read_calls(request: ChatRequest, call_format: CallFormat) -> Calls | None:
+    functions = [tool.function for tool in request.offered_tools]
+    choice = request.tool_choice
+    if len({function.name for function in functions}) < len(functions):
+        raise RequestError("Two tools have the same name.", param="tools")
+    if isinstance(choice, NamedToolChoice):
+        named = [function for function in functions if function.name == choice.function.name]
+        if not named:
+            raise RequestError(
+                f"tool_choice names {choice.function.name}, which is not among the tools.",
+                param="tool_choice",
+            )
+        return Calls(call_format, named, required=True, several=False)
+    if not functions:
+        if choice == "required":
+            raise RequestError("tool_choice is required, but there are no tools.", param="tools")
+        return None
+    several = request.parallel_tool_calls and bool(call_format.opening)
+    return Calls(call_format, functions, choice == "required", several)
+
+
+class GrammarWriter:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = vocabulary.grammar_tokenizer
+        self._tag_ids = vocabulary.tag_ids
+        self._fault = lru_cache(maxsize=64)(self._find_fault)
+
+    def write(
+        self, constraint: Constraint | None, calls: Calls | None, thinking: Thinking
+    ) -> str | None:
+        """Return a grammar that compiles, or None if any text will do. This can take a second."""
+        rules: dict[str, str] = {}
+        answers = []
+        if constraint:
+            rules["formatted"] = _expression(constraint)
+            self._check(f"start: {rules['formatted']}", constraint.param)
+            if not (calls and calls.required):
+                answers.append("formatted")
+        if calls:
+            if not (constraint or calls.required or calls.format.opening):
+                return None  # without a tag, the start of a call looks like any other text
+            answers += self._calls(calls, rules, after_text=not (constraint or calls.required))
+        rules["answer"] = " | ".join(answers)
+        start = "answer"
+        if thinking is not Thinking.NEVER:
+            thought = self._text_through(THINK_CLOSE, "thought", rules) + r" /\n{1,2}/?"
+            if thinking is Thinking.MAYBE:
+                thought = f"({self._tag(THINK_OPEN)} {thought})?"
+            start = f"{thought} answer"
+        lark = "\n".join(f"{name}: {body}" for name, body in {"start": start, **rules}.items())
+        self._check(lark, constraint.param if constraint and not calls else "tools")
+        return LLMatcher.grammar_from_lark(lark)
+
+    def _calls(self, calls: Calls, rules: dict[str, str], *, after_text: bool) -> list[str]:
+        form = calls.format
+        for index, function in enumerate(calls.functions):
+            schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+            if (
+                schema.get("properties") == {}
+                and schema.keys() <= _EMPTY_KEYWORDS
+                and not schema.get("required")
+            ):
+                schema |= _NO_PARAMETERS
+            if schema["type"] != "object":
+                raise RequestError(
+                    f"The parameters of {function.name} must have the type object.", param="tools"
+                )
+            rules[f"arguments_{index}"] = _json(schema, lenient=not function.strict)
+        options = [
+            f"{json.dumps(form.header(function.name))} arguments_{index}"
+            for index, function in enumerate(calls.functions)
+        ]
+        rules["call"] = (
+            f"({' | '.join(options)}) {json.dumps(form.ending)} {self._tag(form.closing)}"
+        )
+        opening = self._tag(form.opening)
+        more = rf' ("\n" {opening} call)*' if calls.several else ""
+        if not after_text:
+            return [f"{opening} call{more}"]
+        through_opening = self._text_through(form.opening, "text", rules)
+        return ["TEXT", f"{through_opening} call{more}"]
+
+    def _tag(self, tag: str) -> str:
+        if tag in self._tag_ids:
+            return f"<[{self._tag_ids[tag]}]>"
+        return json.dumps(tag) if tag else ""
+
+    def _text_through(self, tag: str, name: str, rules: dict[str, str]) -> str:
+        """Free text, as the terminal NAME, up to and including `tag`."""
+        terminal = name.upper()
+        if tag in self._tag_ids:
+            # Spelling the tag out of other tokens would look the same to the reader of the text.
+            rules[terminal] = f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(tag)} {_ANY_TEXT})"
+            return f"{terminal} {self._tag(tag)}"
+        rules[terminal] = _ANY_TEXT
+        rules[f"{name}_and_tag[lazy]"] = f"{terminal} {json.dumps(tag)}"
+        return f"{name}_and_tag"
+
+    def _check(self, lark: str, param: str) -> None:
+        if len(lark) > _MAX_CHARACTERS:
+            raise RequestError(f"{param} is over {_MAX_CHARACTERS} characters long.", param=param)
+        if fault := self._fault(lark):
+            raise RequestError(f"{param} cannot be enforced: {fault}", param=param)
+
+    def _find_fault(self, lark: str) -> str:
+        limits = LLParserLimits(verbose_errors=False)
+        grammar = LLMatcher.grammar_from_lark(lark)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # a pattern that matches nothing fails only here
+        # The lines that quote our own grammar would mean nothing to the client.
+        message = re.split(r"\n\s*\d+ \| ", matcher.get_error())[0]
+        return " ".join(re.sub(r"at \d+\(\d+\): ", "", message).split())[:400]
+
+
+def _expression(constraint: Constraint) -> str:
+    value = constraint.value
+    if constraint.kind == "regex":
+        return f"/{regex_to_lark(value, 'd')}/" if value else '""'
+    if constraint.kind == "choice":
+        # As one terminal, thousands of choices cost the parser a single item.
+        return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))
+    if isinstance(value, str):
+        try:
+            value = from_json(value)
+        except ValueError:
+            value = None
+    if not isinstance(value, dict):
+        raise RequestError(f"{constraint.param} is not a JSON schema.", param=constraint.param)
+    return _json(value, lenient=False)
+
+
+def _json(schema: dict[str, Any], *, lenient: bool) -> str:
+    """A lenient schema may hold keywords that llguidance cannot enforce."""
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
+    return "%json " + json.dumps({**closed(schema), "x-guidance": options})

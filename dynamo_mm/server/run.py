@@ -1,0 +1,244 @@
+"""One generating request, from its arrival to its line in the log."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import Any
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.request import Sampling, Token
+from dynamo_mm.router.interface import Backend, Generation
+from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.output.choice import Choice, Delta
+from dynamo_mm.server.prompt.builder import BuiltPrompt
+
+_log = logging.getLogger("dynamo_mm.requests")
+
+HUNG_UP = 499
+_ERROR_TYPES = {200: "", 404: "not_found", 429: "overload", HUNG_UP: "cancelled", 503: "overload"}
+
+
+class Run:
+    """Its owner must call `end`, which frees everything that the request holds."""
+
+    def __init__(self, metrics: Metrics, endpoint: str, id_prefix: str, client_id: str) -> None:
+        self.id = id_prefix + secrets.token_hex(16)
+        self.created = int(time.time())
+        self.streams = False
+        self.choices: list[Choice] = []
+        self._metrics = metrics
+        self._endpoint = endpoint
+        self._client_id = client_id
+        self._generations: list[Generation] = []
+        self._prompt_tokens = 0
+        self._completed_tokens = 0  # by `complete`, which has no choices to count them
+        self._unfinished = 0
+        self._media_seconds = 0.0
+        self._arrived = time.perf_counter()
+        self._submitted = self._first_token = self._last_token = 0.0
+        metrics.inflight.inc()
+        metrics.queued.inc()
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    def submit(
+        self,
+        backend: Backend,
+        built: BuiltPrompt,
+        samplings: Sequence[Sampling],
+        choices: Sequence[Choice],
+    ) -> None:
+        """Start one prompt. Every prompt of a request has the same number of choices."""
+        now = time.perf_counter()
+        self._generations.append(backend.submit(built.prompt, built.tiles, samplings))
+        self.choices += choices
+        self._unfinished += len(choices)
+        self._prompt_tokens += built.prompt.length
+        self._media_seconds += built.media_seconds
+        if not self._submitted:
+            self._submitted = now
+            self._metrics.active.inc()
+            self._metrics.images.observe(built.modalities.count("image"))
+            self._metrics.videos.observe(built.modalities.count("video"))
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """Yield what has arrived, until every choice has ended. Refusals come before any."""
+        generations, choices, metrics = self._generations, self.choices, self._metrics
+        meter = metrics.output
+        each = len(choices) // len(generations)
+        batches = aiter(generations[0]) if len(generations) == 1 else _merge(generations, each)
+        async for pairs in batches:
+            deltas = []
+            for index, token in pairs:
+                choice = choices[index]
+                if choice.finished:
+                    continue
+                deltas.append(choice.feed(token))
+                if choice.finished:
+                    self._unfinished -= 1
+                    if token.finish_reason is None:
+                        generations[index // each].stop(index % each)
+            if not deltas:
+                continue
+            now = time.perf_counter()
+            if self._first_token:
+                steps = len(deltas) // len(choices) or 1
+                meter.observe_gap((now - self._last_token) / steps)
+            else:
+                self._note_first_token(now, generations[0])
+            self._last_token = now
+            meter.tokens += len(deltas)
+            yield deltas
+            if not self._unfinished:
+                return
+        raise _incomplete()
+
+    async def complete(
+        self, backend: Backend, built: BuiltPrompt, samplings: Sequence[Sampling]
+    ) -> list[list[Token]]:
+        """Each choice's tokens, for a request whose later prompts depend on earlier answers."""
+        self.submit(backend, built, samplings, ())
+        generation = self._generations[-1]
+        answers: list[list[Token]] = [[] for _ in samplings]
+        async for pairs in generation:
+            self._last_token = time.perf_counter()
+            if not self._first_token:
+                self._note_first_token(self._last_token, generation)
+            self._completed_tokens += len(pairs)
+            self._metrics.output.tokens += len(pairs)
+            for index, token in pairs:
+                answers[index].append(token)
+        if not all(tokens and tokens[-1].finish_reason for tokens in answers):
+            raise _incomplete()
+        return answers
+
+    def usage(self) -> dict[str, Any]:
+        generated = sum(choice.tokens for choice in self.choices)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": self._total("cached_tokens")},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
+    def extension(self, wanted: Sequence[str]) -> dict[str, Any]:
+        """The `nvext` field of a reply. Of several prompts, the first gives route and stages."""
+        if not wanted:
+            return {}
+        trace = self._generations[0].trace
+        route = {
+            "prefill_worker_id": trace.prefill_worker_id,
+            "decode_worker_id": trace.decode_worker_id,
+            "encode_worker_ids": trace.encode_worker_ids,
+        }
+        worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
+        seconds = {
+            "fetch_ms": self._media_seconds,
+            "tokenize_ms": self._submitted - self._arrived - self._media_seconds,
+            # This takes in the token's wait for our own loop, so that the stages add up.
+            "queue_ms": max(0.0, self._first_token - self._submitted - worked),
+            "encode_ms": trace.encode_seconds,
+            "prefill_ms": trace.prefill_seconds,
+            "transfer_ms": trace.transfer_seconds,
+            "decode_ms": self._last_token - self._first_token,
+            "ttft_ms": self._first_token - self._arrived,
+            "total_time_ms": self._last_token - self._arrived,
+        }
+        timing = {name: round(value * 1000, 3) for name, value in seconds.items()}
+        timing |= {
+            name: self._total(name) for name in ("cached_tokens", "cached_tiles", "migrations")
+        }
+        known = {"worker_id": route, "timing": timing}
+        return {"nvext": {name: known[name] for name in wanted}}
+
+    def end(self, status: int, reason: str = "") -> None:
+        for generation in self._generations:
+            generation.close()
+        metrics = self._metrics
+        seconds = time.perf_counter() - self._arrived
+        generated = self._completed_tokens + sum(choice.tokens for choice in self.choices)
+        error_type = _ERROR_TYPES.get(status, "validation" if status < 500 else "internal")
+        metrics.count_request(self._endpoint, self.streams, error_type)
+        metrics.inflight.dec()
+        metrics.duration.observe(seconds)
+        if self._submitted:
+            metrics.active.dec()
+            metrics.migrations.inc(self._total("migrations"))
+        if self._first_token:
+            metrics.input_length.observe(self._prompt_tokens)
+            metrics.output_length.observe(generated)
+            metrics.cached_tokens.observe(self._total("cached_tokens"))
+        else:
+            metrics.queued.dec()
+        if error_type == "overload":
+            metrics.rejections.inc()
+        elif error_type == "cancelled":
+            metrics.cancellations.inc()
+            metrics.disconnected.inc()
+        if _log.isEnabledFor(logging.INFO):
+            self._write_log(status, reason, seconds, generated)
+
+    def _note_first_token(self, now: float, generation: Generation) -> None:
+        self._first_token = now
+        self._metrics.queued.dec()
+        self._metrics.first_token.observe(now - self._arrived)
+        self._metrics.count_stages(generation.trace)
+
+    def _write_log(self, status: int, reason: str, seconds: float, generated: int) -> None:
+        line = f"{self.id} status={status} total_ms={seconds * 1000:.0f}"
+        if self._first_token:
+            trace = self._generations[0].trace
+            line += (
+                f" ttft_ms={(self._first_token - self._arrived) * 1000:.0f}"
+                f" prompt_tokens={self._prompt_tokens} cached_tokens={self._total('cached_tokens')}"
+                f" completion_tokens={generated} prefill={trace.prefill_worker_id}"
+                f" decode={trace.decode_worker_id} migrations={self._total('migrations')}"
+            )
+        # Quoting keeps a client's text on this one line.
+        for name, text in (("request_id", self._client_id), ("error", reason)):
+            if text:
+                line += f" {name}={json.dumps(text)}"
+        _log.info(line)
+
+    def _total(self, name: str) -> int:
+        return sum(getattr(generation.trace, name) for generation in self._generations)
+
+
+def _incomplete() -> RequestError:
+    return RequestError("The answer ended before it was complete.", 500)
+
+
+async def _merge(
+    generations: Sequence[Generation], each: int
+) -> AsyncIterator[list[tuple[int, Token]]]:
+    """Join several prompts' tokens, starting once every prompt has been accepted."""
+    sources = [aiter(generation) for generation in generations]
+
+    def read(source: int) -> asyncio.Future[Any]:
+        reading = asyncio.ensure_future(anext(sources[source], None))
+        reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return reading
+
+    readings = {read(source): source for source in range(len(sources))}
+    until = asyncio.FIRST_EXCEPTION
+    try:
+        while readings:
+            done, _ = await asyncio.wait(readings, return_when=until)
+            until = asyncio.FIRST_COMPLETED
+            pairs = []
+            for reading in done:
+                source = readings.pop(reading)
+                if (batch := reading.result()) is not None:
+                    pairs += [(source * each + choice, token) for choice, token in batch]
+                    readings[read(source)] = source
+            yield pairs
+    finally:
+        for reading in readings:
+            reading.cancel()

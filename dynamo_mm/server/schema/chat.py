@@ -1,0 +1,153 @@
+"""The body of `POST /v1/chat/completions`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from dynamo_mm.server.schema.base import Body, Items, Label
+from dynamo_mm.server.schema.options import (
+    GenerationOptions,
+    HostedOptions,
+    PromptOptions,
+    TokenCount,
+    TopLogprobs,
+)
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+
+Detail = Literal["auto", "low", "high", "original"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+Empty = Annotated[list[Any], Field(max_length=0)]
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Link(Body):
+    url: str = ""
+
+
+class ImageLink(Link):
+    detail: Detail = "auto"
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageLink | str = ""
+    uuid: Label | None = None
+
+
+class VideoPart(Body):
+    type: Literal["video_url"]
+    video_url: Link | str = ""
+    uuid: Label | None = None
+
+
+class EmbedsPart(Body):
+    type: Literal["image_embeds"]
+    image_embeds: str | dict[str, str] = ""
+    uuid: Label | None = None
+
+
+class AudioPart(Body):
+    type: Literal["audio_url"]
+    audio_url: Link | str = ""
+    uuid: Label | None = None
+
+
+class InputAudio(Body):
+    data: str = ""
+    format: Label = ""  # the content tells
+
+
+class InputAudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: InputAudio = Field(default_factory=InputAudio)
+    uuid: Label | None = None
+
+
+class AudioEmbedsPart(Body):
+    type: Literal["audio_embeds"]
+    audio_embeds: str = ""
+    uuid: Label | None = None
+
+
+Part = Annotated[
+    TextPart | ImagePart | VideoPart | EmbedsPart | AudioPart | InputAudioPart | AudioEmbedsPart,
+    Field(discriminator="type"),
+]
+
+
+class CalledFunction(Body):
+    name: Label
+    arguments: str = ""
+    parsed_arguments: Any = None  # the official client adds this to the messages that it returns
+
+
+class ToolCall(Body):
+    id: Label = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[Part] | None = None
+    name: Label | None = None
+    tool_calls: Items[ToolCall] = Field(default_factory=list)
+    tool_call_id: Label | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    annotations: Empty | None = None
+    parsed: Any = None  # as `parsed_arguments`
+
+
+class Function(Body):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionReference(Body):
+    name: FunctionName
+
+
+class NamedToolChoice(Body):
+    type: Literal["function"]
+    function: FunctionReference
+
+
+class ChatPrompt(PromptOptions):
+    """The fields that decide a chat's prompt tokens."""
+
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+
+class ChatRequest(ChatPrompt, GenerationOptions, HostedOptions):
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    parallel_tool_calls: bool = True
+    modalities: Items[Literal["text"]] | None = None
+    verbosity: Literal["medium"] = "medium"
+    echo: Literal[False] = False

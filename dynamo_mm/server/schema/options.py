@@ -1,0 +1,114 @@
+"""The options that the generating routes share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from dynamo_mm.server.schema.base import Body, Items, Label, TokenId
+
+MAX_CHOICES = 128
+
+TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class NvExt(Body):
+    extra_fields: Items[Literal["worker_id", "timing"]] = Field(default_factory=list)
+    cache_salt: Label | None = None
+    ignore_eos: bool = False
+    greed_sampling: bool = False
+
+
+class NamedSchema(Body):
+    name: Label = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = True  # every schema is enforced
+
+
+class PlainFormat(Body):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Body):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+
+class StructuredOutputs(Body):
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+class ModelRequest(Body):
+    model: Label | None = None
+
+
+class SamplingOptions(ModelRequest):
+    """None leaves a value to the model's generation_config.json."""
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, max_length=4096
+    )
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    ignore_eos: bool = False
+    stop: StopString | Annotated[Items[StopString], Field(max_length=64)] = Field(
+        default_factory=list
+    )
+    stop_token_ids: Items[TokenId] = Field(default_factory=list, max_length=256)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: Label | None = None
+    nvext: NvExt = Field(default_factory=NvExt)
+    user: str | None = None
+
+
+class GenerationOptions(SamplingOptions):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: TokenCount | None = None
+    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
+        None
+    )
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+
+
+class HostedOptions(Body):
+    """OpenAI's labels, which never change an answer, and its services, which must be off."""
+
+    metadata: dict[str, str] | None = None
+    safety_identifier: Label | None = None
+    prompt_cache_key: Label | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    store: Literal[False] = False
+
+
+class PromptOptions(Body):
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
+    video_pruning_rate: Annotated[float, Field(ge=0, lt=1)] | None = None

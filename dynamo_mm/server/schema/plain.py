@@ -1,0 +1,39 @@
+"""The bodies of the completion, tokenizer and scaling routes."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dynamo_mm.server.schema.base import Body, Items, TokenId
+from dynamo_mm.server.schema.chat import MAX_MESSAGES, ChatPrompt, Message
+from dynamo_mm.server.schema.options import GenerationOptions, ModelRequest, TopLogprobs
+
+WorkerCount = Annotated[int, Field(ge=0, le=10_000, strict=True)]
+
+
+class CompletionRequest(GenerationOptions):
+    prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+
+class TokenizeRequest(ChatPrompt, ModelRequest):
+    """Takes either `prompt` or `messages`."""
+
+    messages: Items[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[TokenId]
+
+
+class ScaleRequest(Body):
+    aggregated: WorkerCount | None = None
+    encode: WorkerCount | None = None
+    prefill: WorkerCount | None = None
+    decode: WorkerCount | None = None
