@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
 # These start many processes, so they take turns. The other folders run beside them.
-SERVER_TESTS := $(addprefix tests/,deploy hosts parallel scaling serving)
-TEST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py))))
+SERVER_TESTS := $(addprefix tests/,cluster deploy parallel)
+TEST_FOLDERS := $(patsubst %/,%,$(wildcard tests/[a-z]*/))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
 
 # What a server imports as it starts.

@@ -19,7 +19,7 @@ from dynamo_mm.cli import head as head_command
 from dynamo_mm.cli import join, node_flags, serve_options
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.models.loading.download import fetch_model
-from tests.hosts.network import TOKEN, isolated_network
+from tests.cluster.hosts.network import TOKEN, isolated_network
 from tests.support.local import TOPOLOGIES
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"

@@ -37,7 +37,7 @@ def edit_weights(directory, change):
 
 
 def test_every_family_has_a_checkpoint_in_the_tests():
-    assert set(KNOWN) == {*FAMILIES, *AUDIO_FAMILIES, "whisper"}  # tests/audio has real weights
+    assert set(KNOWN) == {*FAMILIES, *AUDIO_FAMILIES, "whisper"}  # it has real weights
 
 
 @pytest.mark.parametrize("kind", TEXT_DEFAULTS)

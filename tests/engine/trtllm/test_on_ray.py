@@ -1,0 +1,38 @@
+import argparse
+import json
+import shlex
+import shutil
+import sys
+from types import SimpleNamespace
+
+import openai
+
+from dynamo_mm.cli import serve_options
+from dynamo_mm.cluster.deployment import Deployment
+from tests.engine.trtllm.conftest import STAND_IN, answer, only_on_stand_in, url
+from tests.support.media import image_url
+
+
+@only_on_stand_in
+def test_a_worker_runs_in_its_own_environment_on_a_checkpoint_that_only_it_reads(
+    checkpoint, ours, tmp_path
+):
+    model = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    quantized = config | {"quantization_config": {"quant_method": "modelopt"}}
+    (model / "config.json").write_text(json.dumps(quantized))
+    python = tmp_path / "trtllm-python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(STAND_IN)} exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+
+    parser = argparse.ArgumentParser()
+    serve_options.add_arguments(parser)
+    flags = ["--model", str(model), "--runtime-env", json.dumps({"py_executable": str(python)})]
+    flags += ["--engine", "trtllm", "--tensor-parallel-size", "2", "--gpus", "0", "--port", "0"]
+    args = parser.parse_args([*flags, "--served-model-name", "test"])
+    with (
+        Deployment(serve_options.deployment_config(args)) as deployment,
+        openai.OpenAI(base_url=f"{deployment.url}/v1", api_key="none", max_retries=0) as client,
+    ):
+        part = url(image_url())
+        assert answer(SimpleNamespace(client=client), part) == answer(ours("qwen2_5_vl"), part)

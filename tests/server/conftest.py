@@ -1,0 +1,110 @@
+import shutil
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.server.scripted import scripted_server
+from tests.support.tiny_models import build_tiny
+
+_TURN = "<|im_start|>{{ m.role }}\n{{ CONTENT }}CALLS<|im_end|>\n"
+_TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+_PROMPT = "<|im_start|>assistant{{ '\\n' }}"
+# By name: the family whose weights it takes, its template, and the tokens that it adds.
+VARIANTS = {
+    # As Qwen3: reads only strings, skips late system messages, and has tokens for its tags.
+    "thinker": (
+        "qwen3",
+        _TOOLS
+        + "{% for m in messages %}{% if m.role != 'system' or loop.first %}"
+        + _TURN.replace("CONTENT", "m.content if m.content is string").replace(
+            "CALLS",
+            "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+            "{% endfor %}",
+        )
+        + "{% endif %}{% endfor %}{{ note }}"
+        + _PROMPT
+        + "{% if enable_thinking is true %}<think>\n"
+        "{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
+        ["<think>", "</think>", "<tool_call>", "</tool_call>"],
+    ),
+    # As Llama 3: prints a list as it is, and writes calls without tags.
+    "bare_calls": (
+        "llama",
+        _TOOLS
+        + "{% for m in messages %}"
+        + _TURN.replace("CONTENT", "m.content").replace(
+            "CALLS",
+            "{% for c in m.tool_calls %}"
+            "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}"
+            "{% endfor %}",
+        )
+        + "{% endfor %}"
+        + _PROMPT,
+        [],
+    ),
+    # Reads only lists, trims each part, and has neither a system role nor tools.
+    "lists_only": (
+        "llama",
+        "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}"
+        "{{ raise_exception('unknown role') }}{% endif %}"
+        + _TURN.replace(
+            "CONTENT", "m.content | map(attribute='text') | map('trim') | join"
+        ).replace("CALLS", "")
+        + "{% endfor %}"
+        + _PROMPT,
+        [],
+    ),
+    # As LLaVA-NeXT: puts a user's images first, and of other roles reads only the first part.
+    "images_first": (
+        "llava_next",
+        "{% for m in messages %}{% if m.role == 'user' %}Q: "
+        "{{ '<image>\n' * (m.content | selectattr('type', 'eq', 'image') | list | length) }}"
+        "{{ m.content | selectattr('type', 'eq', 'text') | join(' ', 'text') }}"
+        "{% else %}{{ ' A: ' + m.content[0].text }}{% endif %}{% endfor %}",
+        [],
+    ),
+}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny checkpoint's folder, by family or by the name of a variant."""
+
+    @cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name not in VARIANTS:
+            return build_tiny(name, folder)
+        family, template, tokens = VARIANTS[name]
+        shutil.copytree(build(family), folder, dirs_exist_ok=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.chat_template = template
+        tokenizer.add_tokens(tokens)
+        tokenizer.save_pretrained(folder)
+        if tokens:
+            model = AutoModelForCausalLM.from_pretrained(folder)
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+            model.save_pretrained(folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def scripted_for(checkpoint):
+    with ExitStack() as stack:
+        start = cache(lambda name: stack.enter_context(scripted_server(checkpoint(name))))
+
+        def fresh(name):
+            server = start(name)
+            server.backend.say("ok")
+            return server
+
+        yield fresh
+
+
+@pytest.fixture
+def scripted(scripted_for):
+    return scripted_for("smolvlm")

@@ -1,0 +1,75 @@
+"""The published spec is true, and nothing that it can be fuzzed into gives a 5xx."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
+
+from tests.server.client import CLOCK, user
+from tests.server.scripted import scripted_server
+
+CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
+OPTIONS = {"max_tokens": 4, "n": 2, "nvext": {"extra_fields": ["timing", "worker_id"]}}
+GOOD_BODIES = {
+    "/v1/chat/completions": {"messages": user("?"), "logprobs": True, "tools": [CLOCK], **OPTIONS},
+    "/v1/completions": {"prompt": "?", "logprobs": 1, **OPTIONS},
+    "/v1/responses": {"input": "?"},
+    "/tokenize": {"prompt": "?", "return_token_strs": True},
+    "/detokenize": {"tokens": [1]},
+    "/scale": {"decode": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def spec(checkpoint):
+    async def resize(counts):
+        """Any count will do."""
+
+    # A text model fetches nothing, whatever link the fuzzer makes up.
+    with scripted_server(checkpoint("llama"), resize) as server:
+        yield schemathesis.openapi.from_url(f"{server.client.url}/openapi.json"), server
+
+
+def test_every_route_is_described_and_answers_as_described(spec):
+    schema, server = spec
+    schema.validate()
+    routes = server.frontend._app.router.routes()
+    served = {(r.resource.canonical, r.method.lower()) for r in routes if r.method != "HEAD"}
+    paths = schema.raw_schema["paths"]
+    assert served == {(path, method) for path in paths for method in paths[path]}
+    # That one needs a speech model, and tests/server/speech holds it to the spec.
+    for path, method in served - {("/v1/audio/transcriptions", "post")}:
+        fields = {"body": GOOD_BODIES[path]} if method == "post" else {}
+        if "{model}" in path:
+            fields["path_parameters"] = {"model": "tiny"}
+        assert (
+            schema[path][method]
+            .Case(**fields)
+            .call_and_validate(checks=CHECKS, timeout=120)
+            .status_code
+            == 200
+        )
+
+
+@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize("path", GOOD_BODIES)
+def test_no_generated_body_gives_a_server_error(spec, path, mode):
+    @settings(
+        max_examples=15,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(spec[0][path]["post"].as_strategy(generation_mode=mode))
+    def check(case):
+        case.call_and_validate(checks=CHECKS, timeout=120)
+        if isinstance(body := case.body, dict):
+            # One bad field ends a request early, so each is also tried in a good body.
+            for name, value in body.items():
+                case.body = {**GOOD_BODIES[path], name: value}
+                case.call_and_validate(checks=CHECKS, timeout=120)
+
+    check()
