@@ -48,10 +48,11 @@ class GrammarCompiler:
     def _tokenizer(self) -> llguidance.LLTokenizer:
         import llguidance.hf
 
+        tokenizer = self._model.load_tokenizer()
         return llguidance.hf.from_tokenizer(
-            self._model.load_tokenizer(),
+            tokenizer,
             n_vocab=self._model.shape.vocab_size,
-            eos_token=list(self._model.stop_token_ids) or None,
+            eos_token=list(self._model.stop_token_ids(tokenizer)) or None,
         )
 
     def compile(self, grammar: str, output: Sequence[int]) -> Grammar:

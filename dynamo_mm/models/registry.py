@@ -29,6 +29,7 @@ from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, Tenso
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.stop_tokens import find_stop_tokens
 
 # By the model_type in config.json.
 FAMILIES = {
@@ -81,9 +82,6 @@ class Model:
         self.generation_defaults: dict[str, Any] = {
             key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
         }
-        places = (generation, config.top, config.top.get("text_config") or {})
-        ends = [place["eos_token_id"] for place in places if place.get("eos_token_id") is not None]
-        self.stop_token_ids: tuple[int, ...] = tuple(torch.tensor(ends[:1]).flatten().tolist())
 
     @cached_property
     def identity(self) -> str:
@@ -146,6 +144,9 @@ class Model:
             template = _with_start_token(template, tokenizer)
             tokenizer.chat_template = self._family.adapt_template(template)
         return tokenizer
+
+    def stop_token_ids(self, tokenizer: Any) -> tuple[int, ...]:
+        return find_stop_tokens(self.config, tokenizer, self.shape.vocab_size)
 
     def load_adapter(self, tokenizer: Any) -> MediaAdapter | None:
         try:

@@ -44,7 +44,7 @@ class Service:
         self.metrics = Metrics(config.served_model_name, backend, self.media)
         self._grammars = GrammarWriter(self.vocabulary)
         self._rules = SamplingRules(
-            self.vocabulary, model.stop_token_ids, model.generation_defaults
+            self.vocabulary, model.stop_token_ids(tokenizer), model.generation_defaults
         )
 
     def check_model(self, request: ModelRequest) -> None:

@@ -196,11 +196,27 @@ def test_generation_settings(copy):
     directory = copy("llama")
     settings = {"eos_token_id": [5, 7], "temperature": 0.7, "top_k": None, "max_length": 20}
     (directory / "generation_config.json").write_text(json.dumps(settings))
-    model = open_model(directory)
-    assert (model.stop_token_ids, model.generation_defaults) == ((5, 7), {"temperature": 0.7})
-    edit_json(directory / "config.json", lambda config: config | {"eos_token_id": 0})
-    (directory / "generation_config.json").unlink()
-    assert open_model(directory).stop_token_ids == (0,)
+    assert open_model(directory).generation_defaults == {"temperature": 0.7}
+
+
+def test_stop_tokens_outlive_a_stale_config(copy):
+    directory = copy("llama")
+    tokenizer = open_model(directory).load_tokenizer()
+    text_end, start, turn_end = tokenizer.encode("<|endoftext|><|im_start|><|im_end|>")
+
+    def stops(generation, config):
+        (directory / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
+        edit_json(directory / "config.json", lambda given: given | {"eos_token_id": config})
+        return open_model(directory).stop_token_ids(tokenizer)
+
+    assert stops([5, 7], start) == (5, 7, turn_end, start)
+    assert stops(text_end, 2) == (text_end, turn_end)  # 2 is a character here
+    assert stops(None, 2) == (2, turn_end)
+    assert stops(10**6, None) == (turn_end,)
+    tokenizer.eos_token = "<|endoftext|>"  # now only the template knows how a turn ends
+    assert stops(None, None) == (text_end, turn_end)
+    tokenizer.chat_template = None
+    assert stops(None, None) == (text_end,)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "smolvlm", "qwen3_vl"])

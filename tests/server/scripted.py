@@ -56,7 +56,7 @@ class ScriptedBackend:
 
     def __init__(self, model):
         self.tokenizer = model.load_tokenizer()
-        self._end = model.stop_token_ids[0]
+        self._end = model.stop_token_ids(self.tokenizer)[0]
         self.say("ok")
 
     def say(self, *steps, batch=1):

@@ -14,7 +14,7 @@ def outcome(api, stream, **options):
 
 
 def test_an_answer_can_end_at_its_first_token(api, stream):
-    end = api.deployment.model.stop_token_ids[0]
+    end = api.deployment.model.load_tokenizer().eos_token_id
     letter = api.raw("/tokenize", {"prompt": "a"}).json()["tokens"][0]
     only_a, only_end = ({"logit_bias": {token: 100}, **cold()} for token in (letter, end))
     for name in ("max_tokens", "max_completion_tokens"):
@@ -26,7 +26,10 @@ def test_an_answer_can_end_at_its_first_token(api, stream):
 
 
 def test_min_tokens_and_ignore_eos_put_the_end_off(api, stream):
-    only_end = {"logit_bias": {api.deployment.model.stop_token_ids[0]: 100}, "max_tokens": 6}
+    only_end = {
+        "logit_bias": {api.deployment.model.load_tokenizer().eos_token_id: 100},
+        "max_tokens": 6,
+    }
     assert outcome(api, stream, **only_end, min_tokens=3)[1:] == ("stop", 4)
     assert outcome(api, stream, **only_end, ignore_eos=True) == ("", "length", 6)
     shown = outcome(api, stream, **only_end, ignore_eos=True, skip_special_tokens=False)
