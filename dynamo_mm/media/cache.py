@@ -35,9 +35,11 @@ class ProcessorCache:
         """Returns the items, with the cache's own copy of each tile that it already had."""
         tiles = _tiles_of(items)
         size = sum({tile.key: tile_bytes(tile) for tile in tiles}.values())
-        if key in self._entries or size + len(tiles) * _BOOKKEEPING_BYTES > self._capacity:
+        if size + len(tiles) * _BOOKKEEPING_BYTES > self._capacity:
             return items
         items = tuple(replace(item, data=tuple(map(self._hold, item.data))) for item in items)
+        for tile in _tiles_of(self._entries.pop(key, ())):
+            self._release(tile)
         self._entries[key] = items
         while self.bytes > self._capacity:
             for tile in _tiles_of(self._entries.popitem(last=False)[1]):

@@ -1,7 +1,7 @@
 """From a part's bytes to its tiles, by way of the model family's adapter."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -35,6 +35,7 @@ class Job:
     content: Content
     settings: Settings
     max_tokens: int
+    clips: int = 1  # of the request, which share the context
 
 
 class MediaDecoder:
@@ -64,6 +65,10 @@ class MediaDecoder:
             outcome = await outcome.run(partial(self._image, job))
         return (outcome,)
 
+    def clip_tokens(self, job: Job) -> int:
+        """What a clip takes at most by default. A quarter of the context is left for text."""
+        return min(job.max_tokens, self._model.shape.max_positions) * 3 // 4 // job.clips
+
     def require_embeddings(self) -> None:
         if not self._policy.enable_mm_embeds:
             raise RequestError("Embeddings are taken only by a server with --enable-mm-embeds.")
@@ -87,13 +92,14 @@ class MediaDecoder:
         return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
 
     def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
-        settings = job.settings
+        settings, tokens = job.settings, self.clip_tokens(job)
         clip = Clip(job.content.blob, self._policy, checkpoint)
         plan = self._adapter.plan_frames(
-            clip.info, settings.processor, settings.fps, settings.max_frames
+            clip.info, settings.processor, settings.fps, settings.max_frames, tokens
         )
         self._check_plan(clip, plan, job)
-        return self._item(self._adapter.process_video(clip.sample(plan.times, plan.transform)), job)
+        processed = self._adapter.process_video(clip.sample(plan.times, plan.transform))
+        return replace(self._item(processed, job), planned_tokens=tokens)
 
     def _check_plan(self, clip: Clip, plan: FramePlan, job: Job) -> None:
         """The first frame tells what the others will cost."""

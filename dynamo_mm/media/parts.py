@@ -47,3 +47,4 @@ class PreparedMedia:
     tiles: tuple[Tile, ...]
     data: tuple[TileData, ...]  # one per tile; equal tiles are the same object
     dropped_rows: int
+    planned_tokens: int | None = None  # the room that a clip's frames were chosen for

@@ -109,6 +109,7 @@ class MediaPipeline:
         decoder = self._admit(parts)
         parts = _with_named_sources(parts)
         tally = Tally(self._config.media, max_tokens)
+        clips = max(1, sum(part.kind == "video_url" for part in parts))
         results: list[list[PreparedMedia]] = [[] for _ in parts]
 
         def deliver(index: int, items: Items) -> None:
@@ -124,7 +125,7 @@ class MediaPipeline:
                     self._uuids.bind(part.uuid, settings.salt, content.digest)
                     unread.discard(part.uuid)
                 with _blaming(part):
-                    job = Job(part, content, settings, max_tokens)
+                    job = Job(part, content, settings, max_tokens, clips)
                     deliver(index, await self._process(job, decoder))
 
         # These come first, before the request's other parts can push them out of the cache.
@@ -164,15 +165,18 @@ class MediaPipeline:
 
     async def _process(self, job: Job, decoder: MediaDecoder) -> Items:
         key = _cache_key(job.content.digest, job.part, job.settings)
-        if (items := self._cache.get(key)) is not None:
+        # The room is not in the key, so that a uuid finds its clip beside any number of others.
+        items, room = self._cache.get(key), decoder.clip_tokens(job)
+        if items and items[0].planned_tokens in (None, room):
             self.cache_hits += 1
             return items
 
         async def decode() -> Items:
             return self._cache.put(key, await decoder.decode(job))
 
-        # Whether a clip is refused as too long depends on these too.
-        work = (key, job.settings.pruning_rate, job.max_tokens)
+        # A clip's frames, and whether it is refused as too long, depend on these too.
+        is_clip = job.part.kind == "video_url"
+        work = (key, job.settings.pruning_rate, job.max_tokens, job.clips if is_clip else 1)
         if work in self._shared:
             self.cache_hits += 1
         else:

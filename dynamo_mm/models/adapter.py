@@ -90,7 +90,6 @@ class BaseAdapter(MediaAdapter):
         self._images = images or AutoImageProcessor.from_pretrained(config.directory)
         self._tokenizer = tokenizer
         self._context = config.text.max_position_embeddings
-        self._video_tokens = self._context * 3 // 4  # by default, a clip leaves room for text
 
     def _token_id(self, token: str) -> int:
         return single_token_id(self._tokenizer, token)

@@ -92,9 +92,14 @@ class MediaAdapter(ABC):
         return {}
 
     def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+        self,
+        info: VideoInfo,
+        options: Mapping[str, Any],
+        fps: float | None,
+        max_frames: int | None,
+        tokens: int,
     ) -> FramePlan:
-        """None stands for the model's own rate and cap."""
+        """None stands for the model's own rate and cap. Its own keep the clip within `tokens`."""
         raise RequestError("this model does not take video")
 
     def process_video(self, video: Video) -> Processed:

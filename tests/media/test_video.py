@@ -252,9 +252,27 @@ def test_a_clip_past_a_limit_is_refused_before_sampling(start, monkeypatch, limi
 
 
 def test_a_clip_that_cannot_fit_is_refused_before_sampling(client, monkeypatch):
-    assert client.item(video(CLIP), max_tokens=48, video_pruning_rate=0.5).dropped_rows == 48
+    six = {"mm_processor_kwargs": {"num_frames": 6}}
+    assert client.item(video(CLIP), max_tokens=48, video_pruning_rate=0.5, **six).dropped_rows == 48
     monkeypatch.delattr(sampling.Clip, "sample")
-    client.refusal(video(CLIP), max_tokens=95, salt="cold", match="at least 96 tokens")
+    client.refusal(video(CLIP), max_tokens=95, salt="cold", match="at least 96 tokens", **six)
+
+
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_clips_share_the_served_context(start, tiny, family):
+    client, (model, adapter) = start(family), tiny(family)
+    tokenizer, clip = model.load_tokenizer(), video(clip_bytes(FRAMES, 2), uuid="clip")
+
+    def tokens(items):
+        return sum(len(tokenizer.encode(adapter.expand(item.layout))) for item in items)
+
+    whole = client.item(clip)
+    context = tokens([whole]) * 3 // 4
+    for clips in ([clip], [clip, clip]):
+        items = client.items(*clips, max_tokens=context)
+        assert context / 4 < tokens(items) < context
+    assert client.item(video("", uuid="clip"), max_tokens=context).layout == items[0].layout
+    assert client.item(clip).identifier == whole.identifier
 
 
 def test_a_model_without_video_says_so(start):

@@ -70,7 +70,7 @@ class Driver:
             return self.adapter.process_image(part["image"], options, low_detail=False)
         frames, fps = part["video"], part["fps"]
         info = VideoInfo(len(frames) / fps, fps, frames[0].shape[1], frames[0].shape[0])
-        plan = self.adapter.plan_frames(info, options, None, None)
+        plan = self.adapter.plan_frames(info, options, None, None, 3072)
         sampled = [plan.transform(frames[round(time * fps)]) for time in plan.times]
         return self.adapter.process_video(Video(info, sampled, plan.times))
 

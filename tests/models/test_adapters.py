@@ -11,8 +11,8 @@ from tests.models.driver import finish, image_part, picture, user, video_part
 from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
 
 
-def sample(adapter, info, fps=None, max_frames=None, **options):
-    plan = adapter.plan_frames(info, options, fps, max_frames)
+def sample(adapter, info, fps=None, max_frames=None, tokens=CONTEXT * 3 // 4, **options):
+    plan = adapter.plan_frames(info, options, fps, max_frames, tokens)
     frame = plan.transform(np.asarray(picture(info.width, info.height)))
     return adapter.process_video(Video(info, [frame] * len(plan.times), plan.times))
 
@@ -133,7 +133,7 @@ def test_rate_and_frame_cap(family, driver):
     adapter, info = driver(family).adapter, VideoInfo(4, 30, 64, 48)
 
     def count(fps, cap):
-        times = adapter.plan_frames(info, {}, fps, cap).times
+        times = adapter.plan_frames(info, {}, fps, cap, CONTEXT).times
         assert list(times) == sorted(set(times))
         assert times[0] >= 0 and times[-1] < info.duration
         return len(times)
@@ -141,7 +141,7 @@ def test_rate_and_frame_cap(family, driver):
     assert [count(3, None), count(3, 6), count(3, 1), count(1000, 500)] == [12, 6, 1, 120]
     assert count(3, 5) in (4, 5)
     with pytest.raises(RequestError, match="at most"):
-        adapter.plan_frames(VideoInfo(3600, 30, 64, 48), {}, 30, 10**6)
+        adapter.plan_frames(VideoInfo(3600, 30, 64, 48), {}, 30, 10**6, CONTEXT)
 
 
 @pytest.mark.parametrize("family", VIDEO_FAMILIES)
@@ -156,7 +156,7 @@ def test_a_long_clip_fits_the_real_smolvlm2():
     model = open_model(fetch_model("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"))
     tokenizer = model.load_tokenizer()
     adapter = model.load_adapter(tokenizer)
-    layout = sample(adapter, VideoInfo(600, 30, 1920, 1080)).layout
+    layout = sample(adapter, VideoInfo(600, 30, 1920, 1080), tokens=6144).layout
     assert len(layout.times) == 64
     assert len(tokenizer.encode(adapter.expand(layout))) < 0.75 * model.shape.max_positions
 
@@ -202,3 +202,13 @@ def test_reserved_tokens_cover_what_media_writes(family, driver):
 def test_text_without_media_has_plain_positions(driver):
     model = driver("qwen2_vl")
     assert model.adapter.positions(model.prompt([user("Hello")]).token_ids, []) is None
+
+
+def test_only_nemotron_v2_announces_a_video(driver):
+    clip = Layout("video", (2, 1), (0.0, 0.5), 1.0)
+    assert driver("NemotronH_Nano_VL_V2").adapter.expand(clip) == (
+        "This is a video:\n"
+        "Frame 1 sampled at 0.00 seconds: <img><image></img>\n"
+        "Frame 2 sampled at 0.50 seconds: <img><image></img>\n"
+    )
+    assert driver("nemotron_h_omni").adapter.expand(clip).startswith("Frame 1 ")

@@ -77,7 +77,7 @@ def test_an_image_is_cut_row_by_row_and_then_shown_whole(family, side, row, size
 
 def test_nemotron_takes_two_frames_a_second_each_as_one_labelled_tile(nemotron):
     info = VideoInfo(10, 30, 640, 480)
-    plan = nemotron.plan_frames(info, {}, None, None)
+    plan = nemotron.plan_frames(info, {}, None, None, 98304)
     numbers = [round(time * 30) for time in plan.times]
     assert (len(numbers), numbers[:4], numbers[-2:]) == (20, [0, 15, 31, 47], [283, 299])
 
@@ -85,9 +85,10 @@ def test_nemotron_takes_two_frames_a_second_each_as_one_labelled_tile(nemotron):
     item = nemotron.process_video(Video(info, [frame] * 20, plan.times))
     assert [tile.shape for tile in item.tiles] == [(1, 3, 512, 512)] * 20
     lines, tile = nemotron.expand(item.layout).split("\n"), f"<img>{'<image>' * 256}</img>"
-    assert lines[2] == f"Frame 3 sampled at 1.02 seconds: {tile}"
-    assert lines[-1] == f"Frame 20 sampled at 9.87 seconds: {tile}"
+    assert lines[3] == f"Frame 3 sampled at 1.02 seconds: {tile}"
+    assert lines[-2] == f"Frame 20 sampled at 9.87 seconds: {tile}"
 
 
 def test_nemotron_takes_at_most_128_frames(nemotron):
-    assert len(nemotron.plan_frames(VideoInfo(600, 30, 1920, 1080), {}, None, None).times) == 128
+    plan = nemotron.plan_frames(VideoInfo(600, 30, 1920, 1080), {}, None, None, 98304)
+    assert len(plan.times) == 128

@@ -69,7 +69,7 @@ class OmniOracle(Oracle):
 
 
 class TiledOracle(Oracle):
-    """transformers has no V2 processor. The tiles are InternVL's, and the prompt is vLLM's."""
+    """transformers has no V2 processor. Tiles are InternVL's; the prompt is as published."""
 
     def __init__(self, directory):
         super().__init__(directory / NATIVE)
@@ -89,9 +89,9 @@ class TiledOracle(Oracle):
             else:
                 frames, metadata = _sample(part)
                 pixels, step = self._pixels(list(frames), 1), int(1000 / metadata.fps)
-                text += before + "\n".join(
+                text += f"{before}This is a video:\n" + "".join(
                     f"Frame {n} sampled at {number * step / 1000:.2f} seconds: "
-                    f"<img>{'<image>' * 16}</img>"
+                    f"<img>{'<image>' * 16}</img>\n"
                     for n, number in enumerate(metadata.frames_indices, 1)
                 )
             patches = convert_image_to_patches(pixels, 4).flatten(0, 1)

@@ -114,10 +114,15 @@ class InternVlAdapter(adapter.BaseAdapter):
         return self._choose_grid("max_patches", size, budget)
 
     def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+        self,
+        info: VideoInfo,
+        options: Mapping[str, Any],
+        fps: float | None,
+        max_frames: int | None,
+        tokens: int,
     ) -> FramePlan:
         self._read_options(options)
-        fitting = self._video_tokens // (self._rows + adapter.LABEL_TOKENS)
+        fitting = tokens // (self._rows + adapter.LABEL_TOKENS)
         total = adapter.clip_frames(info)
         wanted = int(info.duration * min(fps or adapter.DEFAULT_FPS, info.fps))
         count = max(1, min(wanted, total, max_frames or min(adapter.DEFAULT_MAX_FRAMES, fitting)))

@@ -42,12 +42,17 @@ class _Adapter(adapter.BaseAdapter):
         """Height and width."""
 
     def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+        self,
+        info: VideoInfo,
+        options: Mapping[str, Any],
+        fps: float | None,
+        max_frames: int | None,
+        tokens: int,
     ) -> FramePlan:
         self._read_options(options)
         size = self._frame_size(info)
         rows = max(1, self._count_rows(*size) // self._frames_per_tile)
-        cap = min(adapter.DEFAULT_MAX_FRAMES, self._video_tokens // (rows + _LABEL_TOKENS))
+        cap = min(adapter.DEFAULT_MAX_FRAMES, tokens // (rows + _LABEL_TOKENS))
         total = adapter.clip_frames(info)
         wanted = int(info.duration * min(fps or adapter.DEFAULT_FPS, info.fps))
         count = max(1, min(wanted, total, max_frames or cap))
@@ -118,6 +123,10 @@ class TiledAdapter(_Adapter):
 
     def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
         return self._choose_grid("max_num_tiles", size, budget)
+
+    def expand(self, layout: Layout) -> str:
+        text = super().expand(layout)
+        return f"This is a video:\n{text}\n" if layout.modality == "video" else text
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         return Layout("image", (math.ceil(math.prod(shape[:-1]) / self._rows), self._rows))

@@ -59,16 +59,21 @@ class Qwen2Adapter(adapter.BaseAdapter):
         return {"max_pixels": min(budget, self._images.size.longest_edge, adapter.MAX_PIXELS)}
 
     def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+        self,
+        info: VideoInfo,
+        options: Mapping[str, Any],
+        fps: float | None,
+        max_frames: int | None,
+        tokens: int,
     ) -> FramePlan:
         low, high = _pixel_range(options, self._videos.size)
-        fitting = self._video_tokens // (2 * adapter.LABEL_TOKENS) * self._group
+        fitting = tokens // (2 * adapter.LABEL_TOKENS) * self._group
         cap = max_frames or min(self._videos.max_frames, fitting, adapter.MAX_FRAMES)
         rate = min(fps or self._videos.fps or adapter.DEFAULT_FPS, info.fps)
         times = self._sample_times(info, partial(self._sample, rate, cap), adapter.MAX_FRAMES)
         # Frames shrink until the whole clip fits the context.
         groups = math.ceil(len(times) / self._group)
-        rows = min(self._video_tokens, _MAX_VIDEO_ROWS) // groups - adapter.LABEL_TOKENS
+        rows = min(tokens, _MAX_VIDEO_ROWS) // groups - adapter.LABEL_TOKENS
         size = self._frame_size(info, groups, low, high, max(rows, 1) * self._cell**2)
         return FramePlan(times, partial(self._shrink_frame, *size))
 

@@ -162,10 +162,15 @@ class SmolVlmAdapter(Idefics3Adapter):
         self.placeholder_ids = dict.fromkeys(self.markers, self._token_id(_IMAGE))
 
     def plan_frames(
-        self, info: VideoInfo, options: Mapping[str, Any], fps: float | None, max_frames: int | None
+        self,
+        info: VideoInfo,
+        options: Mapping[str, Any],
+        fps: float | None,
+        max_frames: int | None,
+        tokens: int,
     ) -> FramePlan:
         self._read_options(options)
-        fitting = self._video_tokens // (self._rows + adapter.LABEL_TOKENS)
+        fitting = max(1, tokens // (self._rows + adapter.LABEL_TOKENS))
         sample = partial(
             self._videos.sample_frames,
             num_frames=max_frames
