@@ -200,6 +200,8 @@ class Kernels:
     kv_layout = "token-major"
     #: Whether attention reads its table on the device, as a replayed CUDA graph has to.
     capturable = False
+    #: Whether a product with integer weights rounds its inputs to integers too.
+    rounds_inputs = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, description: str) -> None:
         self.device = device

@@ -1,12 +1,16 @@
 """Chooses the fastest kernels that a device can run."""
 
+import os
 from importlib.util import find_spec
 
 import torch
 
+from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels.cpu import backend
 from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
 from dynamo_mm.kernels.reference import Kernels
+
+INSTRUCTION_SET = "DYNAMO_MM_INSTRUCTION_SET"
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
@@ -29,9 +33,17 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         return Kernels(device, dtype, _slow(reason))
     obstacle = _why_not_native(dtype)
     if obstacle is None:
-        return backend.NativeKernels(next(iter(backend.instruction_sets())))
+        return backend.NativeKernels(_instruction_set())
     fallback = OneDnnKernels if onednn_supports(dtype) else Kernels
     return fallback(device, dtype, _slow(obstacle))
+
+
+def _instruction_set() -> str:
+    available = list(backend.instruction_sets())
+    wanted = os.environ.get(INSTRUCTION_SET) or available[0]
+    if wanted not in available:
+        raise StartupError(f"{INSTRUCTION_SET} is {wanted!r}; this processor runs {available}")
+    return wanted
 
 
 def _slow(reason: str) -> str:

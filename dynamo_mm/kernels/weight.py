@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import torch
@@ -11,6 +12,18 @@ import torch.nn.functional as F
 Format = Literal["float", "int8", "int4", "fp8"]
 # The zero of an integer format, where a weight brings none of its own.
 MIDDLE = {"int8": 128, "int4": 8}
+MIXED = 64
+
+
+def hadamard(values: torch.Tensor) -> torch.Tensor:
+    """Rotates each MIXED neighbouring columns. It is its own inverse."""
+    return (values.unflatten(-1, (-1, MIXED)) @ _hadamard_matrix().to(values)).flatten(-2)
+
+
+@cache
+def _hadamard_matrix() -> torch.Tensor:
+    signs = [[(-1) ** (i & j).bit_count() for j in range(MIXED)] for i in range(MIXED)]
+    return torch.tensor(signs, device="cpu") * MIXED**-0.5
 
 
 def pack_nibbles(levels: torch.Tensor) -> torch.Tensor:
@@ -38,6 +51,9 @@ class Weight:
     zeros: torch.Tensor | None = None  # uint8 [outputs, groups]; None stands for MIDDLE
     group: int = 0
     order: torch.Tensor | None = None  # int64: the input of each column, if they are shuffled
+    # float32 [inputs]. The columns meet `hadamard(inputs * mixing)`, which has no outliers and so
+    # rounds well. It is only for kernels that round their inputs, and is neither cut nor joined.
+    mixing: torch.Tensor | None = None
 
     @classmethod
     def of(cls, values: torch.Tensor) -> "Weight":
@@ -90,8 +106,10 @@ class Weight:
         else:
             zeros = MIDDLE[self.format] if self.zeros is None else self.zeros[:, :, None]
             values = levels.float().sub_(zeros)
-        values = values.mul_(self.scales[:, :, None]).flatten(1)[:, : self.inputs].to(dtype)
-        return values if self.order is None else values[:, self.order.argsort()]
+        values = values.mul_(self.scales[:, :, None]).flatten(1)[:, : self.inputs]
+        if self.mixing is not None:
+            values = hadamard(values) * self.mixing
+        return (values if self.order is None else values[:, self.order.argsort()]).to(dtype)
 
     def take_outputs(self, rows: slice | torch.Tensor) -> "Weight":
         """A slice gives a view, and indices a copy."""

@@ -27,6 +27,7 @@ from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
+from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.stop_tokens import find_stop_tokens
@@ -108,24 +109,18 @@ class Model:
     ) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
         build = self._family.decoder if part == "decoder" else self._family.tower
-        weights = self._weights(
-            build, Kernels(torch.device("meta"), dtype, "dry run"), quantization
-        )
+        weights = self._weights(part, Kernels(torch.device("meta"), dtype, "dry run"), quantization)
         if build:
             build(self.config, weights)
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels, quantization: str | None = None) -> Decoder:
-        return self._family.decoder(
-            self.config, self._weights(self._family.decoder, kernels, quantization)
-        )
+        return self._family.decoder(self.config, self._weights("decoder", kernels, quantization))
 
     def load_tower(self, kernels: Kernels, quantization: str | None = None) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._family.tower(
-            self.config, self._weights(self._family.tower, kernels, quantization)
-        )
+        return self._family.tower(self.config, self._weights("tower", kernels, quantization))
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -157,10 +152,14 @@ class Model:
     def load_speech_format(self) -> SpeechFormat | None:
         return self._family.speech(self.config) if self._family.speech else None
 
-    def _weights(self, build: Any, kernels: Kernels, quantization: str | None) -> Weights:
+    def _weights(
+        self, part: Literal["decoder", "tower"], kernels: Kernels, quantization: str | None
+    ) -> Weights:
+        build = getattr(self._family, part)
+        rounding = Rounding(quantization, part, self.config.text.hidden_size)
         if self._ranks and hasattr(build, "splits"):
-            return ShardedWeights(self._source, kernels, quantization, self._ranks, build.splits)
-        return Weights(self._source, kernels, quantization)
+            return ShardedWeights(self._source, kernels, rounding, self._ranks, build.splits)
+        return Weights(self._source, kernels, rounding)
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())

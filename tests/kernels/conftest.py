@@ -48,11 +48,6 @@ def kernels(request):
     return build(request.param)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", *TRITON])
-def int8_kernels(request):
-    return build(request.param)
-
-
 @pytest.fixture(params=INSTRUCTION_SETS)
 def native(request):
     return build(request.param)

@@ -4,8 +4,9 @@ import os
 
 import torch
 
-from dynamo_mm.kernels import AttentionBatch, Norm
+from dynamo_mm.kernels import AttentionBatch, Norm, Weight
 from dynamo_mm.kernels.reference import Kernels, normalize, rotate
+from dynamo_mm.kernels.weight import pack_nibbles
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, "reference")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -26,6 +27,23 @@ def random_norm(width, kind):
     if kind is None:
         return None
     return Norm(1 + randn(width, scale=0.2), randn(width) if kind == "layer" else None, 1e-5, kind)
+
+
+def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=False):
+    count = 16 if format == "int4" else 256
+    shape = (outputs, -(-inputs // group))
+    data = torch.randint(count, (outputs, inputs), dtype=torch.uint8)
+    if format == "fp8":
+        data = (64 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Weight(
+        format,
+        pack_nibbles(data) if format == "int4" else data,
+        inputs,
+        (0.5 + torch.rand(shape)) * 3 / count / inputs**0.5,
+        torch.randint(count, shape, dtype=torch.uint8) if has_zeros else None,
+        group,
+        torch.randperm(inputs) if shuffled else None,
+    )
 
 
 def random_rotary(tokens, head_dim):

@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from dynamo_mm.kernels.cpu.backend import NativeKernels
-from tests.kernels.oracle import Sequences, randn, random_norm
+from tests.kernels.oracle import Sequences, randn, random_norm, random_weight
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("packing", [None, ("int8", 201), ("int8", 64), ("int4", 128), ("fp8", 32)])
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
-def test_linear_rows_ignore_their_batch(native, set_threads, quantization, activation):
-    kernels = NativeKernels(native.instruction_set, quantization)
+def test_linear_rows_ignore_their_batch(native, set_threads, packing, activation):
+    weight = random_weight(packing[0], 150, 201, packing[1]) if packing else randn(150, 201)
     norm = random_norm(201, "layer")
-    linear = kernels.linear(randn(150, 201), randn(150), activation=activation, norm=norm)
+    linear = native.linear(weight, randn(150), activation=activation, norm=norm)
     x = randn(300, 201).bfloat16()
     set_threads(1)
     whole = linear.logits(x)

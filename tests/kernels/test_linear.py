@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from dynamo_mm.kernels.reference import ACTIVATIONS, quantize_rows
+from dynamo_mm.kernels.reference import ACTIVATIONS
 from tests.kernels.oracle import LONG, REFERENCE, assert_close, place, randn, random_norm
 
 # tokens, inputs, outputs
 SHAPES = [(0, 8, 6), (1, 3, 2), (3, 65, 34), (13, 200, 94), (LONG, 129, 66)]
 
 
-def check_layer(kernels, shape, activation=None, norm=None, tolerance=None):
+def check_layer(kernels, shape, activation=None, norm=None):
     tokens, inputs, outputs = shape
     weight, bias = randn(outputs, inputs, scale=inputs**-0.5), randn(outputs)
     options = {"activation": activation, "norm": random_norm(inputs, norm)}
@@ -16,9 +16,9 @@ def check_layer(kernels, shape, activation=None, norm=None, tolerance=None):
     expected = REFERENCE.linear(weight, bias, **options)(x)
     residual = randn(*expected.shape)
     linear = kernels.linear(weight, bias, **options)
-    assert_close(linear(place(kernels, x)), expected, tolerance)
+    assert_close(linear(place(kernels, x)), expected)
     added = linear(place(kernels, x), place(kernels, residual))
-    assert_close(added, expected + residual, tolerance)
+    assert_close(added, expected + residual)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -69,38 +69,11 @@ def test_norm_matches_the_reference(kernels, kind, shape):
     assert_close(kernels.norm(place(kernels, x), norm), REFERENCE.norm(x, norm))
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("activation", "norm"), [(None, None), ("swiglu", "layer")])
-def test_int8_stays_near_the_reference(int8_kernels, shape, activation, norm):
-    check_layer(int8_kernels, shape, activation, norm, tolerance=0.05)
-
-
-def test_an_int8_outlier_spares_the_other_groups(int8_kernels):
-    weight, x = randn(40, 256), randn(4, 256)
-    weight[:, :64], x[:, 5] = 0, 20_000
-    assert_close(int8_kernels.linear(weight)(place(int8_kernels, x)), x @ weight.T, 0.03)
-
-
-def test_int8_extremes_do_not_saturate(int8_kernels):
-    weight, x = torch.tensor([[1.0], [-1], [0]]).expand(3, 128), -torch.ones(1, 128)
-    assert_close(int8_kernels.linear(weight).logits(place(int8_kernels, x)), x @ weight.T)
-
-
-def test_int8_rows_are_dequantized_unless_opted_out(int8_kernels):
-    weight, ids = randn(40, 70), torch.tensor([39, 3], device=int8_kernels.device)
-    levels, scales = quantize_rows(weight)
-    rounded = place(int8_kernels, levels * scales[:, None])
-    assert torch.equal(int8_kernels.linear(weight).rows(ids), rounded[ids])
-    exact = int8_kernels.linear(weight, quantize=False).rows(ids)
-    assert torch.equal(exact, place(int8_kernels, weight)[ids])
-
-
-@pytest.mark.parametrize("quantize", [False, True])
-def test_a_nan_stays_visible_and_in_its_own_row(int8_kernels, quantize):
+def test_a_nan_stays_visible_and_in_its_own_row(kernels):
     x = randn(3, 70)
     x[1, 9] = torch.nan
-    linear = int8_kernels.linear(randn(20, 70), activation="silu", quantize=quantize)
-    assert linear(place(int8_kernels, x)).isnan().sum(1).tolist() == [0, 20, 0]
+    linear = kernels.linear(randn(20, 70), activation="silu")
+    assert linear(place(kernels, x)).isnan().sum(1).tolist() == [0, 20, 0]
 
 
 def test_native_layers_refuse_what_would_read_out_of_bounds(native):

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from dynamo_mm.kernels import AttentionBatch, select_kernels
-from tests.kernels.oracle import Sequences, assert_close, place, randn, random_norm
-from tests.kernels.test_triton_packed import random_weight
+from tests.kernels.oracle import Sequences, assert_close, place, randn, random_norm, random_weight
 
 triton = pytest.importorskip("triton")
 SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # an H100's, and an A10's

@@ -1,6 +1,7 @@
-"""What bfloat16 and int8 cost: `python -m tests.models.measure_precision MODEL FILE...`.
+"""What each precision costs: `python -m tests.models.measure_precision MODEL [FILE...]`.
 
-A photo is scored over float32's own description of it, and a `.txt` file over its own words. Every
+Short questions are scored by the mean difference in their first token's five best logprobs. A photo
+is scored over float32's own description of it, and a `.txt` file over its own words. Every
 precision reads the same tokens, so one early difference does not count again.
 """
 
@@ -17,11 +18,32 @@ from tests.support.oracle import Oracle
 
 ANSWER_TOKENS = 64
 TEXT_TOKENS = 512
+TOPICS = ["the moon", "bread", "Python", "rivers", "chess", "vaccines", "Rome", "electricity"]
+QUESTIONS = [
+    "Tell me one fact about {}.",
+    "Write a short poem about {}.",
+    "Why do people care about {}?",
+    "Explain {} to a child.",
+]
+
+
+def first_logprobs(driver):
+    texts = [question.format(topic) for topic in TOPICS for question in QUESTIONS]
+    messages = [
+        user(text) if driver.adapter else {"role": "user", "content": text} for text in texts
+    ]
+    logits = [driver.logits(driver.prompt([message]), last=1) for message in messages]
+    return torch.cat(logits).log_softmax(-1)
+
+
+def first_token_error(truth, found):
+    best = truth.topk(5)
+    return float((found.gather(1, best.indices) - best.values).abs().mean())
 
 
 def cases(driver, paths):
     """Each is a kind, a prompt, and the count of its last tokens that are scored."""
-    oracle = Oracle(driver.model.directory)
+    oracle = Oracle(driver.model.directory) if paths else None
     for path in paths:
         if path.suffix == ".txt":
             ids = driver.tokenizer.encode(" ".join(path.read_text().split()))[:TEXT_TOKENS]
@@ -37,9 +59,14 @@ def cases(driver, paths):
 
 def main(model, *files):
     exact = Driver(Path(model))
-    others = {q or "bfloat16": Driver(Path(model), torch.bfloat16, q) for q in (None, "int8")}
+    others = {
+        q or "bfloat16": Driver(Path(model), torch.bfloat16, q) for q in (None, "int8", "int4")
+    }
+    first = first_logprobs(exact)
+    for name, driver in others.items():
+        print(f"| {name} | first token | {first_token_error(first, first_logprobs(driver)):.3f} |")
     scores = defaultdict(list)
-    for kind, prompt, count in cases(exact, map(Path, files)):
+    for kind, prompt, count in cases(exact, [*map(Path, files)]):
         truth = exact.logits(prompt, last=count).log_softmax(-1)
         for name, driver in others.items():
             found = driver.logits(prompt, last=count).log_softmax(-1)

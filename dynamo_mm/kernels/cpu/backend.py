@@ -10,14 +10,10 @@ from typing import Any
 import torch
 
 from dynamo_mm.kernels.batch import segment_table
+from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.cpu.layers import (
-    NativeAttention,
-    NativeCrossAttention,
-    NativeLinear,
-    checked,
-    norm_arguments,
-)
+from dynamo_mm.kernels.cpu.layers import NativeAttention, NativeCrossAttention
+from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
 from dynamo_mm.kernels.cpu.stack import NativeStack
 from dynamo_mm.kernels.reference import (
     CrossAttention,
@@ -40,6 +36,7 @@ def instruction_sets() -> dict[str, ModuleType]:
 
 class NativeKernels(Kernels):
     kv_layout = "paired-groups-of-16"
+    rounds_inputs = True
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__(torch.device("cpu"), _BF16, f"C++ kernels for {instruction_set}")
@@ -82,8 +79,6 @@ class NativeKernels(Kernels):
         return attention
 
     def _linear(self, weight: Weight, *rest: Any) -> Linear:
-        if weight.format != "float" and (
-            weight.format != "int8" or weight.group < weight.inputs or weight.zeros is not None
-        ):
+        if not can_multiply(weight):
             return super()._linear(weight, *rest)
         return NativeLinear(self._native, self._arena, weight, *rest)

@@ -10,7 +10,9 @@ from types import ModuleType
 import torch
 
 from dynamo_mm.kernels.batch import AttentionBatch
-from dynamo_mm.kernels.cpu.layers import NativeAttention, NativeLinear, checked
+from dynamo_mm.kernels.cpu.arguments import checked
+from dynamo_mm.kernels.cpu.layers import NativeAttention
+from dynamo_mm.kernels.cpu.linear import NativeLinear
 
 NativeLayer = tuple[NativeLinear, NativeAttention, NativeLinear, NativeLinear, NativeLinear]
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels import Kernels, Linear, PagedAttention, Weight
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.weights import Weights
 
 
@@ -56,11 +57,11 @@ class ShardedWeights(Weights):
         self,
         source: TensorSource,
         kernels: Kernels,
-        quantization: str | None,
+        rounding: Rounding,
         ranks: Ranks,
         splits: Mapping[str, Split],
     ) -> None:
-        super().__init__(source, kernels, quantization)
+        super().__init__(source, kernels, rounding)
         self._ranks = ranks
         self._splits = splits
 

@@ -10,7 +10,7 @@ from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, Weight
 from dynamo_mm.kernels.reference import ACTIVATIONS
 from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
-from dynamo_mm.models.loading.rounding import quantize
+from dynamo_mm.models.loading.rounding import Rounding
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -28,10 +28,10 @@ def kernel_activation(name: str) -> str:
 
 
 class Weights:
-    def __init__(self, source: TensorSource, kernels: Kernels, quantization: str | None) -> None:
+    def __init__(self, source: TensorSource, kernels: Kernels, rounding: Rounding) -> None:
         self.source = source
         self.kernels = kernels
-        self.quantization = quantization
+        self._rounding = rounding
         self.bytes_loaded = 0
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -112,7 +112,7 @@ class Weights:
     ) -> Linear:
         """Where a matrix is rounded, unless `exact`, and counted. Its floats are then let go."""
         if not exact:
-            weight = quantize(weight, self.quantization, name, norm)
+            weight = self._rounding(weight, name, norm, self.kernels.rounds_inputs)
         self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
         return self.kernels.linear(weight, bias, activation=activation, norm=norm)
 

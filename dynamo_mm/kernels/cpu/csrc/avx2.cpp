@@ -14,11 +14,11 @@ namespace {
 
 constexpr long kLanes = 8;
 constexpr long kTileRows = 6;
-constexpr long kInt8Offset = 0;
 using Factor = float;
 
 using Floats = float __attribute__((vector_size(32)));
 using Words = int32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(32)));
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Words splat(int32_t x) { return Words(_mm256_set1_epi32(x)); }
@@ -45,16 +45,17 @@ inline void store(bf16* p, Floats x) {
   const Words bits = x == x ? Words(x) : splat(0x7fc00000);
   _mm_storeu_si128((__m128i*)p, narrow((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
+inline void store(int16_t* p, Words x) { _mm_storeu_si128((__m128i*)p, narrow(x)); }
 inline void store(int8_t* p, Words x) {
   _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(narrow(x), narrow(x)));
 }
 
 inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm256_fmadd_ps(x, weights, sum); }
-inline Words dot(Words sum, Words x, Words weights) {
-  // With the sign moved to the weights, a pair's sum stays under the 16-bit saturation.
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)),
-                                             _mm256_sign_epi8(__m256i(weights), __m256i(x)));
-  return sum + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+inline Words multiply_shorts(Words a, Words b) {
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+inline Words multiply_bytes(Words levels, Words x) {
+  return Words(_mm256_maddubs_epi16(__m256i(levels), __m256i(x)));
 }
 
 // The two ends give exactly zero and infinity.
@@ -67,9 +68,12 @@ inline Floats scale_by_floor(Floats y, Floats x) {
   return y * Floats((nearest(_mm256_floor_ps(clamp_exponent(x))) + 127) << 23);
 }
 
+#include "no_vnni.h"
+
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx2{kLanes, kInt8Offset, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx2{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};

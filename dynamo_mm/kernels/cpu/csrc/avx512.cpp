@@ -15,19 +15,21 @@ namespace {
 #include "avx512.h"
 #include "widening.h"
 
-constexpr long kInt8Offset = 0;
+using Shorts = uint16_t __attribute__((vector_size(64)));
 
-inline Words dot(Words sum, Words x, Words weights) {
-  // With the sign moved to the inputs, a pair's sum stays under the 16-bit saturation.
-  const __m512i inputs = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(weights)),
-                                              _mm512_setzero_si512(), __m512i(x));
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(weights)), inputs);
-  return sum + Words(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+inline Words multiply_shorts(Words a, Words b) {
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
+inline Words multiply_bytes(Words levels, Words x) {
+  return Words(_mm512_maddubs_epi16(__m512i(levels), __m512i(x)));
+}
+
+#include "no_vnni.h"
 
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512{kLanes, kInt8Offset, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};

@@ -13,7 +13,6 @@
 namespace {
 
 #include "avx512.h"
-#include "vnni.h"
 
 constexpr long kTileRows = 8;
 using Factor = bf16;
@@ -27,9 +26,12 @@ inline Floats dot(Floats sum, Words x, Words weights) {
   return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(weights));
 }
 
+#include "vnni.h"
+
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512Bf16{kLanes, kInt8Offset, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512Bf16{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};

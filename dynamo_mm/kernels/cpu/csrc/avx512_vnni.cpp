@@ -13,12 +13,14 @@
 namespace {
 
 #include "avx512.h"
-#include "vnni.h"
 #include "widening.h"
+
+#include "vnni.h"
 
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512Vnni{kLanes, kInt8Offset, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512Vnni{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};

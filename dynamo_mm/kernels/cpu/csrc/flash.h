@@ -60,7 +60,7 @@ void score(const Chunk& chunk, const Factor* queries, long count, Upcoming upcom
     for (long token = 0; token < kPanel; token += kGroup) upcoming.prefetch_one();
     Tile<Floats, Rows, 2> tile{};
     for (long w = 0; w < words; ++w)
-      tile.add_pairs(queries + 2 * w, width, {load(low + w * kGroup), load(high + w * kGroup)});
+      tile.add_pairs(queries + 2 * w, width, low + w * kGroup, high + w * kGroup);
     tile.write(scores + start, kChunk);
   }
 }
@@ -77,9 +77,7 @@ void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcomi
       values = chunk.values[pair / (kGroup / 2)] + dim;
       upcoming.prefetch_one();
     }
-    Words columns[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = load(values + v * kLanes);
-    tile.add_pairs(weights + 2 * pair, kChunk, columns);
+    tile.add_pairs(weights + 2 * pair, kChunk, values, values + kLanes);
   }
   tile.write(sums + dim, width);
 }

@@ -15,15 +15,21 @@ struct Norm {
 // In the order of ACTIVATIONS in reference.py.
 enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kSwiglu };
 
-// Inputs that share one int8 scale. An outlier coarsens only its own group.
-constexpr long kQuantGroup = 64;
+// In the order of _FORMATS in linear.py.
+enum Format { kFloat, kInt8, kInt4, kFp8 };
 
-// Panels of [words][2 * lanes], where a word is two bf16 or four int8 inputs of one output.
+constexpr long kMixed = 64;  // MIXED in weight.py
+
+// Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16,
+// four bytes, or eight nibbles of which the low ones come first. In a packed format, each group's
+// words follow a head: its float scale, with its zero in place of the lowest byte.
 // A SwiGLU panel has gates in its first half and ups in its second.
 struct Weights {
   const int32_t* panels;
-  const float* scales;  // null unless int8
-  long words, inputs, outputs;
+  long format, words, inputs, outputs;
+  long group, span, spans;  // inputs are padded to whole spans, and a group is whole spans
+  const float* mixing;      // or null
+  const int64_t* order;     // or null
 };
 
 struct LinearJob {
@@ -69,7 +75,7 @@ struct AttentionJob {
 };
 
 struct InstructionSet {
-  long lanes, int8_offset;
+  long lanes, longest_int4_span;
   void (*linear)(const LinearJob&);
   void (*rows)(const RowsJob&);
   void (*norm)(const NormJob&);

@@ -1,4 +1,4 @@
-// The Python entry points. They take addresses and sizes, which cpu.py has checked, and so need
+// The Python entry points. They take addresses and sizes, which the Python has checked, and so need
 // no torch headers and survive a torch upgrade.
 #include <Python.h>
 
@@ -22,7 +22,9 @@ struct Arguments {
   }
 
   Norm norm() { return {*this, *this, *this, *this}; }
-  Weights weights() { return {*this, *this, *this, *this, *this}; }
+  Weights weights() {
+    return {*this, *this, *this, *this, *this, *this, *this, *this, *this, *this};
+  }
 };
 
 template <class Job>
@@ -88,8 +90,7 @@ bool offer(PyObject* sets, const char* name) {
   PyObject* kernels = PyModule_New(name);
   const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&
                      !PyModule_AddIntConstant(kernels, "LANES", set.lanes) &&
-                     !PyModule_AddIntConstant(kernels, "INT8_OFFSET", set.int8_offset) &&
-                     !PyModule_AddIntConstant(kernels, "QUANT_GROUP", kQuantGroup) &&
+                     !PyModule_AddIntConstant(kernels, "LONGEST_INT4_SPAN", set.longest_int4_span) &&
                      !PyDict_SetItemString(sets, name, kernels);
   Py_XDECREF(kernels);
   return added;

@@ -12,10 +12,16 @@ inline void store(float* p, Floats x) { *(UnalignedFloats*)p = x; }
 inline void store(float* p, Floats low, Floats high) { store(p, low), store(p + kLanes, high); }
 inline Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
+inline Words lane_indices() {
+  static constexpr int32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Words indices;
+  std::memcpy(&indices, kIndex, sizeof indices);
+  return indices;
+}
+
 // `x` in the first `count` lanes, `fill` in the rest.
 inline Floats keep_first(long count, Floats x, float fill) {
-  static constexpr int32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kIndex) < int32_t(count) ? x : splat(fill);
+  return lane_indices() < int32_t(count) ? x : splat(fill);
 }
 
 template <class T>

@@ -3,7 +3,7 @@
 // Outputs lie along the lanes and each one sums its inputs in order. A row's result is therefore
 // the same in any tile, whatever the batch and the thread count.
 //
-// Columns are words of two bfloat16 or four int8 inputs. For bfloat16, rows are `Factor`s:
+// Columns are words of two bfloat16, or of four or eight levels. For bfloat16, rows are `Factor`s:
 // bfloat16 where the processor multiplies that, and otherwise float.
 #pragma once
 
@@ -11,33 +11,56 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 constexpr long kPanel = 2 * kLanes;
+constexpr int32_t kNibbles = 0x0f0f0f0f;
+
+// Makes the compiler load again, where keeping the value would push a sum out of the registers.
+INLINE const int32_t* afresh(const int32_t* address) {
+  if (kLanes == 8) asm volatile("" : "+r"(address));
+  return address;
+}
+
+// Weights that will be needed soon, requested a little at each step so that memory stays busy.
+struct Prefetcher {
+  const char* next;
+  long half_step;
+
+  INLINE void step() {
+    __builtin_prefetch(next, 0, 2);
+    if (kLanes == 16) __builtin_prefetch(next + half_step, 0, 2);
+    next += 2 * half_step;
+  }
+};
 
 template <class Sum, int Rows, int Vectors>
 struct Tile {
   Sum sums[Rows][Vectors];
 
   // Adds one element of each row of `x`, times the one that `columns` holds for each output.
-  template <class Element, class Vector>
-  INLINE void add(const Element* x, long x_stride, const Vector (&columns)[Vectors]) {
+  template <class Element, class Vector, class Dot>
+  INLINE void add(const Element* x, long x_stride, const Vector (&columns)[Vectors], Dot dot) {
     UNROLLED for (int r = 0; r < Rows; ++r) {
       const Vector element = splat(x[r * x_stride]);
       UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], element, columns[v]);
     }
   }
 
-  // Adds two elements of each row, times the pair in each output's word.
-  INLINE void add_pairs(const bf16* x, long x_stride, const Words (&columns)[Vectors]) {
-    add((const int32_t*)x, x_stride / 2, columns);
-  }
-
-  INLINE void add_pairs(const float* x, long x_stride, const Words (&columns)[Vectors]) {
-    Floats wide[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) wide[v] = Floats(columns[v] << 16);
-    add(x, x_stride, wide);
-    UNROLLED for (int v = 0; v < Vectors; ++v) wide[v] = Floats(columns[v] & ~0xffff);
-    add(x + 1, x_stride, wide);
+  // Adds two elements of each row, times the pair in each output's word. One vector ignores `high`.
+  template <class Element>
+  INLINE void add_pairs(const Element* x, long x_stride, const int32_t* low, const int32_t* high) {
+    auto add_part = [&](auto* elements, long stride, auto&& part) {
+      decltype(part(Words{})) columns[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = part(load(afresh(v ? high : low)));
+      add(elements, stride, columns, [](auto... terms) { return dot(terms...); });
+    };
+    if constexpr (std::is_same_v<Element, bf16>) {
+      add_part((const int32_t*)x, x_stride / 2, [](Words pair) { return pair; });
+    } else {
+      add_part(x, x_stride, [](Words pair) { return Floats(pair << 16); });
+      add_part(x + 1, x_stride, [](Words pair) { return Floats(pair & ~0xffff); });
+    }
   }
 
   INLINE void read(const float* from, long stride) {

@@ -1,9 +1,32 @@
-// int8 products on AVX-512 with VNNI.
+// Integer products with VNNI, which multiplies four unsigned bytes by four signed ones.
 #pragma once
 
-// VNNI multiplies unsigned by signed bytes, so weights are stored shifted.
-constexpr long kInt8Offset = 128;
+#include "tile.h"
 
-inline Words dot(Words sum, Words x, Words weights) {
-  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
+constexpr long kLongestInt4Span = 256;
+
+template <Format>
+using Level = int8_t;
+
+// Adds `words` of a panel, times as many inputs of each row.
+template <Format format, int Rows>
+INLINE void add_levels(Tile<Words, Rows, 2>& tile, const int32_t* x, long stride,
+                       const int32_t* panel, long words, Prefetcher& ahead) {
+  auto add = [&](Words low, Words high) {
+    tile.add(x++, stride, {low, high}, [](Words sum, Words inputs, Words levels) {
+      // g++ 12 copies the sums around the intrinsic.
+      asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(inputs));
+      return sum;
+    });
+  };
+  ROLLED for (long w = 0; w < words; ++w, panel += kPanel) {
+    ahead.step();
+    const Words low = load(panel), high = load(panel + kLanes);
+    if (format == kInt8) {
+      add(low, high);
+    } else {
+      add(low & kNibbles, high & kNibbles);
+      add(low >> 4 & kNibbles, high >> 4 & kNibbles);
+    }
+  }
 }

@@ -10,5 +10,3 @@ inline void store(bf16* p, Floats x) {
   const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(rounded)));
 }
-
-inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm512_fmadd_ps(x, weights, sum); }

@@ -1,34 +1,18 @@
-"""Without a GPU, test_triton.py runs these under the interpreter."""
+"""Products with packed weights. test_triton.py also runs these under Triton's interpreter."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
 from dynamo_mm.kernels import Weight
-from dynamo_mm.kernels.weight import pack_nibbles
-from tests.kernels.conftest import TRITON, build
-from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm
+from tests.kernels.conftest import INSTRUCTION_SETS, TRITON, build
+from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm, random_weight
 
 
-@pytest.fixture(params=list(TRITON))
+@pytest.fixture(params=[*INSTRUCTION_SETS, "torch", *TRITON])
 def kernels(request):
     return build(request.param)
-
-
-def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=False):
-    count = 16 if format == "int4" else 256
-    shape = (outputs, -(-inputs // group))
-    data = torch.randint(count, (outputs, inputs), dtype=torch.uint8)
-    if format == "fp8":
-        data = (64 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn).view(torch.uint8)
-    return Weight(
-        format,
-        pack_nibbles(data) if format == "int4" else data,
-        inputs,
-        (0.5 + torch.rand(shape)) * 3 / count / inputs**0.5,
-        torch.randint(count, shape, dtype=torch.uint8) if has_zeros else None,
-        group,
-        torch.randperm(inputs) if shuffled else None,
-    )
 
 
 # format, outputs, inputs, group, zeros, order
@@ -37,6 +21,8 @@ WEIGHTS = [
     ("int4", 10, 1100, 64, True, True),  # its decode is split, and its last group is short
     ("int4", 6, 77, 7, True),  # bytes and tiles straddle groups
     ("int4", 2, 3, 3),
+    ("int4", 34, 112, 16, True),
+    ("int4", 34, 600, 600, True),
     ("int8", 130, 200, 200),
     ("int8", 6, 96, 32, True, True),
     ("int8", 6, 100, 16),
@@ -70,7 +56,11 @@ def test_every_byte_is_decoded_exactly(kernels, format):
     codes = codes[codes[:, 0] & 127 != 127] if format == "fp8" else codes  # those two are NaN
     weight = Weight(format, codes, 1, torch.ones(len(codes), 1), None, 1)
     actual = kernels.linear(weight).logits(place(kernels, torch.ones(1, 1)))
-    assert torch.equal(actual.cpu(), weight.dense(torch.float32).T)
+    expected = weight.dense(torch.float32).T
+    if kernels.rounds_inputs and format == "int8":
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    else:
+        assert torch.equal(actual.cpu(), expected)
 
 
 def test_a_strided_input_may_be_the_residual_and_a_nan_keeps_to_its_row(kernels):
@@ -82,10 +72,43 @@ def test_a_strided_input_may_be_the_residual_and_a_nan_keeps_to_its_row(kernels)
     assert_close(actual[::2], (x + x @ weight.dense(torch.float32).T)[::2])
 
 
+@pytest.mark.parametrize("settings", WEIGHTS, ids=str)
+def test_rows_are_those_of_the_widened_weight(kernels, settings):
+    weight = random_weight(*settings)
+    ids = torch.tensor([weight.outputs - 1, 0, 1, 1])
+    actual = kernels.linear(weight).rows(ids.to(kernels.device))
+    assert_close(actual, weight.dense(torch.float32)[ids], 5e-3)
+
+
+@pytest.mark.parametrize("group", [64, 192])
+def test_mixed_columns_meet_mixed_inputs(native, group):
+    weight = replace(random_weight("int8", 70, 192, group, True), mixing=0.5 + torch.rand(192))
+    x, ids, dense = randn(19, 192), torch.tensor([69, 3]), weight.dense(torch.float32)
+    assert_close(native.linear(weight)(x.bfloat16()), x @ dense.T)
+    assert_close(native.linear(weight).rows(ids), dense[ids], 5e-3)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_an_outlier_spares_the_other_inputs(native, format):
+    weight, x = random_weight(format, 40, 256, 64), randn(4, 256)
+    weight.scales[:, 0], x[:, 5] = 0, 20_000
+    assert_close(native.linear(weight)(x.bfloat16()), x @ weight.dense(torch.float32).T)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_levels_and_inputs_do_not_saturate(native, format, sign):
+    weight, x = random_weight(format, 3, 512, 512, True), sign * torch.ones(1, 512)
+    weight.data.fill_(255), weight.zeros.fill_(0)
+    assert_close(native.linear(weight).logits(x.bfloat16()), x @ weight.dense(torch.float32).T)
+
+
 def test_a_wrong_width_is_refused_before_it_is_read(kernels):
+    if kernels.description == "torch":
+        pytest.skip("torch checks for itself")
     linear, x = kernels.linear(random_weight("int8", 6, 8, 8)), place(kernels, randn(2, 8))
     for wrong in [(x[:, :7],), (x, x)]:
-        with pytest.raises(ValueError, match="expected 8 inputs"):
+        with pytest.raises(ValueError, match="expected"):
             linear(*wrong)
 
 

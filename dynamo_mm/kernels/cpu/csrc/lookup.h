@@ -1,0 +1,36 @@
+// Reads single outputs' weights back out of the panels, for a tied embedding table.
+#pragma once
+
+#include "inputs.h"
+
+inline float packed_value(const Weights& weights, const int32_t* column, long input) {
+  const long per_word = weights.format == kInt4 ? 8 : 4, within = input % weights.group;
+  const int32_t* head = column + input / weights.group * (1 + weights.group / per_word) * kPanel;
+  const int32_t word = head[(1 + within / per_word) * kPanel];
+  const int byte = word >> within % 4 * 8 & 0xff;
+  const float scale = scale_of(splat(*head))[0];
+  if (weights.format == kFp8) return fp8_value(splat(byte) << 24)[0] * scale;
+  return ((weights.format == kInt4 ? byte >> (within & 4) & 15 : byte) - (*head & 0xff)) * scale;
+}
+
+void read_rows(const RowsJob& job) {
+  const Weights& weights = job.weights;
+  const long inputs = weights.inputs;
+  std::vector<float> row(inputs);
+  for (long n = 0; n < job.count; ++n) {
+    const long slot = job.slots[n];
+    const int32_t* column = weights.panels + slot / kPanel * weights.words * kPanel + slot % kPanel;
+    bf16* out = job.out + n * inputs;
+    if (weights.format == kFloat) {
+      for (long i = 0; i < inputs; ++i) out[i] = column[i / 2 * kPanel] >> i % 2 * 16;
+      continue;
+    }
+    for (long i = 0; i < inputs; ++i)
+      row[weights.order ? weights.order[i] : i] = packed_value(weights, column, i);
+    if (weights.mixing) {
+      hadamard(row.data(), inputs);
+      for (long i = 0; i < inputs; ++i) row[i] *= weights.mixing[i];
+    }
+    convert(row.data(), inputs, out);
+  }
+}

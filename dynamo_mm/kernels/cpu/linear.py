@@ -1,0 +1,133 @@
+"""A linear layer on the C++ kernels, and the packing of its weight into their panels."""
+
+import math
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+
+from dynamo_mm.kernels.cpu.arguments import address, checked, norm_arguments
+from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
+from dynamo_mm.kernels.reference import ACTIVATIONS, Linear, Norm
+from dynamo_mm.kernels.weight import MIXED, Weight
+
+_BF16 = torch.bfloat16
+_FORMATS = ("float", "int8", "int4", "fp8")  # as in jobs.h
+_LEAST_SPAN = 16
+_SPAN = 64
+_WORDS_AT_ONCE = 1 << 18
+
+
+def can_multiply(weight: Weight) -> bool:
+    """Groups must be whole vectors, which a rank's cut may not leave them."""
+    return weight.group >= weight.inputs or weight.group % _LEAST_SPAN == 0
+
+
+class NativeLinear(Linear):
+    """Keeps its weight only as the panels that jobs.h describes."""
+
+    def __init__(
+        self,
+        native: ModuleType,
+        arena: HugePageArena,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+    ) -> None:
+        lanes = native.LANES
+        self._inputs, self._outputs = weight.inputs, weight.outputs
+        self._slots = torch.arange(weight.outputs)
+        if activation == "swiglu":
+            self._outputs //= 2
+            column, is_up = self._slots % self._outputs, self._slots // self._outputs
+            self._slots = column + (column // lanes + is_up) * lanes
+        panels = int(self._slots.max()) // (2 * lanes) + 1
+        # Spare slots repeat the first output, and are never stored.
+        sources = torch.zeros(panels * 2 * lanes, dtype=torch.int64)
+        sources[self._slots] = torch.arange(weight.outputs)
+
+        span, group = _spacing(weight, native.LONGEST_INT4_SPAN)
+        words = _words(weight.take_outputs(slice(1)), span, group).shape[1]
+        self._weight = arena.empty((panels, words, 2 * lanes), torch.int32)
+        step = max(1, _WORDS_AT_ONCE // (words * 2 * lanes))
+        for part, rows in zip(
+            self._weight.split(step), sources.view(panels, -1).split(step), strict=True
+        ):
+            packed = _words(weight.take_outputs(rows.flatten()), span, group)
+            part.copy_(packed.unflatten(0, rows.shape).transpose(1, 2))
+
+        self._bias = None if bias is None else bias.float()[sources]
+        self._mixing = None if weight.mixing is None else weight.mixing * MIXED**-0.5
+        self._order = weight.order
+        self._norm = norm
+        self._native = native
+        self.shape = self._inputs, self._outputs
+        self._weights = (
+            address(self._weight),
+            _FORMATS.index(weight.format),
+            words,
+            *self.shape,
+            group,
+            span,
+            -(-self._inputs // span),
+            address(self._mixing),
+            address(self._order),
+        )
+        self.arguments = (
+            *self._weights,
+            address(self._bias),
+            list(ACTIVATIONS).index(activation),
+            *norm_arguments(norm, self._inputs),
+        )
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        tokens = x.shape[0]
+        if residual is None:
+            return self._run(x, tokens, torch.empty(tokens, self._outputs, dtype=_BF16), False)
+        out = checked(residual, (tokens, self._outputs), _BF16)
+        return self._run(x.clone() if x.data_ptr() == out.data_ptr() else x, tokens, out, True)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(len(x), self._outputs, dtype=torch.float32)
+        return self._run(x, len(x), out, False)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        slots = self._slots.index_select(0, ids.flatten())
+        out = torch.empty(*ids.shape, self._inputs, dtype=_BF16)
+        self._native.rows(*self._weights, slots.data_ptr(), len(slots), out.data_ptr())
+        return out
+
+    def _run(self, x: torch.Tensor, tokens: int, out: torch.Tensor, add: bool) -> torch.Tensor:
+        x = checked(x, (tokens, self._inputs), _BF16)
+        wide, threads = out.dtype is not _BF16, torch.get_num_threads()
+        self._native.linear(
+            *self.arguments, x.data_ptr(), tokens, out.data_ptr(), add, wide, threads
+        )
+        return out
+
+
+def _spacing(weight: Weight, longest_int4_span: int) -> tuple[int, int]:
+    """How many inputs share a scale when they are rounded, and how many weights share theirs."""
+    if weight.format == "float":
+        return 2, 0
+    span = min(_SPAN, longest_int4_span) if weight.format == "int4" else _SPAN
+    if weight.group >= weight.inputs:
+        return span, weight.inputs + -weight.inputs % span
+    return math.gcd(span, weight.group), weight.group
+
+
+def _words(weight: Weight, span: int, group: int) -> torch.Tensor:
+    """int32 [outputs, words]."""
+    values = F.pad(weight.levels(), (0, -weight.inputs % span)).contiguous()
+    if weight.scales is None:
+        return values.view(torch.int32)
+    if weight.format == "int4":
+        halves = values.view(torch.int32).unflatten(1, (-1, 2))
+        words, per_group = halves[..., 0] | halves[..., 1] << 4, group // 8
+    else:
+        words, per_group = values.view(torch.int32), group // 4
+    heads = (weight.scales.contiguous().view(torch.int32) + 0x80) & ~0xFF | weight.all_zeros()
+    groups = F.pad(words, (0, -words.shape[1] % per_group)).unflatten(1, (-1, per_group))
+    both = torch.cat([heads[..., None], groups], dim=2).flatten(1)
+    return both[:, : heads.shape[1] + words.shape[1]]
