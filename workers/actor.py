@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from dynamo_mm.config.threads import shorten_spinning
 from dynamo_mm.errors import StartupError
 from dynamo_mm.hosting import Hosted, importing, return_freed_memory, session_folder, usable_cores
 from dynamo_mm.protocol.status import Endpoint, WorkerStats
@@ -54,7 +55,7 @@ class WorkerActor(Hosted):
         return self._object_store.offered(token)
 
     def _prepare(self, spec: WorkerSpec) -> CoreShare | None:
-        """Call this before torch is imported."""
+        """Call this before torch is imported or, in a forked process, used."""
         self._spec = spec
         if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             # UCX has no authentication, and would otherwise listen on every interface.
@@ -63,9 +64,7 @@ class WorkerActor(Hosted):
             os.environ["CUDA_VISIBLE_DEVICES"] = spec.devices
         self._threads = spec.threads or usable_cores()
         os.environ["OMP_NUM_THREADS"] = str(self._threads)
-        if "OMP_WAIT_POLICY" not in os.environ:
-            # At the default of 300,000, one busy program on the host slows every step manyfold.
-            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        shorten_spinning(os.environ)
 
         with importing():
             from dynamo_mm.workers.cores import CoreShare

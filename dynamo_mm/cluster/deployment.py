@@ -72,7 +72,8 @@ class Deployment:
 
     def _run(self) -> None:
         try:
-            with runtime.connected(self._config.ray_address):
+            # TensorRT-LLM brings its own torch, and may need a runtime environment.
+            with runtime.connected(self._config.ray_address, quickly=not _is_trtllm(self._config)):
                 asyncio.run(self._supervise())
         except BaseException as error:
             if self._started.done():
@@ -100,9 +101,12 @@ class Deployment:
             living.result()
 
 
+def _is_trtllm(config: DeploymentConfig) -> bool:
+    return any(isinstance(role.engine, TrtllmConfig) for role in config.roles.values())
+
+
 def _with_model_pinned(config: DeploymentConfig) -> DeploymentConfig:
-    # TensorRT-LLM reads the weights itself.
-    any_format = any(isinstance(role.engine, TrtllmConfig) for role in config.roles.values())
+    any_format = _is_trtllm(config)  # it reads the weights itself
     if config.ray_address is None:
         folder = fetch_model(config.model, config.revision, settings_only=any_format)
         return replace(config, model=str(folder), revision=None)

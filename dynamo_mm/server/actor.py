@@ -9,6 +9,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.hosting import Hosted, importing
 from dynamo_mm.protocol.status import Member
 from dynamo_mm.router.router import Router
+from dynamo_mm.server.deferred_imports import import_processors
 
 
 class FrontendActor(Hosted):
@@ -22,6 +23,8 @@ class FrontendActor(Hosted):
         self._outcomes: asyncio.Queue[tuple[str, int] | None] = asyncio.Queue()
         self._one_resize = asyncio.Lock()
         with importing():
+            import_processors()
+
             from dynamo_mm.models.loading.download import fetch_model
             from dynamo_mm.models.registry import open_model
             from dynamo_mm.server.http.app import Frontend

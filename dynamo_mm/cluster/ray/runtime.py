@@ -10,11 +10,11 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.cluster.ray import network, spawning
+from dynamo_mm.cluster.ray import network, quick_start, spawning
 from dynamo_mm.config import node as ports
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.errors import StartupError
@@ -22,31 +22,39 @@ from dynamo_mm.errors import StartupError
 OBJECT_STORE_BYTES = 1 << 30
 # Ray makes sockets some 70 characters below its folder, and their paths may have 107.
 _LONGEST_TEMP_PATH = 20
+# With either, Ray gives every actor a runtime environment.
+_RUNTIME_ENV_SOURCES = {"RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"}
 _TOKEN_HELP = "copy the head's ~/.ray/auth_token to this host, or set RAY_AUTH_TOKEN"
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(address: str | None, *, quickly: bool = False) -> Iterator[None]:
     """Use the cluster at `address`, which this host has joined, or start one on loopback.
 
+    One that starts `quickly` has torch imported in its actors, and no runtime environments.
     Ray's processes end with the calling thread, so it must outlive the block.
     """
-    address = network.reach_head(address)[0] if address else None
-    ray = _configure()
-    if ray.is_initialized():
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise StartupError("this process already uses Ray: close the other deployment first")
     options = {"namespace": uuid.uuid4().hex, "logging_level": logging.ERROR}
-    folder = None
-    if address is None:
-        folder = tempfile.mkdtemp(prefix="dmm", dir=_temp_parent())
-        options |= {
-            # Our actors ask for none, and Ray would start an idle Python process for each.
-            "num_cpus": 0,
-            "include_dashboard": False,
-            "object_store_memory": OBJECT_STORE_BYTES,
-            "_temp_dir": folder,
-        }
-    try:
+    rewrite: quick_start.Rewrite = list
+    with ExitStack() as stack:
+        if address:
+            address = network.reach_head(address)[0]
+        else:
+            folder = tempfile.mkdtemp(prefix="dmm", dir=_temp_parent())
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            options |= {
+                # Our actors ask for none, and Ray would start an idle Python process for each.
+                "num_cpus": 0,
+                "include_dashboard": False,
+                "object_store_memory": OBJECT_STORE_BYTES,
+                "_temp_dir": folder,
+            }
+            if quickly and sys.platform == "linux" and not os.environ.keys() & _RUNTIME_ENV_SOURCES:
+                rewrite = stack.enter_context(quick_start.forking_workers(Path(folder)))
+        ray = _configure(rewrite, is_private=not address)
+        stack.callback(ray.shutdown)
         with _explaining(f"use the cluster at {address}" if address else "start Ray"):
             if address:
                 _check_token(ray, address)
@@ -56,10 +64,6 @@ def connected(address: str | None) -> Iterator[None]:
                     )
             ray.init(address or "local", **options)
         yield
-    finally:
-        ray.shutdown()
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -164,7 +168,7 @@ def _explaining(action: str) -> Iterator[None]:
         raise StartupError(f"cannot {action}: {' '.join(str(error).split())}") from error
 
 
-def _configure() -> Any:
+def _configure(rewrite: quick_start.Rewrite = list, *, is_private: bool = False) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Despite its name, 0 selects loopback on Linux too, wherever Ray was not given an address.
     # Otherwise its processes look for one by a route to a public address, and then by DNS.
@@ -177,12 +181,18 @@ def _configure() -> Any:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     os.environ.setdefault("RAY_enable_metrics_collection", "0")
+    # The first try comes before the scheduler listens, and the next would come a second later.
+    os.environ.setdefault("RAY_raylet_client_connect_timeout_milliseconds", "50")
+    os.environ.setdefault("RAY_raylet_client_num_connect_attempts", "200")
 
     import ray
     from ray._private import node, ray_constants, services, utils
 
     # For a program that imported Ray before us.
     ray_constants.ENABLE_RAY_CLUSTER = False
+    if is_private:
+        # Under `uv run`, Ray would copy the working directory and install it again for its actors.
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     # That process asks three clouds' metadata addresses where it runs, whatever the opt-outs say.
     node.Node.start_api_server = lambda *_, **__: None
     # One host has nothing to autoscale, and KubeRay runs that in a container of its own.
@@ -190,5 +200,5 @@ def _configure() -> Any:
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
     utils.get_dashboard_dependency_error = lambda: ImportError("the dashboard is off")
     if sys.platform == "linux":
-        services.ConsolePopen = spawning.spawn
+        services.ConsolePopen = lambda command, **more: spawning.spawn(rewrite(command), **more)
     return ray

@@ -21,7 +21,9 @@ if os.getppid() == int(sys.argv[1]):
 """
 
 
-def spawn(command: Sequence[str], *, preexec_fn: object, **options: Any) -> subprocess.Popen[bytes]:
+def spawn(
+    command: Sequence[str], *, preexec_fn: object = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """Stands in for Ray's `ConsolePopen` on Linux."""
     # The child inherits this, so that a terminal's interrupt reaches only us, and we can drain.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

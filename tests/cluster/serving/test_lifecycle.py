@@ -1,5 +1,6 @@
 """Starting, refusing to start, and stopping."""
 
+import os
 import re
 import shutil
 import signal
@@ -45,14 +46,6 @@ def assert_nothing_is_left(server, processes):
     wait_until(lambda: not (any(map(is_alive, processes)) or is_listened_to(server.port)), 30)
 
 
-@pytest.fixture(scope="module")
-def lingering():
-    """Processes that must end by themselves. Other tests run meanwhile."""
-    processes = []
-    yield processes
-    wait_until(lambda: not any(map(is_alive, processes)), 150)
-
-
 def test_a_missing_model_is_named(tmp_path):
     assert str(tmp_path / "absent") in refusal(serve_command(tmp_path / "absent"))
 
@@ -83,12 +76,11 @@ def test_an_interrupt_lets_a_stream_finish_and_leaves_nothing(model):
         assert_nothing_is_left(server, processes)
 
 
-def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(
-    model, oracle, tmp_path, lingering
-):
+def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(model, oracle, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl'] = None")
     (long := tmp_path / ("long" * 30)).mkdir()
-    variables = {"PYTHONPATH": tmp_path, "HOME": long, "TMPDIR": long}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": path, "HOME": long, "TMPDIR": long}
     flags = (*SPLIT, "--disaggregation-strategy", "prefill_first")
     messages = question("Count the boats in the harbour, one by one. " * 3)
     with running(serve_command(model, *flags), **variables) as server:
@@ -102,9 +94,22 @@ def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(
         actors = [process for process in processes if process.name().startswith(ACTORS)]
         assert len(actors) == 3
         server.process.kill()
-        assert_nothing_is_left(server, actors)
-        # After a kill Ray's agents try for a minute to report to their head.
-        lingering += processes
+        assert_nothing_is_left(server, processes)
+
+
+def test_actors_are_forked_and_a_worker_is_replaced_even_without_the_fork_server(model):
+    with running(serve_command(model)) as server:
+        before = ask(server.client, question("Hi", 1))
+        assert not [each for each in server.processes() if "Agent" in " ".join(each.cmdline())]
+        (row,) = server.workers()
+        worker = psutil.Process(row["pid"])
+        parent = worker.parent()
+        assert parent == server.frontend().parent()
+        assert "fork_server.py" in " ".join(parent.cmdline())
+        parent.kill()
+        worker.kill()
+        server.wait_all_ready(without={worker.pid})
+        ask(server.client, question("Hi", 1)).assert_same(before)
 
 
 def test_it_recovers_when_memory_runs_out_and_a_terminate_leaves_nothing(model):
