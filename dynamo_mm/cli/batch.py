@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from dynamo_mm.cli import serve_options
-from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
-from dynamo_mm.config.values import positive, whole
+from dynamo_mm.config.flags import FLAGS, read_deployment
+from dynamo_mm.config.frontend import find_api_key
+from dynamo_mm.config.values import positive, read_value, whole
 from dynamo_mm.errors import StartupError
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--concurrency", default="512", metavar="N", help="the most requests at once (default: 512)"
     )
     add("--timeout", default="3600", metavar="SECONDS", help="for one request (default: 3600)")
-    serve_options.add_arguments(parser)
+    add_deployment_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.client.batch.runner import Runner
     from dynamo_mm.client.connection import Connection
 
-    concurrency = read_flag("--concurrency", whole(1), args.concurrency)
-    timeout = read_flag("--timeout", positive, args.timeout)
-    api_key = serve_options.given_api_key(args)
+    concurrency = read_value("--concurrency", whole(1), args.concurrency)
+    timeout = read_value("--timeout", positive, args.timeout)
+    api_key = find_api_key(args.api_key)
     config = _own_deployment(args)
     ids = survey(args.input)
 
@@ -72,12 +73,13 @@ def _own_deployment(args: argparse.Namespace) -> DeploymentConfig | None:
     if args.url is None:
         args.port = args.port or "0"
         args.queue_timeout = args.queue_timeout or args.timeout
-        config = serve_options.deployment_config(args)
+        config = read_deployment(vars(args))
         if args.token_gap_target_ms is not None:
             return config
         return replace(config, roles={name: _unpaced(role) for name, role in config.roles.items()})
-    if unused := [flag for flag in serve_options.given_flags(args) if flag != "--api-key"]:
-        raise StartupError(f"{unused[0]} is for starting a server, so it cannot go with --url")
+    for name, each in FLAGS.items():
+        if name != "api_key" and getattr(args, name) is not None:
+            raise StartupError(f"{each.flag} is for starting a server, so it cannot go with --url")
     return None
 
 

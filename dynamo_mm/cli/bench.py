@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from dynamo_mm.cli.serve_flags import argument_type
+from dynamo_mm.cli.flags import argument_type
 from dynamo_mm.config.values import number, positive, whole
 from dynamo_mm.errors import StartupError
 

@@ -7,9 +7,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dynamo_mm.cli.serve_flags import FLAGS, argument_type
-from dynamo_mm.config.deployment import DEFAULT_MODEL
-from dynamo_mm.config.engine import DTYPES
+from dynamo_mm.cli.flags import add_flags, argument_type, read_flags
+from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.values import json_object
 from dynamo_mm.errors import StartupError
 
@@ -21,24 +20,22 @@ if TYPE_CHECKING:
     from dynamo_mm.models.interface import Tower
     from dynamo_mm.models.registry import Model
 
+_AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "dtype", "image_budget")]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, options = parser.add_argument, argument_type(json_object)
     add("media", nargs="+", metavar="MEDIA", help="image, video or audio files, or public links")
     add("-o", "--output", required=True, type=Path, metavar="FILE.safetensors")
-    add("--model", default=DEFAULT_MODEL, help="a folder or a Hub name (default: %(default)s)")
-    add("--revision", metavar="REF", help="its branch, tag or commit on the Hub (default: main)")
-    add("--dtype", choices=DTYPES, default="auto")
+    add_flags(parser, _AS_FOR_SERVE)
     add("--detail", choices=("auto", "low", "high"), default="auto", help="as in an image_url part")
-    budget = FLAGS["image_budget"]
-    read, metavar = argument_type(budget.read), budget.metavar
-    add("--image-budget", type=read, default="off", metavar=metavar, help="as for serve")
     add("--video", action="store_true", help="take GIFs as videos, not as their first frame")
     add("--mm-processor-kwargs", type=options, metavar="JSON", help="as in a request")
     add("--media-io-kwargs", type=options, metavar="JSON", help="as in a request")
 
 
 def run(args: argparse.Namespace) -> int:
+    vars(args).update({s.name: s.default for s in _AS_FOR_SERVE} | read_flags(args, _AS_FOR_SERVE))
     if args.output.suffix != ".safetensors":
         raise StartupError(f"the output's name must end in .safetensors: {args.output}")
     if not args.output.parent.is_dir():

@@ -2,12 +2,12 @@
 
 import argparse
 
-from dynamo_mm.cli import node_flags
+from dynamo_mm.cli.flags import add_node_flags, read_node
 from dynamo_mm.cluster.ray.node import run_node
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    node_flags.add_arguments(parser)
+    add_node_flags(parser)
     parser.add_argument(
         "program",
         nargs="*",
@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_node(node_flags.node_config(args, None), args.program)
+    return run_node(read_node(args, None), args.program)

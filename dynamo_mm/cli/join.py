@@ -2,16 +2,15 @@
 
 import argparse
 
-from dynamo_mm.cli import node_flags
-from dynamo_mm.cli.serve_flags import read_flag
+from dynamo_mm.cli.flags import add_node_flags, read_node
 from dynamo_mm.cluster.ray.node import run_node
-from dynamo_mm.config.values import word
+from dynamo_mm.config.values import read_value, word
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="HOST[:PORT]", help="the head")
-    node_flags.add_arguments(parser)
+    add_node_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_node(node_flags.node_config(args, read_flag("The address", word, args.address)))
+    return run_node(read_node(args, read_value("The address", word, args.address)))

@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
-from dynamo_mm.cli.serve_options import given_api_key
 from dynamo_mm.client.connection import Connection
+from dynamo_mm.config.frontend import API_KEY_VARIABLE, find_api_key
 from dynamo_mm.errors import RequestError, StartupError
 
 Worker = Mapping[str, Any]
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @asynccontextmanager
 async def connected(args: argparse.Namespace) -> AsyncIterator[Connection]:
     """A refusal or a failure leaves as a `StartupError` that is safe to print."""
-    connection = Connection(args.url, given_api_key(args), _CALL_SECONDS)
+    connection = Connection(args.url, find_api_key(args.api_key), _CALL_SECONDS)
     try:
         yield connection
     except RequestError as error:

@@ -3,9 +3,8 @@
 import argparse
 
 from dynamo_mm.cli import remote
-from dynamo_mm.cli.serve_flags import read_flag
 from dynamo_mm.cli.worker_table import table
-from dynamo_mm.config.values import whole
+from dynamo_mm.config.values import read_value, whole
 from dynamo_mm.errors import StartupError
 
 # The flags are those of `serve`.
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     counts = {
-        role: read_flag(f"--{flag}", whole(0), text)
+        role: read_value(f"--{flag}", whole(0), text)
         for flag, role in _ROLES.items()
         if (text := getattr(args, flag)) is not None
     }

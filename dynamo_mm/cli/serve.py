@@ -8,10 +8,10 @@ import signal
 import time
 from contextlib import suppress
 
-from dynamo_mm.cli import serve_options
-from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
+from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.cluster.deployment import Deployment
-from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.flags import read_deployment
+from dynamo_mm.config.frontend import API_KEY_VARIABLE, FrontendConfig
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ _RED_DISC = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    serve_options.add_arguments(parser)
+    add_deployment_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = serve_options.deployment_config(args)
+    config = read_deployment(vars(args))
     started = time.monotonic()
     # SIGINT too, which a shell's background jobs are born ignoring.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dynamo_mm.cli.serve_flags import API_KEY_VARIABLE
 from dynamo_mm.client.connection import Connection, base_url
 from dynamo_mm.client.options import Options, request_body
+from dynamo_mm.config.frontend import API_KEY_VARIABLE
 from dynamo_mm.errors import RequestError
 
 if TYPE_CHECKING:

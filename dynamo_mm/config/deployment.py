@@ -1,25 +1,45 @@
 """Everything that describes one deployment."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
+from dynamo_mm.config.setting import setting
+from dynamo_mm.config.values import label, not_negative, number, positive, refuse, whole, word
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 ROLES = ("aggregated", "encode", "prefill", "decode")
+
+
+def _devices(text: str) -> str:
+    devices = text.replace(" ", "")
+    if not re.fullmatch(r"(-1|(\d+|(GPU|MIG)-[\w/-]+)(,(\d+|(GPU|MIG)-[\w/-]+))*)?", devices):
+        refuse(text, "a value for CUDA_VISIBLE_DEVICES, as in 0,1 or decode:1")
+    return devices
+
+
+_gpus = number("from 0 to 1, or a whole number", lambda n: 0 <= n <= 1 or (n > 1 and n % 1 == 0))
+_one_or_more = number("1 or more", lambda value: value >= 1)
+_by_role = partial(setting, per_role=True)
 
 
 @dataclass(frozen=True)
 class RoleConfig:
     count: int
     engine: EngineConfig = field(default_factory=EngineConfig)
-    gpus: float | None = None  # per worker; None shares out what the cluster has
-    devices: str | None = None  # CUDA_VISIBLE_DEVICES, in place of Ray's choice
-    threads: int | None = None  # None divides the host's cores among its busy workers
-    labels: Mapping[str, str] = field(default_factory=dict)  # of the nodes that may host it
-    max_workers: int | None = None  # the planner may add workers up to this
+    gpus: float | None = _by_role(
+        None, _gpus, "GPUs per worker, as in 0.5 or decode:1 (default: the cluster's, shared out)"
+    )
+    devices: str | None = _by_role(None, _devices, "their CUDA_VISIBLE_DEVICES", form="IDS")
+    threads: int | None = _by_role(
+        None, whole(1), "CPU threads per worker, reserved on a cluster (default: shared out)"
+    )
+    labels: Mapping[str, str] = _by_role({}, label, "a label of their nodes", form="KEY=VALUE")
+    max_workers: int | None = _by_role(None, whole(1), "let the planner add workers up to this")
 
     @property
     def largest_count(self) -> int:
@@ -32,19 +52,25 @@ class RoleConfig:
 
 @dataclass(frozen=True)
 class DeploymentConfig:
-    model: str  # a name on the hub, or a folder
-    frontend: FrontendConfig
+    model: str = setting(
+        DEFAULT_MODEL, word, "a Hub name or a folder", form="MODEL", flags=["--*", "--model-path"]
+    )
+    frontend: FrontendConfig = field(default_factory=partial(FrontendConfig, DEFAULT_MODEL))
     # Either "aggregated", or "prefill" and "decode"; "encode" may join both.
-    roles: Mapping[str, RoleConfig]
+    roles: Mapping[str, RoleConfig] = field(default_factory=lambda: {"aggregated": RoleConfig(1)})
     router: RouterConfig = field(default_factory=RouterConfig)
-    revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
-    ray_address: str | None = None  # None starts a private cluster on loopback
-    frontends: int = 1
-    frontend_labels: Mapping[str, str] = field(default_factory=dict)
-    drain_timeout: float = 30.0
-    planner_first_token_ms: float = 1000.0
-    planner_token_gap_ms: float = 100.0
-    planner_interval: float = 15.0
+    revision: str | None = setting(None, word, "branch, tag or commit (default: main)", form="REF")
+    ray_address: str | None = setting(
+        None, word, "a Ray cluster to run on (default: a private one on loopback)", form="HOST:PORT"
+    )
+    frontends: int = setting(1, whole(1), "HTTP frontends; with --host 0.0.0.0, spread over nodes")
+    frontend_labels: Mapping[str, str] = setting(
+        {}, label, "put one frontend on each of N nodes with this label", form="KEY=VALUE"
+    )
+    drain_timeout: float = setting(30.0, not_negative, "how long a stop waits for requests")
+    planner_first_token_ms: float = setting(1000.0, positive, "the planner's target, as a mean")
+    planner_token_gap_ms: float = setting(100.0, positive, "the planner's target, as a mean")
+    planner_interval: float = setting(15.0, _one_or_more, "the time between its decisions")
 
     @property
     def is_planned(self) -> bool:

@@ -1,31 +1,79 @@
-"""Settings of one worker's engine."""
+"""Settings of one worker's engine. Their keys in an engine file are TensorRT-LLM's."""
 
 from dataclasses import dataclass
+from functools import partial
+
+from dynamo_mm.config.setting import setting
+from dynamo_mm.config.values import boolean, fraction, not_negative, one_of, positive, whole
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+GRAPH_LIMIT = "cuda_graph_config.max_batch_size"
+
+
+def _transfer_backend(text: str) -> str:
+    name = one_of("DEFAULT", "NIXL", "UCX", "RAY")(text)
+    return "NIXL" if name == "UCX" else name  # NIXL moves its bytes with UCX
+
+
+def _quantization(text: str) -> str | None:
+    name = one_of("int8", "int4", "none")(text)
+    return None if name == "none" else name
+
+
+def _zero_is_unset(text: str) -> int | None:
+    return whole(0)(text) or None
+
+
+def _sizes_up_to(text: str) -> tuple[int, ...] | None:
+    largest = whole(0, 65536)(text)
+    sizes = [size for size in (1, 2, 4, *range(8, 128, 8)) if size < largest]
+    sizes += [2**power for power in range(7, 16) if 2**power < largest]
+    return (*sizes, largest) if largest else None
+
+
+_file_only = partial(setting, flags=())
+_kv_cache = partial(_file_only, keys=["kv_cache_config.*"])
+_transfer = partial(_file_only, keys=["cache_transceiver_config.*"])
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    dtype: str = "auto"
-    quantization: str | None = None
-    tensor_parallel_size: int = 1
-    max_num_tokens: int = 2048
-    max_batch_size: int = 256
-    max_seq_len: int | None = None
-    enable_chunked_prefill: bool = True
-    token_gap_target_ms: float = 60.0
-    embedding_cache_gb: float = 1.0
+    dtype: str = setting("auto", DTYPES, "auto is bfloat16 where that is faster")
+    quantization: str | None = setting(
+        None, _quantization, "rounded weights: faster, with other answers", form="int8|int4|none"
+    )
+    tensor_parallel_size: int = setting(1, whole(1), "devices that one worker's decoder spans")
+    max_num_tokens: int = setting(2048, whole(1), "tokens in one step")
+    max_batch_size: int = setting(256, whole(1), "sequences that a worker runs at once")
+    max_seq_len: int | None = setting(None, whole(2), "the context (default: the model's)")
+    enable_chunked_prefill: bool = _file_only(True, boolean, "divide long prompts over steps")
+    token_gap_target_ms: float = setting(
+        60.0, not_negative, "how long prompts may stall streams; 0 is no limit"
+    )
+    embedding_cache_gb: float = setting(1.0, positive, "media embeddings that a worker keeps")
 
-    tokens_per_block: int = 32
-    enable_block_reuse: bool = True
-    kv_max_tokens: int | None = None
-    kv_max_bytes: int | None = None
+    tokens_per_block: int = _kv_cache(32, whole(1), "tokens per block", flags=["--kv-block-size"])
+    enable_block_reuse: bool = _kv_cache(True, boolean, "prefix caching")
+    kv_max_tokens: int | None = _file_only(
+        None, whole(1), "the KV pool's size", keys=["kv_cache_config.max_tokens"]
+    )
+    kv_max_bytes: int | None = _file_only(
+        None, _zero_is_unset, "the KV pool's size", keys=["kv_cache_config.max_gpu_total_bytes"]
+    )
 
-    transfer_backend: str = "DEFAULT"  # NIXL where it is installed, else RAY
-    kv_transfer_timeout_ms: int = 30_000
+    transfer_backend: str = _file_only(
+        "DEFAULT", _transfer_backend, "NIXL or RAY", keys=["cache_transceiver_config.backend"]
+    )
+    kv_transfer_timeout_ms: int = _transfer(30_000, whole(1), "the deadline of a transfer")
 
     # These apply on CUDA. None stands for "not set", so that a CPU worker can report the others.
-    free_gpu_memory_fraction: float | None = None
-    disable_overlap_scheduler: bool | None = None
-    cuda_graph_batch_sizes: tuple[int, ...] | None = None  # empty turns graphs off
+    free_gpu_memory_fraction: float | None = setting(
+        None, fraction, "the share that holds KV", keys=["kv_cache_config.*", "kv_cache_*"]
+    )
+    disable_overlap_scheduler: bool | None = _file_only(None, boolean, "never plan during a step")
+    cuda_graph_batch_sizes: tuple[int, ...] | None = _file_only(
+        None,
+        _sizes_up_to,
+        "empty turns graphs off",
+        keys=[GRAPH_LIMIT, "cuda_graph_max_batch_size"],
+    )

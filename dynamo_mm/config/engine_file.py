@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from dynamo_mm.config import engine_keys as keys
+from dynamo_mm.config.engine import GRAPH_LIMIT
 from dynamo_mm.config.values import Reader, boolean, suggestion, whole
 from dynamo_mm.errors import StartupError
 
@@ -138,7 +139,7 @@ def _apply_graphs(entries: dict[str, Entry], off: bool, settings: dict[str, Any]
         sizes = sorted({listed.read(whole(1), item) for item in listed.node.value})
         up_to = settings.get(_GRAPH_FIELD)
         if sizes and up_to and sizes[-1] > up_to[-1]:
-            raise listed.error(f"goes above {keys.GRAPH_LIMIT}, which is {up_to[-1]}")
+            raise listed.error(f"goes above {GRAPH_LIMIT}, which is {up_to[-1]}")
         settings[_GRAPH_FIELD] = tuple(sizes) or up_to
     if (switch and not switch.read(boolean)) or off:
         settings[_GRAPH_FIELD] = ()

@@ -1,70 +1,28 @@
 """What each key of an engine file means here. The names are TensorRT-LLM's."""
 
-from dynamo_mm.config.engine import DTYPES
-from dynamo_mm.config.values import Reader, boolean, fraction, not_negative, one_of, positive, whole
-
-_SAME_BACKEND = {"UCX": "NIXL"}  # NIXL moves its bytes with UCX
-
-
-def _transfer_backend(text: str) -> str:
-    name = one_of("DEFAULT", "NIXL", "UCX", "RAY")(text)
-    return _SAME_BACKEND.get(name, name)
-
-
-def _quantization(text: str) -> str | None:
-    name = one_of("int8", "int4", "none")(text)
-    return None if name == "none" else name
-
-
-def _zero_is_unset(text: str) -> int | None:
-    return whole(0)(text) or None
-
-
-def _graph_sizes_up_to(text: str) -> tuple[int, ...] | None:
-    largest = whole(0, 65536)(text)
-    sizes = [size for size in (1, 2, 4, *range(8, 128, 8)) if size < largest]
-    sizes += [2**power for power in range(7, 16) if 2**power < largest]
-    return (*sizes, largest) if largest else None
-
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.setting import settings_of
+from dynamo_mm.config.values import Reader, boolean, not_negative, whole
 
 GRAPHS = "cuda_graph_config"
 GRAPH_SIZES = f"{GRAPHS}.batch_sizes"
-GRAPH_LIMIT = f"{GRAPHS}.max_batch_size"
 GRAPH_SWITCH = "use_cuda_graph"
 
 # Each key's field of EngineConfig, and the reader of its value.
 SETTINGS: dict[str, tuple[str, Reader]] = {
-    "dtype": ("dtype", one_of(*DTYPES)),
-    "quantization": ("quantization", _quantization),
-    "tensor_parallel_size": ("tensor_parallel_size", whole(1)),
-    "max_num_tokens": ("max_num_tokens", whole(1)),
-    "max_batch_size": ("max_batch_size", whole(1)),
-    "max_seq_len": ("max_seq_len", whole(2)),
-    "enable_chunked_prefill": ("enable_chunked_prefill", boolean),
-    "token_gap_target_ms": ("token_gap_target_ms", not_negative),
-    "embedding_cache_gb": ("embedding_cache_gb", positive),
-    "disable_overlap_scheduler": ("disable_overlap_scheduler", boolean),
+    **{each.keys[0]: (each.name, each.reader) for each in settings_of(EngineConfig)},
     "enable_overlap_scheduler": ("disable_overlap_scheduler", lambda text: not boolean(text)),
-    "kv_cache_config.tokens_per_block": ("tokens_per_block", whole(1)),
-    "kv_cache_config.enable_block_reuse": ("enable_block_reuse", boolean),
-    "kv_cache_config.max_tokens": ("kv_max_tokens", whole(1)),
-    "kv_cache_config.max_gpu_total_bytes": ("kv_max_bytes", _zero_is_unset),
-    "kv_cache_config.free_gpu_memory_fraction": ("free_gpu_memory_fraction", fraction),
-    "cache_transceiver_config.backend": ("transfer_backend", _transfer_backend),
-    "cache_transceiver_config.kv_transfer_timeout_ms": ("kv_transfer_timeout_ms", whole(1)),
-    GRAPH_LIMIT: ("cuda_graph_batch_sizes", _graph_sizes_up_to),
 }
 
 SECTIONS = ("kv_cache_config", "cache_transceiver_config", GRAPHS)
 # Its keys moved to the top level.
 OLD_SECTION = "pytorch_backend_config"
 OLD_NAMES = {
+    **{old: each.keys[0] for each in settings_of(EngineConfig) for old in each.keys[1:]},
     "cuda_graph_batch_sizes": GRAPH_SIZES,
-    "cuda_graph_max_batch_size": GRAPH_LIMIT,
     "cuda_graph_padding_enabled": f"{GRAPHS}.enable_padding",
     f"{GRAPHS}.padding_enabled": f"{GRAPHS}.enable_padding",
     "kv_cache_dtype": "kv_cache_config.dtype",
-    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "cache_transceiver_config.max_num_tokens": "cache_transceiver_config.max_tokens_in_buffer",
     "autotuner_enabled": "enable_autotuner",
 }

@@ -1,44 +1,112 @@
 """Settings of the HTTP frontend and of the media that it accepts."""
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dynamo_mm.config import values
+from dynamo_mm.config.setting import setting
+from dynamo_mm.config.values import boolean, json_object, one_of, positive, refuse, whole
+
 MB = 1024 * 1024
+API_KEY_VARIABLE = "DYNAMO_MM_API_KEY"
+
+
+def find_api_key(given: str | None) -> str | None:
+    if given is not None:
+        return values.read_value("--api-key", _api_key, given)
+    text = os.environ.get(API_KEY_VARIABLE)
+    return values.read_value(API_KEY_VARIABLE, _api_key, text) if text else None
+
+
+def _api_key(text: str) -> str:
+    """The key stays out of the message. A secret read from a file often ends in a newline."""
+    if not re.fullmatch(r"[!-~]+", text.strip()):
+        raise ValueError("must be visible ASCII characters, at least one, with no spaces")
+    return text.strip()
+
+
+def _folder(text: str) -> Path | None:
+    path = values.path(text)
+    return path and (path.resolve() if path.is_dir() else refuse(text, "a folder that exists"))
+
+
+def _host(text: str) -> str:
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"[\w.:%-]+", host) or host.count(":") == 1:
+        refuse(text, "a host name or an IP address, without a scheme or a port")
+    return host
+
+
+def _domains(text: str) -> tuple[str, ...]:
+    if not (domains := tuple(text.replace(",", " ").split())):
+        raise ValueError("is empty, which would allow every public host")
+    return domains
+
+
+def _counts(text: str) -> dict[str, int]:
+    if text.lstrip().startswith("{"):
+        pairs = [(name, str(count)) for name, count in json_object(text).items()]
+    else:
+        pairs = [item.partition("=")[::2] for item in text.split(",")]
+    return {one_of("image", "video", "audio")(name): whole(0)(count) for name, count in pairs}
+
+
+def _budget(text: str) -> str | int:
+    for read in (one_of("off", "auto"), whole(1)):
+        with suppress(ValueError):
+            return read(text)
+    return refuse(text, "off, auto or a number of pixels")
+
+
+_rate = values.number("a number of 0 or more and below 1", lambda value: 0 <= value < 1)
 
 
 @dataclass(frozen=True)
 class MediaPolicy:
     """Where media may come from and how large it may be."""
 
-    allowed_local_media_path: Path | None = None
-    allowed_media_domains: tuple[str, ...] = ()
-    max_file_size_mb: float = 1024
-    media_fetch_timeout: float = 120.0
-    media_decode_timeout: float = 300.0
-    max_decoded_media_mb: float = 2048  # resized pixels and embeddings of one request
-    max_image_pixels: int = 300_000_000
-    max_video_pixels: int = 40_000_000  # of one frame
-    max_video_seconds: float = 4 * 3600
-    max_video_frames: int = 1024  # sampled frames of one clip
-    max_audio_seconds: float = 4 * 3600
-    enable_mm_embeds: bool = False
-    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)  # by modality
+    allowed_local_media_path: Path | None = setting(
+        None, _folder, "a folder whose files requests may name (default: none)", form="DIR"
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), _domains, "what links may reach (default: any public host)", form="HOST", repeats=True
+    )
+    max_file_size_mb: float = setting(1024, positive, "of one file")
+    media_fetch_timeout: float = setting(120.0, positive, "for a download")
+    media_decode_timeout: float = setting(300.0, positive, "for decoding")
+    max_decoded_media_mb: float = setting(2048, positive, "a request's pixels and embeddings")
+    max_image_pixels: int = setting(300_000_000, whole(1), "of one image")
+    max_video_pixels: int = setting(40_000_000, whole(1), "of one frame")
+    max_video_seconds: float = setting(4 * 3600, positive, "of one clip")
+    max_video_frames: int = setting(1024, whole(1), "sampled from one clip")
+    max_audio_seconds: float = setting(4 * 3600, positive, "of one clip")
+    enable_mm_embeds: bool = setting(False, boolean, "take precomputed embeddings in requests")
+    limit_mm_per_prompt: Mapping[str, int] = setting(
+        {}, _counts, "per request, also as JSON (default: any)", form="image=N,video=N,audio=N"
+    )
 
 
 @dataclass(frozen=True)
 class FrontendConfig:
-    served_model_name: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    text_only: bool = False
-    max_body_size_mb: float = 1536  # the largest file, as base64
-    mm_processor_cache_gb: float = 0.5
-    image_budget: str | int = "off"  # off, auto or pixels, for images whose detail is auto
-    video_pruning_rate: float = 0.0
-    # Server-wide defaults, which a request's fields of the same names override key by key.
-    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    media_io_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    served_model_name: str = setting(MISSING, values.word, "its name in the API (default: --model)")
+    host: str = setting("127.0.0.1", _host, "the address to listen on", form="HOST")
+    port: int = setting(8000, whole(0, 65535), "0 picks a free one")
+    api_key: str | None = setting(
+        None, _api_key, f"the bearer token (default: ${API_KEY_VARIABLE})", form="KEY", secret=True
+    )
+    text_only: bool = setting(False, boolean, "the same as --modality text")
+    # The default holds the largest file, as base64.
+    max_body_size_mb: float = setting(1536, positive, "the largest request body")
+    mm_processor_cache_gb: float = setting(0.5, values.not_negative, "decoded media to keep")
+    image_budget: str | int = setting(
+        "off", _budget, "where detail is auto, tile an image by its size", form="off|auto|PIXELS"
+    )
+    video_pruning_rate: float = setting(0.0, _rate, "the share of a video's tokens to drop")
+    mm_processor_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
+    media_io_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
     media: MediaPolicy = field(default_factory=MediaPolicy)

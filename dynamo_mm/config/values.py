@@ -4,11 +4,21 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, NoReturn
+
+from dynamo_mm.errors import StartupError
 
 Reader = Callable[[str], Any]
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def read_value(name: str, read: Reader, text: str) -> Any:
+    try:
+        return read(text)
+    except ValueError as error:
+        raise StartupError(f"{name} {error}") from None
 
 
 def refuse(text: str, wanted: str) -> NoReturn:
@@ -47,6 +57,18 @@ def boolean(text: str) -> bool:
 
 def word(text: str) -> str:
     return text.strip() or refuse(text, "some text")
+
+
+def path(text: str) -> Path | None:
+    """An empty path is no path, as in Dynamo."""
+    return Path(text).expanduser() if text else None
+
+
+def label(text: str) -> dict[str, str]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        refuse(text, "KEY=VALUE, as in zone=a or decode:zone=a")
+    return {key.strip(): value.strip()}
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from dynamo_mm import LLM, StartupError
-from dynamo_mm.client.llm import config_from
 from dynamo_mm.client.options import Options
+from dynamo_mm.config.flags import read_keywords
 from dynamo_mm.server.schema.chat import ChatRequest
 
 PROGRAM = """
@@ -50,7 +50,7 @@ def test_a_deployment_starts_inside_a_loop_and_ends_with_its_program(checkpoint,
 
 
 def test_keywords_are_serves_flags(tmp_path):
-    config = config_from(
+    config = read_keywords(
         {
             "model": tmp_path,
             "decode": 2,

@@ -2,7 +2,8 @@ import argparse
 
 import pytest
 
-from dynamo_mm.cli import serve_options
+from dynamo_mm.cli import serve
+from dynamo_mm.config.flags import read_deployment
 
 
 @pytest.fixture
@@ -11,8 +12,8 @@ def configure(monkeypatch):
 
     def parse(*words):
         parser = argparse.ArgumentParser()
-        serve_options.add_arguments(parser)
-        return serve_options.deployment_config(parser.parse_args([str(word) for word in words]))
+        serve.add_arguments(parser)
+        return read_deployment(vars(parser.parse_args([str(word) for word in words])))
 
     return parse
 

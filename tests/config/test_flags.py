@@ -5,9 +5,9 @@ from dataclasses import fields
 
 import pytest
 
-from dynamo_mm.cli.serve_flags import FLAGS
 from dynamo_mm.config.deployment import DEFAULT_MODEL, DeploymentConfig, RoleConfig
 from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import StartupError
@@ -152,6 +152,6 @@ def test_a_missing_engine_file_is_named(configure):
 
 
 def test_reading_flags_imports_nothing_heavy():
-    code = "import sys, dynamo_mm.cli.serve_options; print(*sys.modules)"
+    code = "import sys, dynamo_mm.cli.flags; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "ray", "pydantic", "numpy", "aiohttp", "transformers"} & set(modules)

@@ -16,8 +16,11 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from dynamo_mm.cli import head as head_command
-from dynamo_mm.cli import join, node_flags, serve_options
+from dynamo_mm.cli import join
+from dynamo_mm.cli import serve as serve_command
+from dynamo_mm.cli.flags import read_node
 from dynamo_mm.config.deployment import DEFAULT_MODEL
+from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.models.loading.download import fetch_model
 from tests.cluster.hosts.network import TOKEN, isolated_network
 from tests.support.local import TOPOLOGIES
@@ -91,8 +94,8 @@ def test_the_cluster_fits_kuberays_schema(overlay):
 def test_every_actor_has_a_pod_that_fits_it(overlay):
     commands = [as_started(group, "10.77.0.2", "10.77.0.1")[0] for group in groups(overlay)]
     serve = parse(head_command, commands[0]).program
-    config = serve_options.deployment_config(parse(serve_options, serve))
-    worker, frontend = (node_flags.node_config(parse(join, each), "") for each in commands[1:])
+    config = read_deployment(vars(parse(serve_command, serve)))
+    worker, frontend = (read_node(parse(join, each), "") for each in commands[1:])
     counts = {name: role.count for name, role in config.roles.items()}
     assert counts == TOPOLOGIES[ROLES[overlay.partition("/")[2]]]
     assert [g["replicas"] for g in groups(overlay)[1:]] == [sum(counts.values()), config.frontends]

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import openai
 
-from dynamo_mm.cli import serve_options
+from dynamo_mm.cli import serve
 from dynamo_mm.cluster.deployment import Deployment
+from dynamo_mm.config.flags import read_deployment
 from tests.engine.trtllm.conftest import STAND_IN, answer, only_on_stand_in, url
 from tests.support.media import image_url
 
@@ -26,12 +27,12 @@ def test_a_worker_runs_in_its_own_environment_on_a_checkpoint_that_only_it_reads
     python.chmod(0o755)
 
     parser = argparse.ArgumentParser()
-    serve_options.add_arguments(parser)
+    serve.add_arguments(parser)
     flags = ["--model", str(model), "--runtime-env", json.dumps({"py_executable": str(python)})]
     flags += ["--engine", "trtllm", "--tensor-parallel-size", "2", "--gpus", "0", "--port", "0"]
     args = parser.parse_args([*flags, "--served-model-name", "test"])
     with (
-        Deployment(serve_options.deployment_config(args)) as deployment,
+        Deployment(read_deployment(vars(args))) as deployment,
         openai.OpenAI(base_url=f"{deployment.url}/v1", api_key="none", max_retries=0) as client,
     ):
         part = url(image_url())

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dynamo_mm.cli import join, serve_options
+from dynamo_mm.cli import join, serve
+from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.errors import StartupError
 from tests.engine.trtllm.conftest import IS_REAL
 
@@ -33,9 +34,9 @@ pytorch_backend_config:
 
 def configure(*words):
     parser = argparse.ArgumentParser()
-    serve_options.add_arguments(parser)
+    serve.add_arguments(parser)
     flags = ["--engine", "trtllm", "--runtime-env", "{}", *map(str, words)]
-    return serve_options.deployment_config(parser.parse_args(flags))
+    return read_deployment(vars(parser.parse_args(flags)))
 
 
 def assert_accepted(arguments):
