@@ -42,7 +42,7 @@ class Service:
         speech = model.load_speech_format()
         self.speech = SpeechPrompts(speech, tokenizer) if speech else None
         self.metrics = Metrics(config.served_model_name, backend, self.media)
-        self._grammars = GrammarWriter(self.vocabulary)
+        self._grammars = GrammarWriter(self.vocabulary, self.prompts.thought_format)
         self._rules = SamplingRules(
             self.vocabulary, model.stop_token_ids(tokenizer), model.generation_defaults
         )
@@ -80,8 +80,7 @@ class Service:
         def parser() -> ReplyParser | None:
             if not calls and built.thinking is Thinking.NEVER:
                 return None
-            names = [function.name for function in calls.functions] if calls else []
-            return ReplyParser(built.thinking, self.prompts.call_format, names)
+            return ReplyParser(built.thinking, self.prompts.thought_format, calls)
 
         max_tokens = request.max_completion_tokens or request.max_tokens
         samplings = for_choices(sampling, request.n, max_tokens, built.prompt.length, context)

@@ -3,8 +3,10 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
+from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.server.call_styles import STYLES
 from tests.server.scripted import scripted_server
 from tests.support.tiny_models import build_tiny
 
@@ -29,21 +31,6 @@ VARIANTS = {
         "{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
         ["<think>", "</think>", "<tool_call>", "</tool_call>"],
     ),
-    # As Llama 3: prints a list as it is, and writes calls without tags.
-    "bare_calls": (
-        "llama",
-        _TOOLS
-        + "{% for m in messages %}"
-        + _TURN.replace("CONTENT", "m.content").replace(
-            "CALLS",
-            "{% for c in m.tool_calls %}"
-            "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}"
-            "{% endfor %}",
-        )
-        + "{% endfor %}"
-        + _PROMPT,
-        [],
-    ),
     # Reads only lists, trims each part, and has neither a system role nor tools.
     "lists_only": (
         "llama",
@@ -64,6 +51,62 @@ VARIANTS = {
         "{{ m.content | selectattr('type', 'eq', 'text') | join(' ', 'text') }}"
         "{% else %}{{ ' A: ' + m.content[0].text }}{% endif %}{% endfor %}",
         [],
+    ),
+}
+_CONTENTS = {
+    "gemma": "{{ '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' "
+    "if m.reasoning_content }}{{ m.content }}",
+    "mistral": "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}{% endfor %}{% endif %}",
+}
+
+
+def _variant(body, tokens=(), tools=_TOOLS):
+    turn = _TURN.replace("{{ CONTENT }}CALLS", body)
+    template = tools + "{% for m in messages %}" + turn + "{% endfor %}" + _PROMPT
+    return "llama", template, [AddedToken(token, special=True) for token in tokens]
+
+
+def _with_calls(template, content="{{ m.content }}"):
+    return content + "{% if m.tool_calls %}" + template + "{% endif %}"
+
+
+VARIANTS |= {
+    name: _variant(
+        _with_calls(style.template, _CONTENTS.get(name, "{{ m.content }}")), style.tokens
+    )
+    for name, style in STYLES.items()
+}
+_HERMES = STYLES["hermes"].template
+VARIANTS |= {
+    # As Llama 3.
+    "one_call": _variant(
+        _with_calls("{{ raise_exception('one call') if m.tool_calls[1:] }}" + _HERMES)
+    ),
+    # As Gemma 4: the results, and then the text, go into the turn of their calls.
+    "text_last": _variant(
+        _with_calls(
+            _HERMES + "{{ messages | selectattr('role', 'eq', 'tool') | join(' ', 'content') }}", ""
+        )
+        + "{{ m.content if m.role != 'tool' }}"
+    ),
+    # As Mistral Nemo, it writes the system message only into a question that ends the chat. As
+    # Qwen3-Coder, it takes every tool to have parameters.
+    "forgetful": _variant(
+        _with_calls(
+            _HERMES,
+            "{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' "
+            "and messages[0].role == 'system' }}{{ m.content if m.role != 'system' }}",
+        ),
+        tools="{% for t in tools or [] %}{{ t.function.name }}{{ t.function.parameters.type }}"
+        "{% endfor %}",
+    ),
+    # As Gemma 3 and Mistral Small 3.1, which know no tools.
+    "alternating": _variant(
+        "{{ raise_exception('roles alternate') if m.role == 'tool' "
+        "or loop.previtem and loop.previtem.role == m.role }}{{ m.content }}",
+        ["[TOOL_CALLS]"],
+        tools="",
     ),
 }
 

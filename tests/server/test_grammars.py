@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from dynamo_mm.server.output.markup import TAGGED_CALLS
+from dynamo_mm.server.output.markup import HERMES_CALLS
 from tests.server.client import CLOCK, WEATHER
 
 SCHEMA = WEATHER["function"]["parameters"]
@@ -84,8 +84,8 @@ def test_listed_keys_are_the_only_ones_unless_the_schema_wants_more(scripted_for
     for parameters, arguments in ((PAIR, listed), ({"type": "object", "properties": {}}, {})):
         tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
         matcher = matcher_for(server, tools=[tool])
-        assert accepts(server, matcher, TAGGED_CALLS.write("f", arguments))
-        assert not accepts(server, matcher, TAGGED_CALLS.write("f", more))
+        assert accepts(server, matcher, HERMES_CALLS.write(("f", arguments)))
+        assert not accepts(server, matcher, HERMES_CALLS.write(("f", more)))
 
 
 def test_whitespace_is_bounded(scripted_for):
@@ -99,7 +99,7 @@ def test_whitespace_is_bounded(scripted_for):
         assert not accepts(server, matcher, "[]")
 
 
-@pytest.mark.parametrize("name", ["llama", "thinker", "bare_calls"])
+@pytest.mark.parametrize("name", ["llama", "thinker", "llama_json"])
 @pytest.mark.parametrize(
     "wanted", ["required", {"type": "function", "function": {"name": "weather"}}]
 )
@@ -118,14 +118,14 @@ def test_forced_calls_always_parse(scripted_for, name, wanted):
 @pytest.mark.parametrize("name", ["llama", "thinker"])
 def test_auto_mode_allows_any_text_but_only_valid_calls(scripted_for, name):
     server = scripted_for(name)
-    call = TAGGED_CALLS.write("clock", {})
+    call = HERMES_CALLS.write(("clock", {}))
     several = matcher_for(server, tools=[WEATHER, CLOCK])
     single = matcher_for(server, tools=[WEATHER, CLOCK], parallel_tool_calls=False)
     for text in ("", "Any <b>text</b> {", call, f"Wait.\n{call}", f"<think>a</think>\n\n{call}"):
         assert accepts(server, several, text) and accepts(server, single, text), text
     assert accepts(server, several, f"{call}\n{call}")
     assert not accepts(server, single, f"{call}\n{call}")
-    for bad in (TAGGED_CALLS.write("weather", {}), TAGGED_CALLS.write("other", {})):
+    for bad in (HERMES_CALLS.write(("weather", {})), HERMES_CALLS.write(("other", {}))):
         assert not accepts(server, several, bad)
         spelled = [id_ for c in bad for id_ in server.backend.tokenizer.encode(c)]
         assert not accepts(server, several, spelled)
@@ -134,5 +134,5 @@ def test_auto_mode_allows_any_text_but_only_valid_calls(scripted_for, name):
 def test_a_format_and_tools_allow_either(scripted_for):
     server = scripted_for("llama")
     matcher = matcher_for(server, tools=[CLOCK], response_format={"type": "json_object"})
-    texts = ["{}", TAGGED_CALLS.write("clock", {}), "text"]
+    texts = ["{}", HERMES_CALLS.write(("clock", {})), "text"]
     assert [accepts(server, matcher, text) for text in texts] == [True, True, False]

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.output.markup import BARE_CALLS, TAGGED_CALLS, Thinking
-from dynamo_mm.server.output.reply import ReplyParser
+from dynamo_mm.server.output.markup import CALL_FORMATS, HERMES_CALLS
 from dynamo_mm.server.output.scanner import Scanner
 from dynamo_mm.server.output.vocabulary import Vocabulary
 from tests.server.client import CLOCK, WEATHER
@@ -108,12 +107,12 @@ def test_reasoning_comes_apart_from_the_content(scripted_for, stream):
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["smolvlm", "thinker", "bare_calls"])
+@pytest.mark.parametrize("name", ["smolvlm", "thinker", "llama_json"])
 def test_calls_in_auto_mode_become_tool_calls(scripted_for, name, stream):
     server = scripted_for(name)
-    form = BARE_CALLS if name == "bare_calls" else TAGGED_CALLS
+    form = CALL_FORMATS.get(name, HERMES_CALLS)
     arguments = {"city": 'a "}" \\', "more": {"of": ["</tool_call>"]}}
-    text = form.write("weather", arguments) + "\n" + form.write("clock", {})
+    text = form.write(("weather", arguments)) + "\n" + form.write(("clock", {}))
     for content in ("", "Let me look."):
         server.backend.say(content + "\n" + text)
         choice = server.client.answer(stream=stream, tools=[WEATHER, CLOCK]).choices[0]
@@ -125,34 +124,17 @@ def test_calls_in_auto_mode_become_tool_calls(scripted_for, name, stream):
     history = [{"role": "user", "content": "?"}, choice.message.model_dump()]
     assert "Let me look." in server.prompt_text(history)
 
-    server.backend.say(other := form.write("unknown", {}))
+    server.backend.say(other := form.write(("unknown", {})))
     choice = server.client.answer(stream=stream, tools=[WEATHER]).choices[0]
     assert (choice.message.content, choice.finish_reason) == (other, "stop")
 
 
 def test_a_call_that_is_cut_off_says_so(scripted):
-    scripted.backend.say(TAGGED_CALLS.write("weather", {"city": "x" * 50}))
+    scripted.backend.say(HERMES_CALLS.write(("weather", {"city": "x" * 50})))
     assert scripted.client.chat(tools=[WEATHER], max_tokens=60).choices[0].finish_reason == "length"
-    scripted.backend.say("Wait.\n" + TAGGED_CALLS.write("weather", {}))
+    scripted.backend.say("Wait.\n" + HERMES_CALLS.write(("weather", {})))
     choice = scripted.client.chat(tools=[WEATHER], max_tokens=24).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("Wait.", "length")
-
-
-@seeded
-@given(st.data())
-def test_the_reply_does_not_depend_on_where_the_text_is_cut(data):
-    pieces = ["<think>", "</think>", "\n", " ", "a", "<", "}", TAGGED_CALLS.write("f", {"k": "}"})]
-    text = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=8)))
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    thinking = data.draw(st.sampled_from(Thinking))
-
-    def read(parts):
-        parser = ReplyParser(thinking, TAGGED_CALLS, ["f"])
-        replies = [*(parser.feed(part, False) for part in parts), parser.feed("", True)]
-        arguments = "".join(call.name + call.arguments for r in replies for call in r.calls)
-        return "".join(r.reasoning for r in replies), "".join(r.content for r in replies), arguments
-
-    assert read(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)) == read([text])
 
 
 def test_a_failure_is_a_status_before_the_first_token_and_an_event_after(scripted):

@@ -137,7 +137,7 @@ def test_guarded_text_gets_the_ids_of_plain_text(checkpoint):
     check()
 
 
-@pytest.mark.parametrize("name", ["thinker", "bare_calls", "lists_only", "llama"])
+@pytest.mark.parametrize("name", ["thinker", "llama_json", "lists_only", "llama"])
 def test_strings_and_lists_both_reach_any_template(scripted_for, name):
     server = scripted_for(name)
     expected = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"

@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.output.markup import TAGGED_CALLS
+from dynamo_mm.server.output.markup import HERMES_CALLS
 from tests.server.client import WEATHER, data_url, image_part, picture, text_part, user
 
 TOOL = {"type": "function", **WEATHER["function"]}
@@ -40,7 +40,7 @@ def test_an_input_with_an_image_is_the_same_prompt_as_a_chat(scripted, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_reasoning_text_and_calls_are_items_that_can_be_sent_back(scripted_for, stream):
     server = scripted_for("thinker")
-    call_text = TAGGED_CALLS.write("weather", ARGUMENTS)
+    call_text = HERMES_CALLS.write(("weather", ARGUMENTS))
     server.backend.say(f"<think>Hm</think>Wait.\n{call_text}")
     reply = respond(server, stream, input="?", tools=[TOOL])
     thought, message, call = reply.output
@@ -55,7 +55,7 @@ def test_reasoning_text_and_calls_are_items_that_can_be_sent_back(scripted_for, 
 
 def test_every_event_has_the_official_shape(scripted_for):
     server = scripted_for("thinker")
-    server.backend.say("<think>Hm</think>Wait." + TAGGED_CALLS.write("weather", ARGUMENTS))
+    server.backend.say("<think>Hm</think>Wait." + HERMES_CALLS.write(("weather", ARGUMENTS)))
     body = {"input": "?", "tools": [TOOL], "include": ["message.output_text.logprobs"]}
     Response.model_validate_json(server.client.raw("/v1/responses", body).body)
     lines = server.client.raw("/v1/responses", {**body, "stream": True}).body.splitlines()

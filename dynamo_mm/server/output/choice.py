@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynamo_mm.protocol.request import Token
-from dynamo_mm.server.output.reply import CallDelta, ReplyParser
+from dynamo_mm.server.output.calls import CallDelta
+from dynamo_mm.server.output.reply import ReplyParser
 from dynamo_mm.server.output.scanner import Scanner
 from dynamo_mm.server.output.vocabulary import Vocabulary
 from dynamo_mm.server.schema.options import SamplingOptions
@@ -71,6 +72,6 @@ class Choice:
         was_reasoning = parser.is_reasoning
         reply = parser.feed(text, self.finished)
         self.reasoning_tokens += was_reasoning or parser.is_reasoning
-        if finish == "stop" and parser.calls and not parser.is_in_call:
+        if finish == "stop" and parser.has_whole_calls:
             finish = "tool_calls"
         return Delta(self._index, token, reply.content, finish, reply.reasoning, reply.calls)

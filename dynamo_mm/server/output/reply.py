@@ -1,21 +1,13 @@
 """Splits a model's text, as it arrives, into reasoning, content and tool calls."""
 
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dynamo_mm.server.output.markup import THINK_CLOSE, THINK_OPEN, CallFormat, Thinking
+from dynamo_mm.server.output.calls import CallDelta, CallReader
+from dynamo_mm.server.output.markup import Calls, Thinking, ThoughtFormat
 from dynamo_mm.server.output.scanner import Scanner
 
-
-@dataclass
-class CallDelta:
-    """A piece of a tool call. Only the first piece has an id and a name."""
-
-    index: int
-    arguments: str = ""
-    id: str = ""
-    name: str = ""
+_GAPS = ("", " ", "\n", "\n\n")  # between content and a call
 
 
 @dataclass
@@ -28,21 +20,16 @@ class Reply:
 class ReplyParser:
     """Each state takes what it can of the text, and returns the rest for the next state."""
 
-    def __init__(self, thinking: Thinking, call_format: CallFormat, names: Sequence[str]) -> None:
-        self.calls = 0
-        self._names = {
-            gap + call_format.opening + call_format.header(name): name
-            for name in names
-            for gap in ("", " ", "\n", "\n\n")
-        }
-        self._headers = Scanner(self._names)
-        self._thought_end = Scanner([THINK_CLOSE, "\n" + THINK_CLOSE])
-        self._call_opening = call_format.opening
-        self._call_ending = call_format.ending + call_format.closing
-        self._pending = ""  # the undecided start of the answer, or what is left of a call's ending
+    def __init__(self, thinking: Thinking, thought: ThoughtFormat, calls: Calls | None) -> None:
+        self._reader = CallReader(calls) if calls else None
+        markers = self._reader.markers if self._reader else ()
+        self._call_start = Scanner(gap + marker for marker in markers for gap in _GAPS)
+        self._thought_start = thought.opening
+        self._thought_end = Scanner([thought.closing, "\n" + thought.closing])
+        self._pending = ""  # the undecided start of the answer
+        self._marker = ""  # at which a call may have begun
+        self._unread = 0  # the length of the text since then
         self._trims_newlines = thinking is Thinking.OPEN
-        self._depth = 0
-        self._in_string = self._escaped = False
         self._state: Callable[[str, bool, Reply], str] = {
             Thinking.NEVER: self._content,
             Thinking.MAYBE: self._start,
@@ -54,8 +41,8 @@ class ReplyParser:
         return self._state == self._reasoning
 
     @property
-    def is_in_call(self) -> bool:
-        return self._state == self._arguments
+    def has_whole_calls(self) -> bool:
+        return bool(self._reader and self._reader.count and not self._reader.has_unfinished_call)
 
     def feed(self, text: str, final: bool) -> Reply:
         reply = Reply()
@@ -66,10 +53,10 @@ class ReplyParser:
     def _start(self, text: str, final: bool, reply: Reply) -> str:
         text, self._pending = self._pending + text, ""
         start = text.lstrip()
-        if start.startswith(THINK_OPEN):
+        if start.startswith(self._thought_start):
             self._state, self._trims_newlines = self._reasoning, True
-            return start.removeprefix(THINK_OPEN)
-        if THINK_OPEN.startswith(start) and not final:
+            return start.removeprefix(self._thought_start)
+        if self._thought_start.startswith(start) and not final:
             self._pending = text
             return ""
         self._state = self._content
@@ -89,52 +76,22 @@ class ReplyParser:
         return rest
 
     def _content(self, text: str, final: bool, reply: Reply) -> str:
-        content, header, rest = self._headers.feed(self._trim(text))
+        content, marker, rest = self._call_start.feed(self._trim(text), final=final)
         reply.content += content
-        if final and not header:
-            held = self._headers.feed("", final=True)[0]
-            # A call that is cut off before the end of its name is not content.
-            if not (self._call_opening and self._call_opening in held):
-                reply.content += held
-        if header:
-            call_id = "call_" + secrets.token_hex(12)
-            reply.calls.append(CallDelta(self.calls, id=call_id, name=self._names[header]))
-            self.calls += 1
-            self._state = self._arguments
-        return rest
+        if marker and self._reader:
+            self._reader.begin()
+            self._state, self._marker, self._unread = self._calls, marker, 0
+        return marker + rest
 
-    def _arguments(self, text: str, final: bool, reply: Reply) -> str:
-        end = self._end_of_object(text)
-        if end is not None:
-            self._state, self._pending = self._ending, self._call_ending
-        if piece := text[:end]:
-            if not reply.calls:
-                reply.calls.append(CallDelta(self.calls - 1))
-            reply.calls[-1].arguments += piece
-        return text[len(piece) :]
-
-    def _end_of_object(self, text: str) -> int | None:
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character == "{":
-                self._depth += 1
-            elif character == "}":
-                self._depth -= 1
-                if self._depth <= 0:
-                    self._depth = 0
-                    return index + 1
-        return None
-
-    def _ending(self, text: str, final: bool, reply: Reply) -> str:
-        for index, character in enumerate(text):
-            if self._pending.startswith(character):
-                self._pending = self._pending[1:]
-            elif not (self._pending and character.isspace()):
-                self._state, self._trims_newlines = self._content, True
-                return text[index:]
-        return ""
+    def _calls(self, text: str, final: bool, reply: Reply) -> str:
+        assert self._reader
+        self._unread += len(text)
+        pieces, rest = self._reader.feed(text, final)
+        reply.calls += pieces
+        if rest is None:
+            return ""
+        self._state = self._content
+        if len(rest) < self._unread:
+            return rest
+        reply.content += self._marker  # no call began there
+        return rest.removeprefix(self._marker)

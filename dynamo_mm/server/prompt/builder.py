@@ -14,7 +14,7 @@ from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.offload import offload
 from dynamo_mm.protocol.request import MediaItem, Prompt, TileData
 from dynamo_mm.server.http.faults import too_long
-from dynamo_mm.server.output.markup import TAGGED_CALLS, Thinking
+from dynamo_mm.server.output.markup import HERMES_CALLS, THINK_TAGS, Thinking
 from dynamo_mm.server.output.vocabulary import Vocabulary
 from dynamo_mm.server.prompt.conversation import Slot, Turn, count_characters, read_turns
 from dynamo_mm.server.prompt.encoder import TextEncoder
@@ -53,7 +53,8 @@ class PromptBuilder:
         self._markers = re.compile("(" + "|".join(map(re.escape, markers.values())) + ")")
         self._encoder = TextEncoder(tokenizer, [*reserved, *markers.values()])
         self._template = ChatTemplate(tokenizer, markers) if tokenizer.chat_template else None
-        self.call_format = self._template.call_format if self._template else TAGGED_CALLS
+        self.call_format = self._template.call_format if self._template else HERMES_CALLS
+        self.thought_format = self._template.thought_format if self._template else THINK_TAGS
 
     async def plain(
         self, source: str | list[int], salt: str, limit: int, *, add_special_tokens: bool

@@ -1,22 +1,13 @@
 """A request's messages in one plain form, with their media set apart."""
 
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain, groupby
 from typing import Any
 
 from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
-from dynamo_mm.server.output.markup import TAGGED_CALLS
 from dynamo_mm.server.schema import chat
-
-_TOOL_INSTRUCTIONS = (
-    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
-    "To call one, answer in this form, with its arguments as a JSON object:\n{example}"
-)
 
 
 @dataclass(frozen=True)
@@ -87,49 +78,3 @@ def count_characters(value: Any) -> int:
     if isinstance(value, dict):
         return sum(map(len, value)) + sum(map(count_characters, value.values()))
     return sum(map(count_characters, value)) if isinstance(value, list) else 1
-
-
-def spell_out_tools(turns: list[Turn], tools: list[dict[str, Any]], role: str) -> list[Turn]:
-    """Write tools, calls and results as text, for a template that has no place for them.
-
-    The list of tools goes into the first turn, which is given `role`.
-    """
-    spelled: list[Turn] = []
-    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
-        group = list(run)
-        spelled += [_results_as_text(group)] if are_results else group
-    for turn in spelled:
-        if calls := turn.fields.pop("tool_calls", None):
-            text = "\n".join(TAGGED_CALLS.write(**call["function"]) for call in calls)
-            turn.parts = _join_texts([*turn.parts, "\n" if any(turn.parts) else "", text])
-    if tools:
-        instructions = _TOOL_INSTRUCTIONS.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=TAGGED_CALLS.write("NAME", "ARGUMENTS"),
-        )
-        if spelled[0].role == role:
-            spelled[0].parts = _join_texts([*spelled[0].parts, "\n\n" + instructions])
-        else:
-            spelled.insert(0, Turn(role, [instructions]))
-    return spelled
-
-
-def _results_as_text(results: Iterable[Turn]) -> Turn:
-    wrapped = [("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>") for turn in results]
-    return Turn("user", _join_texts([*chain.from_iterable(wrapped)][1:]))
-
-
-def join_opening_system_turns(turns: list[Turn]) -> list[Turn]:
-    count = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    if count < 2:
-        return turns
-    parts = [part for turn in turns[:count] for part in ("\n\n", *turn.parts)]
-    return [Turn("system", _join_texts(parts[1:])), *turns[count:]]
-
-
-def _join_texts(parts: list[Any]) -> list[Any]:
-    joined: list[Any] = []
-    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-        group = list(run)
-        joined += ["".join(group)] if is_text else group
-    return joined

@@ -10,16 +10,15 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.output.markup import THINK_CLOSE, THINK_OPEN, CallFormat, Thinking
+from dynamo_mm.server.output.markup import CallFormat, Calls, Syntax, Thinking, ThoughtFormat
 from dynamo_mm.server.output.vocabulary import Vocabulary
+from dynamo_mm.server.prompt.argument_grammar import ArgumentGrammar
 from dynamo_mm.server.prompt.closed_schema import closed
+from dynamo_mm.server.prompt.lark import Rules, json_expression
 from dynamo_mm.server.schema.chat import ChatRequest, Function, NamedToolChoice
 from dynamo_mm.server.schema.options import GenerationOptions, SchemaFormat, StructuredOutputs
 
 _MAX_CHARACTERS = 1_000_000
-# Enough to indent. Without a bound, a model can write whitespace until its tokens run out.
-_WHITESPACE = r" |\n[ \t]{0,24}"
-_ANY_TEXT = "/(?s:.*)/"
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _EMPTY_KEYWORDS = {"type", "properties", "required", "title", "description"}
 
@@ -29,16 +28,6 @@ class Constraint:
     param: str
     kind: str  # json, regex or choice
     value: Any
-
-
-@dataclass(frozen=True)
-class Calls:
-    """The tool calls that an answer may hold."""
-
-    format: CallFormat
-    functions: list[Function]
-    required: bool
-    several: bool
 
 
 def read_constraint(options: GenerationOptions) -> Constraint | None:
@@ -87,12 +76,12 @@ def read_calls(request: ChatRequest, call_format: CallFormat) -> Calls | None:
         if choice == "required":
             raise RequestError("tool_choice is required, but there are no tools.", param="tools")
         return None
-    several = request.parallel_tool_calls and bool(call_format.opening)
-    return Calls(call_format, functions, choice == "required", several)
+    return Calls(call_format, functions, choice == "required", request.parallel_tool_calls)
 
 
 class GrammarWriter:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, thought: ThoughtFormat) -> None:
+        self._thought = thought
         self._tokenizer = vocabulary.grammar_tokenizer
         self._tag_ids = vocabulary.tag_ids
         self._fault = lru_cache(maxsize=64)(self._find_fault)
@@ -101,7 +90,7 @@ class GrammarWriter:
         self, constraint: Constraint | None, calls: Calls | None, thinking: Thinking
     ) -> str | None:
         """Return a grammar that compiles, or None if any text will do. This can take a second."""
-        rules: dict[str, str] = {}
+        rules = Rules(self._tag_ids)
         answers = []
         if constraint:
             rules["formatted"] = _expression(constraint)
@@ -115,58 +104,54 @@ class GrammarWriter:
         rules["answer"] = " | ".join(answers)
         start = "answer"
         if thinking is not Thinking.NEVER:
-            thought = self._text_through(THINK_CLOSE, "thought", rules) + r" /\n{1,2}/?"
+            thought = rules.text_through(self._thought.closing, "thought") + r" /\n{1,2}/?"
             if thinking is Thinking.MAYBE:
-                thought = f"({self._tag(THINK_OPEN)} {thought})?"
+                thought = f"({rules.literal(self._thought.opening)} {thought})?"
             start = f"{thought} answer"
         lark = "\n".join(f"{name}: {body}" for name, body in {"start": start, **rules}.items())
         self._check(lark, constraint.param if constraint and not calls else "tools")
         return LLMatcher.grammar_from_lark(lark)
 
-    def _calls(self, calls: Calls, rules: dict[str, str], *, after_text: bool) -> list[str]:
+    def _calls(self, calls: Calls, rules: Rules, *, after_text: bool) -> list[str]:
         form = calls.format
-        for index, function in enumerate(calls.functions):
-            schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
-            if (
-                schema.get("properties") == {}
-                and schema.keys() <= _EMPTY_KEYWORDS
-                and not schema.get("required")
-            ):
-                schema |= _NO_PARAMETERS
-            if schema["type"] != "object":
-                raise RequestError(
-                    f"The parameters of {function.name} must have the type object.", param="tools"
-                )
-            rules[f"arguments_{index}"] = _json(schema, lenient=not function.strict)
         options = [
-            f"{json.dumps(form.header(function.name))} arguments_{index}"
-            for index, function in enumerate(calls.functions)
+            f"{rules.literal(form.header(function.name))} {self._arguments(function, form, rules)}"
+            for function in calls.functions
         ]
-        rules["call"] = (
-            f"({' | '.join(options)}) {json.dumps(form.ending)} {self._tag(form.closing)}"
-        )
-        opening = self._tag(form.opening)
-        more = rf' ("\n" {opening} call)*' if calls.several else ""
+        rules["call"] = f"({' | '.join(options)}) {rules.literal(form.ending)}"
+        opening, closing = rules.literal(form.opening), rules.literal(form.closing)
+        between = rules.literal(form.between or "")
+        several = calls.several and form.between is not None
+        if form.is_list:
+            more = f"({between} call)*" if several else ""
+            body = f'("[" | " [") call {more} "]" {closing}'
+        else:
+            more = f"({between} {opening} call {closing})*" if several else ""
+            body = f"call {closing} {more}"
+        if closing:  # Nemotron ends the line, which must not bind it to another call
+            body += r' "\n"?'
         if not after_text:
-            return [f"{opening} call{more}"]
-        through_opening = self._text_through(form.opening, "text", rules)
-        return ["TEXT", f"{through_opening} call{more}"]
+            return [f"{opening} {body}"]
+        return ["TEXT", f"{rules.text_through(form.opening, 'text')} {body}"]
 
-    def _tag(self, tag: str) -> str:
-        if tag in self._tag_ids:
-            return f"<[{self._tag_ids[tag]}]>"
-        return json.dumps(tag) if tag else ""
-
-    def _text_through(self, tag: str, name: str, rules: dict[str, str]) -> str:
-        """Free text, as the terminal NAME, up to and including `tag`."""
-        terminal = name.upper()
-        if tag in self._tag_ids:
-            # Spelling the tag out of other tokens would look the same to the reader of the text.
-            rules[terminal] = f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(tag)} {_ANY_TEXT})"
-            return f"{terminal} {self._tag(tag)}"
-        rules[terminal] = _ANY_TEXT
-        rules[f"{name}_and_tag[lazy]"] = f"{terminal} {json.dumps(tag)}"
-        return f"{name}_and_tag"
+    def _arguments(self, function: Function, form: CallFormat, rules: Rules) -> str:
+        schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+        if (
+            schema.get("properties") == {}
+            and schema.keys() <= _EMPTY_KEYWORDS
+            and not schema.get("required")
+        ):
+            schema |= _NO_PARAMETERS
+        if schema["type"] != "object":
+            raise RequestError(
+                f"The parameters of {function.name} must have the type object.", param="tools"
+            )
+        schema = closed(schema)
+        expression = json_expression(schema, lenient=not function.strict)
+        if form.syntax is Syntax.JSON:
+            return rules.add(expression)
+        self._check(f"start: {expression}", "tools")  # what follows takes the schema to be sound
+        return ArgumentGrammar(rules, form.syntax, schema, strict=bool(function.strict)).write()
 
     def _check(self, lark: str, param: str) -> None:
         if len(lark) > _MAX_CHARACTERS:
@@ -199,10 +184,4 @@ def _expression(constraint: Constraint) -> str:
             value = None
     if not isinstance(value, dict):
         raise RequestError(f"{constraint.param} is not a JSON schema.", param=constraint.param)
-    return _json(value, lenient=False)
-
-
-def _json(schema: dict[str, Any], *, lenient: bool) -> str:
-    """A lenient schema may hold keywords that llguidance cannot enforce."""
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
-    return "%json " + json.dumps({**closed(schema), "x-guidance": options})
+    return json_expression(closed(value), lenient=False)

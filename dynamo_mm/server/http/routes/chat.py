@@ -4,9 +4,9 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from dynamo_mm.server.http.routes.generating import ChunkWriter, Endpoint, Writer
+from dynamo_mm.server.output.calls import CallDelta
 from dynamo_mm.server.output.choice import Delta
 from dynamo_mm.server.output.logprobs import chat_logprob
-from dynamo_mm.server.output.reply import CallDelta
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.chat import ChatRequest
 from dynamo_mm.server.service import Service
