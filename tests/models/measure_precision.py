@@ -19,6 +19,7 @@ from tests.support.oracle import Oracle
 ANSWER_TOKENS = 64
 TEXT_TOKENS = 512
 TOPICS = ["the moon", "bread", "Python", "rivers", "chess", "vaccines", "Rome", "electricity"]
+TOPICS += ["coffee", "the internet", "dogs", "volcanoes", "music", "taxes", "trains", "sleep"]
 QUESTIONS = [
     "Tell me one fact about {}.",
     "Write a short poem about {}.",

@@ -38,25 +38,23 @@ class Rounding:
         group = min(group or weight.inputs, weight.inputs)
         if weight.data.is_meta:
             return Weight.empty(format, weight.outputs, weight.inputs, group, has_zeros=True)
-        if format == "int8" and may_mix and weight.inputs % MIXED == 0:
-            return _rounded(weight.data, format, group, mixing=_balance(weight.data))
         # A norm's factors tell which inputs will be large.
-        importance = None if norm is None else norm.weight.square().clamp(min=1e-12)
+        importance = None if norm is None else _relative(norm.weight.square())
+        if format == "int8" and may_mix and weight.inputs % MIXED == 0:
+            return _rounded(weight.data, format, group, mixing=_balance(weight.data, importance))
         return _rounded(weight.data, format, group, importance)
 
     def _choose(self, layer: str) -> tuple[Literal["int8", "int4"], int | None]:
         """The format, and the inputs to a scale where that is not the whole row."""
         name, narrow = layer.rpartition(".")[2], self.hidden_size <= _NARROW
         # A tower's time goes into arithmetic and not into reading, so 4 bits would save none.
-        if self.part == "tower" or name in _VOCABULARY:
+        if self.part == "tower":
             return "int8", None
         if self.quantization == "int8":
             return "int8", 64 if narrow else None
-        if not narrow:
-            return "int4", 128 if name in _GATED else 64
-        if name in (*_GATED, "o_proj") or "experts" in layer:
-            return "int4", 32
-        return "int8", None
+        if narrow:
+            return ("int4", 32) if name in _GATED or "experts" in layer else ("int8", None)
+        return ("int8", None) if name in _VOCABULARY else ("int4", 128 if name in _GATED else 64)
 
 
 def _slices(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -64,12 +62,16 @@ def _slices(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return values.split(max(1, at_once // values.shape[1]))
 
 
-def _balance(values: torch.Tensor) -> torch.Tensor:
-    """Factors for the inputs that share the columns' unevenness between inputs and weights."""
-    squares = sum(part.float().square().sum(0) for part in _slices(values))
-    assert isinstance(squares, torch.Tensor)
-    typical = squares.mean().clamp(min=1e-30)
-    return (squares / typical).clamp(min=1e-4) ** 0.25
+def _relative(squares: torch.Tensor) -> torch.Tensor:
+    return (squares / squares.mean().clamp(min=1e-30)).clamp(min=1e-3)
+
+
+def _balance(values: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
+    """Factors for the inputs that leave each as large, beside the others, as its column is."""
+    squares = values.new_zeros(values.shape[1], dtype=torch.float32)
+    for part in _slices(values):
+        squares += part.float().square().sum(0)
+    return (_relative(squares) / (1 if importance is None else importance)) ** 0.25
 
 
 def _rounded(
