@@ -202,6 +202,8 @@ class Kernels:
     capturable = False
     #: Whether a product with integer weights rounds its inputs to integers too.
     rounds_inputs = False
+    #: Whether weights are multiplied faster as int16, which is as precise, than as floats.
+    prefers_int16 = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, description: str) -> None:
         self.device = device

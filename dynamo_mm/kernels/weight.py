@@ -9,10 +9,12 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-Format = Literal["float", "int8", "int4", "fp8"]
+Format = Literal["float", "int8", "int4", "fp8", "int16"]
 # The zero of an integer format, where a weight brings none of its own.
-MIDDLE = {"int8": 128, "int4": 8}
+MIDDLE = {"int8": 128, "int4": 8, "int16": 0}
 MIXED = 64
+# The largest int16 level. A span of them, times 12-bit inputs, still sums within 32 bits.
+LARGEST_INT16 = 16383
 
 
 def hadamard(values: torch.Tensor) -> torch.Tensor:
@@ -45,7 +47,7 @@ class Weight:
     """
 
     format: Format
-    data: torch.Tensor  # floats; else uint8 levels (`pack_nibbles` for int4) or e4m3 bits
+    data: torch.Tensor  # floats, int16, e4m3 bits or uint8 levels (`pack_nibbles` for int4)
     inputs: int
     scales: torch.Tensor | None = None  # float32 [outputs, groups]
     zeros: torch.Tensor | None = None  # uint8 [outputs, groups]; None stands for MIDDLE

@@ -6,7 +6,7 @@ import torch
 
 from dynamo_mm.kernels import AttentionBatch, Norm, Weight
 from dynamo_mm.kernels.reference import Kernels, normalize, rotate
-from dynamo_mm.kernels.weight import pack_nibbles
+from dynamo_mm.kernels.weight import LARGEST_INT16, pack_nibbles
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, "reference")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -33,6 +33,8 @@ def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=Fals
     count = 16 if format == "int4" else 256
     shape = (outputs, -(-inputs // group))
     data = torch.randint(count, (outputs, inputs), dtype=torch.uint8)
+    if format == "int16":
+        data, count = torch.randint(-LARGEST_INT16, LARGEST_INT16, data.shape).short(), 1 << 15
     if format == "fp8":
         data = (64 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn).view(torch.uint8)
     return Weight(
@@ -40,7 +42,7 @@ def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=Fals
         pack_nibbles(data) if format == "int4" else data,
         inputs,
         (0.5 + torch.rand(shape)) * 3 / count / inputs**0.5,
-        torch.randint(count, shape, dtype=torch.uint8) if has_zeros else None,
+        torch.randint(min(count, 256), shape, dtype=torch.uint8) if has_zeros else None,
         group,
         torch.randperm(inputs) if shuffled else None,
     )

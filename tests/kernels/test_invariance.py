@@ -6,7 +6,9 @@ import torch
 from tests.kernels.oracle import Sequences, randn, random_norm, random_weight
 
 
-@pytest.mark.parametrize("packing", [None, ("int8", 201), ("int8", 64), ("int4", 128), ("fp8", 32)])
+@pytest.mark.parametrize(
+    "packing", [None, ("int16", 201), ("int8", 201), ("int8", 64), ("int4", 128), ("fp8", 32)]
+)
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_linear_rows_ignore_their_batch(native, set_threads, packing, activation):
     weight = random_weight(packing[0], 150, 201, packing[1]) if packing else randn(150, 201)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dynamo_mm.kernels import Weight
+from dynamo_mm.kernels.weight import LARGEST_INT16
 from tests.kernels.conftest import INSTRUCTION_SETS, TRITON, build
 from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_norm, random_weight
 
@@ -95,11 +96,19 @@ def test_an_outlier_spares_the_other_inputs(native, format):
     assert_close(native.linear(weight)(x.bfloat16()), x @ weight.dense(torch.float32).T)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("inputs", [3, 64, 201])
+def test_int16_is_nearly_exact(native, inputs):
+    weight, x = random_weight("int16", 70, inputs, inputs), randn(19, inputs)
+    dense, ids = weight.dense(torch.float32), torch.tensor([69, 3])
+    assert_close(native.linear(weight).logits(x.bfloat16()), x @ dense.T, 1e-3)
+    assert_close(native.linear(weight).rows(ids), dense[ids], 5e-3)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "int16"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_levels_and_inputs_do_not_saturate(native, format, sign):
     weight, x = random_weight(format, 3, 512, 512, True), sign * torch.ones(1, 512)
-    weight.data.fill_(255), weight.zeros.fill_(0)
+    weight.data.fill_(LARGEST_INT16 if format == "int16" else 255), weight.zeros.fill_(0)
     assert_close(native.linear(weight).logits(x.bfloat16()), x @ weight.dense(torch.float32).T)
 
 

@@ -65,7 +65,7 @@ def test_three_ranks_divide_biases_and_widths_that_leave_a_remainder(tmp_path, t
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_sharding_costs_the_fast_kernels_little_accuracy(checkpoint, quantization):
     model = open_model(checkpoint("qwen3"))
     exact, fast = logits_of(model), (torch.bfloat16, quantization)

@@ -42,6 +42,7 @@ class NativeKernels(Kernels):
         super().__init__(torch.device("cpu"), _BF16, f"C++ kernels for {instruction_set}")
         self.instruction_set = instruction_set
         self._native = instruction_sets()[instruction_set]
+        self.prefers_int16 = instruction_set in ("AVX2", "AVX-512 VNNI")
         self._arena = HugePageArena()
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:

@@ -12,7 +12,7 @@ from dynamo_mm.kernels.reference import ACTIVATIONS, Linear, Norm
 from dynamo_mm.kernels.weight import MIXED, Weight
 
 _BF16 = torch.bfloat16
-_FORMATS = ("float", "int8", "int4", "fp8")  # as in jobs.h
+_FORMATS = ("float", "int8", "int4", "fp8", "int16")  # as in jobs.h
 _LEAST_SPAN = 16
 _SPAN = 64
 _WORDS_AT_ONCE = 1 << 18
@@ -113,6 +113,8 @@ def _spacing(weight: Weight, longest_int4_span: int) -> tuple[int, int]:
         return 2, 0
     span = min(_SPAN, longest_int4_span) if weight.format == "int4" else _SPAN
     if weight.group >= weight.inputs:
+        if weight.mixing is not None:  # mixed inputs have no outliers to keep apart
+            span = max(n for n in range(MIXED, 5 * MIXED, MIXED) if weight.inputs % n == 0)
         return span, weight.inputs + -weight.inputs % span
     return math.gcd(span, weight.group), weight.group
 
@@ -126,7 +128,7 @@ def _words(weight: Weight, span: int, group: int) -> torch.Tensor:
         halves = values.view(torch.int32).unflatten(1, (-1, 2))
         words, per_group = halves[..., 0] | halves[..., 1] << 4, group // 8
     else:
-        words, per_group = values.view(torch.int32), group // 4
+        words, per_group = values.view(torch.int32), group * values.itemsize // 4
     heads = (weight.scales.contiguous().view(torch.int32) + 0x80) & ~0xFF | weight.all_zeros()
     groups = F.pad(words, (0, -words.shape[1] % per_group)).unflatten(1, (-1, per_group))
     both = torch.cat([heads[..., None], groups], dim=2).flatten(1)

@@ -1,4 +1,4 @@
-"""`--quantization`: rounds float weights to integers as they load."""
+"""Rounds float weights to integers as they load, as `--quantization` or the kernels ask."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels import Norm, Weight
-from dynamo_mm.kernels.weight import MIXED, hadamard, pack_nibbles
+from dynamo_mm.kernels import Kernels, Norm, Weight
+from dynamo_mm.kernels.weight import LARGEST_INT16, MIXED, hadamard, pack_nibbles
 
 _HIGHEST = {"int8": 255, "int4": 15}
 # Shares of a group's range to spread the levels over. Few levels gain from clipping the extremes.
@@ -27,20 +27,23 @@ class Rounding:
     part: Literal["decoder", "tower"] = "decoder"
     hidden_size: int = 0
 
-    def __call__(self, weight: Weight, layer: str, norm: Norm | None, may_mix: bool) -> Weight:
+    def __call__(self, weight: Weight, layer: str, norm: Norm | None, kernels: Kernels) -> Weight:
         """`layer` is its name in the checkpoint, and `norm` the one before it.
 
         A weight that is already packed stays as it is. On the meta device only the size is right.
         """
-        if self.quantization is None or weight.format != "float":
+        if weight.format != "float":
             return weight
+        if self.quantization is None:
+            is_table = layer.endswith(_VOCABULARY)
+            return _as_int16(weight.data) if kernels.prefers_int16 and not is_table else weight
         format, group = self._choose(layer)
         group = min(group or weight.inputs, weight.inputs)
         if weight.data.is_meta:
             return Weight.empty(format, weight.outputs, weight.inputs, group, has_zeros=True)
         # A norm's factors tell which inputs will be large.
         importance = None if norm is None else _relative(norm.weight.square())
-        if format == "int8" and may_mix and weight.inputs % MIXED == 0:
+        if format == "int8" and kernels.rounds_inputs and weight.inputs % MIXED == 0:
             return _rounded(weight.data, format, group, mixing=_balance(weight.data, importance))
         return _rounded(weight.data, format, group, importance)
 
@@ -60,6 +63,16 @@ class Rounding:
 def _slices(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
     at_once = _VALUES_AT_ONCE if values.is_cpu else _VALUES_AT_ONCE << 7
     return values.split(max(1, at_once // values.shape[1]))
+
+
+def _as_int16(values: torch.Tensor) -> Weight:
+    """A scale is a power of two, so only values far below their row's largest change."""
+    levels, scales = torch.empty_like(values, dtype=torch.int16), []
+    for rows, out in zip(_slices(values), _slices(levels), strict=True):
+        largest = rows.abs().amax(1, True).float().clamp_(min=1e-30)
+        scales.append((largest / LARGEST_INT16).log2_().ceil_().exp2_())
+        out.copy_((rows / scales[-1]).round_())
+    return Weight("int16", levels, values.shape[1], torch.cat(scales), None, values.shape[1])
 
 
 def _relative(squares: torch.Tensor) -> torch.Tensor:

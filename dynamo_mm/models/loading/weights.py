@@ -112,7 +112,7 @@ class Weights:
     ) -> Linear:
         """Where a matrix is rounded, unless `exact`, and counted. Its floats are then let go."""
         if not exact:
-            weight = self._rounding(weight, name, norm, self.kernels.rounds_inputs)
+            weight = self._rounding(weight, name, norm, self.kernels)
         self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
         return self.kernels.linear(weight, bias, activation=activation, norm=norm)
 

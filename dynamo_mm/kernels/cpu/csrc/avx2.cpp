@@ -51,12 +51,6 @@ inline void store(int8_t* p, Words x) {
 }
 
 inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm256_fmadd_ps(x, weights, sum); }
-inline Words multiply_shorts(Words a, Words b) {
-  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-}
-inline Words multiply_bytes(Words levels, Words x) {
-  return Words(_mm256_maddubs_epi16(__m256i(levels), __m256i(x)));
-}
 
 // The two ends give exactly zero and infinity.
 inline Floats clamp_exponent(Floats x) {

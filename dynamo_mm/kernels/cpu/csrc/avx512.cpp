@@ -17,12 +17,6 @@ namespace {
 
 using Shorts = uint16_t __attribute__((vector_size(64)));
 
-inline Words multiply_shorts(Words a, Words b) {
-  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-}
-inline Words multiply_bytes(Words levels, Words x) {
-  return Words(_mm512_maddubs_epi16(__m512i(levels), __m512i(x)));
-}
 
 #include "no_vnni.h"
 

@@ -16,7 +16,9 @@ inline Words nearest(Floats x) { return Words(_mm512_cvtps_epi32(x)); }
 inline Floats load(const bf16* p) {
   return Floats(Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))) << 16);
 }
-inline void store(int16_t* p, Words x) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(x))); }
+inline void store(int16_t* p, Words x) {
+  _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(x)));
+}
 inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
 
 inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm512_fmadd_ps(x, weights, sum); }

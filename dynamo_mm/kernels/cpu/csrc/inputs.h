@@ -24,7 +24,7 @@ inline void hadamard(float* x, long width) {
   }
 }
 
-// The normalized row as the columns see it, with zeros up to a whole span. Valid until the next call.
+// The normalized row as the columns see it, padded to whole spans. Valid until the next call.
 inline const float* arrange(const Weights& weights, const Norm& norm, const bf16* x) {
   static thread_local Scratch<float> scratch;
   const long inputs = weights.inputs, padded = weights.spans * weights.span;
@@ -34,23 +34,22 @@ inline const float* arrange(const Weights& weights, const Norm& norm, const bf16
     for (long i = 0; i < inputs; ++i) row[i] = plain[weights.order[i]];
   std::fill(row + inputs, row + padded, 0.f);
   if (weights.mixing) {
-    for (long i = 0; i < inputs; i += kLanes) store(row + i, load(row + i) * load(weights.mixing + i));
+    for (long i = 0; i < inputs; i += kLanes)
+      store(row + i, load(row + i) * load(weights.mixing + i));
     hadamard(row, inputs);
   }
   return row;
 }
 
-inline void store_levels(int8_t* to, Words levels) { store(to, levels); }
-// A word's even bytes are multiplied first, and then its odd ones.
-inline void store_levels(int16_t* to, Words levels) {
-  const Words lane = lane_indices();
-  store(to, __builtin_shuffle(levels, (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1));
-}
-
 // Each span has its own scale, so that an outlier coarsens only its neighbours.
-template <class Level>
-void round_inputs(const Weights& weights, const float* x, Level* out) {
-  constexpr float kLargest = sizeof(Level) == 1 ? 127 : 2047;
+template <Format format>
+void round_inputs(const Weights& weights, const float* x, Level<format>* out) {
+  constexpr bool kBytes = sizeof(*out) == 1;
+  constexpr float kLargest = kBytes ? 127 : 2047;
+  // Widening multiplies a word's even bytes first, and then its odd ones.
+  const Words lane = lane_indices();
+  const Words order =
+      format == kInt8 && !kBytes ? (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1 : lane;
   const long span = weights.span, per_group = weights.group / span, count = weights.spans;
   auto* scales = (SpanScale*)(out + count * span);
   // Two passes, so that no span waits for the division of the one before.
@@ -67,7 +66,7 @@ void round_inputs(const Weights& weights, const float* x, Level* out) {
       const float scale = scales[s].scale, inverse = 1 / scale;
       for (long i = s * span; i < (s + 1) * span; i += kLanes) {
         const Words level = nearest(load(x + i) * inverse);
-        store_levels(out + i, level);
+        store(out + i, __builtin_shuffle(level, order));
         // Adding a zero keeps a NaN from turning into an ordinary integer.
         sum += dot(__builtin_convertvector(level, Floats), load(x + i), Floats{}) * scale;
       }
@@ -80,6 +79,7 @@ inline long prepared_words(const Weights& weights) {
   const long padded = weights.spans * weights.span;
   if (weights.format == kInt8) return padded * sizeof(Level<kInt8>) / 4 + 2 * weights.spans;
   if (weights.format == kInt4) return padded * sizeof(Level<kInt4>) / 4 + 2 * weights.spans;
+  if (weights.format == kInt16) return padded / 2 + 2 * weights.spans;
   return padded * sizeof(Factor) / 4;
 }
 
@@ -89,7 +89,8 @@ inline void prepare_row(const Weights& weights, const Norm& norm, const bf16* x,
     return normalize(norm, x, weights.inputs, (Factor*)out);
   }
   const float* row = arrange(weights, norm, x);
-  if (weights.format == kInt8) round_inputs(weights, row, (Level<kInt8>*)out);
-  else if (weights.format == kInt4) round_inputs(weights, row, (Level<kInt4>*)out);
+  if (weights.format == kInt8) round_inputs<kInt8>(weights, row, (Level<kInt8>*)out);
+  else if (weights.format == kInt4) round_inputs<kInt4>(weights, row, (Level<kInt4>*)out);
+  else if (weights.format == kInt16) round_inputs<kInt16>(weights, row, (Level<kInt16>*)out);
   else convert(row, weights.spans * weights.span, (Factor*)out);
 }

@@ -16,13 +16,13 @@ struct Norm {
 enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kSwiglu };
 
 // In the order of _FORMATS in linear.py.
-enum Format { kFloat, kInt8, kInt4, kFp8 };
+enum Format { kFloat, kInt8, kInt4, kFp8, kInt16 };
 
 constexpr long kMixed = 64;  // MIXED in weight.py
 
-// Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16,
-// four bytes, or eight nibbles of which the low ones come first. In a packed format, each group's
-// words follow a head: its float scale, with its zero in place of the lowest byte.
+// Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16
+// or int16, four bytes, or eight nibbles of which the low ones come first. In a packed format, each
+// group's words follow a head: its float scale, with its zero in place of the lowest byte.
 // A SwiGLU panel has gates in its first half and ups in its second.
 struct Weights {
   const int32_t* panels;

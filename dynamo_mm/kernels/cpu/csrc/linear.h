@@ -49,6 +49,8 @@ class LinearWorker {
           multiply_levels<constant, kInt8>(x, stride_, panel, weights_, ahead, sums);
         else if (format == kInt4)
           multiply_levels<constant, kInt4>(x, stride_, panel, weights_, ahead, sums);
+        else if (format == kInt16)
+          multiply_levels<constant, kInt16>(x, stride_, panel, weights_, ahead, sums);
         else
           multiply_floats<constant>(x, stride_, panel, pairs, ahead, sums);
       });

@@ -4,11 +4,12 @@
 #include "inputs.h"
 
 inline float packed_value(const Weights& weights, const int32_t* column, long input) {
-  const long per_word = weights.format == kInt4 ? 8 : 4, within = input % weights.group;
+  const long per_word = levels_per_word(weights.format), within = input % weights.group;
   const int32_t* head = column + input / weights.group * (1 + weights.group / per_word) * kPanel;
   const int32_t word = head[(1 + within / per_word) * kPanel];
   const int byte = word >> within % 4 * 8 & 0xff;
   const float scale = scale_of(splat(*head))[0];
+  if (weights.format == kInt16) return int16_t(word >> within % 2 * 16) * scale;
   if (weights.format == kFp8) return fp8_value(splat(byte) << 24)[0] * scale;
   return ((weights.format == kInt4 ? byte >> (within & 4) & 15 : byte) - (*head & 0xff)) * scale;
 }

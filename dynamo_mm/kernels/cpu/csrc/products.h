@@ -9,6 +9,10 @@ struct SpanScale {
   float sum;  // of the rounded inputs, from the start of the weights' group
 };
 
+constexpr long levels_per_word(long format) {
+  return format == kInt4 ? 8 : format == kInt16 ? 2 : 4;
+}
+
 inline Floats scale_of(Words head) { return Floats(head & ~0xff); }
 inline Floats zero_of(Words head) { return __builtin_convertvector(head & 0xff, Floats); }
 
@@ -20,6 +24,7 @@ inline Floats fp8_value(Words top) {
 }
 
 template <int Rows>
+__attribute__((noinline))
 void multiply_floats(const int32_t* x, long stride, const int32_t* panel, long words,
                      Prefetcher ahead, float* out) {
   Tile<Floats, Rows, 2> tile{};
@@ -34,7 +39,7 @@ void multiply_floats(const int32_t* x, long stride, const int32_t* panel, long w
 template <int Rows, Format format>
 void multiply_levels(const int32_t* x, long stride, const int32_t* panel, const Weights& weights,
                      Prefetcher ahead, float* out) {
-  const long span_words = weights.span / (format == kInt4 ? 8 : 4);
+  const long span_words = weights.span / levels_per_word(format);
   const long row_words = weights.span * sizeof(Level<format>) / 4;
   const long per_group = weights.group / weights.span;
   long left = weights.spans;

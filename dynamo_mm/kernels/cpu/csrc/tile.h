@@ -53,7 +53,12 @@ struct Tile {
     auto add_part = [&](auto* elements, long stride, auto&& part) {
       decltype(part(Words{})) columns[Vectors];
       UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = part(load(afresh(v ? high : low)));
-      add(elements, stride, columns, [](auto... terms) { return dot(terms...); });
+      add(elements, stride, columns, [](Floats sum, auto element, auto column) {
+        if constexpr (kLanes != 8) return dot(sum, element, column);
+        // g++ would put the result elsewhere, for which AVX2 has no spare register.
+        asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(element), "v"(column));
+        return sum;
+      });
     };
     if constexpr (std::is_same_v<Element, bf16>) {
       add_part((const int32_t*)x, x_stride / 2, [](Words pair) { return pair; });
