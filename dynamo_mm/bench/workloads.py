@@ -59,6 +59,23 @@ def _interference(content: Content) -> Plan:
     return Plan(_streams(content, 4, 256).users + images)
 
 
+def _arriving(content: Content, requests: list[Request], rate: float) -> Plan:
+    # A Poisson process with a given number of arrivals is uniform over its window. Fixing
+    # the window keeps a short run from offering a rate far from the one asked for.
+    starts = sorted(content.random.uniform(0, len(requests) / rate, len(requests)))
+    return Plan([User([request], start) for request, start in zip(requests, starts, strict=True)])
+
+
+def _mixed(content: Content) -> Plan:
+    requests = []
+    for _ in range(10):
+        requests += [
+            _ask([content.text(PROMPT_WORDS)], 64),
+            _ask_about(content, content.image(), 64),
+        ]
+    return _arriving(content, requests, rate=1)
+
+
 def _video_1(content: Content) -> Plan:
     return Plan([User([_ask_about(content, content.video())])])
 
@@ -103,6 +120,7 @@ NAMED = {
     workload.info.name: workload
     for workload in [
         *STANDARD,
+        _named("mixed", "goodput_per_s", _mixed),
         _named("video_1", "first_token_p50_ms", _video_1),
         # The mean, because a median hides the turns that went to a worker without the image.
         _named("chat", "first_token_mean_ms", _chat),
@@ -134,12 +152,7 @@ class CustomLoad:
         ]
         if point.axis == "concurrency":
             return Plan([User([request]) for request in requests], concurrency=int(point.value))
-        # A Poisson process with a given number of arrivals is uniform over its window. Fixing
-        # the window keeps a short run from offering a rate far from the one asked for.
-        starts = sorted(content.random.uniform(0, self.requests / point.value, self.requests))
-        return Plan(
-            [User([request], start) for request, start in zip(requests, starts, strict=True)]
-        )
+        return _arriving(content, requests, point.value)
 
     def _draw_images(self, content: Content) -> list[list[Part]]:
         """Each request's images. A repeated image is one that an earlier request showed."""

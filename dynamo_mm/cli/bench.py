@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help="decode_1, decode_16, long_prompt, image_1, image_4, image_again, interference "
-        "(these seven are the default), video_1, chat",
+        "(these seven are the default), mixed, video_1, chat",
     )
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--url", metavar="[LABEL=]URL", help="the server to measure")

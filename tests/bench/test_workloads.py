@@ -92,3 +92,9 @@ def test_arrivals_are_poisson_at_the_given_rate():
     waits = np.diff([user.start_s for user in plan.users])
     assert plan.concurrency is None
     assert (waits.mean(), waits.std()) == pytest.approx((0.02, 0.02), rel=0.1)
+
+
+def test_the_mixed_load_offers_images_and_text_in_turn_over_twenty_seconds():
+    plan = NAMED["mixed"].plan(Content(1))
+    assert [len(media(request, "image_url")) for request in requests(plan)] == [0, 1] * 10
+    assert 10 < max(user.start_s for user in plan.users) < 20
