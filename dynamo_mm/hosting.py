@@ -26,7 +26,7 @@ class Placement:
     free_bytes: int
 
 
-class Hosted:
+class BaseActor:
     def __init__(self, name: str, log_level: int) -> None:
         self._name = name
         logging.basicConfig(format="%(message)s")

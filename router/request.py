@@ -11,7 +11,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.request import Prompt, Sampling, Tile, TileData, Token
 from dynamo_mm.router.attempt import Attempt, Choice, Route
-from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Trace
 from dynamo_mm.router.policy import Demand, Policy
 from dynamo_mm.router.tile_relay import TileRelay
@@ -24,7 +24,7 @@ class Request:
         tiles: Mapping[bytes, TileData],
         choices: Sequence[Sampling],
         config: RouterConfig,
-        fleet: Fleet,
+        connections: WorkerConnections,
         policy: Policy,
         on_close: Callable[["Request"], None],
     ) -> None:
@@ -33,7 +33,7 @@ class Request:
         self._prompt = prompt
         self._tiles = tiles
         self._config = config
-        self._fleet = fleet
+        self._connections = connections
         self._policy = policy
         self._on_close = on_close
         self._unfinished = {index: Choice(index, each) for index, each in enumerate(choices)}
@@ -74,7 +74,7 @@ class Request:
             self._attempt.relay.place()
         elif self._unfinished and (route := self._route()):
             relay = TileRelay(
-                self._id, self._prompt, self._tiles, self._fleet, self._policy, self._on_fault
+                self._id, self._prompt, self._tiles, self._connections, self._policy, self._on_fault
             )
             choices = list(self._unfinished.values())
             self._attempt = Attempt(
@@ -95,7 +95,7 @@ class Request:
         return [tile for key, tile in tiles.items() if self._tiles[key].pixels is not None]
 
     def _route(self) -> Route | None:
-        serving, config = self._fleet.serving, self._config
+        serving, config = self._connections.serving, self._config
         role = "decode" if "decode" in serving else "aggregated"
         if not (peers := serving.get(role)):
             return None

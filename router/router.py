@@ -9,7 +9,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
 from dynamo_mm.protocol.request import Prompt, Sampling, TileData
 from dynamo_mm.protocol.status import Member, WorkerStatus
-from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.policy import Policy
 from dynamo_mm.router.request import Request
 
@@ -19,30 +19,30 @@ class Router:
 
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
-        self._fleet = Fleet(self._place_requests)
-        self._policy = Policy(config.router_mode, self._fleet.index)
+        self._connections = WorkerConnections(self._place_requests)
+        self._policy = Policy(config.router_mode, self._connections.index)
         self._requests: dict[Request, None] = {}  # oldest first
         self._watching = asyncio.create_task(self._watch())
 
     @property
     def ready(self) -> bool:
-        return bool(self._fleet.serving) and all(self._fleet.serving.values())
+        return bool(self._connections.serving) and all(self._connections.serving.values())
 
     @property
     def max_seq_len(self) -> int:
-        if not self._fleet.max_seq_len:
+        if not self._connections.max_seq_len:
             raise RequestError("The workers are still starting.", 503)
-        return self._fleet.max_seq_len
+        return self._connections.max_seq_len
 
     @property
     def towers_on_gpu(self) -> bool:
-        return self._fleet.towers_on_gpu
+        return self._connections.towers_on_gpu
 
     def set_members(self, members: Sequence[Member]) -> None:
-        self._fleet.set_members(members)
+        self._connections.set_members(members)
 
     def workers(self) -> list[WorkerStatus]:
-        return self._fleet.statuses()
+        return self._connections.statuses()
 
     def submit(
         self, prompt: Prompt, tiles: Mapping[bytes, TileData], choices: Sequence[Sampling]
@@ -52,7 +52,7 @@ class Router:
                 f"The server is full, with {len(self._requests)} requests. Try again shortly.", 429
             )
         request = Request(
-            prompt, tiles, choices, self._config, self._fleet, self._policy, self._forget
+            prompt, tiles, choices, self._config, self._connections, self._policy, self._forget
         )
         self._requests[request] = None
         request.place()
@@ -60,7 +60,7 @@ class Router:
 
     async def close(self) -> None:
         self._watching.cancel()
-        await self._fleet.close()
+        await self._connections.close()
 
     def _forget(self, request: Request) -> None:
         self._requests.pop(request, None)
@@ -72,7 +72,7 @@ class Router:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._fleet.beat(self._config.worker_silence_timeout)
+            self._connections.beat(self._config.worker_silence_timeout)
             now = time.monotonic()
             for request in list(self._requests):
                 request.check_deadline(now)

@@ -7,7 +7,7 @@ from functools import partial
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.messages import Encode, Failed, JobEvent, NeedTiles, Offer, SupplyOffer
 from dynamo_mm.protocol.request import Prompt, TileData
-from dynamo_mm.router.fleet import Fleet
+from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.peer import Job
 from dynamo_mm.router.policy import Policy
 
@@ -23,7 +23,7 @@ class TileRelay:
         request_id: str,
         prompt: Prompt,
         data: Mapping[bytes, TileData],
-        fleet: Fleet,
+        connections: WorkerConnections,
         policy: Policy,
         on_fault: Callable[[RequestError], None],
     ) -> None:
@@ -32,7 +32,7 @@ class TileRelay:
         self.unplaced: list[Ask] = []  # they wait for a worker with a tower
         self._request_id = request_id
         self._data = data
-        self._fleet = fleet
+        self._connections = connections
         self._policy = policy
         self._on_fault = on_fault
         self._sources: dict[Ask, Job] = {}
@@ -57,7 +57,7 @@ class TileRelay:
     def place(self) -> None:
         if not self.unplaced:
             return
-        serving = self._fleet.serving
+        serving = self._connections.serving
         if peers := serving.get("encode", serving.get("prefill")):
             asks, self.unplaced = self.unplaced, []
             for ask in asks:

@@ -15,7 +15,13 @@ import ray
 
 from dynamo_mm.config.threads import shorten_spinning
 from dynamo_mm.errors import StartupError
-from dynamo_mm.hosting import Hosted, importing, return_freed_memory, session_folder, usable_cores
+from dynamo_mm.hosting import (
+    BaseActor,
+    importing,
+    return_freed_memory,
+    session_folder,
+    usable_cores,
+)
 from dynamo_mm.protocol.status import Endpoint, WorkerStats
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
 
@@ -31,7 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class WorkerActor(Hosted):
+class WorkerActor(BaseActor):
     async def start(self, spec: WorkerSpec) -> tuple[Endpoint, int]:
         """Load the engine. Returns how to reach it, and the most threads that it will use."""
         cores = self._prepare(spec)

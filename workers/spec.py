@@ -26,4 +26,4 @@ class WorkerSpec:
     has_neighbours: bool  # other workers on its host
     revision: str | None = None  # the commit, where `model` is a name on the hub
     rank: int = 0
-    group: str = ""  # the same for all ranks of one start of a worker
+    group: str = ""  # the name of its first rank

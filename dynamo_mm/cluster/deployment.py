@@ -37,7 +37,7 @@ class Deployment:
     @property
     def modalities(self) -> set[str]:
         """The kinds of media that its workers encode."""
-        endpoints = [worker.endpoint for worker in self._started.result().workers]
+        endpoints = [worker.endpoint for worker in list(self._started.result().workers)]
         return {kind for endpoint in endpoints if endpoint for kind in endpoint.engine.modalities}
 
     def __enter__(self) -> Self:

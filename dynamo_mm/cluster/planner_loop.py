@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from dynamo_mm.cluster.frontend_keeper import FrontendKeeper
-from dynamo_mm.cluster.keeper import PROBE_SECONDS
+from dynamo_mm.cluster.frontends import ManagedFrontend
 from dynamo_mm.cluster.planner import RoleLoad, RolePlan, Window, plan
-from dynamo_mm.cluster.worker_keeper import Crew
+from dynamo_mm.cluster.restarter import PROBE_SECONDS
+from dynamo_mm.cluster.workers import WorkerPool
 from dynamo_mm.protocol.status import WorkerStats
 
 logger = logging.getLogger(__name__)
@@ -19,21 +19,24 @@ logger = logging.getLogger(__name__)
 
 class PlannerLoop:
     def __init__(
-        self, crew: Crew, frontends: Sequence[FrontendKeeper], aim: Callable[[str, int], None]
+        self,
+        pool: WorkerPool,
+        frontends: Sequence[ManagedFrontend],
+        aim: Callable[[str, int], None],
     ) -> None:
         """`aim` sets a role's size, without waiting for workers to start or drain."""
-        self._crew = crew
+        self._pool = pool
         self._frontends = frontends
         self._aim = aim
         self._totals: dict[str, Mapping[str, float]] = {}  # as last read, by actor
 
     async def run(self) -> None:
-        config = self._crew.config
+        config = self._pool.config
         plans = {role: RolePlan(settings.count) for role, settings in config.roles.items()}
         while True:
             window = await self._measure()
             # A new worker that could not start has been dropped.
-            sizes = Counter(each.role for each in self._crew.workers.values() if not each.retiring)
+            sizes = Counter(each.role for each in self._pool.workers if not each.retiring)
             plans = {role: replace(each, size=sizes[role]) for role, each in plans.items()}
             plans = plan(config, plans, window)
             for role, decided in plans.items():
@@ -46,7 +49,7 @@ class PlannerLoop:
                     self._aim(role, decided.size)
 
     async def _measure(self) -> Window:
-        config, started = self._crew.config, time.monotonic()
+        config, started = self._pool.config, time.monotonic()
         samples = [self._gauges()]
         count = max(1, round(config.planner_interval / PROBE_SECONDS))
         for _ in range(count):
@@ -77,8 +80,8 @@ class PlannerLoop:
 
     def _gauges(self) -> dict[str, tuple[int, int, int]]:
         """By role: ready workers, their jobs, and the jobs that wait."""
-        ready: dict[str, list[WorkerStats]] = {role: [] for role in self._crew.config.roles}
-        for worker in self._crew.workers.values():
+        ready: dict[str, list[WorkerStats]] = {role: [] for role in self._pool.config.roles}
+        for worker in self._pool.workers:
             if worker.state == "ready":
                 ready[worker.role].append(worker.stats)
         return {
@@ -94,14 +97,15 @@ class PlannerLoop:
         """Since the last call: the frontends' latency totals, and the work of each role."""
         latencies = await asyncio.gather(*(each.latency_totals() for each in self._frontends))
         totals = {
-            frontend.actor_name: figures or self._totals.get(frontend.actor_name, {})
+            name: figures or self._totals.get(name, {})
             for frontend, figures in zip(self._frontends, latencies, strict=True)
+            for name in frontend.restarter.actor_names
         }
-        for worker in self._crew.workers.values():
+        for worker in self._pool.workers:
             if worker.state in ("ready", "draining"):
                 stats = worker.stats
                 work = stats.tiles_encoded + stats.prompt_tokens_computed + stats.generated_tokens
-                totals[worker.actor_name] = {worker.role: work}
+                totals[worker.restarter.actor_names[0]] = {worker.role: work}
         added: Counter[str] = Counter()
         for actor, figures in totals.items():
             added += Counter(figures) - Counter(self._totals.get(actor, {}))

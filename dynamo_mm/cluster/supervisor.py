@@ -7,15 +7,12 @@ import time
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from dynamo_mm.cluster.frontend_keeper import FrontendKeeper
-from dynamo_mm.cluster.group_keeper import GroupKeeper
-from dynamo_mm.cluster.keeper import PROBE_SECONDS, Keeper
+from dynamo_mm.cluster.frontends import ManagedFrontend
 from dynamo_mm.cluster.planner_loop import PlannerLoop
 from dynamo_mm.cluster.ray import runtime
-from dynamo_mm.cluster.trtllm_keeper import TrtllmKeeper
-from dynamo_mm.cluster.worker_keeper import Crew, WorkerKeeper
+from dynamo_mm.cluster.restarter import PROBE_SECONDS, Restarter
+from dynamo_mm.cluster.workers import ManagedWorker, WorkerPool
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.errors import RequestError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -27,34 +24,31 @@ _ROOM_SECONDS = (60.0, 900.0)
 
 class Supervisor:
     def __init__(self, config: DeploymentConfig) -> None:
-        self.frontends: list[FrontendKeeper] = []
+        self.frontends: list[ManagedFrontend] = []
         self._config = config
-        self._crew = Crew(config, self._announce)
+        self.workers: list[ManagedWorker] = []
+        self._pool = WorkerPool(config, self._announce, self.workers)
         self._versions = itertools.count()
         self._one_resize = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
-
-    @property
-    def workers(self) -> list[WorkerKeeper]:
-        return list(self._crew.workers.values())
 
     async def start(self) -> None:
         """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
         config = self._config
         self.frontends += [
-            FrontendKeeper(config, number, self.frontends, self._announce, self.resize)
+            ManagedFrontend(config, number, self.frontends, self._announce, self.resize)
             for number in range(config.frontends)
         ]
         for role, settings in config.roles.items():
             for _ in range(settings.count):
                 self._add(role)
-        await asyncio.gather(*(keeper.first_start for keeper in self._keepers()))
+        await asyncio.gather(*(each.restarter.first_start for each in self._everyone()))
         if not await self._connect():
             raise StartupError("the frontend cannot reach the workers: is a firewall between them?")
         if config.ray_address:
             self._begin(self._clear_leaving_nodes())
         if config.is_planned:
-            self._begin(PlannerLoop(self._crew, self.frontends, self._aim).run())
+            self._begin(PlannerLoop(self._pool, self.frontends, self._aim).run())
 
     async def resize(self, counts: Mapping[str, int]) -> None:
         """New workers are ready before old ones drain. Raises `RequestError`."""
@@ -84,13 +78,14 @@ class Supervisor:
 
     async def drain(self) -> None:
         await self._end_chores()
-        await asyncio.gather(*(each.drain(self._config.drain_timeout) for each in self.frontends))
+        await asyncio.gather(*(each.drain() for each in self.frontends))
 
     async def stop(self) -> None:
         await self._end_chores()
-        await asyncio.gather(*(keeper.stop() for keeper in self._keepers()))
+        stops = [each.stop() for each in self.frontends]
+        await asyncio.gather(*stops, *(each.restarter.stop() for each in self.workers))
 
-    def _keepers(self) -> list[Keeper]:
+    def _everyone(self) -> list[ManagedFrontend | ManagedWorker]:
         return [*self.frontends, *self.workers]
 
     def _begin(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -110,15 +105,16 @@ class Supervisor:
         await asyncio.gather(*self._chores, return_exceptions=True)
 
     async def _clear_leaving_nodes(self) -> None:
-        moves: dict[Keeper, asyncio.Task[None]] = {}
+        moves: dict[Restarter, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(PROBE_SECONDS)
             leaving = await asyncio.to_thread(runtime.leaving_nodes)
-            moves = {keeper: move for keeper, move in moves.items() if not move.done()}
-            for keeper in set(self._keepers()) - moves.keys():
-                nodes = {place.node_id for place in keeper.placements if place}
-                if keeper.state == "ready" and nodes & leaving:
-                    moves[keeper] = self._begin(keeper.move(self._config.drain_timeout))
+            moves = {restarter: move for restarter, move in moves.items() if not move.done()}
+            for each in self._everyone():
+                restarter = each.restarter
+                nodes = {place.node_id for place in restarter.placements}
+                if restarter.state == "ready" and nodes & leaving and restarter not in moves:
+                    moves[restarter] = self._begin(restarter.move(each.drain))
 
     def _aim(self, role: str, count: int) -> None:
         """Unlike `resize` it does not wait, so a lack of nodes holds up no later decision."""
@@ -129,38 +125,37 @@ class Supervisor:
             worker.retiring = True
             self._begin(self._remove(worker))
 
-    def _best_first(self, role: str) -> list[WorkerKeeper]:
+    def _best_first(self, role: str) -> list[ManagedWorker]:
         present = [each for each in self.workers if each.role == role and not each.retiring]
         return sorted(present, key=lambda worker: (worker.state != "ready", worker.number))
 
-    async def _await_start(self, worker: WorkerKeeper) -> None:
+    async def _await_start(self, worker: ManagedWorker) -> None:
         seconds = _ROOM_SECONDS[self._config.ray_address is not None]
-        started, _ = await asyncio.wait([worker.first_start], timeout=seconds)
-        if not started and worker.placement is None:
+        started, _ = await asyncio.wait([worker.restarter.first_start], timeout=seconds)
+        if not started and not worker.restarter.placements:
             raise StartupError(f"{worker.name}: no node had room for it within {seconds:.0f} s")
-        await worker.first_start
+        await worker.restarter.first_start
 
-    async def _drop_if_it_fails(self, worker: WorkerKeeper) -> None:
+    async def _drop_if_it_fails(self, worker: ManagedWorker) -> None:
         try:
-            await asyncio.shield(worker.first_start)
+            await asyncio.shield(worker.restarter.first_start)
         except StartupError as error:
             logger.warning("The planner could not add %s", error)
             if not worker.retiring:
                 worker.retiring = True
                 await self._remove(worker)
 
-    def _add(self, role: str) -> WorkerKeeper:
+    def _add(self, role: str) -> ManagedWorker:
         taken = {worker.number for worker in self.workers if worker.role == role}
-        keeper = GroupKeeper if self._config.roles[role].ranks > 1 else WorkerKeeper
-        if isinstance(self._config.roles[role].engine, TrtllmConfig):
-            keeper = TrtllmKeeper
-        worker = keeper(self._crew, role, min(set(range(len(taken) + 1)) - taken))
-        self._crew.workers[worker.name] = worker
+        worker = ManagedWorker(self._pool, role, min(set(range(len(taken) + 1)) - taken))
+        self.workers.append(worker)
         return worker
 
-    async def _remove(self, worker: WorkerKeeper) -> None:
-        await worker.drain(self._config.drain_timeout)
-        del self._crew.workers[worker.name]
+    async def _remove(self, worker: ManagedWorker) -> None:
+        await worker.drain()
+        await worker.restarter.stop()
+        logger.info("%s has stopped", worker.name)
+        self.workers.remove(worker)
         self._announce()
 
     def _announce(self) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.hosting import Hosted, importing
+from dynamo_mm.hosting import BaseActor, importing
 from dynamo_mm.protocol.status import Member
 from dynamo_mm.router.router import Router
 from dynamo_mm.server.deferred_imports import import_processors
 
 
-class FrontendActor(Hosted):
+class FrontendActor(BaseActor):
     async def start(
         self, model: str, revision: str | None, config: FrontendConfig, routing: RouterConfig
     ) -> int:

@@ -79,7 +79,7 @@ def test_a_false_belief_about_caches_changes_no_answer(checkpoint):
     routing = {"disaggregation_strategy": "decode_first"}
     with local_deployment(checkpoint("smolvlm"), "epd", router=routing) as deployment:
         honest = ask(deployment.client, question("Which?", 1))
-        index = deployment.router._fleet.index
+        index = deployment.router._connections.index
         index.prefix_blocks = lambda hashes: index._add_up({0b111: len(hashes)})
         index.tile_rows = lambda tiles: index._add_up({0b111: sum(tile.rows for tile in tiles)})
         misled = ask(deployment.client, question("Which?", 1), salt="cold")

@@ -62,7 +62,8 @@ def test_workers_that_disagree_are_refused_by_field(model, tmp_path):
 
 
 def test_an_interrupt_lets_a_stream_finish_and_leaves_nothing(model):
-    with running(serve_command(model)) as server:
+    # This flag names no device, so the worker must not insist on a GPU.
+    with running(serve_command(model, "--devices=-1")) as server:
         processes = server.processes()
 
         def interrupt():

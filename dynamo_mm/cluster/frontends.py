@@ -12,8 +12,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dynamo_mm.cluster.keeper import Keeper
 from dynamo_mm.cluster.ray import network, runtime
+from dynamo_mm.cluster.restarter import ActorPlan, Restarter
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.status import Member
@@ -21,20 +21,19 @@ from dynamo_mm.server.actor import FrontendActor
 
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
-_CLOSING_SECONDS = 5.0
+_ANSWER_SECONDS = 5.0
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class FrontendKeeper(Keeper):
+class ManagedFrontend:
     def __init__(
         self,
         config: DeploymentConfig,
         number: int,
-        siblings: Sequence["FrontendKeeper"],
+        siblings: Sequence["ManagedFrontend"],
         on_change: Callable[[], None],
         resize: Callable[[Mapping[str, int]], Awaitable[None]],
     ) -> None:
-        super().__init__(f"frontend-{number}", _SILENCE_SECONDS, on_change)
         self.port = config.frontend.port
         self._node: str | None = None
         self._address = ""  # where its node is not ours
@@ -42,6 +41,8 @@ class FrontendKeeper(Keeper):
         self._config = config
         self._resize = resize
         self._relaying: asyncio.Task[None] | None = None
+        name = f"frontend-{number}"
+        self.restarter = Restarter(name, _SILENCE_SECONDS, on_change, self._plan, self._start)
 
     @property
     def url(self) -> str:
@@ -50,50 +51,40 @@ class FrontendKeeper(Keeper):
         return f"http://{network.join_address(host, self.port)}"
 
     def tell(self, version: int, members: Sequence[Member]) -> None:
-        if self.state == "ready" and self.actor is not None:
-            sent = asyncio.ensure_future(self.actor.set_members.remote(version, members))
-            # If the actor has died, its keeper finds out by itself.
+        if self.restarter.state == "ready" and self.restarter.actors:
+            sent = asyncio.ensure_future(
+                self.restarter.actors[0].set_members.remote(version, members)
+            )
+            # If the actor has died, its restarter finds out by itself.
             sent.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def reachable_workers(self) -> int:
-        if self.state == "ready" and self.actor is not None:
-            with suppress(RayError, TimeoutError):
-                return await asyncio.wait_for(self.actor.probe.remote(), _CLOSING_SECONDS)
-        return 0
+        return await self.restarter.ask("probe", timeout=_ANSWER_SECONDS) or 0
 
     async def latency_totals(self) -> Mapping[str, float]:
-        if self.state == "ready" and self.actor is not None:
-            with suppress(RayError, TimeoutError):
-                return await asyncio.wait_for(self.actor.latency_totals.remote(), _CLOSING_SECONDS)
-        return {}
+        return await self.restarter.ask("latency_totals", timeout=_ANSWER_SECONDS) or {}
 
-    async def drain(self, timeout: float) -> None:
-        if self.state == "ready" and self.actor is not None:
-            with suppress(RayError, TimeoutError):
-                await asyncio.wait_for(self.actor.drain.remote(timeout), timeout + _CLOSING_SECONDS)
+    async def drain(self) -> None:
+        seconds = self._config.drain_timeout
+        await self.restarter.ask("drain", seconds, timeout=seconds + _ANSWER_SECONDS)
 
     async def stop(self) -> None:
         if self._relaying:
             self._relaying.cancel()
-        await super().stop()
+        await self.restarter.stop()
 
-    async def _finish_work(self, timeout: float) -> None:
-        await self.drain(timeout)
-
-    def _actor_class(self) -> tuple[type, dict[str, Any]]:
+    def _plan(self) -> ActorPlan:
         if labels := self._config.frontend_labels:
             # Every node has one of each such resource, and Ray's autoscaler knows that.
             port = f"{ray._raylet.IMPLICIT_RESOURCE_PREFIX}port-{self._config.frontend.port}"
-            return FrontendActor, {"label_selector": dict(labels), "resources": {port: 1}}
+            options = {"label_selector": dict(labels), "resources": {port: 1}}
+            wants = ", ".join(f"the label {key}={value}" for key, value in labels.items())
+            return ActorPlan([(FrontendActor, options)], f"{wants} and no frontend yet")
         nodes = self._eligible_nodes()
         if self._node not in nodes:
             self._choose_place(nodes)
         strategy = NodeAffinitySchedulingStrategy(self._node, soft=False)
-        return FrontendActor, {"scheduling_strategy": strategy}
-
-    def _describe_wants(self, options: dict[str, Any]) -> str:
-        labels = (f"the label {key}={value}" for key, value in self._config.frontend_labels.items())
-        return f"{', '.join(labels)} and no frontend yet" if "resources" in options else "room"
+        return ActorPlan([(FrontendActor, {"scheduling_strategy": strategy})], "room")
 
     def _eligible_nodes(self) -> list[str]:
         """Ours comes first. It is the only one where --host names a single address."""
@@ -115,15 +106,12 @@ class FrontendKeeper(Keeper):
         self.port = first and next(port for port in itertools.count(first) if port not in taken)
 
     async def _start(self) -> str:
-        config = self._config
-        assert self.placement is not None
-        is_here = self.placement.node_id == ray.get_runtime_context().get_node_id()
-        self._address = "" if is_here else self.placement.address
+        config, (actor,), (place,) = self._config, self.restarter.actors, self.restarter.placements
+        is_here = place.node_id == ray.get_runtime_context().get_node_id()
+        self._address = "" if is_here else place.address
         frontend = replace(config.frontend, port=self.port)
-        self.port = await self.actor.start.remote(
-            config.model, config.revision, frontend, config.router
-        )
-        self._relaying = asyncio.create_task(self._relay_resizes(self.actor))
+        self.port = await actor.start.remote(config.model, config.revision, frontend, config.router)
+        self._relaying = asyncio.create_task(self._relay_resizes(actor))
         return self.url
 
     async def _relay_resizes(self, actor: Any) -> None:

@@ -17,7 +17,7 @@ _RECONNECT_SECONDS = 0.5
 _GREETING_SECONDS = 10.0
 
 
-class Fleet:
+class WorkerConnections:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.index = CacheIndex()
         # The connected workers that take new jobs. A role without any has an empty list.
@@ -27,15 +27,15 @@ class Fleet:
         self._on_change = on_change
         self._members: dict[str, Member] = {}
         self._peers: dict[str, Peer] = {}
-        self._connections: dict[Endpoint, asyncio.Task[None]] = {}
+        self._listening: dict[Endpoint, asyncio.Task[None]] = {}
 
     def set_members(self, members: Sequence[Member]) -> None:
         self._members = {member.status.id: member for member in members}
         listed = {member.endpoint: member.status.id for member in members if member.endpoint}
-        for gone in self._connections.keys() - listed.keys():
-            self._connections.pop(gone).cancel()
-        for new in listed.keys() - self._connections.keys():
-            self._connections[new] = asyncio.create_task(self._stay_connected(listed[new], new))
+        for gone in self._listening.keys() - listed.keys():
+            self._listening.pop(gone).cancel()
+        for new in listed.keys() - self._listening.keys():
+            self._listening[new] = asyncio.create_task(self._stay_connected(listed[new], new))
         if lengths := [endpoint.engine.max_seq_len for endpoint in listed]:
             self.max_seq_len = min(filter(None, lengths), default=self.max_seq_len)
         # While they all restart it stays as it was, so that a picture keeps its tiles.
@@ -62,7 +62,7 @@ class Fleet:
                 peer.link.close()
 
     async def close(self) -> None:
-        connections = list(self._connections.values())
+        connections = list(self._listening.values())
         self.set_members([])
         await asyncio.gather(*connections, return_exceptions=True)
 
