@@ -107,7 +107,7 @@ class WorkerActor(BaseActor):
         return model, needs, device
 
     def _shares_cores(self, loaded: Loaded) -> bool:
-        return self._spec.has_neighbours and not (loaded.kv.is_cuda or self._spec.threads)
+        return self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
 
     def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
         from dynamo_mm.transfer.interface import NoTransport

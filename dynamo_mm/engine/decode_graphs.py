@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from dynamo_mm.kernels import AttentionBatch
-from dynamo_mm.models.interface import Decoder, ModelShape
+from dynamo_mm.kernels import AttentionBatch, CacheView
+from dynamo_mm.kernels.batch import block_size_of
+from dynamo_mm.models.interface import Decoder, ModelShape, Step
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
@@ -28,7 +29,7 @@ def cuda_capture() -> Capture:
 
 
 class _Graph(NamedTuple):
-    batch: AttentionBatch
+    caches: list[CacheView]
     replay: Callable[[], None]
 
 
@@ -38,29 +39,34 @@ class DecodeGraphs:
     def __init__(
         self,
         decoder: Decoder,
-        kv: torch.Tensor,
+        pools: Sequence[torch.Tensor],
         shape: ModelShape,
         batch_sizes: Sequence[int],
         max_seq_len: int,
         capture: Capture,
     ) -> None:
         self._sizes = sorted(set(batch_sizes))
-        largest, block_size, device = self._sizes[-1], kv.shape[-2], kv.device
+        largest, device = self._sizes[-1], pools[0].device
         self._token_ids = torch.zeros(largest, dtype=torch.int64, device=device)
         self._positions = self._token_ids.repeat(shape.position_axes, 1)
         self._logits = torch.empty(largest, shape.vocab_size, device=device)
         rows = torch.arange(largest, device=device)
 
         def build(size: int) -> _Graph:
-            batch = AttentionBatch.for_graph(
-                size, -(-max_seq_len // block_size), block_size, device
+            caches = [
+                CacheView(
+                    pool, AttentionBatch.for_graph(size, max_seq_len, block_size_of(pool), device)
+                )
+                for pool in pools
+            ]
+            step = Step(
+                self._token_ids[:size], self._positions[:, :size], None, caches, rows[:size]
             )
 
             def forward() -> None:
-                token_ids, positions = self._token_ids[:size], self._positions[:, :size]
-                self._logits[:size] = decoder(token_ids, positions, None, kv, batch, rows[:size])
+                self._logits[:size] = decoder.logits(decoder.forward(step))
 
-            return _Graph(batch, capture(forward))
+            return _Graph(caches, capture(forward))
 
         # Largest first, so that the smaller graphs fit in its scratch memory.
         self._graphs = {size: build(size) for size in reversed(self._sizes)}
@@ -73,13 +79,14 @@ class DecodeGraphs:
         token_ids: torch.Tensor,
         positions: torch.Tensor,
         context_lens: Sequence[int],
-        block_tables: Sequence[Sequence[int]],
+        block_tables: Sequence[Sequence[Sequence[int]]],
     ) -> torch.Tensor:
-        """The logits are valid until the next call."""
+        """`block_tables` are by cache group. The logits are valid until the next call."""
         count = len(context_lens)
         graph = self._graphs[self._sizes[bisect.bisect_left(self._sizes, count)]]
         self._token_ids[:count] = token_ids
         self._positions[:, :count] = positions
-        graph.batch.refill(context_lens, block_tables)
+        for (_, batch), tables in zip(graph.caches, block_tables, strict=True):
+            batch.refill(context_lens, tables)
         graph.replay()
         return self._logits[:count]

@@ -1,8 +1,8 @@
 """Loads the parts of a model that a worker needs, and gives them their memory."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -10,8 +10,10 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.decode_graphs import DecodeGraphs, cuda_capture
 from dynamo_mm.errors import StartupError
-from dynamo_mm.kernels import AttentionBatch, Kernels, default_dtype, select_kernels
+from dynamo_mm.kernels import Kernels, default_dtype, select_kernels
+from dynamo_mm.models.caches import CacheGroup, KvGroup
 from dynamo_mm.models.interface import Decoder, ModelShape, Tower
+from dynamo_mm.models.lone_sequence import LoneSequence
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.codec import PROTOCOL_VERSION
 from dynamo_mm.protocol.status import EngineInfo
@@ -36,18 +38,22 @@ class Loaded:
     kernels: Kernels
     decoder: Decoder | None
     tower: Tower | None
-    kv: torch.Tensor
+    pools: tuple[torch.Tensor, ...]  # by cache group; none without a decoder
     embeddings: torch.Tensor
     max_seq_len: int
     graphs: DecodeGraphs | None
     overlap: bool  # plan the next step while this one runs
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.kernels.device.type == "cuda"
 
     def describe(self, transport: str) -> EngineInfo:
         config = self.config
         fingerprint = {
             "protocol version": PROTOCOL_VERSION,
             "model": self.model.identity,
-            "dtype": str(self.kv.dtype).removeprefix("torch."),
+            "dtype": str(self.kernels.dtype).removeprefix("torch."),
             "quantization": config.quantization,
             "cache_transceiver_config.backend": transport,
         }
@@ -55,9 +61,8 @@ class Loaded:
         if self.decoder:
             fingerprint["tokens_per_block"] = config.tokens_per_block
             fingerprint["KV layout"] = self.kernels.kv_layout
-            description += f"; KV for {len(self.kv) * config.tokens_per_block:,} tokens"
-            if self.model.shape.state_bytes:
-                description += f", in blocks of {config.tokens_per_block:,} with a recurrent state"
+            rooms = map(self._describe_room, self.model.shape.caches, self.pools)
+            description += f"; {', '.join(rooms)}"
         gpu_settings = {
             "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
             "disable_overlap_scheduler": config.disable_overlap_scheduler,
@@ -71,20 +76,22 @@ class Loaded:
             shares_blocks=config.enable_block_reuse,
             has_tower=self.tower is not None,
             modalities=self.model.modalities if self.tower else (),
-            on_gpu=self.kv.is_cuda,
+            on_gpu=self.on_gpu,
             transport=transport,
             description=description,
-            notes=()
-            if self.kv.is_cuda
-            else tuple(f"{key} applies only on a GPU" for key in unused),
+            notes=() if self.on_gpu else tuple(f"{key} applies only on a GPU" for key in unused),
         )
+
+    def _describe_room(self, cache: CacheGroup, pool: torch.Tensor) -> str:
+        if not isinstance(cache, KvGroup):
+            return f"{len(pool) - 1:,} recurrent states"
+        room = f"KV for {len(pool) * self.config.tokens_per_block:,} tokens"
+        return f"{room} in windows of {cache.longest_reach:,}" if cache.longest_reach else room
 
 
 @torch.inference_mode()
 def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device) -> Loaded:
     shape = model.shape
-    block_size = max(config.tokens_per_block, memory.least_block_size(shape))
-    config = replace(config, tokens_per_block=block_size)
     dtype = default_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     context = config.max_seq_len or shape.max_positions
     if context > shape.max_positions:
@@ -108,29 +115,27 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     pages = arena_bytes // (math.prod(page) * dtype.itemsize)
     room -= 0 if on_gpu else arena_bytes
 
-    block = memory.block_shape(shape, config, dtype.itemsize)
-    block_bytes = math.prod(block) * dtype.itemsize
-    blocks = memory.count_blocks(config, block_bytes, context, room, device) if needs.decoder else 0
-    blocks = needs.agree(blocks)
+    plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, dtype)
+    blocks = needs.agree(plan.count_blocks(room, device) if needs.decoder else 0)
     max_seq_len = min(context, blocks * config.tokens_per_block)
 
     decoder = model.load_decoder(kernels, config.quantization) if needs.decoder else None
     tower = model.load_tower(kernels, config.quantization) if with_tower else None
     # Other threads write to these, outside inference mode.
     with torch.inference_mode(False):
-        kv = memory.allocate((blocks, *block), dtype, device)
+        pools = tuple(memory.allocate(p.shape, p.dtype, device) for p in plan.pools(blocks))
         embeddings = memory.allocate((pages, *page), dtype, _HOST)
     graphs = None
     if decoder:
-        _warm_up(decoder, kv, shape)
+        _warm_up(decoder, pools, shape, config.tokens_per_block)
         sizes = config.cuda_graph_batch_sizes
         if sizes is None:
             sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
-        if kernels.capturable and shape.capturable and sizes:
-            graphs = DecodeGraphs(decoder, kv, shape, sizes, max_seq_len, cuda_capture())
+        if kernels.capturable and decoder.capturable and sizes:
+            graphs = DecodeGraphs(decoder, pools, shape, sizes, max_seq_len, cuda_capture())
     overlap = on_gpu and not config.disable_overlap_scheduler
     return Loaded(
-        model, config, kernels, decoder, tower, kv, embeddings, max_seq_len, graphs, overlap
+        model, config, kernels, decoder, tower, pools, embeddings, max_seq_len, graphs, overlap
     )
 
 
@@ -139,10 +144,11 @@ def _gpu_room(device: torch.device, share: float) -> int:
     return min(free, int(total * share))
 
 
-def _warm_up(decoder: Decoder, kv: torch.Tensor, shape: ModelShape) -> None:
+def _warm_up(
+    decoder: Decoder, pools: Sequence[torch.Tensor], shape: ModelShape, block_size: int
+) -> None:
     """Run a prefill and a decode, so that the first request does not pay for set-up."""
-    block_size = kv.shape[-2]
     for count in (block_size, 1):
-        token_ids = torch.zeros(count, dtype=torch.int64, device=kv.device)
-        batch = AttentionBatch.build([count], [count], [[0]], block_size, kv.device)
-        decoder(token_ids, token_ids.repeat(shape.position_axes, 1), None, kv, batch, token_ids[:1])
+        zeros = torch.zeros(count, dtype=torch.int64, device=pools[0].device)
+        positions = zeros.repeat(shape.position_axes, 1)
+        LoneSequence(decoder, pools).extend(zeros, positions, None, zeros[:1] + count - 1)

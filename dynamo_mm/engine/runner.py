@@ -16,8 +16,9 @@ from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.tiles.pruning import rows_to_keep
 from dynamo_mm.engine.token_layout import TEXT
-from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.kernels.batch import view_caches
 from dynamo_mm.kernels.staging import to_device, to_host
+from dynamo_mm.models.interface import Step
 from dynamo_mm.protocol.request import Token
 
 
@@ -41,17 +42,16 @@ class Launch:
 class Runner:
     def __init__(self, loaded: Loaded, cache: EmbeddingCache, arena: EmbeddingArena) -> None:
         self._decoder = loaded.decoder
-        kv = self._kv = loaded.kv
-        self._device = kv.device
-        self._block_size = kv.shape[-2]
+        self._pools = loaded.pools
+        self._device = loaded.kernels.device
         self._position_axes = loaded.model.shape.position_axes
         self._cache = cache
         self._arena = arena
         self._graphs = loaded.graphs
-        self._noise = select_noise(kv.device, loaded.model.shape.vocab_size)
+        self._noise = select_noise(self._device, loaded.model.shape.vocab_size)
 
     def launch(self, chunks: Many[Chunk], previous: Launch | None) -> Launch:
-        """Changes no sequence's counts. Without recurrent state, it may be repeated."""
+        """Changes no sequence's counts, and may be repeated."""
         assert self._decoder is not None
         started = time.perf_counter()
         token_ids, positions, media = self._gather_inputs(chunks)
@@ -65,15 +65,17 @@ class Runner:
 
         sampling = [chunk for chunk in chunks if chunk.samples]
         contexts = [chunk.end for chunk in chunks]
-        tables = [chunk.sequence.blocks for chunk in chunks]
+        by_group = zip(*(chunk.sequence.tables for chunk in chunks), strict=True)
+        tables = [[table.blocks for table in group] for group in by_group]
         only_decodes = media is None and len(sampling) == len(token_ids)
         gives_logits = [chunk.end == chunk.sequence.known for chunk in chunks]
         if only_decodes and self._graphs and self._graphs.covers(len(chunks)):
             logits = self._graphs.run(token_ids, positions, contexts, tables)
         else:
-            batch = AttentionBatch.build(counts, contexts, tables, self._block_size, self._device)
-            logit_rows = self._to_device(last_tokens[gives_logits])
-            logits = self._decoder(token_ids, positions, media, self._kv, batch, logit_rows)
+            caches = view_caches(self._pools, counts, contexts, tables, self._visible_ends(chunks))
+            wanted = self._to_device(last_tokens[gives_logits])
+            step = Step(token_ids, positions, media, caches, wanted)
+            logits = self._decoder.logits(self._decoder.forward(step))
 
         exported = {}
         ending = list(compress(chunks, gives_logits))
@@ -99,7 +101,9 @@ class Runner:
     ) -> Launch:
         sampling = [chunk for chunk in chunks if chunk.samples]
         sampled = sample(logits, sampling, self._noise) if sampling else None
-        finished = torch.cuda.current_stream().record_event() if self._kv.is_cuda else None
+        finished = (
+            torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        )
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
         return Launch(chunks, started, sampled, row_of, exported, finished)
 
@@ -135,6 +139,12 @@ class Runner:
             media = self._to_device(np.concatenate(media_tokens)), self._to_device(embeddings)
         on_device = self._to_device(inputs)
         return on_device[0], on_device[1:], media
+
+    def _visible_ends(self, chunks: Many[Chunk]) -> torch.Tensor | None:
+        if not any(c.sequence.layout.longest_whole_span and c.end - c.start > 1 for c in chunks):
+            return None
+        ends = [chunk.sequence.layout.visible_ends(chunk.start, chunk.end) for chunk in chunks]
+        return self._to_device(np.concatenate(ends))
 
     def _media_rows(self, sequence: Sequence, part: slice) -> np.ndarray:
         """The arena rows of the media tokens in `part`, pruning any video that it reaches."""

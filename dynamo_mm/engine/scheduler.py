@@ -1,34 +1,38 @@
 """Decides which tokens each step computes. It deals in counts and block numbers only."""
 
+import bisect
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.cache.block_pool import BlockPool
+from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
 from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.pacer import token_cost
-from dynamo_mm.engine.sequence import Chunk, Sequence
+from dynamo_mm.engine.sequence import Chunk, Sequence, Table
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.protocol.messages import Started
 
 # A shorter run of text ahead of a tile is not worth its own pass over the weights.
 MIN_EARLY_CHUNK = 48
-# A stream with more room than this in its last block does not need its next one soon.
-_NEAR_TOKENS = 128
 # Fewer tokens hardly shorten a step, which has to read the weights anyway.
 _LEAST_CHUNK = 16
 
 
 class Scheduler:
     def __init__(
-        self, config: EngineConfig, pool: BlockPool, embeddings: EmbeddingCache, journal: Journal
+        self,
+        config: EngineConfig,
+        groups: list[Group],
+        embeddings: EmbeddingCache,
+        journal: Journal,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[str, Sequence] = {}  # oldest first
         self._config = config
         self._block_size = config.tokens_per_block
-        self._pool = pool
+        self.groups = groups
+        self._keeps_states = any(isinstance(group, StateGroup) for group in groups)
         self._embeddings = embeddings
         self._journal = journal
 
@@ -52,7 +56,7 @@ class Scheduler:
         return chunks
 
     def admit(self) -> list[Sequence]:
-        """Start waiting sequences, in order, each with all the blocks that its tokens need."""
+        """Start waiting sequences, in order, each with room for all of its known tokens."""
         admitted: list[Sequence] = []
         passed_over: list[Sequence] = []
         while self.waiting and len(self.running) < self._config.max_batch_size:
@@ -61,10 +65,10 @@ class Scheduler:
                 break
             hashes = sequence.hashes.extend(sequence.output)
             reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
-            cached = self._pool.match(hashes[:reusable])
-            if len(cached) < reusable and self._is_under_way(sequence, len(cached)):
+            seen = self.groups[0].longest_hit(hashes, reusable)
+            if seen < reusable and self._is_under_way(sequence, seen):
                 passed_over.append(self.waiting.popleft())
-            elif self._reserve(sequence, cached):
+            elif self._reserve(sequence, common_hit(self.groups, hashes, seen), seen):
                 admitted.append(self.waiting.popleft())
             else:
                 break
@@ -80,14 +84,16 @@ class Scheduler:
                 0, min(end, sequence.prompt_length) - start
             )
 
+    def tables(self, sequence: Sequence) -> Iterator[tuple[Group, Table]]:
+        return zip(self.groups, sequence.tables, strict=False)
+
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        """Offer the blocks that the first `tokens` fill to the prefix cache."""
-        full = min(tokens, sequence.computed) // self._block_size
-        if full > sequence.published:
-            hashes = sequence.hashes.extend(sequence.output)
-            for index in range(sequence.published, full):
-                self._pool.publish(sequence.blocks[index], hashes[index])
-            sequence.published = full
+        """Offer what the first `tokens` have left to the prefix cache."""
+        tokens = min(tokens, sequence.computed)
+        sequence.hashes.extend(sequence.output)
+        for group, table in self.tables(sequence):
+            if group.is_final or not sequence.awaits_kv or tokens == sequence.known:
+                group.publish(sequence, table, tokens)
 
     def retire(self, sequence: Sequence) -> None:
         """Stop scheduling a running sequence, which keeps its KV blocks until `remove`."""
@@ -100,19 +106,16 @@ class Scheduler:
             self.retire(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
-        self._pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = sequence.published = 0
+        for group, table in self.tables(sequence):
+            group.release(table)
+        sequence.tables = []
+        sequence.computed = 0
 
     def restart(self, sequence: Sequence) -> None:
         """Free its blocks and queue it first. It will compute whatever is no longer cached."""
         self.remove(sequence)
         sequence.awaits_kv = False
         self.waiting.appendleft(sequence)
-
-    def rewind(self, sequence: Sequence) -> None:
-        """Compute its unfinished block again."""
-        sequence.computed -= sequence.computed % self._block_size
 
     def _schedule_decodes(self) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -131,8 +134,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find room for one more token, preempting younger sequences or at last this one."""
-        if sequence.known > len(sequence.blocks) * self._block_size:
-            while not self._pool.free:
+        for group, table in self.tables(sequence):
+            while not group.can_grow(sequence, table):
                 # Blocks under a read or a lease would not come free.
                 youngest_first = reversed(self.running.values())
                 victim = next(s for s in youngest_first if s.sampling and not s.awaits_kv)
@@ -140,15 +143,21 @@ class Scheduler:
                 self._journal.counters["preemptions"] += 1
                 if victim is sequence:
                     return False
-            sequence.blocks += self._pool.allocate(1)
         return True
 
     def _prefill_count(self, sequence: Sequence, limit: int, *, is_first: bool) -> int:
         remaining = sequence.known - sequence.computed
         ready = self._media_limit(sequence) - sequence.computed
         if not self._config.enable_chunked_prefill:
-            return remaining if ready == remaining and (is_first or remaining <= limit) else 0
-        return min(ready, limit) if ready >= min(remaining, limit, MIN_EARLY_CHUNK) else 0
+            count = remaining if ready == remaining and (is_first or remaining <= limit) else 0
+        else:
+            count = min(ready, limit) if ready >= min(remaining, limit, MIN_EARLY_CHUNK) else 0
+        start, points = sequence.computed, sequence.resume_points
+        end = min([start + count, *points[bisect.bisect_right(points, start) :][:1]])
+        if count and (span := sequence.layout.whole_span_across(end)):
+            can_overrun = is_first and span.stop <= start + ready
+            end = span.start if span.start > start else span.stop if can_overrun else start
+        return end - start
 
     def _media_limit(self, sequence: Sequence) -> int:
         """The first uncomputed token whose embedding is missing, or else the end."""
@@ -160,6 +169,8 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         end = sequence.computed + count
+        for group, table in self.tables(sequence):
+            group.prepare(sequence, table, end)
         samples = sequence.sampling is not None and end == sequence.known
         return Chunk(sequence, sequence.computed, end, samples)
 
@@ -168,27 +179,26 @@ class Scheduler:
         wanted = sequence.hashes.values[block]
         size = self._block_size
         return not sequence.awaits_kv and any(
-            other.published <= block < min(len(other.hashes.values), other.known // size)
+            other.tables[0].published <= block < min(len(other.hashes.values), other.known // size)
             and other.hashes.values[block] == wanted
             for other in self.running.values()
         )
 
-    def _reserve(self, sequence: Sequence, cached: list[int]) -> bool:
-        needed = -(-sequence.known // self._block_size) - len(cached)
-        # Leave each stream its next block, or the newcomer would only be preempted.
-        headroom = sum(
-            other.sampling is not None and -other.known % self._block_size < _NEAR_TOKENS
-            for other in self.running.values()
-        )
-        if needed + headroom > self._pool.free - self._pool.count_idle(cached):
+    def _reserve(self, sequence: Sequence, hit: int, seen: int) -> bool:
+        """It resumes after `hit` blocks, and earlier sequences shared its first `seen`."""
+        streams = [other for other in self.running.values() if other.sampling]
+        if not all(group.fits(sequence, hit, streams) for group in self.groups):
             return False
         cached_tiles = self._embeddings.acquire(sequence.job, sequence.layout.tiles)
         if cached_tiles is None:
             return False
-        self._pool.retain(cached)
-        sequence.blocks = cached + self._pool.allocate(needed)
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * self._block_size
+        size = self._block_size
+        sequence.tables = [group.admit(sequence, hit) for group in self.groups]
+        sequence.computed = hit * size
+        if self._keeps_states:
+            # Where others part from it: after a shared opening, after each picture, and at its end.
+            ends = (seen * size, *sequence.layout.item_ends, sequence.known - 1, sequence.known)
+            sequence.resume_points = sorted({end - end % size for end in ends})
         self.running[sequence.job] = sequence
         if not sequence.started:
             sequence.started = True

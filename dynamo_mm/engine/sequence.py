@@ -1,6 +1,8 @@
 """One job's progress through its tokens."""
 
 import time
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,18 +15,35 @@ if TYPE_CHECKING:
     from dynamo_mm.engine.grammar import Grammar
 
 
+@dataclass(slots=True)
+class Table:
+    """A sequence's blocks in one cache group."""
+
+    blocks: list[int]
+    published: int  # leading blocks that came from the prefix cache, or were offered to it
+    first: int = 0  # it has given up those before
+    claim: int = 0
+
+
 class Sequence:
     """
     0 ............ computed ............ known
     |  KV exists      |   still to run     |  the last known token's logits give the next one
     """
 
-    def __init__(self, command: Generate, block_size: int, *, share_blocks: bool) -> None:
+    def __init__(
+        self,
+        command: Generate,
+        block_size: int,
+        two_way_tokens: Collection[int] = (),
+        *,
+        share_blocks: bool,
+    ) -> None:
         self.job = command.job
         self.sampling = command.sampling
         self.prompt_length = command.prompt.length
         self.prompt_ids = command.prompt.token_ids  # before pruning, so alike on every worker
-        self.layout = TokenLayout(command.prompt)
+        self.layout = TokenLayout(command.prompt, two_way_tokens)
         self.output = list(command.output)
         # The choices of one request share their prompt's blocks even when requests don't.
         scope = "" if share_blocks else command.request
@@ -36,9 +55,8 @@ class Sequence:
         self.awaits_kv = command.expects_kv
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet
         self.computed = 0
-        self.published = 0  # blocks
-        self.suspect_until = 0  # tokens before this were part of a step that failed
-        self.blocks: list[int] = []
+        self.tables: list[Table] = []  # by cache group, while it holds blocks
+        self.resume_points: list[int] = []  # rising; a chunk ends at each, to leave a snapshot
         self.arena_rows: np.ndarray | None = None  # where each of the layout's rows is stored
 
     @property

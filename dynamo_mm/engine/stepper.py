@@ -35,7 +35,6 @@ class Stepper:
         end: End,
         *,
         overlap: bool,
-        recurrent: bool = False,
     ) -> None:
         """With `overlap`, a step is committed only once the next one has been launched."""
         self._runner = runner
@@ -45,14 +44,10 @@ class Stepper:
         self._journal = journal
         self._end = end
         self._overlap = overlap
-        self._recurrent = recurrent
         self._last_commit = 0.0
         self.in_flight: Launch | None = None
 
     def run(self, chunks: Many[Chunk]) -> None:
-        if len(chunks) > 1 and any(c.start < c.sequence.suspect_until for c in chunks):
-            self._run_each(chunks)
-            return
         try:
             launch = self._runner.launch(chunks, self.in_flight) if chunks else None
         except Exception as error:
@@ -86,12 +81,7 @@ class Stepper:
             # This raises if the fault has broken the device, and the worker is then replaced.
             torch.cuda.synchronize()
         self._commit()
-        if len(chunks) > 1 and self._recurrent:
-            # The step may have advanced their states. Only those of full blocks never change.
-            for chunk in chunks:
-                chunk.sequence.suspect_until = max(chunk.sequence.suspect_until, chunk.end)
-                self._scheduler.rewind(chunk.sequence)
-        elif len(chunks) > 1:
+        if len(chunks) > 1:
             self._run_each(chunks)
         elif isinstance(error, RequestError):
             self._end(chunks[0].sequence.job, error)

@@ -8,9 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from dynamo_mm.engine.cache.block_pool import BlockPool
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
-from dynamo_mm.engine.cache.memory import PAGE_ROWS
+from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import Reads
 from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
 from dynamo_mm.engine.journal import Journal
@@ -29,7 +28,7 @@ from dynamo_mm.protocol import messages
 from dynamo_mm.protocol.messages import Command, Failed, Generate, Report
 from dynamo_mm.protocol.request import Tile
 from dynamo_mm.protocol.status import WorkerStats
-from dynamo_mm.transfer.interface import EMBEDDINGS, KV, TransportFactory
+from dynamo_mm.transfer.interface import EMBEDDINGS, TransportFactory, cache_regions
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +40,12 @@ class TorchEngine:
         self, loaded: Loaded, connect: TransportFactory, *, shares_cores: bool = False
     ) -> None:
         config = loaded.config
-        pools = {KV: loaded.kv, EMBEDDINGS: loaded.embeddings}
+        pools = cache_regions(loaded.pools) | {EMBEDDINGS: loaded.embeddings}
         regions = {name: pool for name, pool in pools.items() if len(pool)}
         transport = self._transport = connect(regions)
         self.info = loaded.describe(transport.name)
         self._config = config
+        self._two_way_tokens = loaded.model.shape.two_way_tokens
         self._grammars = GrammarCompiler(loaded.model)
         self._grammar_thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
@@ -55,28 +55,19 @@ class TorchEngine:
         self._has_work = self._was_prefilling = self._only_reported = False
 
         journal = self._journal = Journal()
-        self._pool = BlockPool(len(loaded.kv), journal)
+        groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, journal)
         cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, journal)
         arena = EmbeddingArena(loaded.embeddings)
-        scheduler = self._scheduler = Scheduler(config, self._pool, cache, journal)
+        scheduler = self._scheduler = Scheduler(config, groups, cache, journal)
         self._pacer = Pacer(config.token_gap_target_ms / 1000, shares_cores=shares_cores)
         timeout = config.kv_transfer_timeout_ms / 1000
         reads = self._reads = Reads(transport, regions, timeout, self._inbox.put, journal)
-        self._kv = KvExchange(
-            transport, reads, scheduler, self._pool, config.tokens_per_block, journal
-        )
-        encoder = TileEncoder(loaded.tower, loaded.kv.device) if loaded.tower else None
+        self._kv = KvExchange(transport, reads, scheduler, config.tokens_per_block, journal)
+        encoder = TileEncoder(loaded.tower, loaded.kernels.device) if loaded.tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, journal, self._end)
         runner = Runner(loaded, cache, arena)
         self._stepper = Stepper(
-            runner,
-            scheduler,
-            self._kv,
-            self._pacer,
-            journal,
-            self._end,
-            overlap=loaded.overlap,
-            recurrent=loaded.model.shape.state_bytes > 0,
+            runner, scheduler, self._kv, self._pacer, journal, self._end, overlap=loaded.overlap
         )
 
     def submit(self, command: Command) -> None:
@@ -106,8 +97,8 @@ class TorchEngine:
             running=len(scheduler.running) + len(tiles.running),
             waiting=len(scheduler.waiting) + len(tiles.waiting),
             leases=self._kv.leases + len(tiles.leased),
-            kv_blocks_used=self._pool.size - self._pool.free,
-            kv_blocks_total=self._pool.size,
+            kv_blocks_used=sum(group.pool.size - group.pool.free for group in self._groups),
+            kv_blocks_total=sum(group.pool.size for group in self._groups),
             embedding_pages_used=self._cache.size - self._cache.free,
             embedding_pages_total=self._cache.size,
             transfer_seconds=self._journal.transfer_seconds,
@@ -115,7 +106,8 @@ class TorchEngine:
         )
 
     def cached_keys(self) -> tuple[bytes, ...]:
-        return tuple(self._pool.block_of) + tuple(self._cache.entries)
+        blocks = tuple(self._groups[0].pool.block_of) if self._groups else ()
+        return blocks + tuple(self._cache.entries)
 
     def close(self) -> None:
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
@@ -185,9 +177,17 @@ class TorchEngine:
                 f"The request needs {length} tokens, and the limit is {self.info.max_seq_len}."
             )
         sequence = Sequence(
-            command, config.tokens_per_block, share_blocks=config.enable_block_reuse
+            command,
+            config.tokens_per_block,
+            self._two_way_tokens,
+            share_blocks=config.enable_block_reuse,
         )
         self._check_room(sequence.layout.tiles)
+        if not all(group.can_ever_hold(sequence, length) for group in self._groups):
+            raise RequestError(
+                f"The media has {sequence.layout.longest_whole_span} tokens that are computed at "
+                "once, which the KV cache has no room for. Send less, or raise max_num_tokens."
+            )
         self._sequences[command.job] = sequence
         if sampling is None or sampling.grammar is None:
             self._scheduler.waiting.append(sequence)

@@ -1,24 +1,26 @@
 """The kernels' contracts, in plain torch. Tuned versions subclass these and are tested on them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels import gathering
-from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.batch import AttentionBatch, Reach
+from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
+from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.weight import Weight
 
 # A packed weight is widened this much at a time, so that no large one is ever whole in floats.
 _WIDENED_VALUES = 1 << 22
 
 
-def _swiglu(x: torch.Tensor) -> torch.Tensor:
+def _gated(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     gate, up = x.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return function(gate) * up
 
 
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -27,8 +29,12 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": F.silu,
-    "swiglu": _swiglu,
+    "relu2": lambda x: x.relu().square(),
+    "swiglu": partial(_gated, F.silu),
+    "geglu": partial(_gated, partial(F.gelu, approximate="tanh")),
 }
+# Their weight is [gate; up], and their output half as wide.
+GATED = ("swiglu", "geglu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +61,13 @@ def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 
 
 def rotate(x: torch.Tensor, rotary: torch.Tensor | None) -> torch.Tensor:
-    """Rotate-half rotary on `x` [tokens, heads, head_dim]."""
+    """Rotate-half rotary on as many of `x` [tokens, heads, head_dim] as `rotary` is wide."""
     if rotary is None:
         return x
     cos, sin = rotary.unsqueeze(1).chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    half = cos.shape[-1]
+    low, high, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
 class Linear:
@@ -122,14 +129,26 @@ class PackedLinear(Linear):
 
 @dataclass(eq=False)
 class PagedAttention:
-    """Per-head norms, rotary, the write of K and V to the pool, and causal attention."""
+    """Per-head norms, rotary, the write of K and V to the pool, and attention within a reach."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    q_norm: Norm | None
-    k_norm: Norm | None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    reach: Reach = field(default_factory=Reach)
+    soft_cap: float = 0.0  # scaled scores become `soft_cap * tanh(score / soft_cap)`
+    gated: bool = False  # each query is followed by gates, whose sigmoids multiply its result
+    reads: bool = True  # if not, there are no queries
+    writes: bool = True  # if not, there are no keys and values: another has written them
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the queries with their gates, and of the keys and values."""
+        heads = self.reads * (1 + self.gated) * self.heads, self.writes * 2 * self.kv_heads
+        return [count * self.head_dim for count in heads]
 
     def __call__(
         self,
@@ -139,58 +158,30 @@ class PagedAttention:
         layer: int,
         batch: AttentionBatch,
     ) -> torch.Tensor:
-        """Returns [tokens, heads * head_dim], and may overwrite `qkv`.
+        """Returns [tokens, heads * head_dim] if it reads, and may overwrite `qkv`.
 
-        qkv: [tokens, (heads + 2 * kv_heads) * head_dim].
-        rotary: float32 [tokens, head_dim], cosines and then sines.
+        qkv: [tokens, sum(widths)].
+        rotary: float32 [tokens, up to head_dim], cosines and then sines.
         kv: the whole pool, [blocks, layers, 2, kv_heads, block_size, head_dim]. Slots that were
             never written may hold anything.
         """
-        q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split(
-            [self.heads, self.kv_heads, self.kv_heads], dim=1
-        )
+        queries, fresh = qkv.split(self.widths, dim=1)
+        if self.writes:
+            k, v = fresh.unflatten(1, (2, self.kv_heads, -1)).unbind(1)
+            k, v = rotate(normalize(k, self.k_norm), rotary), normalize(v, self.v_norm)
+            gathering.store(torch.stack([k, v], dim=1), kv, layer, batch)
+        if not self.reads:
+            return queries
+        q = queries.unflatten(1, (self.heads, -1))[..., : self.head_dim]
         q = rotate(normalize(q, self.q_norm), rotary)
-        k = rotate(normalize(k, self.k_norm), rotary)
-        gathering.store(torch.stack([k, v], dim=1), kv, layer, batch)
-        return gathering.attend(q, kv, layer, batch, self.scale, causal=True)
+        out = gathering.attend(q, kv, layer, batch, self.reach, self.scale, self.soft_cap)
+        return self._gate(out.flatten(1), qkv)
 
-
-@dataclass(eq=False)
-class CrossAttention:
-    """Keys and values that are written to the pool once, and queries that see all of them.
-
-    `kv` is as in `PagedAttention`, and every head has its own keys.
-    """
-
-    heads: int
-    head_dim: int
-
-    def write(
-        self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
-    ) -> None:
-        """`rows` is [tokens, 2 * heads * head_dim], the last keys and values of each context."""
-        gathering.store(rows.unflatten(1, (2, self.heads, -1)), kv, layer, batch)
-
-    def read(
-        self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
-    ) -> torch.Tensor:
-        """`queries` and the result are [tokens, heads * head_dim]."""
-        q = queries.unflatten(1, (self.heads, -1))
-        return gathering.attend(q, kv, layer, batch, self.head_dim**-0.5, causal=False)
-
-
-class Layer(NamedTuple):
-    """Of a Llama-like decoder. `output` and `down` add to the residual."""
-
-    qkv: Linear
-    attend: PagedAttention
-    output: Linear
-    gate_up: Linear
-    down: Linear
-
-
-# Takes x, which it may overwrite, and the rotary table, the KV pool and the batch.
-Stack = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionBatch], torch.Tensor]
+    def _gate(self, out: torch.Tensor, qkv: torch.Tensor) -> torch.Tensor:
+        if not self.gated:
+            return out
+        gates = qkv[:, : self.widths[0]].unflatten(1, (self.heads, 2, -1))[:, :, 1]
+        return out.mul_(gates.sigmoid().flatten(1))
 
 
 class Kernels:
@@ -218,7 +209,7 @@ class Kernels:
         activation: str | None = None,
         norm: Norm | None = None,
     ) -> Linear:
-        """`weight` is [out, in]; for "swiglu" it is [gate; up] and the output half as wide."""
+        """`weight` is [out, in]."""
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation {activation!r} is not one of {list(ACTIVATIONS)}")
         weight = weight if isinstance(weight, Weight) else Weight.of(weight)
@@ -240,19 +231,22 @@ class Kernels:
         scale: float,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
+        **options: Any,
     ) -> PagedAttention:
+        """`options` are the other fields of `PagedAttention`."""
         if heads % kv_heads:
             raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
-        return self._attention(
-            heads, kv_heads, head_dim, scale, self._place(q_norm), self._place(k_norm)
-        )
+        norms = map(self._place, (q_norm, k_norm, v_norm))
+        return self._attention(heads, kv_heads, head_dim, scale, *norms, **options)
 
-    def stack(self, layers: Sequence[Layer]) -> Stack | None:
-        """All `layers` in one call, where that is faster than calling each."""
-        return None
+    def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
+        """Routed experts from number `first` on, made by `linear` without bias or norm."""
+        return RoutedExperts(experts, first, routing)
 
-    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
-        return CrossAttention(heads, head_dim)
+    def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
+        """The same work in fewer operations, where that is faster."""
+        return operations
 
     def dense_attention(
         self,
@@ -270,8 +264,8 @@ class Kernels:
             result.copy_(F.scaled_dot_product_attention(queries, keys, values))
         return out.flatten(1)
 
-    def _attention(self, *settings: Any) -> PagedAttention:
-        return PagedAttention(*settings)
+    def _attention(self, *settings: Any, **options: Any) -> PagedAttention:
+        return PagedAttention(*settings, **options)
 
     def _linear(self, weight: Weight, *rest: Any) -> Linear:
         if weight.format == "float":

@@ -5,6 +5,7 @@ cost every worker seconds and about 200 MB. So the defaults are repeated here, a
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -40,23 +41,46 @@ _QWEN2_VL = _QWEN | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e6,
 }
+_QWEN3_MOE = _QWEN | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "decoder_sparse_step": 1,
+}
+_QWEN3_VL_MOE = _QWEN3_MOE | {
+    "intermediate_size": 5632,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 128000,
+    "rope_theta": 5e5,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+}
+# The text models that `families/llama.py` describes.
 TEXT_DEFAULTS: dict[str, Json] = {
     "llama": _LLAMA,
     "mistral": _LLAMA
     | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
     "qwen2": _QWEN,
     "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": False},
     "qwen2_vl": _QWEN2_VL,
     "qwen2_5_vl": _QWEN2_VL,
     "qwen3_vl": _QWEN3 | {"max_position_embeddings": 128000, "rope_theta": 5e5},
+    "qwen3_vl_moe": _QWEN3_VL_MOE,
 }
-_MROPE_SECTIONS = {"qwen2_vl": (16, 24, 24), "qwen2_5_vl": (16, 24, 24), "qwen3_vl": (24, 20, 20)}
-# "dynamic" changes nothing below max_position_embeddings, which is as far as we serve.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class TextConfig:
+    kind: str  # its model_type, without "_text"
+    settings: Json  # all of the text config, with its defaults
+    rope: Json  # as `rope_parameters`, whichever way the config spells it
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -66,14 +90,6 @@ class TextConfig:
     head_dim: int
     max_position_embeddings: int
     rms_norm_eps: float
-    rope_theta: float
-    rope_type: str
-    mrope_section: tuple[int, ...]  # frequencies per position axis; empty for one axis
-    mrope_interleaved: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
     tied: bool
 
 
@@ -105,45 +121,22 @@ def require(name: str, value: Any, *supported: Any) -> None:
         raise StartupError(f"the model's {name} is {value!r}; supported: {choices}")
 
 
-def read_text_config(top: Json, default_type: str) -> TextConfig:
+def read_text_config(
+    top: Json, default_type: str, known: Mapping[str, Json] = TEXT_DEFAULTS
+) -> TextConfig:
+    """`known` has the defaults of each text model that may be named."""
     given = top.get("text_config") or top
     kind = given.get("model_type", default_type).removesuffix("_text")
-    require("text model_type", kind, *TEXT_DEFAULTS)
-    text = TEXT_DEFAULTS[kind] | given
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default")).replace("mrope", "default")
-    require("rope_type", rope_type, *_ROPE_TYPES)
-    require("partial_rotary_factor", (text | rope).get("partial_rotary_factor") or 1, 1)
-    require("hidden_act", text.get("hidden_act", "silu"), "silu")
-    _refuse_sliding_window(kind, text)
-
+    require("text model_type", kind, *known)
+    text = known[kind] | given
+    older = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
     heads = text["num_attention_heads"]
-    head_dim = text.get("head_dim") or text["hidden_size"] // heads
-    sections = rope.get("mrope_section", _MROPE_SECTIONS[kind]) if kind in _MROPE_SECTIONS else ()
-    if sections:
-        require("mrope_section total", sum(sections), head_dim // 2)
-    is_qwen2 = kind.startswith("qwen2")
-    output_bias = bool(text.get("attention_bias")) and not is_qwen2 and kind != "mistral"
-    text |= {
+    values: Json = text | {
+        "kind": kind,
+        "settings": text,
+        "rope": older | (text.get("rope_scaling") or text.get("rope_parameters") or {}),
         "num_key_value_heads": text.get("num_key_value_heads") or heads,
-        "head_dim": head_dim,
-        "rope_theta": rope.get("rope_theta", text["rope_theta"]),
-        "rope_type": rope_type,
-        "mrope_section": tuple(sections),
-        "mrope_interleaved": kind == "qwen3_vl",
-        "qkv_bias": is_qwen2 or output_bias,
-        "output_bias": output_bias,
-        "mlp_bias": kind == "llama" and bool(text.get("mlp_bias")),
-        "qk_norm": kind.startswith("qwen3"),
+        "head_dim": text.get("head_dim") or text["hidden_size"] // heads,
         "tied": bool(top.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
     }
-    return TextConfig(**{field.name: text[field.name] for field in fields(TextConfig)})
-
-
-def _refuse_sliding_window(kind: str, text: Json) -> None:
-    window = text.get("sliding_window", 4096)
-    is_on = kind == "mistral" or text.get("use_sliding_window")
-    if is_on and window and window < text["max_position_embeddings"]:
-        raise StartupError(f"the model uses a sliding window ({window}), which is not supported")
-    for layer_type in text.get("layer_types") or ():
-        require("layer type", layer_type, "full_attention")
+    return TextConfig(**{field.name: values[field.name] for field in fields(TextConfig)})

@@ -1,13 +1,37 @@
 """The record by which a model family joins the registry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from dynamo_mm.models.config import Json, ModelConfig
-from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
-from dynamo_mm.models.layers.decoder import TextDecoder
+from dynamo_mm.models.caches import CacheGroup
+from dynamo_mm.models.config import TEXT_DEFAULTS, Json, ModelConfig
+from dynamo_mm.models.families import llama
+from dynamo_mm.models.interface import Decoder, MediaAdapter, SpeechFormat, Tower
+from dynamo_mm.models.loading.sharding import Split
 from dynamo_mm.models.loading.weights import Weights
+
+
+class DecoderPlan(Protocol):
+    """What is known of a decoder from its config alone. `DecoderSpec` is the usual one."""
+
+    @property
+    def embedding_width(self) -> int: ...
+
+    @property
+    def position_axes(self) -> int: ...
+
+    @property
+    def caches(self) -> tuple[CacheGroup, ...]: ...
+
+    @property
+    def two_way_tokens(self) -> tuple[int, ...]: ...
+
+    @property
+    def splits(self) -> Mapping[str, Split] | None:
+        """How ranks divide its layers. None if they cannot."""
+
+    def load(self, weights: Weights) -> Decoder: ...
 
 
 @dataclass(frozen=True)
@@ -20,11 +44,11 @@ class Family:
     # What transformers assumes for keys that config.json leaves out.
     defaults: Json = field(default_factory=dict)
     vision_defaults: Json = field(default_factory=dict)
+    # The same for each model_type that the text config may name.
+    text_defaults: Mapping[str, Json] = field(default_factory=lambda: TEXT_DEFAULTS)
     # Applies the changes that the family's processor makes to the checkpoint's chat template.
     adapt_template: Callable[[str], str] = str
-    decoder: Callable[[ModelConfig, Weights], Decoder] = TextDecoder
-    # For another decoder: config.json in the terms of `read_text_config`, and changes to the shape.
-    respell: Callable[[Json], Json] = dict
-    reshape: Callable[[ModelConfig, ModelShape], ModelShape] = lambda _, shape: shape
+    decoder: Callable[[ModelConfig], DecoderPlan] = llama.describe  # it refuses what it cannot run
+    respell: Callable[[Json], Json] = dict  # config.json, in the terms of `read_text_config`
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
     speech: Callable[[ModelConfig], SpeechFormat] | None = None  # in place of an adapter

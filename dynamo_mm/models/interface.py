@@ -10,7 +10,8 @@ import torch
 from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.kernels import CacheView
+from dynamo_mm.models.caches import CacheGroup
 from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 
@@ -18,27 +19,31 @@ from dynamo_mm.models.media import Layout, Video, VideoInfo
 class ModelShape:
     vocab_size: int
     max_positions: int
-    layers: int
-    kv_heads: int
-    head_dim: int
     embedding_width: int  # of a media row: the hidden size, times one more per extra layer input
     position_axes: int  # 1, or 3 for (time, height, width)
-    # Recurrent state. Each block holds it as of its last token, in the cells after `layers`.
-    state_bytes: int = 0
-    capturable: bool = True  # in a CUDA graph: no step depends on values read by the host
+    caches: tuple[CacheGroup, ...]
+    two_way_tokens: tuple[int, ...] = ()  # placeholders whose unbroken runs are computed at once
+
+
+@dataclass(slots=True)
+class Step:
+    """The tokens of several sequences, one after another."""
+
+    token_ids: torch.Tensor  # int64 [tokens]
+    positions: torch.Tensor  # int64 [position_axes, tokens]
+    media: tuple[torch.Tensor, torch.Tensor] | None  # token indices, and their rows
+    caches: Sequence[CacheView]  # one for each of the shape's groups; written to
+    wanted: torch.Tensor  # int64 token indices, rising; may be empty
 
 
 class Decoder(Protocol):
-    def __call__(
-        self,
-        token_ids: torch.Tensor,  # int64 [tokens]
-        positions: torch.Tensor,  # int64 [position_axes, tokens]
-        media: tuple[torch.Tensor, torch.Tensor] | None,  # token indices, and their rows
-        kv: torch.Tensor,  # [blocks, layers, 2, kv_heads, block_size, head_dim]; written to
-        batch: AttentionBatch,
-        logit_rows: torch.Tensor,  # int64 token indices, rising; may be empty
-    ) -> torch.Tensor:
-        """Return float32 logits, [len(logit_rows), vocab_size]."""
+    capturable: bool  # in a CUDA graph: no decode step depends on values that the host reads
+
+    def forward(self, step: Step) -> torch.Tensor:
+        """The hidden states of the wanted tokens. A step may be repeated."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The final norm and the head: float32 [len(hidden), vocab_size]."""
 
 
 class Tower(Protocol):

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
+from dynamo_mm.models.caches import KvGroup
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.families import (
     internvl,
@@ -35,13 +37,16 @@ from dynamo_mm.models.stop_tokens import find_stop_tokens
 # By the model_type in config.json.
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", "llama"),
+    "mistral": Family("MistralForCausalLM", "mistral"),
     "qwen2": Family("Qwen2ForCausalLM", "qwen2"),
     "qwen3": Family("Qwen3ForCausalLM", "qwen3"),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen3_moe"),
     "idefics3": smolvlm.IDEFICS3,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_vl": qwen_vl.QWEN2_VL,
     "qwen2_5_vl": qwen_vl.QWEN2_5_VL,
     "qwen3_vl": qwen_vl.QWEN3_VL,
+    "qwen3_vl_moe": qwen_vl.QWEN3_VL_MOE,
     "llava": llava.LLAVA,
     "llava_next": llava.LLAVA_NEXT,
     "internvl": internvl.INTERNVL,
@@ -66,18 +71,15 @@ class Model:
         self.modalities = family.modalities
         self.random_weights = isinstance(source, RandomTensors)
 
-        text = config.text
-        extra_inputs = len(config.vision.get("deepstack_visual_indexes", ()))
-        shape = ModelShape(
-            vocab_size=text.vocab_size,
-            max_positions=text.max_position_embeddings,
-            layers=text.num_hidden_layers,
-            kv_heads=text.num_key_value_heads,
-            head_dim=text.head_dim,
-            embedding_width=text.hidden_size * (1 + extra_inputs),
-            position_axes=3 if text.mrope_section else 1,
+        plan = self._plan = family.decoder(config)
+        self.shape = ModelShape(
+            vocab_size=config.text.vocab_size,
+            max_positions=config.text.max_position_embeddings,
+            embedding_width=plan.embedding_width,
+            position_axes=plan.position_axes,
+            caches=plan.caches,
+            two_way_tokens=plan.two_way_tokens,
         )
-        self.shape = family.reshape(config, shape)
 
         generation = read_json(self.directory / "generation_config.json")
         self.generation_defaults: dict[str, Any] = {
@@ -93,29 +95,35 @@ class Model:
     def shard(self, ranks: Ranks) -> "Model":
         """This model as one rank holds it: a share of the decoder and of the KV heads."""
         refusal = f"tensor_parallel_size cannot be {ranks.size}"
-        if not hasattr(self._family.decoder, "splits"):
+        if self._plan.splits is None:
             raise StartupError(f"{refusal}: {self._family.architecture} cannot be sharded")
-        heads = self.shape.kv_heads
+        caches = self.shape.caches
+        heads = math.gcd(*(group.kv_heads for group in caches if isinstance(group, KvGroup)))
         if heads % ranks.size:
             sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise StartupError(f"{refusal}: it must divide the {heads} KV heads; use {sizes}")
         shard = copy.copy(self)
         shard._ranks = ranks
-        shard.shape = replace(self.shape, kv_heads=heads // ranks.size)
+        own = (
+            replace(g, kv_heads=g.kv_heads // ranks.size) if isinstance(g, KvGroup) else g
+            for g in caches
+        )
+        shard.shape = replace(self.shape, caches=tuple(own))
         return shard
 
     def weight_bytes(
         self, part: Literal["decoder", "tower"], dtype: torch.dtype, quantization: str | None = None
     ) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
-        build = self._family.decoder if part == "decoder" else self._family.tower
         weights = self._weights(part, Kernels(torch.device("meta"), dtype, "dry run"), quantization)
-        if build:
-            build(self.config, weights)
+        if part == "decoder":
+            self._plan.load(weights)
+        elif self._family.tower:
+            self._family.tower(self.config, weights)
         return weights.bytes_loaded
 
     def load_decoder(self, kernels: Kernels, quantization: str | None = None) -> Decoder:
-        return self._family.decoder(self.config, self._weights("decoder", kernels, quantization))
+        return self._plan.load(self._weights("decoder", kernels, quantization))
 
     def load_tower(self, kernels: Kernels, quantization: str | None = None) -> Tower:
         if self._family.tower is None:
@@ -155,10 +163,9 @@ class Model:
     def _weights(
         self, part: Literal["decoder", "tower"], kernels: Kernels, quantization: str | None
     ) -> Weights:
-        build = getattr(self._family, part)
         rounding = Rounding(quantization, part, self.config.text.hidden_size)
-        if self._ranks and hasattr(build, "splits"):
-            return ShardedWeights(self._source, kernels, rounding, self._ranks, build.splits)
+        if self._ranks and part == "decoder" and self._plan.splits:
+            return ShardedWeights(self._source, kernels, rounding, self._ranks, self._plan.splits)
         return Weights(self._source, kernels, rounding)
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
@@ -196,7 +203,10 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
         choose_reader(given)
     top = family.respell(family.defaults | given)
     vision = family.vision_defaults | (top.get("vision_config") or {})
-    return ModelConfig(directory, top, read_text_config(top, family.text_type), vision), family
+    text = read_text_config(top, family.text_type, family.text_defaults)
+    config = ModelConfig(directory, top, text, vision)
+    family.decoder(config)
+    return config, family
 
 
 def open_model(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import msgpack
 import numpy as np
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 _T = TypeVar("_T")
 _ARRAY = "ndarray"

@@ -1,7 +1,7 @@
 """What an engine needs of a transport.
 
-A region is a contiguous tensor whose first axis counts pages: KV blocks, or runs of embedding
-rows. A page is the unit of transfer.
+A region is a contiguous tensor whose first axis counts pages: KV blocks, recurrent states,
+or runs of embedding rows. A page is the unit of transfer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,15 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-KV = "kv"
 EMBEDDINGS = "embeddings"
+
+
+def cache_region(group: int) -> str:
+    return f"cache {group}"
+
+
+def cache_regions(pools: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {cache_region(group): pool for group, pool in enumerate(pools)}
 
 
 class Stripe(NamedTuple):

@@ -1,7 +1,7 @@
 """Moves KV between workers whose heads are spread over different numbers of ranks.
 
 Each rank reads its own heads straight from the ranks that hold them. Between workers of one size
-that is still one whole block at a time.
+that is still one whole block at a time. Every rank holds all of a recurrent state.
 """
 
 import threading
@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import KV, Stripe, TransportFactory
+from dynamo_mm.transfer.interface import EMBEDDINGS, Stripe, TransportFactory
 
 
 @codec.message
@@ -24,12 +24,17 @@ class ShardedOffer:
 class OtherRanks(Protocol):
     def __len__(self) -> int: ...
 
-    def offer(self, lease: str, blocks: Sequence[int]) -> list[bytes]: ...
+    def offer(self, lease: str, region: str, blocks: Sequence[int]) -> list[bytes]: ...
 
     def revoke(self, lease: str) -> None: ...
 
     def read(
-        self, offer: bytes, first: int, blocks: Sequence[int], done: Callable[[bool], None]
+        self,
+        offer: bytes,
+        region: str,
+        first: int,
+        blocks: Sequence[int],
+        done: Callable[[bool], None],
     ) -> None: ...
 
 
@@ -42,7 +47,7 @@ class ShardedTransport:
         size: int = 1,
         others: OtherRanks | None = None,
     ) -> None:
-        """Rank 0 passes each call about KV on to `others`. Other regions are its alone."""
+        """Rank 0 passes each call about a cache on to `others`. The embeddings are its alone."""
         self._own = connect(regions)
         self.name = self._own.name
         self._regions = regions
@@ -52,9 +57,9 @@ class ShardedTransport:
 
     def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
         own = self._own.offer(lease, region, pages)
-        if region != KV or not self._others:
+        if region == EMBEDDINGS or not self._others:
             return own
-        return codec.encode(ShardedOffer((own, *self._others.offer(lease, pages))))
+        return codec.encode(ShardedOffer((own, *self._others.offer(lease, region, pages))))
 
     def revoke(self, lease: str) -> None:
         self._own.revoke(lease)
@@ -70,24 +75,27 @@ class ShardedTransport:
         done: Callable[[bool], None],
         stripe: Stripe | None = None,
     ) -> None:
-        if region != KV or not offer:
+        if region == EMBEDDINGS or not offer:
             self._own.read(offer, region, first, pages, done, stripe)
             return
         opened = codec.decode(offer)
-        sources = self._sources(opened.parts if isinstance(opened, ShardedOffer) else (offer,))
+        parts = opened.parts if isinstance(opened, ShardedOffer) else (offer,)
+        sources = self._sources(parts, self._regions[region])
         done = _when_all(len(sources) + len(self._others or ()), done)
         if self._others:
-            self._others.read(offer, first, pages, done)
+            self._others.read(offer, region, first, pages, done)
         for part, part_stripe in sources:
-            self._own.read(part, KV, first, pages, done, part_stripe)
+            self._own.read(part, region, first, pages, done, part_stripe)
 
     def close(self) -> None:
         self._own.close()
 
-    def _sources(self, parts: Sequence[bytes]) -> list[tuple[bytes, Stripe | None]]:
-        if len(parts) == self._size:
-            return [(parts[self._rank], None)]
-        kv = self._regions[KV]
+    def _sources(
+        self, parts: Sequence[bytes], kv: torch.Tensor
+    ) -> list[tuple[bytes, Stripe | None]]:
+        is_states = kv.ndim == 3
+        if len(parts) == self._size or is_states:
+            return [(parts[self._rank % len(parts)], None)]
         _, layers, halves, heads, block_size, head_dim = kv.shape
         # A run is the heads of one layer's keys or values. Offsets count through the whole model's.
         own_bytes = heads * block_size * head_dim * kv.element_size()

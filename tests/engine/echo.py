@@ -1,8 +1,9 @@
-"""An engine whose model makes each token a checksum of the KV that it can see.
+"""An engine whose model makes each token a checksum of what it can see in every cache group.
 
 One wrong block, row or position therefore changes every later token.
 """
 
+import copy
 import dataclasses
 import zlib
 
@@ -11,7 +12,9 @@ import torch
 
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.loading import Needs, load
+from dynamo_mm.engine.token_layout import runs_of
 from dynamo_mm.engine.torch_engine import TorchEngine
+from dynamo_mm.models.caches import KvGroup, StateGroup
 from dynamo_mm.protocol.messages import Failed, NeedTiles, Output, SupplyTile
 from dynamo_mm.protocol.request import MediaItem, Prompt, Tile, TileData
 from dynamo_mm.transfer.interface import NoTransport
@@ -20,6 +23,16 @@ VOCABULARY = 200
 PLACEHOLDER = 0
 POISON = 7777
 _WIDTH = 4
+FULL, WINDOW, CHUNK = KvGroup(1, 1), KvGroup(1, 1, window=7), KvGroup(1, 1, chunk=12)
+STATE = StateGroup(1)
+MIXES = {
+    "full": (FULL,),
+    "window": (KvGroup(1, 1, window=29),),
+    "state": (STATE,),
+    "full+chunk": (FULL, CHUNK),
+    "full+state": (FULL, STATE),
+    "all": (FULL, WINDOW, CHUNK, STATE),
+}
 _HELD = ("running", "waiting", "leases", "kv_blocks_used", "embedding_pages_used")
 
 
@@ -27,22 +40,55 @@ def checksum(values):
     return 1 + zlib.crc32(np.asarray(values, np.float32).tobytes()) % (VOCABULARY - 1)
 
 
-def decoder(token_ids, positions, media, kv, batch, logit_rows):
-    if (token_ids == POISON).any():
-        raise RuntimeError("poisoned")
-    values = token_ids.float()
-    if media is not None:
-        values[media[0]] = media[1][:, 0]
-    values += 10_000 * positions[0]
-    logits = torch.zeros(len(token_ids), VOCABULARY)
-    for start, count, context, *table in batch.host_table.tolist():
-        rows, blocks = slice(start, start + count), torch.tensor(table)
-        places = torch.arange(context)
-        block, slot = blocks[places // batch.block_size], places % batch.block_size
-        new = slice(context - count, context)
-        kv[block[new], 0, 0, 0, slot[new], 0] = values[rows]
-        logits[rows.stop - 1, checksum(kv[block, 0, 0, 0, slot, 0])] = 1
-    return logits[logit_rows]
+def fold(state, values):
+    for value in values:
+        state = (31 * int(state) + int(value)) % 65521
+    return state
+
+
+class Decoder:
+    """With `two_way`, what a picture's token stores depends on where its run ends."""
+
+    def __init__(self, groups, two_way):
+        self._groups, self._two_way = groups, two_way
+
+    def forward(self, step):
+        values = step.token_ids.numpy().astype(np.float32)
+        if step.media is not None:
+            values[step.media[0].numpy()] = step.media[1][:, 0].numpy()
+        positions = step.positions[0].numpy()
+        values += 10_000 * positions
+        if self._two_way and (ends := step.caches[0].batch.visible_ends) is not None:
+            values += 100 * (ends.numpy() - positions - 1)
+        seen = {}
+        for group, (pool, batch) in zip(self._groups, step.caches, strict=True):
+            for start, count, context, *table in batch.host_table.tolist():
+                own = values[start : start + count]
+                remember = _remember_state if group == STATE else _remember_kv
+                visible = remember(group, pool.numpy(), np.array(table), own, context)
+                seen.setdefault(start + count - 1, []).extend(visible)
+        if (step.token_ids == POISON).any():  # once every cache has been changed
+            raise RuntimeError("poisoned")
+        return torch.tensor([checksum(seen[row]) for row in step.wanted.tolist()], dtype=torch.long)
+
+    def logits(self, hidden):
+        return torch.zeros(len(hidden), VOCABULARY).scatter_(1, hidden[:, None], 1)
+
+
+def _remember_state(group, pool, table, values, context):
+    source, target = table
+    assert (source < 0) == (len(values) == context) and 0 <= target < len(pool) - 1
+    pool[target] = state = fold(0 if source < 0 else pool[source].item(), values)
+    return [state]
+
+
+def _remember_kv(group, pool, table, values, context):
+    places = np.arange(group.reach.first_key(context - len(values)), context)
+    index, slots = np.divmod(places, pool.shape[-2])
+    blocks, cells = table[index], pool[:, 0, 0, 0, :, 0]
+    assert (blocks >= 0).all()
+    cells[blocks[-len(values) :], slots[-len(values) :]] = values
+    return cells[blocks, slots][group.reach.first_key(context - 1) - context :]
 
 
 def tower(tiles):
@@ -57,7 +103,7 @@ def tile_values(name, rows):
     return [1000 + 37 * name + row for row in range(rows)]
 
 
-def make_prompt(pieces):
+def make_prompt(pieces, two_way=False):
     """A piece is a token, or a picture as (name, rows). Also returns what the model should see."""
     token_ids, seen, items = [], [], []
     for piece in pieces:
@@ -69,26 +115,48 @@ def make_prompt(pieces):
             items.append(MediaItem(key, len(token_ids), rows, PLACEHOLDER, (Tile(key, rows),)))
             token_ids += [PLACEHOLDER] * rows
             seen += tile_values(*piece)
+    for run in runs_of(np.array(token_ids) == PLACEHOLDER) if two_way else ():
+        for place in run:
+            seen[place] += 100 * (run.stop - place - 1)
     return Prompt(np.array(token_ids, np.int32), tuple(items)), seen
 
 
-def expected(seen, count):
+def expected(seen, count, groups=(FULL,)):
     seen = list(seen)
     for _ in range(count):
-        seen.append(checksum(np.array(seen) + 10_000 * np.arange(len(seen))))
+        values, visible = np.array(seen) + 10_000 * np.arange(len(seen)), []
+        for group in groups:
+            is_state = group == STATE
+            visible.extend(
+                [fold(0, values)] if is_state else values[group.reach.first_key(len(seen) - 1) :]
+            )
+        seen.append(checksum(visible))
     return seen[-count:]
 
 
 class Echo:
     """Stands where the router would: it supplies tiles and collects the events."""
 
-    def __init__(self, model, *, overlap=False, pages=64, connect=None, **settings):
+    def __init__(
+        self,
+        model,
+        groups=(FULL,),
+        *,
+        two_way=False,
+        overlap=False,
+        pages=64,
+        connect=None,
+        **settings,
+    ):
+        self.groups, self.two_way = groups, two_way
+        model, decoder = copy.copy(model), Decoder(groups, two_way)
+        spans = (PLACEHOLDER,) * two_way
+        model.shape = dataclasses.replace(model.shape, caches=groups, two_way_tokens=spans)
+        model.load_decoder = lambda *_: decoder
         config = EngineConfig(dtype="float32", embedding_cache_gb=0, **settings)
         loaded = load(model, config, Needs(tower=False), torch.device("cpu"))
         embeddings = torch.zeros(pages, loaded.embeddings.shape[1], _WIDTH)
-        loaded = dataclasses.replace(
-            loaded, decoder=decoder, tower=tower, embeddings=embeddings, overlap=overlap
-        )
+        loaded = dataclasses.replace(loaded, tower=tower, embeddings=embeddings, overlap=overlap)
         self.engine = TorchEngine(loaded, connect or (lambda _: NoTransport()))
         self.tokens, self.failures, self.events = {}, {}, []
 
@@ -112,4 +180,6 @@ class Echo:
 
     def held(self):
         stats = self.engine.stats()
-        return {name: getattr(stats, name) for name in _HELD if getattr(stats, name)}
+        held = {name: getattr(stats, name) for name in _HELD if getattr(stats, name)}
+        assert held or not any(group.claimed for group in self.engine._groups)
+        return held

@@ -62,7 +62,9 @@ def test_the_first_token_leaves_before_the_decode_worker_runs_a_step(pair):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_step_that_both_samples_and_exports_keeps_their_logits_apart(model, pair, overlap):
-    both = Echo(model, connect=nixl_transport, overlap=overlap, tokens_per_block=4)
+    both = Echo(
+        model, connect=nixl_transport, overlap=overlap, tokens_per_block=4, kv_max_tokens=256
+    )
     try:
         before, after = make_prompt([2, 3]), make_prompt([3, 1, 2])
         both.engine.submit(Generate("before", "before", before[0], Sampling(9)))

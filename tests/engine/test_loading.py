@@ -10,6 +10,7 @@ from dynamo_mm.engine.decode_graphs import DecodeGraphs
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.errors import StartupError
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.messages import Generate, Output
 from dynamo_mm.protocol.request import Prompt, Sampling
 from dynamo_mm.transfer.interface import NoTransport
@@ -35,12 +36,12 @@ def test_what_does_not_fit_is_refused_by_name(model, settings, host_bytes, cause
 
 def test_default_pools_shrink_to_the_memory_that_there_is(model):
     loaded = load(model, EngineConfig(), Needs(host_bytes=GIB // 2), CPU)
-    assert GIB // 8 < loaded.kv.nbytes + loaded.embeddings.nbytes < GIB // 2
+    assert GIB // 8 < loaded.pools[0].nbytes + loaded.embeddings.nbytes < GIB // 2
 
 
 def test_a_worker_loads_only_its_own_part(model):
     encoder = load(model, EngineConfig(), Needs(decoder=False), CPU)
-    assert (encoder.decoder, len(encoder.kv), encoder.max_seq_len) == (None, 0, 0)
+    assert (encoder.decoder, encoder.pools, encoder.max_seq_len) == (None, (), 0)
     assert load(model, EngineConfig(), Needs(tower=False), CPU).tower is None
 
 
@@ -58,13 +59,15 @@ def answers(loaded):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_padded_graphs_and_overlapped_steps_change_no_answer(model, device):
+@pytest.mark.parametrize("family", ["smolvlm", "mistral", "llama4", "nemotron_h_omni"])
+def test_padded_graphs_and_overlapped_steps_change_no_answer(checkpoint, family, device):
+    model = open_model(checkpoint(family))
     config = EngineConfig(dtype="float32", kv_max_tokens=1024)
     plain = load(model, config, Needs(), CPU)
     tuned = load(model, config, Needs(), torch.device(device))
     if device == "cpu":
         with torch.inference_mode():
-            graphs = DecodeGraphs(tuned.decoder, tuned.kv, model.shape, [1, 4], 256, lambda f: f)
+            graphs = DecodeGraphs(tuned.decoder, tuned.pools, model.shape, [1, 4], 256, lambda f: f)
         tuned = dataclasses.replace(tuned, graphs=graphs, overlap=True)
     wanted = answers(plain)
     assert len(wanted) == 110

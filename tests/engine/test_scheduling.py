@@ -4,17 +4,17 @@ import pytest
 
 from dynamo_mm.protocol.messages import Cancel, Generate
 from dynamo_mm.protocol.request import Sampling
-from tests.engine.echo import POISON, Echo, expected, make_prompt
+from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
 
 def submit(echo, job, pieces, count, **sampling):
-    prompt, seen = make_prompt(pieces)
+    prompt, seen = make_prompt(pieces, echo.two_way)
     echo.engine.submit(Generate(job, job, prompt, Sampling(count, **sampling)))
-    return expected(seen, count)
+    return expected(seen, count, echo.groups)
 
 
 def test_a_prompt_advances_in_useful_chunks_where_every_step_misses_the_gap_target(model):
-    echo = Echo(model, token_gap_target_ms=1e-6)
+    echo = Echo(model, token_gap_target_ms=1e-6, kv_max_tokens=1024)
     submit(echo, "stream", [1], 500)
     for _ in range(3):
         echo.step()
@@ -33,10 +33,12 @@ def random_pieces(rng, earlier):
     return earlier[-1]
 
 
-def run_random_load(model, seed):
+def run_random_load(model, mix, seed):
     rng = random.Random(seed)
     echo = Echo(
         model,
+        MIXES[mix],
+        two_way=seed % 3 == 2,
         overlap=seed % 2 == 1,
         pages=rng.choice([3, 16]),
         tokens_per_block=rng.choice([2, 4, 16]),
@@ -68,17 +70,18 @@ def run_random_load(model, seed):
     return echo.engine.stats()
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)])
-def test_any_mix_of_chunks_hits_preemptions_and_cancels_gives_the_right_tokens(model, seeds):
-    runs = [run_random_load(model, seed) for seed in seeds]
-    assert sum(stats.preemptions for stats in runs)
+@pytest.mark.parametrize("mix", MIXES)
+def test_any_mix_of_chunks_hits_preemptions_and_cancels_gives_the_right_tokens(model, mix):
+    runs = [run_random_load(model, mix, seed) for seed in range(40 if mix == "full" else 18)]
+    assert mix == "state" or sum(stats.preemptions for stats in runs)  # a state never grows
     assert sum(stats.prompt_tokens_cached for stats in runs)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("poison", [POISON, (255, 3)])
-def test_a_job_that_breaks_the_model_fails_alone(model, overlap, poison):
-    echo = Echo(model, overlap=overlap, kv_max_tokens=512)
+@pytest.mark.parametrize("mix", ["full", "all"])
+def test_a_job_that_breaks_the_model_fails_alone(model, mix, overlap, poison):
+    echo = Echo(model, MIXES[mix], overlap=overlap, kv_max_tokens=512)
     running = submit(echo, "running", [1, 2, 3], 20)
     for _ in range(3):
         echo.step()
@@ -116,8 +119,9 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(model):
     assert len(echo.tokens["stream"]) > 150 // 16
 
 
-def test_requests_that_arrive_together_compute_their_common_prefix_once(model):
-    echo = Echo(model, kv_max_tokens=1024, tokens_per_block=4)
+@pytest.mark.parametrize("mix", ["full", "window", "full+state", "all"])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(model, mix):
+    echo = Echo(model, MIXES[mix], kv_max_tokens=1024, tokens_per_block=4)
     for job in range(4):
         submit(echo, str(job), [(1, 39), 1, job + 1], 2)
     echo.finish()

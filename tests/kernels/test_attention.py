@@ -49,7 +49,7 @@ def test_sequences_that_decode_together_see_only_their_own_contexts(
 def test_padding_rows_of_a_graph_batch_write_nothing(kernels):
     sequences = Sequences(kernels, [21], 4, 2, 16, 16)
     sequences.run([20])
-    batch = AttentionBatch.for_graph(3, 9, 16, kernels.device)
+    batch = AttentionBatch.for_graph(3, 144, 16, kernels.device)
     address = batch.table.data_ptr()
     batch.refill([1, 1, 1], [[0], [1], [2]])
     batch.refill([21], sequences.tables)

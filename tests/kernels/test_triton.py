@@ -114,7 +114,7 @@ def test_a_captured_decode_follows_its_refills():
     kernels = select_kernels(torch.device("cuda"), torch.float16)
     sequences = Sequences(kernels, [300], 4, 2, 64, 32)
     sequences.run([298])
-    batch = AttentionBatch.for_graph(2, 16, 32, kernels.device)
+    batch = AttentionBatch.for_graph(2, 512, 32, kernels.device)
     qkv, rotary = place(kernels, sequences.qkv[0][:2]), sequences.rotary[0][:2].cuda()
     sequences.attention(qkv, rotary, sequences.pool, 1, batch)
     graph = torch.cuda.CUDAGraph()

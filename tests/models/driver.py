@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.cache.memory import block_shape
-from dynamo_mm.kernels import AttentionBatch, select_kernels
+from dynamo_mm.engine.token_layout import runs_of
+from dynamo_mm.kernels import select_kernels
+from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
 from dynamo_mm.models.media import Video, VideoInfo
 from dynamo_mm.models.registry import open_model
 
@@ -95,7 +95,7 @@ class Driver:
 
     @torch.inference_mode()
     def logits(self, prompt, chunk=10**6, last=10**6):
-        """The logits of the `last` tokens, computed `chunk` tokens at a time."""
+        """The logits of the `last` tokens, computed `chunk` tokens at a time, or a whole span."""
         shape, length = self.model.shape, len(prompt.token_ids)
         token_ids, positions = torch.tensor(prompt.token_ids), torch.tensor(prompt.positions).long()
         rows = torch.zeros(length, shape.embedding_width, dtype=self.kernels.dtype)
@@ -105,18 +105,21 @@ class Driver:
             assert [len(embedding) for embedding in embeddings] == prompt.tile_rows
             is_media = torch.isin(token_ids, torch.tensor([*self.adapter.placeholder_ids.values()]))
             rows[is_media] = torch.cat(embeddings)
-        blocks = list(range(length // BLOCK_SIZE + 1))[::-1]
-        cell = block_shape(shape, EngineConfig(tokens_per_block=BLOCK_SIZE))
-        kv = torch.zeros(len(blocks), *cell, dtype=self.kernels.dtype)
-        logits = []
-        for span in torch.arange(length).split(chunk):
-            batch = AttentionBatch.build([len(span)], [int(span[-1]) + 1], [blocks], 16, "cpu")
+        ends = np.arange(1, length + 1)
+        for run in runs_of(is_media.numpy() & np.isin(prompt.token_ids, shape.two_way_tokens)):
+            ends[run.start : run.stop] = run.stop
+        pools = pools_for(shape, length, BLOCK_SIZE, self.kernels.dtype, self.kernels.device)
+        sequence, logits, start = LoneSequence(self.decoder, pools), [], 0
+        while start < length:
+            span = torch.arange(start, ends[min(start + chunk, length) - 1])
             where = is_media[span].nonzero()[:, 0]
             media = (where, rows[span][where]) if len(where) else None
             wanted = (span >= length - last).nonzero()[:, 0]
+            visible = ends[start : start + len(span)] if shape.two_way_tokens else None
             logits.append(
-                self.decoder(token_ids[span], positions[:, span], media, kv, batch, wanted)
+                sequence.extend(token_ids[span], positions[:, span], media, wanted, visible)
             )
+            start += len(span)
         return torch.cat(logits)
 
 

@@ -44,9 +44,9 @@ def test_every_family_has_a_checkpoint_in_the_tests():
 def test_text_defaults_are_those_of_transformers(kind):
     expected = AutoConfig.for_model(kind).get_text_config()
     text = read_text_config({"sliding_window": None}, kind)
-    assert text.rope_theta == expected.rope_parameters["rope_theta"]
+    assert text.rope["rope_theta"] == expected.rope_parameters["rope_theta"]
     for name in {*TEXT_DEFAULTS[kind], "num_key_value_heads"} - {"rope_theta"}:
-        assert getattr(text, name) == getattr(expected, name), name
+        assert getattr(text, name, text.settings.get(name)) == getattr(expected, name), name
 
 
 # transformers has no config class for Nemotron V2.
@@ -159,7 +159,7 @@ def test_both_generations_of_tensor_names(family, nested, copy, checkpoint):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2.*Qwen3VLFor"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
-        ({"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
+        ({"layer_types": ["sliding_attention"] * 3, "sliding_window": 64}, "sliding_attention"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

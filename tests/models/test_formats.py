@@ -194,4 +194,4 @@ def test_tensors_that_belie_the_config_are_refused(
     edit_tensors(packed, lambda stored: stored | own)
     with pytest.raises(StartupError, match=cause):
         open_model(packed)
-    assert open_model(packed, settings_only=True).shape.layers == 3
+    assert open_model(packed, settings_only=True).shape.caches[0].layers == 3

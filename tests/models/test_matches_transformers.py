@@ -3,12 +3,14 @@ from unittest import mock
 import pytest
 import torch
 
+from dynamo_mm.kernels import Kernels
 from dynamo_mm.kernels.cpu.backend import NativeKernels
+from dynamo_mm.kernels.cpu.replay import Replay
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.loading.download import fetch_model
 from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
 from tests.support.oracle import Oracle
-from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
+from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -108,18 +110,20 @@ def test_bfloat16_stays_close(family, checkpoint, driver):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen2_5_vl"])
-def test_a_stack_gives_the_bits_of_its_layers(family, quantization, checkpoint):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replay_gives_the_bits_of_its_operations(family, quantization, checkpoint):
     model = Driver(checkpoint(family), torch.bfloat16, quantization)
     if not isinstance(model.kernels, NativeKernels):
         pytest.skip(model.kernels.description)
-    prompt, stack = model.prompt(QUESTION), mock.Mock(wraps=model.decoder._stack)
-    model.decoder._stack = None
-    expected = model.logits(prompt)
-    model.decoder._stack = stack
-    for chunk in (1, 13):
-        assert torch.equal(model.logits(prompt, chunk), expected)
-    assert stack.call_count > len(expected)
+    prompt = model.prompt(QUESTION)
+    is_recurrent = family in RECURRENT_FAMILIES  # their sums depend on the chunks
+    with mock.patch.object(Replay, "run", autospec=True, side_effect=Replay.run) as replays:
+        replayed = [model.logits(prompt, chunk) for chunk in ((13,) if is_recurrent else (1, 13))]
+    assert replays.call_count > len(prompt.token_ids) // 13
+    with mock.patch.object(NativeKernels, "fuse", Kernels.fuse):
+        model.decoder = model.model.load_decoder(model.kernels, quantization)
+    expected = model.logits(prompt, 13 if is_recurrent else 10**6)
+    assert all(torch.equal(logits, expected) for logits in replayed)
 
 
 def test_a_start_token_that_the_template_lacks_is_added(driver):

@@ -7,12 +7,18 @@ import pytest
 import torch
 import transformers as tf
 
-from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.families import llama4_text, nemotron_h
 from dynamo_mm.models.registry import open_model
-from tests.models.driver import Driver, assert_matches, edit_json, image_part, user, video_part
+from tests.models.driver import (
+    BLOCK_SIZE,
+    Driver,
+    assert_matches,
+    edit_json,
+    image_part,
+    user,
+    video_part,
+)
 from tests.support import tiny_mixtures
 from tests.support.oracle import Oracle
 
@@ -49,10 +55,9 @@ def test_other_llama4_settings(changes, tmp_path):
     assert_matches(Driver(directory), Oracle(directory), CHAT)
 
 
-def test_blocks_that_straddle_llama4s_attention_chunks_stop_the_start(checkpoint):
-    config = EngineConfig(dtype="float32", tokens_per_block=64, kv_max_tokens=256)
-    with pytest.raises(StartupError, match=f"divide .* {tiny_mixtures.ATTENTION_CHUNK}"):
-        load(open_model(checkpoint("llama4")), config, Needs(), torch.device("cpu"))
+def test_llama4s_attention_chunks_need_not_be_whole_blocks(tmp_path):
+    directory = tiny_mixtures.llama4(tmp_path, attention_chunk_size=BLOCK_SIZE + 5)
+    assert_matches(Driver(directory), Oracle(directory), CHAT, chunks=(10**6, 13, 1))
 
 
 def test_nemotron_omni_in_nvidias_spelling(checkpoint, driver, tmp_path):

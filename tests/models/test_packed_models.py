@@ -154,8 +154,8 @@ def test_a_model_that_fits_only_in_integers_is_served(checkpoint, twins):
     )
     with pytest.raises(StartupError, match="too little memory"):
         load(model, EngineConfig(dtype="float32"), needs, CPU)
-    assert len(load(model, EngineConfig(dtype="float32", quantization="int8"), needs, CPU).kv)
-    assert len(load(packed, EngineConfig(dtype="float32"), needs, CPU).kv)
+    assert len(load(model, EngineConfig(dtype="float32", quantization="int8"), needs, CPU).pools[0])
+    assert len(load(packed, EngineConfig(dtype="float32"), needs, CPU).pools[0])
 
 
 def test_a_dry_run_imports_no_compiler(twins):

@@ -4,35 +4,34 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.cache.memory import block_shape
 from dynamo_mm.errors import StartupError
-from dynamo_mm.kernels import AttentionBatch, select_kernels
+from dynamo_mm.kernels import select_kernels
+from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import KV
+from dynamo_mm.transfer.interface import cache_region
 from dynamo_mm.transfer.sharded import ShardedOffer, ShardedTransport
 from tests.parallel.threads import CPU, on_every_rank
 from tests.support.local import nixl_transport
-from tests.support.tiny_models import FAMILIES, RECURRENT_FAMILIES
+from tests.support.tiny_models import FAMILIES
 
 TOKENS = 20
+KV = cache_region(0)
 
 
 @torch.inference_mode()
 def logits_of(model, dtype=torch.float32, quantization=None):
     shape = model.shape
     decoder = model.load_decoder(select_kernels(CPU, dtype), quantization)
-    kv = torch.zeros(1, *block_shape(shape, EngineConfig()), dtype=dtype)
+    sequence = LoneSequence(decoder, pools_for(shape, TOKENS, 32, dtype, CPU))
     token_ids = torch.linspace(0, shape.vocab_size - 1, TOKENS).long()
     rows = torch.arange(TOKENS)
     noise = torch.randn(4, shape.embedding_width, generator=torch.Generator().manual_seed(0))
     media = (rows[3:7], noise.to(dtype)) if model.modalities else None
-    batch = AttentionBatch.build([TOKENS], [TOKENS], [[0]], kv.shape[-2], CPU)
-    return decoder(token_ids, rows.repeat(shape.position_axes, 1), media, kv, batch, rows)
+    return sequence.extend(token_ids, rows.repeat(shape.position_axes, 1), media, rows)
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(RECURRENT_FAMILIES)))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_whole_models_logits(checkpoint, family):
     model = open_model(checkpoint(family))
     for logits in on_every_rank(2, lambda ranks: logits_of(model.shard(ranks))):
@@ -76,17 +75,18 @@ def test_sharding_costs_the_fast_kernels_little_accuracy(checkpoint, quantizatio
 @pytest.mark.parametrize("family", ["llama", "llama4"])
 def test_a_rank_loads_only_its_share(checkpoint, family):
     model = open_model(checkpoint(family))
-    shard = model.shard(SimpleNamespace(rank=1, size=2, sum=None))
+    shard = model.shard(SimpleNamespace(rank=1, size=2))
     share = shard.weight_bytes("decoder", torch.float32)
     assert share / model.weight_bytes("decoder", torch.float32) == pytest.approx(0.5, abs=0.01)
 
 
-def test_what_cannot_be_divided_is_refused_by_name(checkpoint):
+def test_what_cannot_be_divided_is_refused_by_name(checkpoint, tmp_path):
     model = open_model(checkpoint("llama"))
     with pytest.raises(StartupError, match="cannot be 4: it must divide the 2 KV heads; use 1, 2"):
         model.shard(SimpleNamespace(rank=0, size=4))
-    with pytest.raises(StartupError, match="NemotronH_Nano_VL_V2 cannot be sharded"):
-        open_model(checkpoint("NemotronH_Nano_VL_V2")).shard(SimpleNamespace(rank=0, size=2))
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
+    with pytest.raises(StartupError, match="WhisperForConditionalGeneration cannot be sharded"):
+        open_model(tmp_path, random_weights=True).shard(SimpleNamespace(rank=0, size=2))
 
 
 def read(transport, offer):

@@ -47,7 +47,7 @@ def engines(sizes, *, graphs=False):
             own = replace(needs, agree=ranks.least, tower=needs.tower and not ranks.rank)
             loaded = load(deployment.model.shard(ranks), deployment.engine, own, CPU)
             if graphs:
-                parts = loaded.decoder, loaded.kv, loaded.model.shape
+                parts = loaded.decoder, loaded.pools, loaded.model.shape
                 replays = DecodeGraphs(*parts, [2, 4], loaded.max_seq_len, lambda run: run)
                 loaded = replace(loaded, graphs=replays, overlap=True)
             return (Follower if ranks.rank else LeaderEngine)(loaded, ranks, connect)

@@ -14,7 +14,7 @@ from dynamo_mm.protocol.request import Tile
 from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.policy import Demand, Policy
-from dynamo_mm.transfer.interface import KV
+from dynamo_mm.transfer.interface import cache_region
 from tests.support.local import nixl_transport
 
 WORKERS = 1000
@@ -57,9 +57,9 @@ def scattered():
 
 
 def own_blocks(pipe):
-    transport = nixl_transport({KV: filled_pool(1)})
+    transport = nixl_transport({cache_region(0): filled_pool(1)})
     while pipe.recv():
-        pipe.send(transport.offer("lease", KV, scattered()))
+        pipe.send(transport.offer("lease", cache_region(0), scattered()))
     transport.close()
 
 
@@ -69,13 +69,13 @@ def transfers():
     pipe, other_end = context.Pipe()
     context.Process(target=own_blocks, args=(other_end,), daemon=True).start()
     pool, source, done = filled_pool(0), filled_pool(1), queue.SimpleQueue()
-    transport, offers = nixl_transport({KV: pool}), []
+    transport, offers = nixl_transport({cache_region(0): pool}), []
     for _ in range(30):
         pipe.send(True)
         offers.append(pipe.recv())
 
     def read():
-        transport.read(offers.pop(), KV, 0, blocks := scattered(), done.put)
+        transport.read(offers.pop(), cache_region(0), 0, blocks := scattered(), done.put)
         assert done.get(timeout=60) and pool[blocks[-1], 0, 0, 0, 0, 0] == 1
 
     def copy():

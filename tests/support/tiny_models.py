@@ -6,13 +6,21 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
+TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 RECURRENT_FAMILIES = ("NemotronH_Nano_VL_V2", "nemotron_h_omni")
-VIDEO_FAMILIES = ("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", *RECURRENT_FAMILIES)
+_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+VIDEO_FAMILIES = ("smolvlm", *_QWEN_VL, "internvl", *RECURRENT_FAMILIES)
 IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", "llama4", *VIDEO_FAMILIES)
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
 AUDIO_FAMILIES = ("qwen2_audio",)
 CONTEXT = 4096
+WINDOW = 19
+_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "mlp_only_layers": [1],
+}
 
 _TURN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("Ġ", "a"), ("e", "r"), ("Ċ", "Ċ")]
@@ -67,6 +75,8 @@ def _randomize(model):
             parameter.data = noise.sign()  # else a tied head mostly repeats its input token
         elif parameter.ndim == 1:
             parameter.data = 0.1 * noise + (not name.endswith("bias"))
+        elif parameter.ndim == 3 and ".experts." in name:
+            parameter.data = noise / parameter.shape[2] ** 0.5
         elif "embed_tokens" in name:
             parameter.data = noise * (0.25 if tied else 1)
         elif "pos" in name or "cls" in name:
@@ -128,6 +138,8 @@ def _text_only(family):
     tokenizer.chat_template = _template(_CHATML)
     model_class, more = {
         "llama": (tf.LlamaForCausalLM, {}),
+        "mistral": (tf.MistralForCausalLM, {"sliding_window": WINDOW}),
+        "qwen3_moe": (tf.Qwen3MoeForCausalLM, _EXPERTS),
         "qwen2": (tf.Qwen2ForCausalLM, {}),
         "qwen3": (tf.Qwen3ForCausalLM, {"head_dim": 32, "tie_word_embeddings": True}),
     }[family]
@@ -188,6 +200,9 @@ def _qwen_vl(family):
         classes = tf.Qwen3VLForConditionalGeneration, tf.Qwen3VLProcessor
         vision |= widths | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
         text["head_dim"] = 16
+        if family == "qwen3_vl_moe":
+            classes = tf.Qwen3VLMoeForConditionalGeneration, tf.Qwen3VLProcessor
+            text |= _EXPERTS
         pixels |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         whole_clip = {"shortest_edge": 256, "longest_edge": 16384}
         videos = tf.Qwen3VLVideoProcessor(patch_size=4, size=whole_clip)
@@ -263,5 +278,5 @@ _BUILDERS = {
     **dict.fromkeys(("llava", "llava_next"), _llava),
     **dict.fromkeys(TEXT_FAMILIES, _text_only),
     **dict.fromkeys(("smolvlm", "idefics3"), _smolvlm),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), _qwen_vl),
+    **dict.fromkeys(_QWEN_VL, _qwen_vl),
 }

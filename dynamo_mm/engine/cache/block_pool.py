@@ -1,13 +1,16 @@
-"""Reference counts and the prefix cache of the KV blocks."""
+"""Reference counts and the prefix cache of one cache group's blocks."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from dynamo_mm.engine.journal import Journal
 
+NO_BLOCK = -1
+
 
 class BlockPool:
-    def __init__(self, size: int, journal: Journal) -> None:
+    def __init__(self, size: int, journal: Journal | None = None) -> None:
+        """With a `journal`, routers hear of the hashes that it holds."""
         self.size = size
         self._journal = journal
         self._references = [0] * size
@@ -44,12 +47,23 @@ class BlockPool:
         self.retain(blocks)
         return blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Make a held block findable, once its contents exist."""
-        if block_hash not in self.block_of:
-            self.block_of[block_hash] = block
-            self._hash_of[block] = block_hash
-            self._journal.cache_changes[block_hash] = True
+    def publish(self, block: int, block_hash: bytes) -> bool:
+        """Make a held block findable, once its contents exist. False if another has that hash."""
+        if block_hash in self.block_of:
+            return False
+        self.block_of[block_hash] = block
+        self._hash_of[block] = block_hash
+        self._report(block_hash, held=True)
+        return True
+
+    def forget(self, block_hash: bytes) -> None:
+        if (block := self.block_of.pop(block_hash, None)) is None:
+            return
+        del self._hash_of[block]
+        self._report(block_hash, held=False)
+        if block in self._idle:
+            del self._idle[block]
+            self._blank.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tails go first, so that the prefixes that they depend on outlast them.
@@ -62,8 +76,9 @@ class BlockPool:
                     self._blank.append(block)
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        block_hash = self._hash_of.pop(block)
-        del self.block_of[block_hash]
-        self._journal.cache_changes[block_hash] = False
-        return block
+        self.forget(self._hash_of[next(iter(self._idle))])
+        return self._blank.pop()
+
+    def _report(self, block_hash: bytes, *, held: bool) -> None:
+        if self._journal:
+            self._journal.cache_changes[block_hash] = held

@@ -2,31 +2,41 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from dynamo_mm.engine.cache.block_pool import BlockPool
+from dynamo_mm.engine.cache.groups import Group
 from dynamo_mm.engine.cache.reads import Reads
 from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.protocol import codec
 from dynamo_mm.protocol.messages import Offer, Received
-from dynamo_mm.transfer.interface import KV, Transport
+from dynamo_mm.transfer.interface import Transport, cache_region
+
+
+@codec.message
+class GroupHandoff:
+    """Some entries of a sequence's table in one cache group."""
+
+    group: int
+    first: int
+    end: int
+    source: bytes
 
 
 @codec.message
 class KvHandoff:
-    first_block: int
     end_token: int
-    source: bytes
+    parts: tuple[GroupHandoff, ...]
     logits: np.ndarray | None  # of the last token, so that the reader need not run it again
 
 
 @dataclass
 class _Import:
     offers: deque[Offer] = field(default_factory=deque)
-    reading: bool = False
+    reading: int = 0  # parts of the first offer
 
 
 class KvExchange:
@@ -35,35 +45,41 @@ class KvExchange:
         transport: Transport,
         reads: Reads,
         scheduler: Scheduler,
-        pool: BlockPool,
         block_size: int,
         journal: Journal,
     ) -> None:
         self._transport = transport
         self._reads = reads
         self._scheduler = scheduler
-        self._pool = pool
         self._block_size = block_size
         self._journal = journal
-        self._offered_blocks: dict[str, int] = {}
+        self._offered_tokens: dict[str, int] = {}
         self._imports: dict[str, _Import] = {}
         self.unsampled: list[tuple[Sequence, np.ndarray]] = []  # all their KV has arrived
 
     @property
     def leases(self) -> int:
-        return len(self._offered_blocks)
+        return len(self._offered_tokens)
 
     def export(self, sequence: Sequence, tokens: int, logits: np.ndarray | None = None) -> None:
-        """Offer what is new among the first `tokens`. Only the last offer has a partial block."""
-        last = tokens == sequence.known
-        first_block = self._offered_blocks.get(sequence.job, 0)
-        end_block = len(sequence.blocks) if last else tokens // self._block_size
-        if last or end_block > first_block:
-            self._offered_blocks[sequence.job] = end_block
-            source = self._transport.offer(sequence.job, KV, sequence.blocks[first_block:end_block])
-            end_token = min(tokens, end_block * self._block_size)
-            handoff = KvHandoff(first_block, end_token, source, logits)
-            self._journal.events.append(Offer(sequence.job, codec.encode(handoff), last))
+        """Offer what is new among the first `tokens`.
+
+        Only the last offer has a partial block, a window or a state.
+        """
+        job, last = sequence.job, tokens == sequence.known
+        start = self._offered_tokens.get(job, 0)
+        end = tokens if last else tokens - tokens % self._block_size
+        parts = []
+        for number, (group, table) in enumerate(self._scheduler.tables(sequence)):
+            if last or (group.is_final and end > start):
+                sent = group.outgoing(sequence, table, start * group.is_final, end)
+                blocks = table.blocks[sent.start : sent.stop]
+                source = self._transport.offer(job, cache_region(number), blocks)
+                parts.append(GroupHandoff(number, sent.start, sent.stop, source))
+        if parts:
+            self._offered_tokens[job] = end
+            handoff = KvHandoff(end, tuple(parts), logits)
+            self._journal.events.append(Offer(job, codec.encode(handoff), last))
         if last:
             self._scheduler.retire(sequence)
 
@@ -90,35 +106,36 @@ class KvExchange:
     def forget(self, job: str) -> None:
         """Call this before the job's blocks are released."""
         self._imports.pop(job, None)
-        if self._offered_blocks.pop(job, None) is not None:
+        if self._offered_tokens.pop(job, None) is not None:
             self._transport.revoke(job)
 
     def _read(self, sequence: Sequence, state: _Import, handoff: KvHandoff) -> None:
-        first = sequence.computed // self._block_size
-        blocks = sequence.blocks[first : -(-handoff.end_token // self._block_size)]
-        # The read has its own hold, since it may outlive the sequence.
-        self._pool.retain(blocks)
-        state.reading = True
-
         def recompute() -> None:
             if self._imports.get(sequence.job) is state:
                 self._journal.counters["failed_reads"] += 1
                 self._finish(sequence)
                 self._scheduler.restart(sequence)
 
-        def ended(succeeded: bool) -> None:
-            self._pool.release(blocks)
+        def ended(group: Group, blocks: list[int], succeeded: bool) -> None:
+            group.unpin(blocks)
+            state.reading -= 1
             if not succeeded:
                 recompute()
-            elif self._imports.get(sequence.job) is state:
+            elif not state.reading and self._imports.get(sequence.job) is state:
                 received = handoff.end_token - sequence.computed
                 self._journal.counters["prompt_tokens_received"] += received
-                state.reading = False
                 sequence.computed = handoff.end_token
                 self._scheduler.publish(sequence, handoff.end_token)
                 self.resume(sequence)
 
-        self._reads.start(handoff.source, KV, first - handoff.first_block, blocks, ended, recompute)
+        state.reading = len(handoff.parts)
+        for part in handoff.parts:
+            group, table = self._scheduler.groups[part.group], sequence.tables[part.group]
+            lacking = group.incoming(table, range(part.first, part.end))
+            blocks = table.blocks[lacking.start : lacking.stop]
+            group.pin(blocks)
+            where = part.source, cache_region(part.group), lacking.start - part.first
+            self._reads.start(*where, blocks, partial(ended, group, blocks), recompute)
 
     def _finish(self, sequence: Sequence) -> None:
         del self._imports[sequence.job]

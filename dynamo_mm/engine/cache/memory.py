@@ -1,67 +1,123 @@
-"""Sizes and maps the KV pool and the embedding arena."""
+"""Sizes and maps the cache groups' pools and the embedding arena."""
 
+import bisect
 import contextlib
 import math
 import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine.cache.block_pool import BlockPool
+from dynamo_mm.engine.cache.groups import FullGroup, Group, StateGroup, WindowGroup, window_blocks
+from dynamo_mm.engine.journal import Journal
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.interface import ModelShape
+from dynamo_mm.models.caches import CacheGroup, KvGroup
 
 GIB = 1 << 30
 PAGE_ROWS = 64
 _USUAL_HOST_POOL_BYTES = 2 * GIB
 _USUAL_GPU_FRACTION = 0.9
-_MOST_STATE_PER_KV = 4
+_MOST_BLOCKS = 1 << 26
+# Where memory is short, a Window group still gets this part of a Full group's blocks.
+_LEAST_WINDOW_SHARE = 8
+_STATE_BYTES_PER_KV_BYTE = 2
+# A running sequence holds two states. Two more leave room for its snapshots.
+_SLOTS_PER_SEQUENCE = 4
 # What a step's activations take at most, beside weights and pools.
 WORKING_BYTES = GIB // 4
 
 
-def block_shape(shape: ModelShape, config: EngineConfig, itemsize: int = 2) -> tuple[int, ...]:
-    """A recurrent state takes the room of further layers."""
-    layer = 2, shape.kv_heads, config.tokens_per_block, shape.head_dim
-    return shape.layers + math.ceil(shape.state_bytes / (math.prod(layer) * itemsize)), *layer
+@dataclass(frozen=True)
+class PoolPlan:
+    """Every pool's size follows from `blocks`, the count that a Full group would get."""
+
+    caches: Sequence[CacheGroup]
+    config: EngineConfig
+    context: int  # the longest sequence wanted
+    dtype: torch.dtype
+
+    def pools(self, blocks: int) -> list[torch.Tensor]:
+        """On the meta device."""
+        size, dtype = self.config.tokens_per_block, self.dtype
+        kv = [
+            g.pool(self._count(g, blocks), size, dtype)
+            for g in self.caches
+            if isinstance(g, KvGroup)
+        ]
+        states = [group for group in self.caches if not isinstance(group, KvGroup)]
+        slot_bytes = sum(group.pool(0, size, dtype).nbytes for group in states) or 1
+        slots = _STATE_BYTES_PER_KV_BYTE * sum(pool.nbytes for pool in kv) // slot_bytes
+        slots = min(slots if kv else blocks, _SLOTS_PER_SEQUENCE * self.config.max_batch_size)
+        return kv + [group.pool(max(slots, _SLOTS_PER_SEQUENCE), size, dtype) for group in states]
+
+    def count_blocks(self, room: int, device: torch.device) -> int:
+        """How many to make in `room` bytes."""
+        config, size = self.config, self.config.tokens_per_block
+        asked = []
+        if config.kv_max_tokens:
+            asked.append(-(-config.kv_max_tokens // size))
+        if config.kv_max_bytes:
+            asked.append(self._most_in(config.kv_max_bytes))
+        if device.type == "cuda":
+            fraction = config.free_gpu_memory_fraction or _USUAL_GPU_FRACTION
+            blocks = min([*asked, self._most_in(int(room * fraction))])
+        elif asked:
+            blocks = min(asked)
+            if self._bytes(blocks) > room:
+                raise StartupError(
+                    f"too little memory: kv_cache_config asks for {gib(self._bytes(blocks))}, "
+                    f"and this worker has {gib(room)} to spare"
+                )
+        else:
+            wanted = max(self._most_in(_USUAL_HOST_POOL_BYTES), -(-self.context // size))
+            blocks = min(wanted, self._most_in(room))
+        if blocks < 1:
+            raise StartupError("too little memory: the KV cache has no room for a single block")
+        if config.max_seq_len and blocks * size < self.context:
+            reason = f"the KV cache has room for {blocks * size} tokens"
+            raise StartupError(f"max_seq_len is {self.context}, but {reason}")
+        return blocks
+
+    def _count(self, group: KvGroup, blocks: int) -> int:
+        config, size = self.config, self.config.tokens_per_block
+        if not group.longest_reach or config.kv_max_tokens or not config.enable_chunked_prefill:
+            return blocks
+        # The longest sequence gets what it needs, and the rest is for short ones, which fill both.
+        one = window_blocks(group.longest_reach, config.max_num_tokens, size)
+        beyond = blocks - self.context // size
+        return min(blocks, max(one + max(beyond, 0), blocks // _LEAST_WINDOW_SHARE))
+
+    def _bytes(self, blocks: int) -> int:
+        return sum(pool.nbytes for pool in self.pools(blocks))
+
+    def _most_in(self, room: int) -> int:
+        return bisect.bisect_right(range(1, _MOST_BLOCKS), room, key=self._bytes)
 
 
-def least_block_size(shape: ModelShape) -> int:
-    """The tokens that a block needs, lest its recurrent state dwarf their 16-bit KV."""
-    token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_dim * 2
-    tokens = math.ceil(shape.state_bytes / (_MOST_STATE_PER_KV * token_bytes))
-    return 1 << max(tokens - 1, 0).bit_length()
-
-
-def count_blocks(
-    config: EngineConfig, block_bytes: int, context: int, room: int, device: torch.device
-) -> int:
-    """How many KV blocks to make in `room` bytes. `context` is the longest sequence wanted."""
-    size = config.tokens_per_block
-    asked = []
-    if config.kv_max_tokens:
-        asked.append(-(-config.kv_max_tokens // size))
-    if config.kv_max_bytes:
-        asked.append(config.kv_max_bytes // block_bytes)
-    if device.type == "cuda":
-        fraction = config.free_gpu_memory_fraction or _USUAL_GPU_FRACTION
-        blocks = min([*asked, int(room * fraction) // block_bytes])
-    elif asked:
-        blocks = min(asked)
-        if blocks * block_bytes > room:
-            raise StartupError(
-                f"too little memory: kv_cache_config asks for {gib(blocks * block_bytes)}, "
-                f"and this worker has {gib(room)} to spare"
+def manage(
+    caches: Sequence[CacheGroup],
+    pools: Sequence[torch.Tensor],
+    config: EngineConfig,
+    journal: Journal,
+) -> list[Group]:
+    """The bookkeeping of each pool. Routers hear of the first one's hashes."""
+    size, groups = config.tokens_per_block, list[Group]()
+    chunk = config.max_num_tokens if config.enable_chunked_prefill else None
+    for cache, memory in zip(caches, pools, strict=False):
+        is_kv = isinstance(cache, KvGroup)
+        pool = BlockPool(len(memory) - (not is_kv), None if groups else journal)
+        if not isinstance(cache, KvGroup):
+            groups.append(StateGroup(pool, size))
+        elif cache.longest_reach:
+            groups.append(
+                WindowGroup(pool, size, cache.reach.first_key, cache.longest_reach, chunk)
             )
-    else:
-        wanted = max(_USUAL_HOST_POOL_BYTES // block_bytes, -(-context // size))
-        blocks = min(wanted, room // block_bytes)
-    if blocks < 1:
-        raise StartupError("too little memory: the KV cache has no room for a single block")
-    if config.max_seq_len and blocks * size < context:
-        raise StartupError(
-            f"max_seq_len is {context}, but the KV cache has room for {blocks * size} tokens"
-        )
-    return blocks
+        else:
+            groups.append(FullGroup(pool, size))
+    return groups
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

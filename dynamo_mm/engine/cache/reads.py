@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dynamo_mm.engine.journal import Journal
-from dynamo_mm.transfer.interface import EMBEDDINGS, KV, Transport
-
-_BYTE_COUNTERS = {KV: "kv_bytes_received", EMBEDDINGS: "embedding_bytes_received"}
+from dynamo_mm.transfer.interface import EMBEDDINGS, Transport
 
 Post = Callable[[Callable[[], None]], None]
 
@@ -57,7 +55,8 @@ class Reads:
         def end(succeeded: bool, finished: float) -> None:
             self._timed.pop(read, None)
             if succeeded:
-                self._journal.counters[_BYTE_COUNTERS[region]] += len(pages) * tensor[0].nbytes
+                kind = "embedding" if region == EMBEDDINGS else "kv"
+                self._journal.counters[f"{kind}_bytes_received"] += len(pages) * tensor[0].nbytes
                 self._journal.transfer_seconds += finished - read.started
             ended(succeeded)
 

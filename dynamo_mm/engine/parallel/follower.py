@@ -8,9 +8,11 @@ import torch
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.parallel import orders
 from dynamo_mm.engine.parallel.collectives import Collectives
-from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.kernels import AttentionBatch, CacheView
+from dynamo_mm.kernels.batch import block_size_of
+from dynamo_mm.models.interface import Step
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import KV, TransportFactory
+from dynamo_mm.transfer.interface import TransportFactory, cache_regions
 from dynamo_mm.transfer.sharded import ShardedTransport
 
 
@@ -18,7 +20,9 @@ class Follower:
     def __init__(self, loaded: Loaded, ranks: Collectives, connect: TransportFactory) -> None:
         self._loaded = loaded
         self._ranks = ranks
-        self._transport = ShardedTransport(connect, {KV: loaded.kv}, ranks.rank, ranks.size)
+        self._transport = ShardedTransport(
+            connect, cache_regions(loaded.pools), ranks.rank, ranks.size
+        )
         self._sending = threading.Lock()
         (self._leader,) = orders.connect_ranks(ranks)
 
@@ -41,14 +45,14 @@ class Follower:
                 )
             case orders.OfferBlocks():
                 self._finish_steps()
-                self._answer(self._transport.offer(order.lease, KV, order.blocks))
+                self._answer(self._transport.offer(order.lease, order.region, order.blocks))
             case orders.RevokeBlocks():
                 self._transport.revoke(order.lease)
             case orders.ReadBlocks(number):
                 self._finish_steps()
                 self._transport.read(
                     order.offer,
-                    KV,
+                    order.region,
                     order.first,
                     order.blocks,
                     lambda succeeded: self._answer(orders.ReadEnded(number, succeeded)),
@@ -59,23 +63,31 @@ class Follower:
         self._transport.close()
 
     def _run(self, order: orders.RunStep) -> None:
-        decoder, kv, shape = self._loaded.decoder, self._loaded.kv, self._loaded.model.shape
-        assert decoder is not None
-        batch = AttentionBatch.from_table(order.table.copy(), kv.shape[-2], kv.device)
-        tokens, axes = batch.num_tokens, shape.position_axes
-        counts = [tokens, axes * tokens, order.logit_rows, order.media_rows or 0]
+        loaded, device = self._loaded, self._ranks.device
+        assert loaded.decoder is not None
+        shape, tokens = loaded.model.shape, int(order.tables[0][:, 1].sum())
+        counts = [tokens, shape.position_axes * tokens, order.wanted, order.media_rows or 0]
+        counts.append(tokens * order.has_visible_ends)
         integers = self._receive(torch.int64, sum(counts))
-        token_ids, positions, logit_rows, media_tokens = integers.split_with_sizes(counts)
-        media = None
+        token_ids, positions, wanted, media_tokens, ends = integers.split_with_sizes(counts)
+        media, visible_ends = None, ends.int() if order.has_visible_ends else None
         if order.media_rows is not None:
-            media = media_tokens, self._receive(kv.dtype, order.media_rows, shape.embedding_width)
-        decoder(token_ids, positions.view(axes, tokens), media, kv, batch, logit_rows)
+            rows = self._receive(loaded.kernels.dtype, order.media_rows, shape.embedding_width)
+            media = media_tokens, rows
+        caches = []
+        for pool, table in zip(loaded.pools, order.tables, strict=True):
+            batch = AttentionBatch.from_table(
+                table.copy(), block_size_of(pool), device, visible_ends
+            )
+            caches.append(CacheView(pool, batch))
+        step = Step(token_ids, positions.view(-1, tokens), media, caches, wanted)
+        loaded.decoder.logits(loaded.decoder.forward(step))
 
     def _receive(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return self._ranks.broadcast(torch.empty(shape, dtype=dtype, device=self._ranks.device))
 
     def _finish_steps(self) -> None:
-        if self._loaded.kv.is_cuda:
+        if self._loaded.on_gpu:
             torch.cuda.current_stream().synchronize()
 
     def _answer(self, answer: object) -> None:

@@ -48,8 +48,8 @@ class Followers:
             for connection in self._connections:
                 connection.send_bytes(data)
 
-    def offer(self, lease: str, blocks: Sequence[int]) -> list[bytes]:
-        self.tell(orders.OfferBlocks(lease, tuple(blocks)))
+    def offer(self, lease: str, region: str, blocks: Sequence[int]) -> list[bytes]:
+        self.tell(orders.OfferBlocks(lease, region, tuple(blocks)))
         offers = []
         with self.in_step():
             for answers in self._offers.values():
@@ -63,13 +63,18 @@ class Followers:
             self.tell(orders.RevokeBlocks(lease))
 
     def read(
-        self, offer: bytes, first: int, blocks: Sequence[int], done: Callable[[bool], None]
+        self,
+        offer: bytes,
+        region: str,
+        first: int,
+        blocks: Sequence[int],
+        done: Callable[[bool], None],
     ) -> None:
         """Each follower calls `done` once."""
         for connection in self._connections:
             number = next(self._read_numbers)
             self._reads[number] = done
-            order = orders.ReadBlocks(number, offer, first, tuple(blocks))
+            order = orders.ReadBlocks(number, offer, region, first, tuple(blocks))
             with self.in_step():
                 connection.send_bytes(codec.encode(order))
 

@@ -11,7 +11,7 @@ from dynamo_mm.engine.parallel import orders
 from dynamo_mm.engine.parallel.collectives import Collectives
 from dynamo_mm.engine.parallel.followers import Followers
 from dynamo_mm.engine.torch_engine import TorchEngine
-from dynamo_mm.kernels import AttentionBatch
+from dynamo_mm.models.interface import Step
 from dynamo_mm.protocol.messages import Report
 from dynamo_mm.transfer.interface import Transport, TransportFactory
 from dynamo_mm.transfer.sharded import ShardedTransport
@@ -53,26 +53,28 @@ class _SharedSteps:
     def __init__(self, loaded: Loaded, ranks: Collectives, followers: Followers) -> None:
         self._decoder: Any = loaded.decoder
         self._graphs: Any = loaded.graphs
+        self._dtype = loaded.kernels.dtype
         self._ranks = ranks
         self._followers = followers
 
-    def __call__(
-        self,
-        token_ids: torch.Tensor,
-        positions: torch.Tensor,
-        media: tuple[torch.Tensor, torch.Tensor] | None,
-        kv: torch.Tensor,
-        batch: AttentionBatch,
-        logit_rows: torch.Tensor,
-    ) -> torch.Tensor:
+    def forward(self, step: Step) -> torch.Tensor:
+        """The others go on to `logits` unasked."""
         with self._followers.in_step():
+            media, ends = step.media, step.caches[0].batch.visible_ends
+            tables = tuple(batch.host_table for _, batch in step.caches)
             media_rows = None if media is None else len(media[0])
-            self._followers.tell(orders.RunStep(batch.host_table, media_rows, len(logit_rows)))
-            integers = [token_ids, positions.flatten(), logit_rows, *(media or ())[:1]]
-            self._ranks.broadcast(torch.cat(integers))
+            self._followers.tell(
+                orders.RunStep(tables, ends is not None, media_rows, len(step.wanted))
+            )
+            integers = [step.token_ids, step.positions.flatten(), step.wanted, *(media or ())[:1]]
+            self._ranks.broadcast(torch.cat(integers if ends is None else [*integers, ends]))
             if media is not None:
-                self._ranks.broadcast(media[1].to(kv.dtype).contiguous())
-            return self._decoder(token_ids, positions, media, kv, batch, logit_rows)
+                self._ranks.broadcast(media[1].to(self._dtype).contiguous())
+            return self._decoder.forward(step)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        with self._followers.in_step():
+            return self._decoder.logits(hidden)
 
     def covers(self, count: int) -> bool:
         return self._graphs.covers(count)
@@ -82,10 +84,10 @@ class _SharedSteps:
         token_ids: torch.Tensor,
         positions: torch.Tensor,
         context_lens: Sequence[int],
-        block_tables: Sequence[Sequence[int]],
+        block_tables: Sequence[Sequence[Sequence[int]]],
     ) -> torch.Tensor:
         with self._followers.in_step():
-            tables = tuple(map(tuple, block_tables))
+            tables = tuple(tuple(map(tuple, group)) for group in block_tables)
             self._followers.tell(orders.ReplayStep(tuple(context_lens), tables))
             self._ranks.broadcast(torch.cat([token_ids[None], positions]))
             return self._graphs.run(token_ids, positions, context_lens, block_tables)

@@ -19,15 +19,16 @@ from dynamo_mm.protocol import codec
 
 @codec.message
 class RunStep:
-    table: np.ndarray  # of the `AttentionBatch`
+    tables: tuple[np.ndarray, ...]  # of each cache group's `AttentionBatch`
+    has_visible_ends: bool
     media_rows: int | None
-    logit_rows: int
+    wanted: int
 
 
 @codec.message
 class ReplayStep:
     context_lens: tuple[int, ...]
-    block_tables: tuple[tuple[int, ...], ...]
+    block_tables: tuple[tuple[tuple[int, ...], ...], ...]
 
 
 @codec.message
@@ -35,6 +36,7 @@ class OfferBlocks:
     """Answered with the offer, as bytes."""
 
     lease: str
+    region: str
     blocks: tuple[int, ...]
 
 
@@ -47,6 +49,7 @@ class RevokeBlocks:
 class ReadBlocks:
     number: int
     offer: bytes
+    region: str
     first: int
     blocks: tuple[int, ...]
 

@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -11,18 +10,14 @@ import torch
 
 from dynamo_mm.kernels.batch import segment_table
 from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
+from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
+from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.cpu.layers import NativeAttention, NativeCrossAttention
 from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
-from dynamo_mm.kernels.cpu.stack import NativeStack
-from dynamo_mm.kernels.reference import (
-    CrossAttention,
-    Kernels,
-    Layer,
-    Linear,
-    Norm,
-    Stack,
-)
+from dynamo_mm.kernels.cpu.replay import fuse
+from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
+from dynamo_mm.kernels.operations import Operation
+from dynamo_mm.kernels.reference import Kernels, Linear, Norm
 from dynamo_mm.kernels.weight import Weight
 
 _BF16 = torch.bfloat16
@@ -48,13 +43,9 @@ class NativeKernels(Kernels):
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         x, norm = checked(x, x.shape, _BF16), norm.to(self.device, torch.float32)
         width, out = x.shape[-1], torch.empty_like(x)
-        rows = (x.data_ptr(), x.numel() // width, width, out.data_ptr())
+        rows = (x.data_ptr(), x.numel() // width, width, out.data_ptr(), False)
         self._native.norm(*norm_arguments(norm, width), *rows, torch.get_num_threads())
         return out
-
-    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
-        settings = (heads, heads, head_dim, head_dim**-0.5, None, None)
-        return NativeCrossAttention(self._attention(*settings), self._attention(*settings))
 
     def dense_attention(
         self,
@@ -64,18 +55,21 @@ class NativeKernels(Kernels):
         rotary: torch.Tensor | None = None,
     ) -> torch.Tensor:
         head_dim = qkv.shape[1] // (3 * heads)
-        attention = self._attention(heads, heads, head_dim, head_dim**-0.5, None, None)
-        return attention.run(qkv, sum(segment_lens), rotary, segment_table(segment_lens))
+        attention = self._attention(heads, heads, head_dim, head_dim**-0.5)
+        table = segment_table(segment_lens)
+        return attention.run(qkv, sum(segment_lens), rotary, dense_arguments(table))
 
-    def stack(self, layers: Sequence[Layer]) -> Stack | None:
-        parts: Any = layers
-        # A rank's layers exchange their results with the other ranks' in between.
-        if all(isinstance(part, NativeLinear | NativeAttention) for part in chain(*parts)):
-            return NativeStack(self._native, parts)
-        return None
+    def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
+        pairs: Any = experts
+        if pairs and all(isinstance(linear, NativeLinear) for pair in pairs for linear in pair):
+            return NativeExperts(self._native, pairs, first, routing)
+        return super().moe(experts, first, routing)
 
-    def _attention(self, *settings: Any) -> NativeAttention:
-        attention = NativeAttention(*settings)
+    def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
+        return list(fuse(self._native, operations))
+
+    def _attention(self, *settings: Any, **options: Any) -> NativeAttention:
+        attention = NativeAttention(*settings, **options)
         attention.native = self._native
         return attention
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels.cpu.arguments import address, checked, norm_arguments
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.reference import ACTIVATIONS, Linear, Norm
+from dynamo_mm.kernels.reference import ACTIVATIONS, GATED, Linear, Norm
 from dynamo_mm.kernels.weight import MIXED, Weight
 
 _BF16 = torch.bfloat16
@@ -38,7 +38,7 @@ class NativeLinear(Linear):
         lanes = native.LANES
         self._inputs, self._outputs = weight.inputs, weight.outputs
         self._slots = torch.arange(weight.outputs)
-        if activation == "swiglu":
+        if activation in GATED:
             self._outputs //= 2
             column, is_up = self._slots % self._outputs, self._slots // self._outputs
             self._slots = column + (column // lanes + is_up) * lanes
@@ -63,7 +63,7 @@ class NativeLinear(Linear):
         self._norm = norm
         self._native = native
         self.shape = self._inputs, self._outputs
-        self._weights = (
+        self.weights = (
             address(self._weight),
             _FORMATS.index(weight.format),
             words,
@@ -74,10 +74,11 @@ class NativeLinear(Linear):
             address(self._mixing),
             address(self._order),
         )
+        self.activation = list(ACTIVATIONS).index(activation)
         self.arguments = (
-            *self._weights,
+            *self.weights,
             address(self._bias),
-            list(ACTIVATIONS).index(activation),
+            self.activation,
             *norm_arguments(norm, self._inputs),
         )
 
@@ -95,7 +96,7 @@ class NativeLinear(Linear):
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         slots = self._slots.index_select(0, ids.flatten())
         out = torch.empty(*ids.shape, self._inputs, dtype=_BF16)
-        self._native.rows(*self._weights, slots.data_ptr(), len(slots), out.data_ptr())
+        self._native.rows(*self.weights, slots.data_ptr(), len(slots), out.data_ptr())
         return out
 
     def _run(self, x: torch.Tensor, tokens: int, out: torch.Tensor, add: bool) -> torch.Tensor:

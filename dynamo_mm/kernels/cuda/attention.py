@@ -6,30 +6,46 @@ import triton.language as tl
 from dynamo_mm.kernels.cuda.rowwise import HEADER, count_rows
 
 
+@triton.jit
+def _first_key(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr, START: tl.constexpr):
+    first = position * 0 + START
+    if WINDOW:
+        first = tl.maximum(first, position - WINDOW + 1)
+    if CHUNK:
+        first = tl.maximum(first, position - position % CHUNK)
+    return first
+
+
 @triton.jit(do_not_specialize=["sequences", "table_width"])
 def attention_kernel(
     queries,
     keys,
     out,
     log_totals,
+    visible_ends,
     table,
     sequences,
     table_width,
     block_stride,
     scale_log2,
+    CAP_LOG2: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
+    START: tl.constexpr,
+    STOP: tl.constexpr,
 ):
     """The grid is (tiles, KV heads, splits of the context). A row is one token of one head.
 
     Sequence i's tiles start at `first token * SHARING // ROWS + i`, which leaves room for all of
     them without a table of tiles. `keys` is as in `prepare_kernel`; a BLOCK_SIZE of 0 is dense.
     With several splits, `out` and `log_totals` have an axis for them after the heads.
+    The last four arguments are a `Reach`'s.
     """
     SHARING: tl.constexpr = HEADS // KV_HEADS
     CELL: tl.constexpr = max(BLOCK_SIZE, 1) * DIM
@@ -48,16 +64,24 @@ def attention_kernel(
     real = rows < query_len * SHARING
     heads = (first + rows // SHARING).to(tl.int64) * HEADS + kv_head * SHARING + rows % SHARING
     q = tl.load(queries + heads[:, None] * DIM + dims, real[:, None] & (dims < DIM), 0.0)
+    offsets = tl.minimum(rows // SHARING, query_len - 1)
     limits = tl.full([ROWS], context_len, tl.int32)
-    if CAUSAL:
-        limits = tl.minimum(limits, context_len - query_len + rows // SHARING + 1)
-    share = tl.cdiv(tl.cdiv(context_len, splits), KEYS) * KEYS
-    end = tl.minimum(tl.max(limits), (split + 1) * share)
+    if STOP:
+        limits = tl.minimum(limits, STOP)
+    elif visible_ends is not None:
+        limits = tl.load(visible_ends + first + offsets)
+    elif BLOCK_SIZE:
+        limits = context_len - query_len + offsets + 1
+    firsts = _first_key(tl.maximum(context_len - query_len + offsets, 0), WINDOW, CHUNK, START)
+    lowest, highest = tl.min(firsts), tl.max(limits)
+    share = tl.cdiv(tl.cdiv(tl.maximum(highest - lowest, 0), splits), KEYS) * KEYS
+    end = tl.minimum(highest, lowest + (split + 1) * share)
 
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    # Finite, because a row may see none of a step's keys.
+    peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros(q.shape, tl.float32)
-    for start in range(split * share, end, KEYS):
+    for start in range(lowest + split * share, end, KEYS):
         positions = start + tl.arange(0, KEYS)
         written = positions < end
         if BLOCK_SIZE:
@@ -68,7 +92,11 @@ def attention_kernel(
         at = keys + kv_head * CELL + slots[:, None] + dims
         inside = written[:, None] & (dims < DIM)
         scores = tl.dot(q, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")
-        scores = tl.where(positions[None, :] < limits[:, None], scores * scale_log2, float("-inf"))
+        scores *= scale_log2
+        if CAP_LOG2 > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / CAP_LOG2)) - 1) * CAP_LOG2
+        seen = (positions[None, :] >= firsts[:, None]) & (positions[None, :] < limits[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(at + KV_HEADS * CELL, inside, 0.0)
@@ -94,7 +122,7 @@ def merge_kernel(parts, log_totals, out, splits, DIM: tl.constexpr, MAX_SPLITS: 
     used = tl.arange(0, MAX_SPLITS) < splits
     dims = tl.arange(0, triton.next_power_of_2(DIM))
     logs = tl.load(log_totals + places, used, float("-inf"))
-    weights = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))
+    weights = tl.exp2(logs - tl.max(logs))
     values = tl.load(parts + places[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0.0)
-    merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * DIM + dims, merged, dims < DIM)

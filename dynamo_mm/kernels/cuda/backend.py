@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
@@ -13,7 +12,6 @@ from dynamo_mm.kernels.cuda.attention import attention_kernel, merge_kernel
 from dynamo_mm.kernels.cuda.packed import packed_product
 from dynamo_mm.kernels.cuda.rowwise import norm_kernel, prepare_kernel, swiglu_kernel
 from dynamo_mm.kernels.reference import (
-    CrossAttention,
     Kernels,
     Linear,
     Norm,
@@ -75,8 +73,6 @@ class TritonPackedLinear(TritonLinear, PackedLinear):
 
 
 class TritonAttention(PagedAttention):
-    writes = reads = True  # a half of `TritonCrossAttention` does only one
-
     def __call__(
         self,
         qkv: torch.Tensor,
@@ -85,12 +81,15 @@ class TritonAttention(PagedAttention):
         layer: int,
         batch: AttentionBatch,
     ) -> torch.Tensor:
-        splits = None
+        splits, reach = None, self.reach
         if batch.max_query_len == 1:
             longest = (batch.table.shape[1] - HEADER_COLUMNS) * batch.block_size
+            longest = min(longest, reach.window or reach.chunk or longest)
             wanted = triton.cdiv(_DECODE_PROGRAMS, len(qkv) * self.kv_heads)
             splits = max(min(wanted, triton.cdiv(longest, _KEY_STEP), _MAX_SPLITS), 1)
-        return self.run(qkv, rotary, kv[:, layer], batch.table, batch.block_size, splits)
+        ends = batch.visible_ends if reach.two_way else None
+        out = self.run(qkv, rotary, kv[:, layer], batch.table, batch.block_size, splits, ends)
+        return self._gate(out, qkv)
 
     def run(
         self,
@@ -100,31 +99,35 @@ class TritonAttention(PagedAttention):
         table: torch.Tensor,
         block_size: int,
         decode_splits: int | None,
+        visible_ends: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """A block size of 0 is dense attention, for which `keys` is scratch."""
-        tokens, sharing = len(qkv), self.heads // self.kv_heads
-        queries = qkv.new_empty(tokens, self.heads * self.head_dim) if self.writes else qkv
+        tokens, sharing, reach = len(qkv), self.heads // self.kv_heads, self.reach
+        queries = qkv.new_empty(tokens, self.reads * self.heads * self.head_dim)
         if not tokens:
             return queries
         where = (table, *table.shape, keys.stride(0))
         shape = (self.heads, self.kv_heads, self.head_dim, block_size)
-        if self.writes:
-            prepare_kernel[(tokens,)](
-                qkv.contiguous(),
-                queries,
-                keys,
-                None if rotary is None else rotary.contiguous(),
-                *where,
-                *_norm_arguments(self.q_norm),
-                *_norm_arguments(self.k_norm),
-                *shape,
-            )
+        prepare_kernel[(tokens,)](
+            qkv.contiguous(),
+            queries,
+            keys,
+            None if rotary is None else rotary.contiguous(),
+            *where,
+            *_norm_arguments(self.q_norm),
+            *_norm_arguments(self.k_norm),
+            *_norm_arguments(self.v_norm),
+            *shape,
+            0 if rotary is None else rotary.shape[1],
+            *self.widths,
+        )
         if not self.reads:
             return queries
 
         # Wide heads take smaller tiles, to fit in shared memory.
-        is_wide = self.head_dim * qkv.element_size() > 256
-        rows = 16 if decode_splits else 32 if is_wide else 128
+        head_bytes = self.head_dim * qkv.element_size()
+        shrink = 1 if head_bytes <= 256 else 2 if head_bytes <= 512 else 4
+        rows = 16 if decode_splits else max(128 // shrink**2, 16)
         out = parts = torch.empty_like(queries)
         splits, log_totals = decode_splits or 1, None
         if splits > 1:
@@ -135,12 +138,17 @@ class TritonAttention(PagedAttention):
             keys,
             parts,
             log_totals,
+            visible_ends,
             *where,
             self.scale * math.log2(math.e),
+            self.soft_cap * math.log2(math.e),
             *shape,
             rows,
-            _KEY_STEP // 2 if is_wide else _KEY_STEP,
-            bool(block_size) and self.writes,
+            _KEY_STEP // shrink,
+            reach.window,
+            reach.chunk,
+            reach.start,
+            reach.stop,
             num_warps=8 if rows == 128 else 4,
             num_stages=2,
         )
@@ -149,24 +157,6 @@ class TritonAttention(PagedAttention):
                 parts, log_totals, out, splits, self.head_dim, _MAX_SPLITS
             )
         return out
-
-
-class TritonCrossAttention(CrossAttention):
-    def __init__(self, heads: int, head_dim: int) -> None:
-        super().__init__(heads, head_dim)
-        settings = (heads, heads, head_dim, head_dim**-0.5, None, None)
-        self._writer, self._reader = TritonAttention(*settings), TritonAttention(*settings)
-        self._writer.reads = self._reader.writes = False
-
-    def write(
-        self, rows: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
-    ) -> None:
-        self._writer(F.pad(rows, (self.heads * self.head_dim, 0)), None, kv, layer, batch)
-
-    def read(
-        self, queries: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBatch
-    ) -> torch.Tensor:
-        return self._reader(queries.contiguous(), None, kv, layer, batch)
 
 
 class TritonKernels(Kernels):
@@ -178,9 +168,6 @@ class TritonKernels(Kernels):
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return _normalize(x, norm.to(self.device, torch.float32))
 
-    def cross_attention(self, heads: int, head_dim: int) -> CrossAttention:
-        return TritonCrossAttention(heads, head_dim)
-
     def dense_attention(
         self,
         qkv: torch.Tensor,
@@ -191,11 +178,11 @@ class TritonKernels(Kernels):
         head_dim = qkv.shape[1] // (3 * heads)
         keys = qkv.new_empty(len(qkv), 2 * heads * head_dim)
         table = to_device(segment_table(segment_lens), self.device)
-        attention = TritonAttention(heads, heads, head_dim, head_dim**-0.5, None, None)
+        attention = TritonAttention(heads, heads, head_dim, head_dim**-0.5)
         return attention.run(qkv, rotary, keys, table, block_size=0, decode_splits=None)
 
-    def _attention(self, *settings: Any) -> PagedAttention:
-        return TritonAttention(*settings)
+    def _attention(self, *settings: Any, **options: Any) -> PagedAttention:
+        return TritonAttention(*settings, **options)
 
     def _linear(self, weight: Weight, *rest: Any) -> Linear:
         if weight.format == "float":

@@ -48,6 +48,7 @@ def count_rows(table, sequences, table_width, rank, SCALE: tl.constexpr, TILE: t
 @triton.jit
 def _prepare_heads(
     source,
+    source_stride,
     target,
     target_stride,
     angles,
@@ -57,14 +58,16 @@ def _prepare_heads(
     CENTERED: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TURNED: tl.constexpr,
 ):
     """Copies one token's heads through their norm and rotary, either of which may be None."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    partners = (dims + DIM // 2) % DIM
+    HALF: tl.constexpr = max(TURNED // 2, 1)
+    partners = (dims + HALF) % (2 * HALF) % DIM
     inside = (heads < HEADS) & (dims < DIM)
-    x = tl.load(source + heads * DIM + dims, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + heads * DIM + partners, inside, 0.0).to(tl.float32)
+    x = tl.load(source + heads * source_stride + dims, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + heads * source_stride + partners, inside, 0.0).to(tl.float32)
     if weight is not None:
         if CENTERED:
             mean = tl.sum(x, 1, keep_dims=True) / DIM
@@ -77,9 +80,8 @@ def _prepare_heads(
             x += tl.load(bias + dims, dims < DIM, 0.0)
             partner += tl.load(bias + partners)
     if angles is not None:
-        cos = tl.load(angles + dims % (DIM // 2))
-        sin = tl.load(angles + DIM // 2 + dims % (DIM // 2))
-        x = x * cos + tl.where(dims < DIM // 2, -partner, partner) * sin
+        cos, sin = tl.load(angles + dims % HALF), tl.load(angles + HALF + dims % HALF)
+        x = tl.where(dims < TURNED, x * cos + tl.where(dims < HALF, -partner, partner) * sin, x)
     tl.store(target + heads * target_stride + dims, x, inside)
 
 
@@ -101,34 +103,49 @@ def prepare_kernel(
     k_bias,
     k_eps,
     K_CENTERED: tl.constexpr,
+    v_weight,
+    v_bias,
+    v_eps,
+    V_CENTERED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    KV_WIDTH: tl.constexpr,
 ):
     """Norm and rotary, then Q to `queries`, and K and V to their slot in `keys`.
 
     `keys` is one layer of the pool. With a BLOCK_SIZE of 0 it is [tokens, 2, KV_HEADS, DIM].
+    TURNED is the width of `rotary`, and the other two are `PagedAttention.widths`.
     """
     token = tl.program_id(0).to(tl.int64)
-    source = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
+    source = qkv + token * (Q_WIDTH + KV_WIDTH)
     angles = rotary
     if rotary is not None:
-        angles = rotary + token * DIM
-    target = queries + token * HEADS * DIM
-    _prepare_heads(source, target, DIM, angles, q_weight, q_bias, q_eps, Q_CENTERED, HEADS, DIM)
-
-    row = table + (count_rows(table, sequences, table_width, token, 1, 0) - 1) * table_width
-    context_len = tl.load(row + 2)
-    if context_len > 0:
-        if BLOCK_SIZE:
-            position = token - tl.load(row) + context_len - tl.load(row + 1)
-            block = tl.load(row + HEADER + position // BLOCK_SIZE).to(tl.int64)
-            slot = keys + block * block_stride + position % BLOCK_SIZE * DIM
-        else:
-            slot = keys + token * block_stride
-        CELL: tl.constexpr = max(BLOCK_SIZE, 1) * DIM
-        k = source + HEADS * DIM
-        _prepare_heads(k, slot, CELL, angles, k_weight, k_bias, k_eps, K_CENTERED, KV_HEADS, DIM)
-        v, v_slot = k + KV_HEADS * DIM, slot + KV_HEADS * CELL
-        _prepare_heads(v, v_slot, CELL, None, None, None, 0.0, False, KV_HEADS, DIM)
+        angles = rotary + token * TURNED
+    if Q_WIDTH:
+        q, target = Q_WIDTH // HEADS, queries + token * HEADS * DIM
+        _prepare_heads(
+            source, q, target, DIM, angles, q_weight, q_bias, q_eps, Q_CENTERED, HEADS, DIM, TURNED
+        )
+    if KV_WIDTH:
+        row = table + (count_rows(table, sequences, table_width, token, 1, 0) - 1) * table_width
+        context_len = tl.load(row + 2)
+        if context_len > 0:
+            if BLOCK_SIZE:
+                position = token - tl.load(row) + context_len - tl.load(row + 1)
+                block = tl.load(row + HEADER + position // BLOCK_SIZE).to(tl.int64)
+                to = keys + block * block_stride + position % BLOCK_SIZE * DIM
+            else:
+                to = keys + token * block_stride
+            CELL: tl.constexpr = max(BLOCK_SIZE, 1) * DIM
+            k = source + Q_WIDTH
+            _prepare_heads(
+                k, DIM, to, CELL, angles, k_weight, k_bias, k_eps, K_CENTERED, KV_HEADS, DIM, TURNED
+            )
+            v, to = k + KV_HEADS * DIM, to + KV_HEADS * CELL
+            _prepare_heads(
+                v, DIM, to, CELL, None, v_weight, v_bias, v_eps, V_CENTERED, KV_HEADS, DIM, 0
+            )

@@ -196,7 +196,6 @@ LLAMA4 = Family(
         "projector_input_dim": 4096,
         "projector_output_dim": 4096,
     },
-    decoder=llama4_text.Llama4Decoder,
-    respell=llama4_text.respell,
-    reshape=llama4_text.reshape,
+    text_defaults={"llama4": llama4_text.DEFAULTS | {"rope_theta": 5e5}},
+    decoder=llama4_text.describe,
 )

@@ -215,9 +215,9 @@ OMNI = Family(
     adapter=OmniAdapter,
     defaults=_DEFAULTS | {"video_temporal_patch_size": 2},
     vision_defaults=radio.DEFAULTS,
-    decoder=nemotron_h.NemotronHDecoder,
+    text_defaults={"nemotron_h": nemotron_h.DEFAULTS},
+    decoder=nemotron_h.describe,
     respell=_respell,
-    reshape=nemotron_h.reshape,
     other_names=("NemotronH_Nano_Omni_Reasoning_V3",),
 )
 V2 = replace(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -255,4 +256,7 @@ QWEN3_VL = _family(
         "num_position_embeddings": 2304,
         "deepstack_visual_indexes": (8, 16, 24),
     },
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_VL, architecture="Qwen3VLMoeForConditionalGeneration", text_type="qwen3_vl_moe"
 )

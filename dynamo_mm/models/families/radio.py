@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
-from dynamo_mm.models.families.nemotron_h import SquaredReluMlp
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
@@ -80,9 +79,12 @@ class RadioTower(vit.PatchTower):
         if top["text_config"]["num_nextn_predict_layers"]:
             name = "vision_projector.vision_final_layernorm"
             self._last_norm = weights.norm(name, width, vision["layer_norm_eps"], "layer")
-        widths = width * MERGE**2, top["projector_hidden_size"], config.text.hidden_size
-        norm = weights.norm("mlp1.0", widths[0], 1e-5)
-        self._project = SquaredReluMlp(("mlp1.1", "mlp1.3"), widths, norm, weights)
+        merged, inner = width * MERGE**2, top["projector_hidden_size"]
+        norm = weights.norm("mlp1.0", merged, 1e-5)
+        self._up = weights.linear(
+            {"mlp1.1": inner}, merged, bias=False, activation="relu2", norm=norm
+        )
+        self._down = weights.linear({"mlp1.3": config.text.hidden_size}, inner, bias=False)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         embedded = [self._embed(tile) for tile in tiles]
@@ -94,7 +96,7 @@ class RadioTower(vit.PatchTower):
         x = torch.cat([part[len(self._leading) :] for part in x.split(segments)])
         if self._last_norm:
             x = self._kernels.norm(x, self._last_norm)
-        rows = self._project(x.view(len(x) // MERGE**2, -1))
+        rows = self._down(self._up(x.view(len(x) // MERGE**2, -1)))
         return rows.split([len(patches) // MERGE**2 for patches in embedded])
 
     def _embed(self, tile: np.ndarray) -> torch.Tensor:

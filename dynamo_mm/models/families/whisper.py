@@ -4,27 +4,30 @@
     0                                 rows      text_start
 
 The placeholders' KV slots hold the keys and values of cross-attention, so they are scheduled,
-cached and transferred as any others. The text starts at a block's edge, which lets
-self-attention see it as a sequence of its own.
+cached and transferred as any others. Self-attention reaches back only to the start of the text.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.kernels import AttentionBatch, Linear
+from dynamo_mm.kernels import AttentionBatch, CacheView, Reach
 from dynamo_mm.kernels.batch import HEADER_COLUMNS
+from dynamo_mm.kernels.operations import Values
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_json, require
 from dynamo_mm.models.family import Family
-from dynamo_mm.models.interface import SpeechFormat
+from dynamo_mm.models.interface import SpeechFormat, Step
 from dynamo_mm.models.layers import audio_encoder, vit
+from dynamo_mm.models.layers.attention import Attention
+from dynamo_mm.models.layers.decoder import DecoderSpec, Entry
+from dynamo_mm.models.layers.mlp import Mlp
+from dynamo_mm.models.layers.specs import STREAM, LayerSpec, Norms, NormSpec
 from dynamo_mm.models.layers.spectrogram import read_framing
-from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
 _LARGEST_BLOCK = 256
 
@@ -46,117 +49,91 @@ class WhisperTower:
         return embeddings
 
 
-class _Layer(NamedTuple):
-    qkv: Linear
-    output: Linear
-    cross_query: Linear
-    cross_kv: Linear
-    cross_output: Linear
-    up: Linear
-    down: Linear
+def _describe(config: ModelConfig) -> DecoderSpec:
+    top, text = config.top, config.text
+    require("tie_word_embeddings", top["tie_word_embeddings"], True)
+    heads, activation = text.num_attention_heads, kernel_activation(top["activation_function"])
+    attention = partial(
+        Attention,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=text.head_dim,
+        biased=("q_proj", "v_proj", "out_proj"),
+        output="out_proj",
+    )
+    norm = partial(NormSpec, eps=1e-5, kind="layer")
+    layers = []
+    for name in map("decoder.layers.{}".format, range(text.num_hidden_layers)):
+        own = attention(f"{name}.self_attn", reach=Reach(start=_text_start(top)))
+        audio = Reach(stop=top["max_source_positions"])
+        cross = attention(f"{name}.encoder_attn", reach=audio, kv_of=own.name)
+        mlp = Mlp(name, text.intermediate_size, activation, bias=True, up="fc1", down="fc2")
+        later = Norms(norm(f"{cross.name}_layer_norm"), norm(f"{name}.final_layer_norm"))
+        layers += [
+            LayerSpec(own, None, Norms(norm(f"{own.name}_layer_norm"))),
+            LayerSpec(cross, mlp, later),
+        ]
+    return DecoderSpec(
+        text.vocab_size,
+        text.hidden_size,
+        layers,
+        norm("decoder.layer_norm"),
+        tied=True,
+        embedding="decoder.embed_tokens",
+        head="proj_out",
+        splits=None,
+        wrap_entry=partial(_AudioEntry, config),
+    )
 
 
-@dataclass
-class _Runs:
-    """Of some sequences in a step, the tokens of one kind."""
+class _AudioEntry:
+    """Writes the keys and values of a step's audio, and passes only its text on to the layers."""
 
-    rows: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    blocks: list[np.ndarray] = field(default_factory=list)
-
-    def add(self, row: int, start: int, end: int, blocks: np.ndarray) -> None:
-        if start < end:
-            self.rows += range(row, row + end - start)
-            self.counts.append(end - start)
-            self.ends.append(end)
-            self.blocks.append(blocks)
-
-    def batch(self, whole: AttentionBatch, ends: list[int], skip: int = 0) -> AttentionBatch:
-        """`ends` are counted from token `skip`."""
-        size = whole.block_size
-        tables = [blocks[skip // size :].tolist() for blocks in self.blocks]
-        return AttentionBatch.build(self.counts, ends, tables, size, whole.table.device)
-
-
-class WhisperDecoder:
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, embed: Entry) -> None:
         top, text = config.top, config.text
-        require("tie_word_embeddings", top["tie_word_embeddings"], True)
-        width, heads, head_dim = text.hidden_size, text.num_attention_heads, text.head_dim
+        width, heads = text.hidden_size, text.num_attention_heads
+        self._embed = embed
         self._audio_rows, self._text_start = top["max_source_positions"], _text_start(top)
-        self._vocab_size = text.vocab_size
-        norm = audio_encoder.layer_norm("decoder.layer_norm", width, weights)
-        # A quantizer that packs the head unties it.
-        table, tied = "decoder.embed_tokens", "proj_out.weight" not in weights.source
-        head = {table if tied else "proj_out": text.vocab_size}
-        self._head = weights.linear(head, width, bias=False, norm=norm)
-        self._embed = self._head.rows if tied else weights.embedding(table, text.vocab_size, width)
         self._positions = weights.tensor(
             "decoder.embed_positions.weight", top["max_target_positions"], width
         )
-        self._attend = weights.attention(heads, heads, head_dim, head_dim**-0.5)
-        self._cross = weights.kernels.cross_attention(heads, head_dim)
-        self._layers = [
-            _load_layer(f"decoder.layers.{index}", top, weights)
-            for index in range(text.num_hidden_layers)
+        self._write = weights.attention(heads, heads, text.head_dim, 1.0, reads=False)
+        self._projections = [
+            audio_encoder.load_projections(f"decoder.layers.{n}.encoder_attn", "kv", width, weights)
+            for n in range(text.num_hidden_layers)
         ]
 
-    def __call__(
-        self,
-        token_ids: torch.Tensor,
-        positions: torch.Tensor,
-        media: tuple[torch.Tensor, torch.Tensor] | None,
-        kv: torch.Tensor,
-        batch: AttentionBatch,
-        logit_rows: torch.Tensor,
-    ) -> torch.Tensor:
-        audio, text = self._divide(batch)
-        if media is not None:
-            rows, slots = media[1].to(kv.dtype), audio.batch(batch, audio.ends)
-            for index, layer in enumerate(self._layers):
-                self._cross.write(layer.cross_kv(rows), kv, index, slots)
-        if not text.rows:
-            return kv.new_zeros(len(logit_rows), self._vocab_size, dtype=torch.float32)
-
-        written = text.batch(batch, [end - self._text_start for end in text.ends], self._text_start)
-        heard = text.batch(batch, [self._audio_rows] * len(text.ends))
-        own = to_device(torch.tensor(text.rows), kv.device)
-        x = self._embed(token_ids[own]) + self._positions[positions[0, own] - self._text_start]
-        for index, layer in enumerate(self._layers):
-            x = layer.output(self._attend(layer.qkv(x), None, kv, index, written), x)
-            x = layer.cross_output(self._cross.read(layer.cross_query(x), kv, index, heard), x)
-            x = layer.down(layer.up(x), x)
-        if not len(logit_rows):
-            return kv.new_zeros(0, self._vocab_size, dtype=torch.float32)
-        return self._head.logits(x[torch.searchsorted(own, logit_rows)])
-
-    def _divide(self, batch: AttentionBatch) -> tuple[_Runs, _Runs]:
-        if self._text_start % batch.block_size:
-            raise StartupError(
-                f"kv_cache_config.tokens_per_block is {batch.block_size}, but for this model it "
-                f"must divide {self._text_start}"
-            )
-        audio, text = _Runs(), _Runs()
-        for entry in batch.host_table:
-            row, count, end = entry[:HEADER_COLUMNS].tolist()
-            start, blocks = end - count, entry[HEADER_COLUMNS:]
-            audio.add(row, start, min(end, self._audio_rows), blocks)
-            first = max(start, self._text_start)
-            text.add(row + first - start, first, end, blocks)
-        return audio, text
+    def __call__(self, step: Step) -> tuple[Step, Values]:
+        ((pool, batch),) = step.caches
+        if step.media is not None:
+            rows, (_, slots) = step.media[1].to(pool.dtype), _between(batch, 0, self._audio_rows)
+            for index, projection in enumerate(self._projections):
+                self._write(projection(rows), None, pool, index, slots)
+        _, counts, ends = batch.host_table[:, :HEADER_COLUMNS].T
+        if ((ends > 0) & (ends - counts < self._text_start)).any():
+            own, text = _between(batch, self._text_start, int(ends.max()))
+            wanted, caches = torch.searchsorted(own, step.wanted), [CacheView(pool, text)]
+            step = Step(step.token_ids[own], step.positions[:, own], None, caches, wanted)
+        step, values = self._embed(step)
+        # A graph's padding has the position 0.
+        values[STREAM] += self._positions[(step.positions[0] - self._text_start).clamp_(min=0)]
+        return step, values
 
 
-def _load_layer(name: str, top: Json, weights: Weights) -> _Layer:
-    width, cross = top["d_model"], f"{name}.encoder_attn"
-    norm = audio_encoder.layer_norm(f"{cross}_layer_norm", width, weights)
-    return _Layer(
-        *audio_encoder.load_self_attention(name, width, weights),
-        audio_encoder.load_projections(cross, "q", width, weights, norm),
-        audio_encoder.load_projections(cross, "kv", width, weights),
-        weights.linear({f"{cross}.out_proj": width}, width),
-        *audio_encoder.load_mlp(name, top, top["decoder_ffn_dim"], weights),
-    )
+def _between(batch: AttentionBatch, low: int, high: int) -> tuple[torch.Tensor, AttentionBatch]:
+    """The step's tokens whose positions are in that range: their rows, and a batch of them."""
+    rows: list[int] = []
+    counts, ends, tables = [], [], []
+    for row, count, end, *blocks in batch.host_table.tolist():
+        if kept := range(max(end - count, low), min(end, high)):
+            first = row + kept.start - (end - count)
+            rows += range(first, first + len(kept))
+            counts.append(len(kept))
+            ends.append(kept.stop)
+            tables.append(blocks)
+    device = batch.table.device
+    part = AttentionBatch.build(counts, ends, tables, batch.block_size, device)
+    return to_device(np.array(rows, np.int64), device), part
 
 
 def _with_text_config(top: Json) -> Json:
@@ -228,8 +205,7 @@ WHISPER = Family(
         "eos_token_id": 50256,
         "tie_word_embeddings": True,
     },
-    decoder=WhisperDecoder,
+    decoder=_describe,
     respell=_with_text_config,
-    reshape=lambda _, shape: replace(shape, capturable=False),
     speech=_speech_format,
 )

@@ -1,94 +1,176 @@
-"""The text decoder of the Llama and Qwen lines."""
+"""The one decoder, which runs whatever list of layers a family describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
-from dynamo_mm.kernels import AttentionBatch, Layer
-from dynamo_mm.models.config import ModelConfig, TextConfig
+from dynamo_mm.errors import StartupError
+from dynamo_mm.kernels import CacheView
+from dynamo_mm.kernels.operations import Normalize, Operation, Values
+from dynamo_mm.models.caches import CacheGroup, group_layers
+from dynamo_mm.models.interface import Step
+from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.rotary import TextRotary
-from dynamo_mm.models.loading.sharding import LLAMA_SPLITS
+from dynamo_mm.models.layers.specs import POSITIONS, STREAM, LayerSpec, NormSpec, Part, Site
+from dynamo_mm.models.loading.checkpoint import TensorSource
+from dynamo_mm.models.loading.sharding import LLAMA_SPLITS, Split
 from dynamo_mm.models.loading.weights import Weights
 
+# Gives the values that the first layer starts from, STREAM among them, and the step that the
+# layers see. In a decode step it must not wait for the device.
+Entry = Callable[[Step], tuple[Step, Values]]
 
-class TextDecoder:
-    splits = LLAMA_SPLITS
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        text = self._text = config.text
-        self._rotary = TextRotary(config, weights.kernels.device)
-        # A checkpoint's own head wins over the flag, as in transformers.
-        tied = text.tied and "lm_head.weight" not in weights.source
-        self._head = weights.linear(
-            {"embed_tokens" if tied else "lm_head": text.vocab_size},
-            text.hidden_size,
-            bias=False,
-            norm=weights.norm("norm", text.hidden_size, text.rms_norm_eps),
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden: int
+    layers: Sequence[LayerSpec]
+    final_norm: NormSpec
+    tied: bool = False  # a checkpoint's own head wins over this, as in transformers
+    embedding: str = "embed_tokens"
+    head: str = "lm_head"
+    embedding_scale: float = 1.0  # of text tokens only
+    logit_cap: float = 0.0
+    # A media row has so many more parts, which are added after each of the first layers.
+    deep_inputs: int = 0
+    # Placeholders whose unbroken runs see each other, in layers whose reach is two-way.
+    two_way_tokens: tuple[int, ...] = ()
+    splits: Mapping[str, Split] | None = field(default_factory=lambda: LLAMA_SPLITS)
+    wrap_source: Callable[[TensorSource], TensorSource] | None = None
+    wrap_entry: Callable[[Weights, Entry], Entry] | None = None
+
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden * (1 + self.deep_inputs)
+
+    @property
+    def position_axes(self) -> int:
+        return 3 if any(layer.rope and layer.rope.sections for layer in self.layers) else 1
+
+    @property
+    def caches(self) -> tuple[CacheGroup, ...]:
+        return self._grouped[0]
+
+    def cache_of(self, part: Part) -> tuple[int, int]:
+        """Its group, and its layer there."""
+        need = part.remembers
+        return (
+            (-1, -1)
+            if need is None
+            else self._grouped[1][need if isinstance(need, str) else part.name]
         )
-        self._embed: Callable[[torch.Tensor], torch.Tensor] = self._head.rows
+
+    def load(self, weights: Weights) -> "LayeredDecoder":
+        return LayeredDecoder(self, weights)
+
+    @cached_property
+    def _grouped(self) -> tuple[tuple[CacheGroup, ...], dict[str, tuple[int, int]]]:
+        needs: dict[str, CacheGroup] = {}
+        for part in (part for layer in self.layers for part, _, _ in layer.parts()):
+            need = part.remembers
+            if isinstance(need, CacheGroup):
+                needs[part.name] = need
+            elif isinstance(part, Attention) and replace(part, kv_of=None).remembers != needs.get(
+                need or ""
+            ):
+                raise StartupError(f"{part.name} cannot read the KV of {need}: they are not alike")
+        groups, places = group_layers(list(needs.values()))
+        return groups, dict(zip(needs, places, strict=True))
+
+
+class LayeredDecoder:
+    def __init__(self, spec: DecoderSpec, weights: Weights) -> None:
+        self._spec = spec
+        if spec.wrap_source:
+            weights.source = spec.wrap_source(weights.source)
+        tied = spec.tied and f"{spec.head}.weight" not in weights.source
+        self._head = weights.linear(
+            {spec.embedding if tied else spec.head: spec.vocab_size},
+            spec.hidden,
+            bias=False,
+            norm=spec.final_norm.load(weights, spec.hidden),
+        )
+        self._look_up: Callable[[torch.Tensor], torch.Tensor] = self._head.rows
         if not tied:
-            self._embed = weights.embedding("embed_tokens", text.vocab_size, text.hidden_size)
-        self._layers = [
-            _load_layer(f"layers.{index}", text, weights) for index in range(text.num_hidden_layers)
-        ]
-        self._stack = weights.kernels.stack(self._layers)
+            self._look_up = weights.embedding(spec.embedding, spec.vocab_size, spec.hidden)
+        self._enter = spec.wrap_entry(weights, self._embed) if spec.wrap_entry else self._embed
 
-    def __call__(
-        self,
-        token_ids: torch.Tensor,
-        positions: torch.Tensor,
-        media: tuple[torch.Tensor, torch.Tensor] | None,
-        kv: torch.Tensor,
-        batch: AttentionBatch,
-        logit_rows: torch.Tensor,
-    ) -> torch.Tensor:
-        x = self._embed(token_ids)
-        additions: list[torch.Tensor] = []  # to the media tokens, after each of the first layers
-        if media is not None:
-            media_tokens, rows = media
-            x[media_tokens], *additions = rows.to(x).split(self._text.hidden_size, dim=1)
-        rotary = self._rotary(positions)
-        wanted = logit_rows.shape[0]
-        narrow_at = len(self._layers) - 1 if wanted < x.shape[0] else -1
-        if self._stack and narrow_at < 0 and not additions:
-            return self._head.logits(self._stack(x, rotary, kv, batch))
-        for index, (qkv, attend, output, gate_up, down) in enumerate(self._layers):
-            attended = attend(qkv(x), rotary, kv, index, batch)
-            if index == narrow_at:  # all KV is written, so only tokens that give logits go on
-                if not wanted:
-                    return x.new_empty(0, self._text.vocab_size, dtype=torch.float32)
-                attended, x = attended[logit_rows], x[logit_rows]
-            x = output(attended, x)
-            x = down(gate_up(x), x)
-            if additions:
-                x.index_add_(0, media_tokens, additions.pop(0))
-        return self._head.logits(x)
+        ropes = dict.fromkeys(layer.rope for layer in spec.layers if layer.rope)
+        names = {rope: f"rotary {number}" for number, rope in enumerate(ropes)}
+        self._rotaries = {names[rope]: TextRotary(rope, weights.kernels.device) for rope in ropes}
+        operations: list[Operation] = []
+        for index, layer in enumerate(spec.layers):
+            site = Site(weights, spec.hidden, rotary=names[layer.rope] if layer.rope else None)
+            for part, before, after in layer.parts():
+                operations += _load(part, before, after, replace(site, cache=spec.cache_of(part)))
+            if index < spec.deep_inputs:
+                operations.append(_AddDeepInput(_deep_input(index)))
+        self.capturable = all(operation.capturable for operation in operations)
+        # Once every cache is written, only the tokens that are wanted go on.
+        cut = max(at for at, operation in enumerate(operations, 1) if operation.uses_cache)
+        self._for_all = weights.kernels.fuse(operations[:cut])
+        self._for_wanted = weights.kernels.fuse(operations[cut:])
+
+    def forward(self, step: Step) -> torch.Tensor:
+        step, values = self._enter(step)
+        if not len(step.token_ids):
+            return values[STREAM]
+        positions = values[POSITIONS] = step.positions.T
+        for name, rotary in self._rotaries.items():
+            values[name] = rotary(positions)
+        for operation in self._for_all:
+            operation.run(values, step.caches)
+        if not len(step.wanted):
+            return values[STREAM][:0]
+        if len(step.wanted) < len(positions):
+            values = {name: value.index_select(0, step.wanted) for name, value in values.items()}
+        for operation in self._for_wanted:
+            operation.run(values, ())
+        return values[STREAM]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not len(hidden):
+            return hidden.new_empty(0, self._spec.vocab_size, dtype=torch.float32)
+        logits, cap = self._head.logits(hidden), self._spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _embed(self, step: Step) -> tuple[Step, Values]:
+        x = self._look_up(step.token_ids)
+        if self._spec.embedding_scale != 1:
+            # The scale is rounded to the dtype first, as it was in training.
+            x *= torch.tensor(self._spec.embedding_scale, dtype=x.dtype).item()
+        values = {STREAM: x}
+        if step.media is not None:
+            tokens, rows = step.media
+            x[tokens], *deeper = rows.to(x).split(self._spec.hidden, dim=1)
+            for index, part in enumerate(deeper):
+                values[_deep_input(index)] = torch.zeros_like(x).index_copy_(0, tokens, part)
+        return step, values
 
 
-def _load_layer(name: str, text: TextConfig, weights: Weights) -> Layer:
-    hidden, inner, eps = text.hidden_size, text.intermediate_size, text.rms_norm_eps
-    heads, kv_heads, head_dim = text.num_attention_heads, text.num_key_value_heads, text.head_dim
-    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-    projections = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-    head_norms = [
-        weights.norm(f"{attention}.{part}", head_dim, eps) if text.qk_norm else None
-        for part in ("q_norm", "k_norm")
-    ]
-    return Layer(
-        weights.linear(
-            {f"{attention}.{part}": count * head_dim for part, count in projections.items()},
-            hidden,
-            bias=text.qkv_bias,
-            norm=weights.norm(f"{name}.input_layernorm", hidden, eps),
-        ),
-        weights.attention(heads, kv_heads, head_dim, head_dim**-0.5, *head_norms),
-        weights.linear({f"{attention}.o_proj": hidden}, heads * head_dim, bias=text.output_bias),
-        weights.linear(
-            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
-            hidden,
-            bias=text.mlp_bias,
-            activation="swiglu",
-            norm=weights.norm(f"{name}.post_attention_layernorm", hidden, eps),
-        ),
-        weights.linear({f"{mlp}.down_proj": hidden}, inner, bias=text.mlp_bias),
-    )
+def _load(
+    part: Part, before: NormSpec | None, after: NormSpec | None, site: Site
+) -> list[Operation]:
+    weights, hidden = site.weights, site.hidden
+    site = replace(site, norm=before.load(weights, hidden) if before else None)
+    if after is None:
+        return part.load(site)
+    operations = part.load(replace(site, target="branch", adds=False))
+    norm = after.load(weights, hidden)
+    return [*operations, Normalize(weights.kernels, norm, "branch", STREAM, adds=True)]
+
+
+def _deep_input(layer: int) -> str:
+    return f"media for layer {layer}"
+
+
+@dataclass(eq=False)
+class _AddDeepInput(Operation):
+    source: str
+
+    def run(self, values: Values, caches: Sequence[CacheView]) -> None:
+        if self.source in values:
+            values[STREAM] += values.pop(self.source)

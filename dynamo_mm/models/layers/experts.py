@@ -1,34 +1,95 @@
-"""Sends each token through the experts that a router chose for it."""
+"""A feed-forward network of routed experts, perhaps beside a shared one."""
 
-from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
-Expert = Callable[[torch.Tensor], torch.Tensor]
+from dynamo_mm.kernels import Linear, RoutedExperts, Routing, Weight
+from dynamo_mm.kernels.experts import Expert
+from dynamo_mm.kernels.operations import Compute, Normalize, Operation, Product, Route
+from dynamo_mm.models.layers.mlp import Mlp
+from dynamo_mm.models.layers.specs import Part, Site
+from dynamo_mm.models.loading.checkpoint import Cut
+from dynamo_mm.models.loading.weights import Weights
 
 
-def mix(
-    experts: Mapping[int, Expert],
-    x: torch.Tensor,
-    choices: torch.Tensor,
-    scores: torch.Tensor,
-    *,
-    scale_inputs: bool = False,
-) -> torch.Tensor:
-    """The sum over each token's `choices`, of those in `experts`, weighted by `scores`.
+@dataclass(frozen=True)
+class Experts(Part):
+    """On disk each is an `Mlp` named `experts.N`, or two tensors hold the matrices of all.
 
-    Both are [tokens, choices]. Reading the counts waits for the device.
+    Ranks divide the routed experts among them whole.
     """
-    order = choices.flatten().argsort(stable=True)
-    counts = choices.flatten().bincount().tolist()
-    tokens = (order // choices.shape[1]).split(counts)
-    factors = scores.flatten()[order, None].split(counts)
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for number, (rows, factor) in enumerate(zip(tokens, factors, strict=True)):
-        if len(rows) and number in experts:
-            if scale_inputs:
-                result = experts[number]((x[rows] * factor).to(x.dtype)).float()
-            else:
-                result = experts[number](x[rows]) * factor
-            total.index_add_(0, rows, result)
-    return total.to(x.dtype)
+
+    name: str
+    inner: int
+    routing: Routing
+    activation: str = "swiglu"
+    # The names below follow `name`.
+    router: str = "gate"
+    favour: str | None = None  # the tensors of `Routing.favour` and `Routing.factors`
+    factors: str | None = None
+    shared_gate: str | None = None  # a layer with one output, whose sigmoid scales `shared`
+    shared: Mlp | None = None
+
+    def load(self, site: Site) -> list[Operation]:
+        weights, source, operations = site.weights, site.source, list[Operation]()
+        if site.norm:
+            operations.append(Normalize(weights.kernels, site.norm, source, "normed"))
+            source = "normed"
+        router = self.load_gate(weights, self.router, self.routing.experts, site.hidden)
+        routed = self.load_routed(weights, site.hidden)
+        operations += [
+            Product(router, source, "router logits", gives_logits=True),
+            Route(routed, source, "router logits", site.target, site.adds),
+        ]
+        beside = replace(site, norm=None, source=source, adds=True)
+        if self.shared and self.shared_gate:
+            gate = self.load_gate(weights, self.shared_gate, 1, site.hidden)
+            operations += [
+                *self.shared.load(replace(beside, target="shared", adds=False)),
+                Product(gate, source, "shared gate"),
+                Compute(_add_gated, (site.target, "shared", "shared gate"), site.target),
+            ]
+        elif self.shared:
+            operations += self.shared.load(beside)
+        return operations
+
+    def load_gate(self, weights: Weights, name: str, outputs: int, hidden: int) -> Linear:
+        """It is never rounded, because a small error would choose another expert."""
+        return weights.kernels.linear(weights.tensor(f"{self.name}.{name}.weight", outputs, hidden))
+
+    def load_routed(self, weights: Weights, hidden: int) -> RoutedExperts:
+        count = self.routing.experts
+        favour, factors = (
+            weights.tensor(f"{self.name}.{name}", count, dtype=torch.float32) if name else None
+            for name in (self.favour, self.factors)
+        )
+        share = weights.share(count)
+        experts = [self._load_expert(weights, hidden, number) for number in share]
+        return weights.moe(
+            experts, share.start, replace(self.routing, favour=favour, factors=factors)
+        )
+
+    def _load_expert(self, weights: Weights, hidden: int, number: int) -> Expert:
+        name, count, inner = f"{self.name}.experts", self.routing.experts, self.inner
+        shapes = [weights.source.shape(f"{name}.{part}") for part in ("gate_up_proj", "down_proj")]
+        if not any(shapes):
+            return Mlp(f"{name}.{number}", inner, self.activation).linears(weights, hidden, None)
+        # One of the two may be square, but never both.
+        inputs_first = shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]
+
+        def stacked(part: str, outputs: int, inputs: int, activation: str | None) -> Linear:
+            kernels = weights.kernels
+            out = torch.empty(1, outputs, inputs, dtype=kernels.dtype, device=kernels.device)
+            cut = Cut(0, range(number, number + 1), count)
+            weights.source.read(f"{name}.{part}", out.transpose(1, 2) if inputs_first else out, cut)
+            return weights.layer(
+                f"{name}.{number}.{part}", Weight.of(out[0]), activation=activation
+            )
+
+        gate_up = stacked("gate_up_proj", 2 * inner, hidden, self.activation)
+        return gate_up, stacked("down_proj", hidden, inner, None)
+
+
+def _add_gated(total: torch.Tensor, shared: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return total.addcmul_(shared, gate.sigmoid())

@@ -1,28 +1,24 @@
-"""The Mamba-2 layer (arXiv 2405.21060), whose state lives in the KV blocks.
-
-Each block holds the state as of its last written token. A full block's state never changes, so
-whatever shares, moves or drops blocks does the same for the state.
-"""
+"""The Mamba-2 mixer (arXiv 2405.21060)."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels import AttentionBatch, Norm
-from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models import spans
+from dynamo_mm.kernels.operations import Operation, Product
+from dynamo_mm.models.caches import StateGroup
+from dynamo_mm.models.layers.recurrent import Scan, convolve
+from dynamo_mm.models.layers.specs import Part, Site
 from dynamo_mm.models.loading.weights import Weights
 
-# Both bound the scratch memory: a run's grows with its square, and each sequence copies its state.
+# A run's scratch memory grows with its square.
 _RUN_TOKENS = 128
-_SEQUENCES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
-class MambaConfig:
+class Mamba(Part):
+    name: str
     heads: int
     head_dim: int
     groups: int
@@ -31,6 +27,7 @@ class MambaConfig:
     conv_bias: bool
     bias: bool
     step_limits: tuple[float, float]
+    eps: float
 
     @property
     def inner(self) -> int:
@@ -45,88 +42,49 @@ class MambaConfig:
         """The float32 values of the convolution's last inputs, and of the state space."""
         return (self.conv_kernel - 1) * self.conv_width, self.inner * self.state_size
 
+    @property
+    def widths(self) -> list[int]:
+        """Of the gates, the convolution's inputs and the steps."""
+        return [self.inner, self.conv_width, self.heads]
 
-class Runs(NamedTuple):
-    """Equally many tokens of different sequences, each within one block."""
+    @property
+    def remembers(self) -> StateGroup:
+        return StateGroup(sum(self.state_parts))
 
-    rows: torch.Tensor  # [sequences, tokens], among the step's tokens
-    sources: torch.Tensor  # the block with the state before them
-    targets: torch.Tensor
-    fresh: torch.Tensor | None  # which of them start a sequence, if any do
-
-
-def plan_runs(batch: AttentionBatch) -> list[Runs]:
-    """In the order in which they must be computed."""
-    size, device = batch.block_size, batch.table.device
-    decoding = {row for row, count in batch.host_table[:, :2].tolist() if count == 1}
-    singles, groups = [], []
-    for row, positions, blocks in spans.cut(batch, size):
-        for start in positions[::_RUN_TOKENS]:
-            source, target = blocks[max(start - 1, 0) // size], blocks[start // size]
-            run = (row + start - positions.start, int(source), int(target), start)
-            if row in decoding:
-                singles.append(run)
-            else:
-                groups.append((min(_RUN_TOKENS, positions.stop - start), [run]))
-    for first in range(0, len(singles), _SEQUENCES_AT_ONCE):
-        groups.append((1, singles[first : first + _SEQUENCES_AT_ONCE]))
-
-    plan = []
-    for length, runs in groups:
-        rows, sources, targets, starts = to_device(torch.tensor(runs), device).T
-        rows = rows[:, None] + torch.arange(length, device=device)
-        is_any_fresh = any(start == 0 for *_, start in runs)
-        plan.append(Runs(rows, sources, targets, starts == 0 if is_any_fresh else None))
-    return plan
+    def load(self, site: Site) -> list[Operation]:
+        weights, name, bias = site.weights, self.name, self.bias
+        outputs = {f"{name}.in_proj": sum(self.widths)}
+        projection = weights.linear(outputs, site.hidden, bias=bias, norm=site.norm)
+        advance = _StateSpace(self, weights)
+        output = weights.linear({f"{name}.out_proj": site.hidden}, self.inner, bias=bias)
+        return [
+            Product(projection, site.source, "projected"),
+            Scan(advance, _RUN_TOKENS, "projected", "scanned", self.inner, *site.cache),
+            Product(output, "scanned", site.target, site.adds),
+        ]
 
 
-class Mamba2:
-    def __init__(self, name: str, config: MambaConfig, norm: Norm, weights: Weights) -> None:
-        self._config = config
-        self._eps = norm.eps
-        hidden, inner, conv_width = len(norm.weight), config.inner, config.conv_width
-
+class _StateSpace:
+    def __init__(self, config: Mamba, weights: Weights) -> None:
         def exact(part: str, *shape: int) -> torch.Tensor:
-            return weights.tensor(f"{name}.{part}", *shape, dtype=torch.float32)
+            return weights.tensor(f"{config.name}.{part}", *shape, dtype=torch.float32)
 
-        self._widths = [inner, conv_width, config.heads]
-        self._input = weights.linear(
-            {f"{name}.in_proj": sum(self._widths)}, hidden, bias=config.bias, norm=norm
-        )
-        self._conv = exact("conv1d.weight", conv_width, 1, config.conv_kernel)
-        self._conv_bias = exact("conv1d.bias", conv_width) if config.conv_bias else 0
+        self._config = config
+        self._conv = exact("conv1d.weight", config.conv_width, 1, config.conv_kernel)
+        self._conv_bias = exact("conv1d.bias", config.conv_width) if config.conv_bias else None
         self._step_bias = exact("dt_bias", config.heads)
         self._log_rate = exact("A_log", config.heads)
         self._skip = exact("D", config.heads)
-        self._gain = exact("norm.weight", inner)
-        self._output = weights.linear({f"{name}.out_proj": hidden}, inner, bias=config.bias)
+        self._gain = exact("norm.weight", config.inner)
 
-    def __call__(self, x: torch.Tensor, states: torch.Tensor, plan: list[Runs]) -> torch.Tensor:
-        """`states` is this layer's float32 [blocks, values]. The result includes the residual."""
+    def __call__(self, projected: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         config = self._config
-        gates, inputs, steps = self._input(x).split(self._widths, dim=1)
+        gates, inputs, steps = projected.split(config.widths, dim=2)
         steps = F.softplus(steps + self._step_bias).clamp_(*config.step_limits)
-        y = torch.empty(gates.shape, dtype=torch.float32, device=x.device)
-        for rows, sources, targets, fresh in plan:
-            state = states.index_select(0, sources)
-            if fresh is not None:
-                state.masked_fill_(fresh[:, None], 0)
-            recent, memory = state.split(config.state_parts, dim=1)
-            y[rows] = self._scan(self._convolve(inputs[rows], recent), steps[rows], memory)
-            states.index_copy_(0, targets, state)
-        y = y.mul_(F.silu(gates.float())).unflatten(1, (config.groups, -1))
-        y = F.rms_norm(y, y.shape[-1:], eps=self._eps).flatten(1).mul_(self._gain)
-        return self._output(y.to(x.dtype), x)
-
-    def _convolve(self, inputs: torch.Tensor, recent: torch.Tensor) -> torch.Tensor:
-        """`inputs` is [sequences, tokens, width]. Advances `recent`."""
-        length, width = inputs.shape[1:]
-        recent = recent.unflatten(1, (-1, width))
-        window = torch.cat([recent, inputs.float()], dim=1)
-        recent.copy_(window[:, length:])
-        taps = enumerate(self._conv[:, 0].T)
-        products = [window[:, shift : shift + length] * tap for shift, tap in taps]
-        return F.silu(sum(products[1:], products[0] + self._conv_bias))
+        recent, memory = states.split(config.state_parts, dim=1)
+        y = self._scan(convolve(inputs, recent, self._conv, self._conv_bias), steps, memory)
+        y = y.mul_(F.silu(gates.float())).unflatten(2, (config.groups, -1))
+        return F.rms_norm(y, y.shape[-1:], eps=config.eps).flatten(2).mul_(self._gain)
 
     def _scan(
         self, inputs: torch.Tensor, steps: torch.Tensor, memory: torch.Tensor

@@ -64,6 +64,10 @@ class TensorSource(ABC):
     def digest(self) -> bytes:
         """A quick hash of the tensors."""
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """Of a tensor that checkpoints lay out in several ways, if it is there."""
+        return None
+
     def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
         """A layer's whole matrix, unless it is stored in floats. `dry` is as the meta device."""
         return None
@@ -118,6 +122,9 @@ class Checkpoint(TensorSource):
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
 
     def parts(self, layer: str) -> set[str]:
         """The last parts of the names of a layer's tensors."""

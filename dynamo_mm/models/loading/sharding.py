@@ -5,7 +5,7 @@ which way that layer is divided. Layers that it does not name are copied to ever
 A routed expert is never divided: `share` gives it to one rank.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels import Kernels, Linear, PagedAttention, Weight
+from dynamo_mm.kernels import Kernels, Linear, PagedAttention, RoutedExperts, Routing, Weight
+from dynamo_mm.kernels.experts import Expert
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.weights import Weights
@@ -95,8 +96,8 @@ class ShardedWeights(Weights):
     def share(self, count: int) -> range:
         return share_of(count, self._ranks)
 
-    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        return self._ranks.sum
+    def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
+        return _SummedExperts(super().moe(experts, first, routing), self._ranks)
 
     def _split(self, layer: str) -> Split | None:
         return None if ".experts." in layer else self._splits.get(layer.rpartition(".")[2])
@@ -138,6 +139,18 @@ class _Summed(Linear):
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         return self._ranks.sum(self._part(x, None if self._ranks.rank else residual))
+
+
+class _SummedExperts(RoutedExperts):
+    def __init__(self, part: RoutedExperts, ranks: Ranks) -> None:
+        self._part = part
+        self._ranks = ranks
+        self.capturable = part.capturable
+
+    def __call__(
+        self, x: torch.Tensor, logits: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return self._ranks.sum(self._part(x, logits, None if self._ranks.rank else residual))
 
 
 class _Vocabulary(Linear):

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, Weight
+from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, RoutedExperts, Routing, Weight
+from dynamo_mm.kernels.experts import Expert
 from dynamo_mm.kernels.reference import ACTIVATIONS
 from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
@@ -56,9 +57,9 @@ class Weights:
         """Which of `count` independent parts, such as experts, to load."""
         return range(count)
 
-    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """From the sum over the parts of `share` to the sum over all."""
-        return lambda values: values
+    def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
+        """From the experts of `share`, one that stands for all."""
+        return self.kernels.moe(experts, first, routing)
 
     def norm(
         self, name: str, width: int, eps: float, kind: Literal["rms", "layer"] = "rms"

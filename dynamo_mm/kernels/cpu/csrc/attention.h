@@ -27,6 +27,7 @@ class AttentionWorker {
       : job_(job),
         width_(round_up(job.head_dim, kGroup)),
         sharing_(job.heads / job.kv_heads),
+        query_slots_(job.reads * (1 + job.gated) * job.heads),
         in_place_(job.pool && job.block_size % kGroup == 0 && width_ == job.head_dim) {}
 
   // Stores the keys and values of a span of positions.
@@ -34,16 +35,13 @@ class AttentionWorker {
     const long dim = job_.head_dim;
     for (long position = span.begin; position < span.end; ++position) {
       const long token = span.sequence->first_token + position - span.sequence->past();
-      const bf16* key = prepare(token, job_.heads + span.kv_head, job_.k_norm);
-      const bf16* value = head(token, job_.heads + job_.kv_heads + span.kv_head);
-      if (in_place_) {
-        const long within = position % kGroup;
-        put_key((int32_t*)slot(span, 0, position - within), within, key, dim);
-        put_value((int32_t*)slot(span, 1, position - within), within, value, dim);
-      } else {
-        std::copy_n(key, dim, slot(span, 0, position));
-        std::copy_n(value, dim, slot(span, 1, position));
-      }
+      const long within = position % kGroup;
+      const bf16* row = key(token, span.kv_head);
+      if (in_place_) put_key((int32_t*)slot(span, 0, position - within), within, row, dim);
+      else std::copy_n(row, dim, slot(span, 0, position));
+      row = value(token, span.kv_head);
+      if (in_place_) put_value((int32_t*)slot(span, 1, position - within), within, row, dim);
+      else std::copy_n(row, dim, slot(span, 1, position));
     }
   }
 
@@ -58,29 +56,34 @@ class AttentionWorker {
     std::fill_n(sums, floats, 0.f);
     std::fill_n(peaks, rows, -INFINITY);
 
-    long tokens[kTaskRows], heads[kTaskRows], limits[kTaskRows];
+    long tokens[kTaskRows], heads[kTaskRows], firsts[kTaskRows], limits[kTaskRows];
     for (long r = 0; r < rows; ++r) {
       const long offset = (span.begin + r) / sharing_;
       tokens[r] = sequence.first_token + offset;
       heads[r] = span.kv_head * sharing_ + (span.begin + r) % sharing_;
-      limits[r] = job_.pool && job_.writes ? sequence.past() + offset + 1 : sequence.context_len;
-      convert(prepare(tokens[r], heads[r], job_.q_norm), width_, queries + r * width_);
+      firsts[r] = job_.reach.first_key(sequence.past() + offset);
+      limits[r] = limit(sequence, offset);
+      const bf16* query = prepare(tokens[r], heads[r] * (1 + job_.gated), job_.q_norm, true);
+      convert(query, width_, queries + r * width_);
     }
     if (!in_place_) regroup(span);
 
-    for (long start = 0; start < limits[rows - 1]; start += kChunk) {
-      const Chunk chunk = locate(span, start, std::min(kChunk, limits[rows - 1] - start));
+    // Skipping whole panels of unseen keys leaves every sum as it was.
+    const long last = limits[rows - 1];
+    for (long start = firsts[0] / kPanel * kPanel, end; start < last; start = end) {
+      end = std::min(last, round_up(start + 1, kChunk));
+      const Chunk chunk = locate(span, start, end - start);
       const int32_t* next_groups[kChunk / kGroup];
       Upcoming values{chunk.values, 0, width_}, next_keys{next_groups, 0, width_};
       if (in_place_) {
-        values.count = ceil_div(std::min(kChunk, limits[rows - 1] - start), kGroup);
-        if (start + kChunk < limits[rows - 1])
-          next_keys.count = find_groups(span, 0, start + kChunk, next_groups);
-        else if (next)
-          next_keys.count = find_groups(*next, 0, 0, next_groups);
+        values.count = ceil_div(end - start, kGroup);
+        if (end < last) next_keys.count = find_groups(span, 0, end, next_groups);
+        else if (next) next_keys.count = find_groups(*next, 0, first_group(*next), next_groups);
       }
-      long visible[kTaskRows];
-      for (long r = 0; r < rows; ++r) visible[r] = std::clamp(limits[r] - start, 0l, kChunk);
+      Visible visible[kTaskRows];
+      for (long r = 0; r < rows; ++r)
+        visible[r] = {std::clamp(firsts[r], start, end) - start,
+                      std::clamp(limits[r], start, end) - start};
       for (long r = 0; r < rows; r += kTileRows, values.count = next_keys.count = 0)
         attend(chunk, {queries + r * width_, sums + r * width_, totals + r * kLanes, peaks + r},
                std::min(kTileRows, rows - r), visible + r, values, next_keys);
@@ -89,15 +92,45 @@ class AttentionWorker {
     for (long r = 0; r < rows; ++r) {
       const float inverse = 1 / sum_lanes(load(totals + r * kLanes));
       bf16* out = job_.out + (tokens[r] * job_.heads + heads[r]) * job_.head_dim;
-      for (long d = 0; d < job_.head_dim; d += kLanes)
-        store(out + d, load(sums + r * width_ + d) * inverse, job_.head_dim - d);
+      for (long d = 0; d < job_.head_dim; d += kLanes) {
+        const long count = job_.head_dim - d;
+        Floats y = load(sums + r * width_ + d) * inverse;
+        if (job_.gated) y = times_sigmoid(y, load(head(tokens[r], 2 * heads[r] + 1) + d, count));
+        store(out + d, y, count);
+      }
     }
   }
 
  private:
+  // A token's row has its queries, each perhaps with its gates, then its keys, then its values.
   const bf16* head(long token, long index) const {
-    return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + index) * job_.head_dim;
+    const long slots = query_slots_ + job_.writes * 2 * job_.kv_heads;
+    return job_.qkv + (token * slots + index) * job_.head_dim;
   }
+
+  const bf16* key(long token, long kv_head) const {
+    return prepare(token, query_slots_ + kv_head, job_.k_norm, true);
+  }
+
+  const bf16* value(long token, long kv_head) const {
+    return prepare(token, query_slots_ + job_.kv_heads + kv_head, job_.v_norm, false);
+  }
+
+  long last_key(const Sequence& sequence) const {
+    return job_.reach.stop ? job_.reach.stop : sequence.context_len;
+  }
+
+  long limit(const Sequence& sequence, long offset) const {
+    if (!job_.pool || job_.reach.stop) return last_key(sequence);
+    const long causal = sequence.past() + offset + 1;
+    if (!job_.reach.two_way || !job_.visible_ends) return causal;
+    const long end = job_.visible_ends[sequence.first_token + offset];
+    return std::clamp<long>(end, causal, sequence.context_len);
+  }
+
+  // The blocks before the first key that any of a sequence's queries sees may have been freed.
+  long first_key(const Span& span) const { return job_.reach.first_key(span.sequence->past()); }
+  long first_group(const Span& span) const { return first_key(span) / kGroup * kGroup; }
 
   bf16* slot(const Span& span, long is_value, long position) const {
     const long block = span.sequence->blocks[position / job_.block_size];
@@ -107,16 +140,17 @@ class AttentionWorker {
   }
 
   // A head after its norm and rotary, padded with zeros. Valid until the next call.
-  __attribute__((noinline)) const bf16* prepare(long token, long index, const Norm& norm) const {
-    const long dim = job_.head_dim, half = dim / 2;
-    if (!norm.weight && !job_.rotary && dim == width_) return head(token, index);
+  __attribute__((noinline)) const bf16* prepare(long token, long index, const Norm& norm,
+                                                bool turns) const {
+    const long dim = job_.head_dim, half = turns ? job_.rotary_width / 2 : 0;
+    if (!norm.weight && !half && dim == width_) return head(token, index);
     static thread_local Scratch<float> scratch;
     float* wide = scratch.get(2 * width_);
     bf16* out = (bf16*)(wide + width_);
     std::fill(out + dim, out + width_, 0);
     normalize(norm, head(token, index), dim, wide);
-    if (!job_.rotary) return convert(wide, dim, out), out;
-    const float* angles = job_.rotary + token * dim;
+    convert(wide + 2 * half, dim - 2 * half, out + 2 * half);
+    const float* angles = job_.rotary + token * 2 * half;
     for (long i = 0; i < half; i += kLanes) {
       const long count = half - i;
       const Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
@@ -130,36 +164,41 @@ class AttentionWorker {
   void regroup(const Span& span) {
     if (span.sequence == regrouped_.sequence && span.kv_head == regrouped_.kv_head) return;
     static thread_local Scratch<int32_t> scratch;
-    const long length = span.sequence->context_len;
-    groups_ = scratch.get(round_up(length, kGroup) * width_);
+    const long base = first_group(span), first = first_key(span), last = last_key(*span.sequence);
+    groups_ = scratch.get(round_up(last - base, kGroup) * width_);
     std::vector<bf16> padded(width_);
-    for (long position = 0; position < length; ++position) {
+    auto stored = [&](long is_value, long position) {
+      if (position >= first) std::copy_n(slot(span, is_value, position), job_.head_dim, &padded[0]);
+      return padded.data();
+    };
+    for (long position = base; position < last; ++position) {
       const long token = span.sequence->first_token + position, within = position % kGroup;
-      int32_t* keys = groups_ + (position - within) * width_;
-      auto pad = [&](const bf16* row) {
-        return (const bf16*)std::memcpy(padded.data(), row, job_.head_dim * sizeof(bf16));
-      };
-      const long k = job_.heads + span.kv_head, v = k + job_.kv_heads;
-      put_key(keys, within,
-              job_.pool ? pad(slot(span, 0, position)) : prepare(token, k, job_.k_norm), width_);
+      int32_t* keys = groups_ + (position - within - base) * width_;
+      put_key(keys, within, job_.pool ? stored(0, position) : key(token, span.kv_head), width_);
       put_value(keys + group_words(), within,
-                pad(job_.pool ? slot(span, 1, position) : head(token, v)), width_);
+                job_.pool ? stored(1, position) : value(token, span.kv_head), width_);
     }
     regrouped_ = span;
   }
 
   // The keys or values of the chunk that begins at `start`. Returns the number of groups.
   long find_groups(const Span& span, long is_value, long start, const int32_t** groups) const {
-    const long count = ceil_div(std::min(kChunk, span.sequence->context_len - start), kGroup);
-    for (long g = 0, position = start; g < count; ++g, position += kGroup)
-      groups[g] = in_place_ ? (const int32_t*)slot(span, is_value, position)
-                            : groups_ + position * width_ + is_value * group_words();
+    const long count = ceil_div(std::min(kChunk, last_key(*span.sequence) - start), kGroup);
+    const long base = first_group(span);
+    static thread_local Scratch<int32_t> zeros;
+    for (long g = 0; g < count; ++g) {
+      const long position = start + g * kGroup;
+      if (position < base) groups[g] = zeros.get(group_words());
+      else if (in_place_) groups[g] = (const int32_t*)slot(span, is_value, position);
+      else groups[g] = groups_ + (position - base) * width_ + is_value * group_words();
+    }
     return count;
   }
 
   Chunk locate(const Span& span, long start, long count) const {
     Chunk chunk;
     chunk.head_dim = job_.head_dim, chunk.width = width_, chunk.scale = job_.scale * kLog2E;
+    chunk.soft_cap = job_.soft_cap / job_.scale;
     const long groups = ceil_div(count, kGroup);
     find_groups(span, 0, start, chunk.keys);
     find_groups(span, 1, start, chunk.values);
@@ -178,7 +217,7 @@ class AttentionWorker {
   long group_words() const { return kGroup * width_ / 2; }
 
   const AttentionJob& job_;
-  const long width_, sharing_;
+  const long width_, sharing_, query_slots_;
   const bool in_place_;
   Span regrouped_{};
   int32_t* groups_ = nullptr;
@@ -196,7 +235,8 @@ void attention(const AttentionJob& job) {
     const auto* s = (const Sequence*)(job.table + i * job.table_width);
     const long rows = s->query_len * sharing, length = s->context_len, dim = job.head_dim;
     if (length == 0) {
-      std::fill_n(job.out + s->first_token * job.heads * dim, rows * job.kv_heads * dim, 0);
+      const long width = job.reads * job.heads * dim;
+      std::fill_n(job.out + s->first_token * width, s->query_len * width, 0);
       continue;
     }
     for (long head = 0; head < job.kv_heads; ++head) {

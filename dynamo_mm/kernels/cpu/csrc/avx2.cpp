@@ -65,9 +65,11 @@ inline Floats scale_by_floor(Floats y, Floats x) {
 #include "no_vnni.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx2{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx2{
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};

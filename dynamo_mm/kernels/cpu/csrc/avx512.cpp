@@ -21,9 +21,11 @@ using Shorts = uint16_t __attribute__((vector_size(64)));
 #include "no_vnni.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512{
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};

@@ -29,9 +29,11 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 #include "vnni.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512Bf16{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512Bf16{
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};

@@ -18,9 +18,11 @@ namespace {
 #include "vnni.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 
 }  // namespace
 
-const InstructionSet kAvx512Vnni{kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention};
+const InstructionSet kAvx512Vnni{
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};

@@ -27,6 +27,7 @@ struct Chunk {
   const int32_t* values[kChunk / kGroup];
   long head_dim, width;  // width is head_dim in whole groups
   float scale;           // includes log2(e)
+  float soft_cap;        // of unscaled scores, or 0
 };
 
 // Groups that are about to be needed. Blocks are too scattered for the hardware to guess them.
@@ -82,18 +83,28 @@ void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcomi
   tile.write(sums + dim, width);
 }
 
-// Turns the first `visible[row]` scores into weights, and the rest up to `count` into zeros.
+// A row's keys within a chunk.
+struct Visible {
+  long begin, end;
+};
+
+// Turns the visible scores into weights, and the rest up to `count` into zeros.
 // Not inlined, so that every tile height rounds through the same instructions.
 __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries, long rows,
-                                      const long* visible, long count, float* scores,
+                                      const Visible* visible, long count, float* scores,
                                       Factor* weights) {
   const long width = chunk.width;
   const float scale = chunk.scale;
   float peaks[kTileRows];
   for (long r = 0; r < rows; ++r) {
     float* row = scores + r * kChunk;
-    for (long i = visible[r] / kLanes * kLanes; i < round_up(count, kPanel); i += kLanes)
-      store(row + i, keep_first(visible[r] - i, load(row + i), -INFINITY));
+    const auto [begin, end] = visible[r];
+    if (const float cap = chunk.soft_cap)
+      for (long i = 0; i < count; i += kLanes)
+        store(row + i, times_sigmoid(splat(2 * cap), load(row + i) * (2 / cap)) - cap);
+    std::fill_n(row, begin, -INFINITY);
+    for (long i = end / kLanes * kLanes; i < round_up(count, kPanel); i += kLanes)
+      store(row + i, keep_first(end - i, load(row + i), -INFINITY));
     Floats low = splat(queries.peaks[r]), high = low;
     for (long i = 0; i < count; i += kPanel) {
       low = maximum(low, load(row + i));
@@ -110,7 +121,8 @@ __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries,
       total *= decay;
       queries.peaks[r] = peaks[r];
     }
-    const Floats peak = splat(peaks[r]);
+    // A row's window may begin in a later chunk.
+    const Floats peak = splat(peaks[r] == -INFINITY ? 0.f : peaks[r]);
     for (long i = r * kChunk; i < r * kChunk + count; i += kPanel) {
       const Floats low = rough_exp2((load(scores + i) - peak) * scale);
       const Floats high = rough_exp2((load(scores + i + kLanes) - peak) * scale);
@@ -122,10 +134,10 @@ __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries,
 }
 
 // `visible` rises from row to row. Each product fetches what the next one will read.
-void attend(const Chunk& chunk, const Queries& queries, long rows, const long* visible,
+void attend(const Chunk& chunk, const Queries& queries, long rows, const Visible* visible,
             Upcoming values, Upcoming next_keys) {
-  const long count = visible[rows - 1];
-  if (count == 0) return;
+  const long count = visible[rows - 1].end;
+  if (count <= visible[0].begin) return;
   alignas(64) float scores[kTileRows * kChunk];
   alignas(64) Factor weights[kTileRows * kChunk];
   with_rows(rows, [&](auto constant) {

@@ -1,6 +1,7 @@
 // What Python asks for, and what each instruction set offers. Field order is argument order.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 using bf16 = uint16_t;
@@ -12,8 +13,8 @@ struct Norm {
   bool centered;
 };
 
-// In the order of ACTIVATIONS in reference.py.
-enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kSwiglu };
+// In the order of ACTIVATIONS in reference.py, with the gated ones last.
+enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu2, kSwiglu, kGeglu };
 
 // In the order of _FORMATS in linear.py.
 enum Format { kFloat, kInt8, kInt4, kFp8, kInt16 };
@@ -23,7 +24,7 @@ constexpr long kMixed = 64;  // MIXED in weight.py
 // Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16
 // or int16, four bytes, or eight nibbles of which the low ones come first. In a packed format, each
 // group's words follow a head: its float scale, with its zero in place of the lowest byte.
-// A SwiGLU panel has gates in its first half and ups in its second.
+// A gated panel has gates in its first half and ups in its second.
 struct Weights {
   const int32_t* panels;
   long format, words, inputs, outputs;
@@ -56,22 +57,57 @@ struct NormJob {
   const bf16* x;
   long rows, width;
   bf16* out;
+  bool accumulate;
   long threads;
+};
+
+// As in batch.py.
+struct Reach {
+  long window, chunk, start, stop;
+  bool two_way;
+
+  long first_key(long position) const {
+    const long in_window = window ? position - window + 1 : 0;
+    return std::max({start, in_window, chunk ? position - position % chunk : 0});
+  }
 };
 
 struct AttentionJob {
   long heads, kv_heads, head_dim;
-  float scale;
-  Norm q_norm, k_norm;
+  float scale, soft_cap;
+  Norm q_norm, k_norm, v_norm;
+  Reach reach;
+  bool gated, reads, writes;
   const bf16* qkv;
   const float* rotary;
+  long rotary_width;
   bf16* out;
   const int32_t* table;  // AttentionBatch's rows
   long sequences, table_width;
-  bf16* pool;  // null for dense attention, which is not causal
-  long blocks, layers, layer, block_size;
+  const int32_t* visible_ends;  // or null
+  bf16* pool;                   // null for dense attention, which is not causal
+  long blocks, layers, block_size, layer;
   long threads;
-  bool writes, reads;  // cross-attention does one or the other, and is not causal
+};
+
+// As in experts.py.
+struct Routing {
+  long experts, chosen;
+  bool softmax, normalized, scales_inputs;
+  float scale;
+  const float *favour, *factors;  // or null
+};
+
+struct ExpertsJob {
+  Routing routing;
+  const Weights *ups, *downs;
+  long first, count, activation;
+  const bf16* x;
+  const float* logits;
+  long tokens;
+  bf16* out;
+  bool accumulate;
+  long threads;
 };
 
 struct InstructionSet {
@@ -80,6 +116,7 @@ struct InstructionSet {
   void (*rows)(const RowsJob&);
   void (*norm)(const NormJob&);
   void (*attention)(const AttentionJob&);
+  void (*experts)(const ExpertsJob&);
 };
 
 extern const InstructionSet kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;

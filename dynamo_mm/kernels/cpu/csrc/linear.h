@@ -13,7 +13,7 @@ class LinearWorker {
   explicit LinearWorker(const LinearJob& job) : job_(job), weights_(job.weights) {
     // An odd number of cache lines, so that a tile's rows fall into different cache sets.
     stride_ = (ceil_div(prepared_words(weights_), 16) | 1) * 16;
-    panel_outputs_ = job.activation == kSwiglu ? kLanes : kPanel;
+    panel_outputs_ = job.activation >= kSwiglu ? kLanes : kPanel;
     panels_ = ceil_div(weights_.outputs, panel_outputs_);
     const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
     block_rows_ = round_up(ceil_div(job.rows, blocks), kTileRows);
@@ -76,6 +76,9 @@ class LinearWorker {
     if (job_.activation == kSwiglu)
       for (float* y = sums; y < sums + rows * kPanel; y += kPanel)
         store(y, times_sigmoid(load(y) * load(y + kLanes), load(y)));
+    else if (job_.activation == kGeglu)
+      for (float* y = sums; y < sums + rows * kPanel; y += kPanel)
+        store(y, gelu_tanh(load(y)) * load(y + kLanes));
     else
       activate(job_.activation, sums, rows * kPanel);
 

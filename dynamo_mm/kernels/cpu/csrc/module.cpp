@@ -22,6 +22,8 @@ struct Arguments {
   }
 
   Norm norm() { return {*this, *this, *this, *this}; }
+  Reach reach() { return {*this, *this, *this, *this, *this}; }
+  Routing routing() { return {*this, *this, *this, *this, *this, *this, *this, *this}; }
   Weights weights() {
     return {*this, *this, *this, *this, *this, *this, *this, *this, *this, *this};
   }
@@ -56,13 +58,21 @@ PyObject* rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
 template <const InstructionSet& set>
 PyObject* norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.norm, {in.norm(), in, in, in, in, in});
+  return run(set.norm, {in.norm(), in, in, in, in, in, in});
+}
+
+template <const InstructionSet& set>
+PyObject* experts(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run(set.experts, {in.routing(), in, in, in, in, in, in, in, in, in, in, in});
 }
 
 bool blocks_are_in_pool(const AttentionJob& job) {
   for (long i = 0; i < job.sequences; ++i) {
     const int32_t* row = job.table + i * job.table_width;
-    for (long b = 0; b * job.block_size < row[2]; ++b)
+    const long first = job.reach.first_key(std::max(row[2] - row[1], 0));
+    if (row[2] && (job.reach.stop > row[2] || job.reach.start > row[2] - row[1])) return false;
+    for (long b = first / job.block_size; b * job.block_size < row[2]; ++b)
       if (row[3 + b] < 0 || row[3 + b] >= job.blocks) return false;
   }
   return true;
@@ -71,9 +81,8 @@ bool blocks_are_in_pool(const AttentionJob& job) {
 template <const InstructionSet& set>
 PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  const AttentionJob job{in, in, in, in, in.norm(), in.norm(), in, in, in,
-                         in, in, in, in, in,        in,        in, in, in,
-                         in, in};
+  const AttentionJob job{in, in, in, in, in, in.norm(), in.norm(), in.norm(), in.reach(),
+                         in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
   if (!PyErr_Occurred() && job.pool && !blocks_are_in_pool(job))
     return PyErr_Format(PyExc_IndexError, "a block is outside the pool of %ld", job.blocks);
   return run(set.attention, job);
@@ -86,6 +95,7 @@ bool offer(PyObject* sets, const char* name) {
                                   {"rows", (PyCFunction)rows<set>, METH_FASTCALL},
                                   {"norm", (PyCFunction)norm<set>, METH_FASTCALL},
                                   {"attention", (PyCFunction)attention<set>, METH_FASTCALL},
+                                  {"experts", (PyCFunction)experts<set>, METH_FASTCALL},
                                   {}};
   PyObject* kernels = PyModule_New(name);
   const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&

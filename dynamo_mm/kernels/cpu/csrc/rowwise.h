@@ -70,17 +70,20 @@ inline Floats gelu(Floats x) {
   return x * (x > 0.f ? 1.f - tail : tail);
 }
 
+inline Floats gelu_tanh(Floats x) {
+  return times_sigmoid(x, x * (1.59576912f + 0.07135482f * x * x));
+}
+
 inline void activate(long activation, float* values, long count) {
   auto apply = [&](auto function) {
     for (long i = 0; i < count; i += kLanes) store(values + i, function(load(values + i)));
   };
   switch (activation) {
     case kGelu: return apply([](Floats x) { return gelu(x); });
-    case kGeluTanh:
-      return apply(
-          [](Floats x) { return times_sigmoid(x, x * (1.59576912f + 0.07135482f * x * x)); });
+    case kGeluTanh: return apply([](Floats x) { return gelu_tanh(x); });
     case kQuickGelu: return apply([](Floats x) { return times_sigmoid(x, 1.702f * x); });
     case kSilu: return apply([](Floats x) { return times_sigmoid(x, x); });
+    case kRelu2: return apply([](Floats x) { return x < 0.f ? Floats{} : x * x; });
   }
 }
 
@@ -106,7 +109,13 @@ void normalize(const Norm& norm, const bf16* x, long width, To* out) {
 void norm_rows(const NormJob& job) {
   constexpr long kTaskRows = 32;
   parallel_for(ceil_div(job.rows, kTaskRows), job.threads, [&](long task) {
-    for (long row = task * kTaskRows; row < std::min(job.rows, (task + 1) * kTaskRows); ++row)
-      normalize(job.norm, job.x + row * job.width, job.width, job.out + row * job.width);
+    static thread_local Scratch<bf16> scratch;
+    const long width = job.width;
+    for (long row = task * kTaskRows; row < std::min(job.rows, (task + 1) * kTaskRows); ++row) {
+      bf16 *out = job.out + row * width, *own = job.accumulate ? scratch.get(width) : out;
+      normalize(job.norm, job.x + row * width, width, own);
+      for (long i = 0; job.accumulate && i < width; i += kLanes)
+        store(out + i, load(out + i, width - i) + load(own + i, width - i), width - i);
+    }
   });
 }

@@ -1,0 +1,158 @@
+"""Replays a run of operations on the C++ kernels, with its checks and buffers made once for a step.
+
+Streaming the weights empties the caches, so the Python around each kernel runs cold. Operation by
+operation, it would take a fifth of a small model's decode step.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from dynamo_mm.kernels.batch import CacheView
+from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
+from dynamo_mm.kernels.cpu.attention import NativeAttention
+from dynamo_mm.kernels.cpu.experts import NativeExperts
+from dynamo_mm.kernels.cpu.linear import NativeLinear
+from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Product, Route, Values
+
+_CACHE_ARGUMENTS = 8
+_TOKENS, _THREADS = "tokens", "threads"
+
+
+class _Buffer(NamedTuple):
+    name: str
+    width: int
+    dtype: torch.dtype
+    is_given: bool
+
+
+def fuse(native: ModuleType, operations: Sequence[Operation]) -> Iterator[Operation]:
+    for is_native, grouped in groupby(operations, _is_native):
+        run = list(grouped)
+        yield from [Replay(native, run)] if is_native else run
+
+
+def _is_native(operation: Operation) -> bool:
+    """A rank's layers are not, since they exchange their results with the other ranks'."""
+    match operation:
+        case Product():
+            return (
+                isinstance(operation.linear, NativeLinear) and operation.source != operation.target
+            )
+        case Attend():
+            is_apart = operation.source != operation.target
+            return isinstance(operation.attention, NativeAttention) and is_apart
+        case Route():
+            return isinstance(operation.experts, NativeExperts)
+    return isinstance(operation, Normalize)
+
+
+class Replay(Operation):
+    """A call is recorded as its fixed arguments, and the places of those that a step fills in."""
+
+    def __init__(self, native: ModuleType, operations: Sequence[Operation]) -> None:
+        self.uses_cache = any(operation.uses_cache for operation in operations)
+        self._operations = operations  # they own the memory that their arguments point to
+        self._places: dict[Hashable, int] = {}
+        self._calls: list[tuple[Callable[..., None], tuple[float, ...], itemgetter[Any]]] = []
+        self._latest: dict[str, _Buffer] = {}
+        # By rotary table and by cache group, the attention that asks most of it.
+        self._rotaries: dict[str, NativeAttention] = {}
+        self._groups: dict[int, tuple[NativeAttention, int]] = {}
+        for operation in operations:
+            function, fixed, keys = self._record(native, operation)
+            getter = itemgetter(*(self._place(key) for key in keys))
+            self._calls.append((function, fixed, getter))
+        # A number stands for itself.
+        self._template = [key if isinstance(key, int) else 0 for key in self._places]
+        self._buffers = [(key, at) for key, at in self._places.items() if isinstance(key, _Buffer)]
+
+    def run(self, values: Values, caches: Sequence[CacheView]) -> None:
+        tokens = next(len(values[buffer.name]) for buffer, _ in self._buffers if buffer.is_given)
+        filled, places, held = self._template.copy(), self._places, {}
+        filled[places[_THREADS]] = torch.get_num_threads()
+        if _TOKENS in places:
+            filled[places[_TOKENS]] = tokens
+        for buffer, at in self._buffers:
+            name, width, dtype, is_given = buffer
+            if is_given:
+                held[buffer] = checked(values[name], (tokens, width), dtype)
+            else:
+                held[buffer] = torch.empty(tokens, width, dtype=dtype)
+            filled[at] = held[buffer].data_ptr()
+        for name, attention in self._rotaries.items():
+            rotary = values[name] = attention.checked_rotary(values[name], tokens)
+            filled[places[name, 0]], filled[places[name, 1]] = rotary.data_ptr(), rotary.shape[1]
+        for group, (attention, layer) in self._groups.items():
+            pool, batch = caches[group]
+            if batch.num_tokens != tokens:
+                raise ValueError(f"a batch of {batch.num_tokens} tokens was given {tokens} rows")
+            at = places[group, 0]
+            filled[at : at + _CACHE_ARGUMENTS] = attention.cache_arguments(pool, layer, batch)
+        for function, fixed, getter in self._calls:
+            function(*fixed, *getter(filled))
+        for name, buffer in self._latest.items():
+            values[name] = held[buffer]
+
+    def _record(
+        self, native: ModuleType, step: Any
+    ) -> tuple[Callable[..., None], tuple[float, ...], list[Hashable]]:
+        if isinstance(step, Attend):
+            return native.attention, *self._record_attention(step)
+        if isinstance(step, Normalize):
+            width = len(step.norm.weight)
+            x, out = self._read(step.source, width), self._write(step.target, width, step.adds)
+            keys = [x, _TOKENS, width, out, step.adds, _THREADS]
+            return native.norm, norm_arguments(step.norm, width), keys
+        if isinstance(step, Route):
+            experts: Any = step.experts
+            x = self._read(step.source, experts.hidden)
+            logits = self._read(step.logits, experts.choices, torch.float32)
+            out = self._write(step.target, experts.hidden, step.adds)
+            return native.experts, experts.arguments, [x, logits, _TOKENS, out, step.adds, _THREADS]
+        inputs, outputs = step.linear.shape
+        x, dtype = (
+            self._read(step.source, inputs),
+            torch.float32 if step.gives_logits else torch.bfloat16,
+        )
+        out = self._write(step.target, outputs, step.adds, dtype)
+        keys = [x, _TOKENS, out, step.adds, step.gives_logits, _THREADS]
+        return native.linear, step.linear.arguments, keys
+
+    def _record_attention(self, step: Attend) -> tuple[tuple[float, ...], list[Hashable]]:
+        attention = step.attention
+        assert isinstance(attention, NativeAttention)
+        known, layer = self._groups.get(step.group, (attention, 0))
+        if (known.kv_heads, known.head_dim) != (attention.kv_heads, attention.head_dim):
+            raise ValueError("the layers of a cache group must have like heads")
+        self._groups[step.group] = attention, max(layer, step.layer)
+        angles: list[Hashable] = [0, 0]
+        if step.rotary is not None:
+            angles = [(step.rotary, 0), (step.rotary, 1)]
+            if attention.head_dim <= self._rotaries.get(step.rotary, attention).head_dim:
+                self._rotaries[step.rotary] = attention
+        qkv = self._read(step.source, sum(attention.widths))
+        out = self._write(step.target, attention.heads * attention.head_dim, False)
+        cache = [(step.group, number) for number in range(_CACHE_ARGUMENTS)]
+        return attention.arguments, [qkv, *angles, out, *cache, step.layer, _THREADS]
+
+    def _place(self, key: Hashable) -> int:
+        return self._places.setdefault(key, len(self._places))
+
+    def _read(self, name: str, width: int, dtype: torch.dtype = torch.bfloat16) -> _Buffer:
+        buffer = self._latest.setdefault(name, _Buffer(name, width, dtype, is_given=True))
+        if (buffer.width, buffer.dtype) != (width, dtype):
+            raise ValueError(f"{name} is {buffer.width} of {buffer.dtype}, not {width} of {dtype}")
+        return buffer
+
+    def _write(
+        self, name: str, width: int, adds: bool, dtype: torch.dtype = torch.bfloat16
+    ) -> _Buffer:
+        if adds:
+            return self._read(name, width)
+        self._latest[name] = _Buffer(name, width, dtype, is_given=False)
+        return self._latest[name]
