@@ -42,19 +42,20 @@ class Routing:
 class RoutedExperts:
     """Holds the experts from number `first` on. Any others add nothing."""
 
-    #: Here the host waits for each expert's count of tokens, which a CUDA graph cannot do.
-    capturable = False
-
     def __init__(self, experts: Sequence[Expert], first: int, routing: Routing) -> None:
         self._experts = experts
         self._first = first
         self._routing = routing
+        # The host waits for each expert's count of tokens, which a CUDA graph cannot do.
+        self.capturable = not experts
 
     def __call__(
         self, x: torch.Tensor, logits: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         """`logits` is float32 [tokens, experts]. The result may be `residual`, changed in place."""
         routing = self._routing
+        if not self._experts:
+            return torch.zeros_like(x) if residual is None else residual
         choices, scores = routing.choose(logits)
         order = choices.flatten().argsort(stable=True)
         counts = choices.flatten().bincount(minlength=routing.experts).tolist()

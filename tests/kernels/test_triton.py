@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dynamo_mm.kernels import AttentionBatch, select_kernels
+from dynamo_mm.kernels import AttentionBatch, Routing, select_kernels
 from tests.kernels.oracle import Sequences, assert_close, place, randn, random_norm, random_weight
 
 triton = pytest.importorskip("triton")
@@ -99,6 +99,27 @@ def test_packed_products_compile_for_tensor_cores(compiled, capability, settings
     assert len(compiled) == (2 if tokens <= 64 else 1)
     assert "mma" in compiled[0].asm["ptx"]
     assert compiled[0].metadata.shared <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize(
+    ("capability", "packing", "tokens"),
+    [(90, None, 1), (86, None, 200), (90, ("int4", 128, True, True), 1), (86, ("fp8", 128), 200)],
+    ids=str,
+)
+def test_experts_compile_for_tensor_cores(compiled, capability, packing, tokens):
+    from dynamo_mm.kernels.cuda.backend import TritonKernels
+
+    def linear(*shape, **options):
+        weight = random_weight(packing[0], *shape, *packing[1:]) if packing else randn(*shape)
+        return kernels.linear(weight, **options)
+
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    pairs = [(linear(256, 256, activation="relu2"), linear(256, 256)) for _ in range(6)]
+    kernels.moe(pairs, 0, Routing(6, 2))(randn(tokens, 256).bfloat16(), randn(tokens, 6))
+    assert [kernel.name for kernel in compiled] == ["grouped_kernel"] * 2
+    for kernel in compiled:
+        assert "mma" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability]
 
 
 def test_the_sampler_compiles_at_start_up_for_an_h100(compiled):

@@ -13,8 +13,6 @@ _BF16 = torch.bfloat16
 
 
 class NativeExperts(RoutedExperts):
-    capturable = True
-
     def __init__(
         self,
         native: ModuleType,
@@ -23,6 +21,7 @@ class NativeExperts(RoutedExperts):
         routing: Routing,
     ) -> None:
         super().__init__(experts, first, routing)
+        self.capturable = True
         self._native = native
         self.hidden, inner = experts[0][0].shape
         self.choices = routing.experts

@@ -9,8 +9,10 @@ import triton
 
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
 from dynamo_mm.kernels.cuda.attention import attention_kernel, merge_kernel
+from dynamo_mm.kernels.cuda.experts import TritonExperts, are_alike
 from dynamo_mm.kernels.cuda.packed import packed_product
 from dynamo_mm.kernels.cuda.rowwise import norm_kernel, prepare_kernel, swiglu_kernel
+from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.reference import (
     Kernels,
     Linear,
@@ -44,6 +46,10 @@ def _normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 
 class TritonLinear(Linear):
+    @property
+    def matrix(self) -> Weight:
+        return Weight.of(self._weight)
+
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         is_plain = self._activation is None and self._bias is None and self._norm is None
         if residual is None or not is_plain or self._weight.dtype != x.dtype or x is residual:
@@ -63,6 +69,10 @@ class TritonLinear(Linear):
 
 
 class TritonPackedLinear(TritonLinear, PackedLinear):
+    @property
+    def matrix(self) -> Weight:
+        return self._packed
+
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         if self._activation is not None:
             return super().__call__(x, residual)
@@ -180,6 +190,14 @@ class TritonKernels(Kernels):
         table = to_device(segment_table(segment_lens), self.device)
         attention = TritonAttention(heads, heads, head_dim, head_dim**-0.5)
         return attention.run(qkv, rotary, keys, table, block_size=0, decode_splits=None)
+
+    def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
+        pairs: Any = experts
+        if all(isinstance(linear, TritonLinear) for pair in pairs for linear in pair):
+            ups, downs = [up.matrix for up, _ in pairs], [down.matrix for _, down in pairs]
+            if are_alike(ups) and are_alike(downs):
+                return TritonExperts(ups, pairs[0][0]._activate, downs, first, routing)
+        return super().moe(experts, first, routing)
 
     def _attention(self, *settings: Any, **options: Any) -> PagedAttention:
         return TritonAttention(*settings, **options)

@@ -33,8 +33,7 @@ def packed_product(
     is_decode = tokens <= _DECODE_TOKENS
     token_tile = max(triton.next_power_of_2(tokens), 16) if is_decode else 128
     output_tile = 64 if is_decode else 128
-    # Tiles of float32 take twice the shared memory, and the GPUs that need them have the least.
-    step = _step(weight, _LEAST_STEP if x.dtype == torch.float32 else 128 if is_decode else 64)
+    step = input_step(weight, x.dtype, few_tokens=is_decode)
     output_tiles, splits = triton.cdiv(outputs, output_tile), 1
     if is_decode:
         splits = max(min(_DECODE_PROGRAMS // output_tiles, inputs // _LEAST_SPLIT_INPUTS), 1)
@@ -71,16 +70,18 @@ def packed_product(
     return out
 
 
-def _step(weight: Weight, most: int) -> int:
+def input_step(weight: Weight, dtype: torch.dtype, *, few_tokens: bool) -> int:
     """The inputs of one tile: inside one group if that can be, so that a row has one scale."""
-    if weight.group >= weight.inputs:
+    # Tiles of float32 take twice the shared memory, and the GPUs that need them have the least.
+    most = _LEAST_STEP if dtype == torch.float32 else 128 if few_tokens else 64
+    if weight.format == "float" or weight.group >= weight.inputs:
         return most
     return max(math.gcd(weight.group, most), _LEAST_STEP)
 
 
 @triton.jit
 def _levels(data, rows, start, INPUTS: tl.constexpr, FORMAT: tl.constexpr, STEP: tl.constexpr):
-    """[rows, STEP] of uint8."""
+    """[rows, STEP] of uint8, or of floats."""
     PER_BYTE: tl.constexpr = 2 if FORMAT == "int4" else 1
     WIDTH: tl.constexpr = (INPUTS + PER_BYTE - 1) // PER_BYTE
     columns = tl.multiple_of(start // PER_BYTE, STEP // PER_BYTE) + tl.arange(0, STEP // PER_BYTE)
@@ -104,6 +105,53 @@ def _widen(levels, zeros, FORMAT: tl.constexpr):
         shifted = (levels.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
         values = shifted - (zeros + 2.0**23)
     return values
+
+
+@triton.jit
+def tile_sums(
+    x,
+    real,
+    data,
+    scales,
+    zeros,
+    order,
+    rows,
+    first,
+    end,
+    INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    MIDDLE: tl.constexpr,
+    GROUP: tl.constexpr,
+    STEP: tl.constexpr,
+    FEW_TOKENS: tl.constexpr,
+):
+    """[rows, tokens] over the columns from `first` to `end`. `x` and `real` are [1, tokens].
+
+    The weight is the left operand, which tensor cores can take from registers.
+    """
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    ONE_SCALE: tl.constexpr = GROUPS == 1 or GROUP % STEP == 0
+    sums = tl.zeros((rows.shape[0], real.shape[1]), tl.float32)
+    for start in range(first, end, STEP):
+        columns = start + tl.arange(0, STEP)
+        sources = columns if order is None else tl.load(order + columns, columns < INPUTS, 0)
+        given = tl.load(x + sources[:, None], (columns[:, None] < INPUTS) & real, 0.0)
+        values = _levels(data, rows, start, INPUTS, FORMAT, STEP)
+        if FORMAT == "float":
+            sums = tl.dot(values, given, sums, input_precision="ieee")
+        else:
+            if ONE_SCALE:
+                groups = rows[:, None] * GROUPS + start // GROUP
+            else:
+                groups = rows[:, None] * GROUPS + tl.minimum(columns // GROUP, GROUPS - 1)[None, :]
+            scale = tl.load(scales + groups)
+            zero = MIDDLE if zeros is None else tl.load(zeros + groups).to(tl.float32)
+            wide = _widen(values, zero, FORMAT)
+            if ONE_SCALE and FEW_TOKENS:  # there are fewer sums to scale than weights
+                sums += tl.dot(wide.to(given.dtype), given, input_precision="ieee") * scale
+            else:
+                sums = tl.dot((wide * scale).to(given.dtype), given, sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit
@@ -136,32 +184,28 @@ def product_kernel(
     SPAN: tl.constexpr,
     FEW_TOKENS: tl.constexpr,
 ):
-    """Sums SPAN inputs into `out` [splits, tokens, OUTPUTS].
-
-    The weight is the left operand, which tensor cores can take from registers.
-    """
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    ONE_SCALE: tl.constexpr = GROUPS == 1 or GROUP % STEP == 0
+    """Sums SPAN inputs into `out` [splits, tokens, OUTPUTS]."""
     own_tokens = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)[None, :]
     own_outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = tl.minimum(own_outputs, OUTPUTS - 1)  # spare rows repeat the last, and are not stored
     first = tl.program_id(2) * SPAN
-    sums = tl.zeros((OUTPUT_TILE, TOKEN_TILE), tl.float32)
-    for start in range(first, tl.minimum(first + SPAN, INPUTS), STEP):
-        columns = start + tl.arange(0, STEP)
-        inside = (columns[:, None] < INPUTS) & (own_tokens < tokens)
-        given = tl.load(x + own_tokens * INPUTS + columns[:, None], inside, 0.0)
-        if ONE_SCALE:
-            groups = rows[:, None] * GROUPS + start // GROUP
-        else:
-            groups = rows[:, None] * GROUPS + tl.minimum(columns // GROUP, GROUPS - 1)[None, :]
-        scale = tl.load(scales + groups)
-        zero = MIDDLE if zeros is None else tl.load(zeros + groups).to(tl.float32)
-        values = _widen(_levels(data, rows, start, INPUTS, FORMAT, STEP), zero, FORMAT)
-        if ONE_SCALE and FEW_TOKENS:  # there are fewer sums to scale than weights
-            sums += tl.dot(values.to(given.dtype), given, input_precision="ieee") * scale
-        else:
-            sums = tl.dot((values * scale).to(given.dtype), given, sums, input_precision="ieee")
+    sums = tile_sums(
+        x + own_tokens * INPUTS,
+        own_tokens < tokens,
+        data,
+        scales,
+        zeros,
+        None,
+        rows,
+        first,
+        tl.minimum(first + SPAN, INPUTS),
+        INPUTS,
+        FORMAT,
+        MIDDLE,
+        GROUP,
+        STEP,
+        FEW_TOKENS,
+    )
     at = (tl.program_id(2) * tokens + own_tokens) * OUTPUTS + own_outputs[:, None]
     stored = (own_tokens < tokens) & (own_outputs[:, None] < OUTPUTS)
     _store(sums, bias, residual, out, at, rows[:, None], stored)
