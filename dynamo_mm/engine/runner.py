@@ -23,7 +23,7 @@ from dynamo_mm.protocol.request import Token
 
 
 @dataclass
-class Launch:
+class LaunchedStep:
     """A step that a GPU may still be running."""
 
     chunks: Many[Chunk]
@@ -39,7 +39,7 @@ class Launch:
         return self.sampled.read() if self.sampled else []
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, loaded: Loaded, cache: EmbeddingCache, arena: EmbeddingArena) -> None:
         self._decoder = loaded.decoder
         self._pools = loaded.pools
@@ -50,7 +50,7 @@ class Runner:
         self._graphs = loaded.graphs
         self._noise = select_noise(self._device, loaded.model.shape.vocab_size)
 
-    def launch(self, chunks: Many[Chunk], previous: Launch | None) -> Launch:
+    def launch(self, chunks: Many[Chunk], previous: LaunchedStep | None) -> LaunchedStep:
         """Changes no sequence's counts, and may be repeated."""
         assert self._decoder is not None
         started = time.perf_counter()
@@ -88,7 +88,7 @@ class Runner:
             logits = logits[self._to_device(np.flatnonzero([chunk.samples for chunk in ending]))]
         return self._sample(chunks, started, logits, exported)
 
-    def sample_from(self, chunk: Chunk, logits: np.ndarray) -> Launch:
+    def sample_from(self, chunk: Chunk, logits: np.ndarray) -> LaunchedStep:
         """For an empty chunk, whose logits another worker has computed."""
         return self._sample([chunk], 0.0, self._to_device(logits[None].copy()), {})
 
@@ -98,14 +98,14 @@ class Runner:
         started: float,
         logits: torch.Tensor,
         exported: dict[str, torch.Tensor],
-    ) -> Launch:
+    ) -> LaunchedStep:
         sampling = [chunk for chunk in chunks if chunk.samples]
         sampled = sample(logits, sampling, self._noise) if sampling else None
         finished = (
             torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         )
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
-        return Launch(chunks, started, sampled, row_of, exported, finished)
+        return LaunchedStep(chunks, started, sampled, row_of, exported, finished)
 
     def _gather_inputs(
         self, chunks: Many[Chunk]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
-from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.pacer import token_cost
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Chunk, Sequence, Table
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.protocol.messages import Started
@@ -25,7 +25,7 @@ class Scheduler:
         config: EngineConfig,
         groups: list[Group],
         embeddings: EmbeddingCache,
-        journal: Journal,
+        reporter: Reporter,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[str, Sequence] = {}  # oldest first
@@ -34,7 +34,7 @@ class Scheduler:
         self.groups = groups
         self._keeps_states = any(isinstance(group, StateGroup) for group in groups)
         self._embeddings = embeddings
-        self._journal = journal
+        self._reporter = reporter
 
     def schedule(self, prefill_allowance: float) -> list[Chunk]:
         """Every decode, then prefill up to the token budget and an allowance of `token_cost`."""
@@ -80,7 +80,7 @@ class Scheduler:
         for sequence, start, end, samples in chunks:
             sequence.computed = end
             sequence.unread += samples
-            self._journal.counters["prompt_tokens_computed"] += max(
+            self._reporter.counters["prompt_tokens_computed"] += max(
                 0, min(end, sequence.prompt_length) - start
             )
 
@@ -140,7 +140,7 @@ class Scheduler:
                 youngest_first = reversed(self.running.values())
                 victim = next(s for s in youngest_first if s.sampling and not s.awaits_kv)
                 self.restart(victim)
-                self._journal.counters["preemptions"] += 1
+                self._reporter.counters["preemptions"] += 1
                 if victim is sequence:
                     return False
         return True
@@ -203,7 +203,7 @@ class Scheduler:
         if not sequence.started:
             sequence.started = True
             cached_tokens = min(sequence.computed, sequence.prompt_length)
-            self._journal.counters["prompt_tokens_cached"] += cached_tokens
+            self._reporter.counters["prompt_tokens_cached"] += cached_tokens
             waited = time.monotonic() - sequence.arrived
-            self._journal.events.append(Started(sequence.job, waited, cached_tokens, cached_tiles))
+            self._reporter.events.append(Started(sequence.job, waited, cached_tokens, cached_tiles))
         return True

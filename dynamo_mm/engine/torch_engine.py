@@ -10,15 +10,15 @@ import torch
 
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
-from dynamo_mm.engine.cache.reads import Reads
+from dynamo_mm.engine.cache.reads import PendingReads
 from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
-from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.pacer import Pacer
-from dynamo_mm.engine.runner import Runner
+from dynamo_mm.engine.reporter import Reporter
+from dynamo_mm.engine.runner import ModelRunner
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
-from dynamo_mm.engine.stepper import Stepper
+from dynamo_mm.engine.step_executor import StepExecutor
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.tiles.encoder import TileEncoder
@@ -54,20 +54,20 @@ class TorchEngine:
         self._sequences: dict[str, Sequence] = {}
         self._has_work = self._was_prefilling = self._only_reported = False
 
-        journal = self._journal = Journal()
-        groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, journal)
-        cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, journal)
+        reporter = self._reporter = Reporter()
+        groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, reporter)
+        cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, reporter)
         arena = EmbeddingArena(loaded.embeddings)
-        scheduler = self._scheduler = Scheduler(config, groups, cache, journal)
+        scheduler = self._scheduler = Scheduler(config, groups, cache, reporter)
         self._pacer = Pacer(config.token_gap_target_ms / 1000, shares_cores=shares_cores)
         timeout = config.kv_transfer_timeout_ms / 1000
-        reads = self._reads = Reads(transport, regions, timeout, self._inbox.put, journal)
-        self._kv = KvExchange(transport, reads, scheduler, config.tokens_per_block, journal)
+        reads = self._reads = PendingReads(transport, regions, timeout, self._inbox.put, reporter)
+        self._kv = KvExchange(transport, reads, scheduler, config.tokens_per_block, reporter)
         encoder = TileEncoder(loaded.tower, loaded.kernels.device) if loaded.tower else None
-        self._tiles = TileSupply(cache, arena, encoder, transport, reads, journal, self._end)
-        runner = Runner(loaded, cache, arena)
-        self._stepper = Stepper(
-            runner, scheduler, self._kv, self._pacer, journal, self._end, overlap=loaded.overlap
+        self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
+        runner = ModelRunner(loaded, cache, arena)
+        self._executor = StepExecutor(
+            runner, scheduler, self._kv, self._pacer, reporter, self._end, overlap=loaded.overlap
         )
 
     def submit(self, command: Command) -> None:
@@ -85,11 +85,11 @@ class TorchEngine:
     def step(self) -> Report:
         self._take_in()
         # A first token or an ask for media goes out at once, or it would arrive a step late.
-        is_urgent = self._stepper.sample_received() or self._cache.has_unasked
+        is_urgent = self._executor.sample_received() or self._cache.has_unasked
         self._only_reported = is_urgent and not self._only_reported
         self._cache.ask_for_missing()
         self._has_work = self._only_reported or self._compute()
-        return self._journal.take_report()
+        return self._reporter.take_report()
 
     def stats(self) -> WorkerStats:
         tiles, scheduler = self._tiles, self._scheduler
@@ -101,8 +101,8 @@ class TorchEngine:
             kv_blocks_total=sum(group.pool.size for group in self._groups),
             embedding_pages_used=self._cache.size - self._cache.free,
             embedding_pages_total=self._cache.size,
-            transfer_seconds=self._journal.transfer_seconds,
-            **self._journal.counters,
+            transfer_seconds=self._reporter.transfer_seconds,
+            **self._reporter.counters,
         )
 
     def cached_keys(self) -> tuple[bytes, ...]:
@@ -126,8 +126,8 @@ class TorchEngine:
         known = len(self._scheduler.running)
         chunks = self._scheduler.schedule(self._pacer.prefill_allowance(spare))
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
-        was_in_flight = self._stepper.in_flight is not None
-        self._stepper.run(chunks)
+        was_in_flight = self._executor.in_flight is not None
+        self._executor.run(chunks)
         return encoding or was_in_flight or bool(chunks) or known != len(self._scheduler.running)
 
     def _take_in(self) -> None:
@@ -224,7 +224,7 @@ class TorchEngine:
             sequence.ended = True
             self._scheduler.remove(sequence)
         if error:
-            self._journal.events.append(Failed(job, str(error), error.status))
+            self._reporter.events.append(Failed(job, str(error), error.status))
 
 
 def _as_request_error(error: BaseException) -> RequestError:

@@ -3,14 +3,14 @@ import random
 import pytest
 
 from dynamo_mm.engine.cache.block_pool import BlockPool
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.reporter import Reporter
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_held_blocks_are_never_handed_out_and_hashes_find_their_own_contents(seed):
     rng = random.Random(seed)
-    journal = Journal()
-    pool = BlockPool(12, journal)
+    reporter = Reporter()
+    pool = BlockPool(12, reporter)
     holders, contents, believed = [], {}, set()
     for _ in range(300):
         if holders and rng.random() < 0.45:
@@ -29,13 +29,13 @@ def test_held_blocks_are_never_handed_out_and_hashes_find_their_own_contents(see
                     pool.publish(block, block_hash)
                 holders.append(cached + new)
         assert pool.free == pool.size - len({block for held in holders for block in held})
-        report = journal.take_report()
+        report = reporter.take_report()
         believed = (believed | set(report.stored)) - set(report.evicted)
         assert believed == set(pool.block_of)
 
 
 def test_a_prefix_outlasts_its_tail():
-    pool = BlockPool(3, Journal())
+    pool = BlockPool(3, Reporter())
     blocks = pool.allocate(3)
     for block, block_hash in zip(blocks, [b"a", b"b", b"c"], strict=True):
         pool.publish(block, block_hash)

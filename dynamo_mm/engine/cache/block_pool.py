@@ -3,16 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.reporter import Reporter
 
 NO_BLOCK = -1
 
 
 class BlockPool:
-    def __init__(self, size: int, journal: Journal | None = None) -> None:
-        """With a `journal`, routers hear of the hashes that it holds."""
+    def __init__(self, size: int, reporter: Reporter | None = None) -> None:
+        """With a `reporter`, routers hear of the hashes that it holds."""
         self.size = size
-        self._journal = journal
+        self._reporter = reporter
         self._references = [0] * size
         # A stack, so that memory that is already mapped and warm is used again first.
         self._blank = list(reversed(range(size)))
@@ -80,5 +80,5 @@ class BlockPool:
         return self._blank.pop()
 
     def _report(self, block_hash: bytes, *, held: bool) -> None:
-        if self._journal:
-            self._journal.cache_changes[block_hash] = held
+        if self._reporter:
+            self._reporter.cache_changes[block_hash] = held

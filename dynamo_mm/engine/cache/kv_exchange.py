@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from dynamo_mm.engine.cache.groups import Group
-from dynamo_mm.engine.cache.reads import Reads
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.cache.reads import PendingReads
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.protocol import codec
@@ -43,16 +43,16 @@ class KvExchange:
     def __init__(
         self,
         transport: Transport,
-        reads: Reads,
+        reads: PendingReads,
         scheduler: Scheduler,
         block_size: int,
-        journal: Journal,
+        reporter: Reporter,
     ) -> None:
         self._transport = transport
         self._reads = reads
         self._scheduler = scheduler
         self._block_size = block_size
-        self._journal = journal
+        self._reporter = reporter
         self._offered_tokens: dict[str, int] = {}
         self._imports: dict[str, _Import] = {}
         self.unsampled: list[tuple[Sequence, np.ndarray]] = []  # all their KV has arrived
@@ -79,7 +79,7 @@ class KvExchange:
         if parts:
             self._offered_tokens[job] = end
             handoff = KvHandoff(end, tuple(parts), logits)
-            self._journal.events.append(Offer(job, codec.encode(handoff), last))
+            self._reporter.events.append(Offer(job, codec.encode(handoff), last))
         if last:
             self._scheduler.retire(sequence)
 
@@ -112,7 +112,7 @@ class KvExchange:
     def _read(self, sequence: Sequence, state: _Import, handoff: KvHandoff) -> None:
         def recompute() -> None:
             if self._imports.get(sequence.job) is state:
-                self._journal.counters["failed_reads"] += 1
+                self._reporter.counters["failed_reads"] += 1
                 self._finish(sequence)
                 self._scheduler.restart(sequence)
 
@@ -123,7 +123,7 @@ class KvExchange:
                 recompute()
             elif not state.reading and self._imports.get(sequence.job) is state:
                 received = handoff.end_token - sequence.computed
-                self._journal.counters["prompt_tokens_received"] += received
+                self._reporter.counters["prompt_tokens_received"] += received
                 sequence.computed = handoff.end_token
                 self._scheduler.publish(sequence, handoff.end_token)
                 self.resume(sequence)
@@ -140,4 +140,4 @@ class KvExchange:
     def _finish(self, sequence: Sequence) -> None:
         del self._imports[sequence.job]
         sequence.awaits_kv = False
-        self._journal.events.append(Received(sequence.job))
+        self._reporter.events.append(Received(sequence.job))

@@ -12,7 +12,7 @@ import torch
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache.block_pool import BlockPool
 from dynamo_mm.engine.cache.groups import FullGroup, Group, StateGroup, WindowGroup, window_blocks
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.caches import CacheGroup, KvGroup
 
@@ -101,14 +101,14 @@ def manage(
     caches: Sequence[CacheGroup],
     pools: Sequence[torch.Tensor],
     config: EngineConfig,
-    journal: Journal,
+    reporter: Reporter,
 ) -> list[Group]:
     """The bookkeeping of each pool. Routers hear of the first one's hashes."""
     size, groups = config.tokens_per_block, list[Group]()
     chunk = config.max_num_tokens if config.enable_chunked_prefill else None
     for cache, memory in zip(caches, pools, strict=False):
         is_kv = isinstance(cache, KvGroup)
-        pool = BlockPool(len(memory) - (not is_kv), None if groups else journal)
+        pool = BlockPool(len(memory) - (not is_kv), None if groups else reporter)
         if not isinstance(cache, KvGroup):
             groups.append(StateGroup(pool, size))
         elif cache.longest_reach:

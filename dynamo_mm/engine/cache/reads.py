@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.transfer.interface import EMBEDDINGS, Transport
 
 Post = Callable[[Callable[[], None]], None]
@@ -18,21 +18,21 @@ class _Read:
     overdue: Callable[[], None]
 
 
-class Reads:
+class PendingReads:
     def __init__(
         self,
         transport: Transport,
         regions: dict[str, torch.Tensor],
         timeout: float,
         post: Post,
-        journal: Journal,
+        reporter: Reporter,
     ) -> None:
         """`post` runs a function on the engine's thread."""
         self._transport = transport
         self._regions = regions
         self._timeout = timeout
         self._post = post
-        self._journal = journal
+        self._reporter = reporter
         self._timed: dict[_Read, None] = {}  # oldest first
 
     def start(
@@ -56,8 +56,8 @@ class Reads:
             self._timed.pop(read, None)
             if succeeded:
                 kind = "embedding" if region == EMBEDDINGS else "kv"
-                self._journal.counters[f"{kind}_bytes_received"] += len(pages) * tensor[0].nbytes
-                self._journal.transfer_seconds += finished - read.started
+                self._reporter.counters[f"{kind}_bytes_received"] += len(pages) * tensor[0].nbytes
+                self._reporter.transfer_seconds += finished - read.started
             ended(succeeded)
 
         def done(succeeded: bool) -> None:

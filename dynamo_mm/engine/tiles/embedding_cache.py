@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.protocol.messages import NeedTiles
 from dynamo_mm.protocol.request import Tile
 
@@ -24,11 +24,11 @@ class Entry:
 
 
 class EmbeddingCache:
-    def __init__(self, pages: int, page_rows: int, journal: Journal) -> None:
+    def __init__(self, pages: int, page_rows: int, reporter: Reporter) -> None:
         self.size = pages
         self.page_rows = page_rows
         self.entries: dict[bytes, Entry] = {}
-        self._journal = journal
+        self._reporter = reporter
         self._blank = list(reversed(range(pages)))
         self._idle: OrderedDict[bytes, Entry] = OrderedDict()  # ready and unheld, oldest first
         self._idle_pages = 0
@@ -63,8 +63,8 @@ class EmbeddingCache:
         held = self._held[job] = known + [self._create(tile) for tile in new]
         for entry in held:
             entry.holders[job] = None
-        self._journal.counters["embedding_cache_hits"] += len(known)
-        self._journal.counters["embedding_cache_misses"] += len(new)
+        self._reporter.counters["embedding_cache_hits"] += len(known)
+        self._reporter.counters["embedding_cache_misses"] += len(new)
         return len(known)
 
     def release(self, job: str) -> None:
@@ -80,7 +80,7 @@ class EmbeddingCache:
             entry.asked_through = next(iter(entry.holders))
             keys.setdefault(entry.asked_through, []).append(entry.tile.key)
         self._unasked.clear()
-        self._journal.events += [NeedTiles(job, tuple(wanted)) for job, wanted in keys.items()]
+        self._reporter.events += [NeedTiles(job, tuple(wanted)) for job, wanted in keys.items()]
 
     def begin_fill(self, key: bytes) -> Entry | None:
         """Claim an entry for writing, or return None where its content is no longer wanted."""
@@ -101,7 +101,7 @@ class EmbeddingCache:
         """Let the tile start afresh on other pages. These stay reserved until `end_fill`."""
         if self.entries.get(entry.tile.key) is entry:
             del self.entries[entry.tile.key]
-            self._journal.cache_changes[entry.tile.key] = False
+            self._reporter.cache_changes[entry.tile.key] = False
 
     def _pages_for(self, tile: Tile) -> int:
         return -(-tile.rows // self.page_rows)
@@ -114,7 +114,7 @@ class EmbeddingCache:
             self._drop(oldest)
         entry = self.entries[tile.key] = Entry(tile, [self._blank.pop() for _ in range(count)])
         self._unasked[entry] = None
-        self._journal.cache_changes[tile.key] = True
+        self._reporter.cache_changes[tile.key] = True
         return entry
 
     def _settle(self, entry: Entry) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from dynamo_mm.engine.cache.reads import Reads
-from dynamo_mm.engine.journal import Journal
+from dynamo_mm.engine.cache.reads import PendingReads
+from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache, Entry
@@ -24,8 +24,8 @@ class TileSupply:
         arena: EmbeddingArena,
         encoder: TileEncoder | None,
         transport: Transport,
-        reads: Reads,
-        journal: Journal,
+        reads: PendingReads,
+        reporter: Reporter,
         fail: Callable[[str, RequestError], None],
     ) -> None:
         self._cache = cache
@@ -33,7 +33,7 @@ class TileSupply:
         self._encoder = encoder
         self._transport = transport
         self._reads = reads
-        self._journal = journal
+        self._reporter = reporter
         self._fail = fail
         # `Encode` jobs pass through these three in turn.
         self.waiting: dict[str, Encode] = {}
@@ -73,17 +73,17 @@ class TileSupply:
     def take_offer(self, command: SupplyOffer) -> None:
         received = Received(command.job, command.key)
         if (entry := self._cache.begin_fill(command.key)) is None:
-            self._journal.events.append(received)
+            self._reporter.events.append(received)
             return
 
         def ended(succeeded: bool) -> None:
-            self._journal.events.append(received)
+            self._reporter.events.append(received)
             # A read that nobody wants any more fails because its lease was given up.
-            self._journal.counters["failed_reads"] += bool(entry.holders) and not succeeded
+            self._reporter.counters["failed_reads"] += bool(entry.holders) and not succeeded
             self._end_fill(entry, filled=succeeded)
 
         def overdue() -> None:
-            self._journal.counters["failed_reads"] += 1
+            self._reporter.counters["failed_reads"] += 1
             self._cache.disown(entry)
             self._fail_holders(entry, "An embedding did not arrive in time.", 503)
 
@@ -92,7 +92,7 @@ class TileSupply:
     def encode(self, seconds: float) -> None:
         assert self._encoder is not None
         for entry, embedding in self._encoder.run(seconds):
-            self._journal.counters["tiles_encoded"] += embedding is not None
+            self._reporter.counters["tiles_encoded"] += embedding is not None
             self._store(entry, embedding)
 
     def forget(self, job: str) -> None:
@@ -123,12 +123,14 @@ class TileSupply:
                 if not keys:
                     del self._missing[job]
                     waited = time.monotonic() - sequence.arrived
-                    self._journal.events.append(MediaReady(job, waited))
+                    self._reporter.events.append(MediaReady(job, waited))
 
     def _offer(self, job: str, entry: Entry) -> None:
         self.running.remove(job)
         self.leased.add(job)
-        self._journal.events.append(Offer(job, self._transport.offer(job, EMBEDDINGS, entry.pages)))
+        self._reporter.events.append(
+            Offer(job, self._transport.offer(job, EMBEDDINGS, entry.pages))
+        )
 
     def _fail_holders(self, entry: Entry, reason: str, status: int) -> None:
         for job in list(entry.holders):

@@ -11,7 +11,7 @@ from tensorrt_llm import LLM
 
 from dynamo_mm.engine.trtllm.arguments import complete_arguments, family_of
 from dynamo_mm.engine.trtllm.inputs import InputBuilder, PreparedInputs
-from dynamo_mm.engine.trtllm.job import Job, LibraryError, Workshop
+from dynamo_mm.engine.trtllm.job import Job, JobContext, LibraryError
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol import messages
@@ -60,7 +60,9 @@ class TrtllmEngine:
         self._fault: LibraryError | None = None
         self._closing = False
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
-        self._shop = Workshop(llm, arguments, InputBuilder(model, family), Counter(), self._emit)
+        self._context = JobContext(
+            llm, arguments, InputBuilder(model, family), Counter(), self._emit
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="trtllm", daemon=True)
         self._thread.start()
@@ -79,7 +81,7 @@ class TrtllmEngine:
 
     def stats(self) -> WorkerStats:
         running = [job.running for job, _ in list(self._jobs.values())]
-        counters: dict[str, Any] = dict(self._shop.counters)
+        counters: dict[str, Any] = dict(self._context.counters)
         return WorkerStats(running=sum(running), waiting=running.count(False), **counters)
 
     def cached_keys(self) -> tuple[bytes, ...]:
@@ -94,7 +96,7 @@ class TrtllmEngine:
         if self._closing:
             return
         if isinstance(command, messages.Generate):
-            job = Job(command, self._shop)
+            job = Job(command, self._context)
             task = self._loop.create_task(job.run())
             self._jobs[command.job] = job, task
             task.add_done_callback(lambda done: self._end(command.job, done))

@@ -26,7 +26,7 @@ class LibraryError(Exception):
 
 
 @dataclass(frozen=True)
-class Workshop:
+class JobContext:
     """What all jobs of an engine share."""
 
     llm: Any
@@ -37,13 +37,13 @@ class Workshop:
 
 
 class Job:
-    def __init__(self, command: Generate, workshop: Workshop) -> None:
+    def __init__(self, command: Generate, context: JobContext) -> None:
         sampling = command.sampling or command.decode_sampling
         assert sampling is not None
         self.running = False  # inside TensorRT-LLM
         self._command = command
         self._sampling = sampling
-        self._shop = workshop
+        self._context = context
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._reader = sampling_rules.TokenReader(command, sampling)
         self._receiving = self._cancelled = False
@@ -59,9 +59,9 @@ class Job:
     async def run(self) -> None:
         """Raises `RequestError` or `LibraryError`."""
         command = self._command
-        sampling_rules.check(command, self._sampling, self._shop.arguments)
+        sampling_rules.check(command, self._sampling, self._context.arguments)
         if command.sampling is None:
-            self._shop.emit(Offer(command.job, (await self._prefill()).encode()))
+            self._context.emit(Offer(command.job, (await self._prefill()).encode()))
             return
         handoff = Handoff()
         if command.expects_kv:
@@ -70,14 +70,14 @@ class Job:
             await self._receive_and_generate(handoff)
             return
         if command.expects_kv:
-            self._shop.emit(messages.Received(command.job))
+            self._context.emit(messages.Received(command.job))
         if handoff.last_token is not None:
-            self._shop.emit(Output(command.job, self._reader.token(handoff.last_token)))
+            self._context.emit(Output(command.job, self._reader.token(handoff.last_token)))
         else:
             await self._generate(await self._inputs_with_media(), None)
 
     async def _prefill(self) -> Handoff:
-        buffer = self._shop.arguments["cache_transceiver_config"]["max_tokens_in_buffer"]
+        buffer = self._context.arguments["cache_transceiver_config"]["max_tokens_in_buffer"]
         # A hand-off has no room for the first token's logprobs, and an overfull buffer can hang.
         if self._sampling.logprobs is not None or self._prompt_tokens >= buffer:
             return Handoff()
@@ -93,12 +93,12 @@ class Job:
             return Handoff.of(output.disaggregated_params)
 
     async def _receive_and_generate(self, handoff: Handoff) -> None:
-        inputs = self._shop.inputs.without_media(self._command)
+        inputs = self._context.inputs.without_media(self._command)
         self._receiving = True
         await self._generate(inputs, handoff.for_generation())
 
     async def _generate(self, inputs: dict[str, Any], role: Any) -> None:
-        job, shop = self._command.job, self._shop
+        job, context = self._command.job, self._context
         async with self._submitted(inputs, role, True) as result:
             steps = aiter(result)
             # Our own deadline for the transfer, in case its timeout does not cover this side.
@@ -106,26 +106,26 @@ class Job:
                 await anext(steps)
             if self._receiving:
                 self._receiving = False
-                shop.counters["prompt_tokens_received"] += self._prompt_tokens
-                shop.emit(messages.Received(job))
+                context.counters["prompt_tokens_received"] += self._prompt_tokens
+                context.emit(messages.Received(job))
             else:
                 self._report_start(result)
             while not self._cancelled:
                 for token in self._reader.read(result.outputs[0]):
-                    shop.counters["generated_tokens"] += 1
-                    shop.emit(Output(job, token))
+                    context.counters["generated_tokens"] += 1
+                    context.emit(Output(job, token))
                     if token.finish_reason:
                         return
                 if await anext(steps, None) is None:
                     raise _gave_up(result.outputs[0])
 
     async def _inputs_with_media(self) -> dict[str, Any]:
-        command, build = self._command, self._shop.inputs.with_media
+        command, build = self._command, self._context.inputs.with_media
         keys = {tile.key: None for item in command.prompt.items for tile in item.tiles}
         tiles: dict[bytes, TileData] = {}
         if not keys:
             return build(command, tiles)
-        self._shop.emit(messages.NeedTiles(command.job, tuple(keys)))
+        self._context.emit(messages.NeedTiles(command.job, tuple(keys)))
         while len(tiles) < len(keys):
             tile = await self._inbox.get()
             tiles[tile.key] = tile
@@ -139,7 +139,7 @@ class Job:
         with self._faults_translated():
             try:
                 params = sampling_rules.sampling_params(self._command, self._sampling)
-                result = self._shop.llm.generate_async(
+                result = self._context.llm.generate_async(
                     **inputs, sampling_params=params, streaming=stream, disaggregated_params=role
                 )
             except ValueError as error:
@@ -163,7 +163,7 @@ class Job:
             raise
         except (llmapi.RequestError, TimeoutError) as error:
             if self._receiving:
-                self._shop.counters["failed_reads"] += 1
+                self._context.counters["failed_reads"] += 1
                 raise RequestError("The KV cache could not be transferred.", 503) from error
             raise RequestError(f"TensorRT-LLM failed on this request: {error}", 500) from error
         except Exception as error:
@@ -172,10 +172,10 @@ class Job:
             raise RequestError("TensorRT-LLM failed.", 503) from error
 
     def _report_start(self, result: Any) -> None:
-        cached, counters = result.cached_tokens, self._shop.counters
+        cached, counters = result.cached_tokens, self._context.counters
         counters["prompt_tokens_cached"] += cached
         counters["prompt_tokens_computed"] += self._prompt_tokens - cached
-        self._shop.emit(messages.Started(self._command.job, 0.0, cached, 0))
+        self._context.emit(messages.Started(self._command.job, 0.0, cached, 0))
 
     @property
     def _prompt_tokens(self) -> int:
@@ -183,7 +183,9 @@ class Job:
 
     @property
     def _transfer_seconds(self) -> float:
-        return 2 * self._shop.arguments["cache_transceiver_config"]["kv_transfer_timeout_ms"] / 1000
+        return (
+            2 * self._context.arguments["cache_transceiver_config"]["kv_transfer_timeout_ms"] / 1000
+        )
 
 
 def _gave_up(output: Any) -> RequestError:

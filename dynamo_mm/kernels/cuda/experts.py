@@ -51,7 +51,7 @@ class GroupedWeights:
     ) -> torch.Tensor:
         """A row for each pair, which is zeros if its expert is not here.
 
-        `x` has a row for each token or for each pair. Expert i has `pairs[starts[i]:starts[i + 1]]`.
+        `x` has a row for each token or for each pair. `starts` cuts `pairs` by expert.
         """
         weight, count = self._first, len(self._parts)
         out = x.new_zeros(len(pairs), weight.outputs)

@@ -40,7 +40,9 @@ class Rope:
         cls, given: Json, head_dim: int, directory: Path, layer_type: str | None = None
     ) -> "Rope":
         """`given` is as `rope_parameters`. `layer_type` is its key, if the config has several."""
-        kind = (given.get("rope_type") or given.get("type") or "default").replace("mrope", "default")
+        kind = (given.get("rope_type") or given.get("type") or "default").replace(
+            "mrope", "default"
+        )
         require("rope_type", kind, *_PLAIN, *_SCALED)
         theta, part = given["rope_theta"], given.get("partial_rotary_factor") or 1.0
         factor = 1.0 if kind in _PLAIN else given.get("factor") or 1.0

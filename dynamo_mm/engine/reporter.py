@@ -1,11 +1,11 @@
-"""Where the engine's parts note what happened during a step."""
+"""Collects what the engine's parts have to tell the routers, until the step's report is taken."""
 
 from collections import Counter
 
 from dynamo_mm.protocol.messages import JobEvent, Report
 
 
-class Journal:
+class Reporter:
     def __init__(self) -> None:
         self.events: list[JobEvent] = []
         self.counters: Counter[str] = Counter()  # by the names of `WorkerStats`' fields

@@ -9,9 +9,9 @@ from collections.abc import Sequence as Many
 import torch
 
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
-from dynamo_mm.engine.journal import Journal
 from dynamo_mm.engine.pacer import Pacer
-from dynamo_mm.engine.runner import Launch, Runner
+from dynamo_mm.engine.reporter import Reporter
+from dynamo_mm.engine.runner import LaunchedStep, ModelRunner
 from dynamo_mm.engine.sampler import needs_history
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Chunk, Sequence
@@ -24,14 +24,14 @@ logger = logging.getLogger(__name__)
 End = Callable[[str, RequestError | None], None]
 
 
-class Stepper:
+class StepExecutor:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         scheduler: Scheduler,
         kv: KvExchange,
         pacer: Pacer,
-        journal: Journal,
+        reporter: Reporter,
         end: End,
         *,
         overlap: bool,
@@ -41,11 +41,11 @@ class Stepper:
         self._scheduler = scheduler
         self._kv = kv
         self._pacer = pacer
-        self._journal = journal
+        self._reporter = reporter
         self._end = end
         self._overlap = overlap
         self._last_commit = 0.0
-        self.in_flight: Launch | None = None
+        self.in_flight: LaunchedStep | None = None
 
     def run(self, chunks: Many[Chunk]) -> None:
         try:
@@ -104,7 +104,7 @@ class Stepper:
         now = time.perf_counter()
         self._pacer.observe(launch.chunks, now - max(launch.started, self._last_commit))
         self._last_commit = now
-        self._journal.counters["steps"] += 1
+        self._reporter.counters["steps"] += 1
         for sequence, _, end, samples in launch.chunks:
             token = next(tokens) if samples else None
             if sequence.ended:
@@ -130,8 +130,8 @@ class Stepper:
             token = dataclasses.replace(token, finish_reason="stop")
         elif len(sequence.output) >= sampling.max_tokens:
             token = dataclasses.replace(token, finish_reason="length")
-        self._journal.counters["generated_tokens"] += 1
-        self._journal.events.append(Output(sequence.job, token))
+        self._reporter.counters["generated_tokens"] += 1
+        self._reporter.events.append(Output(sequence.job, token))
         if token.finish_reason:
             self._end(sequence.job, None)
         elif sequence.grammar is not None:
