@@ -101,7 +101,7 @@ class CacheView(NamedTuple):
     """One cache group's memory, and a step's places in it.
 
     KV is [blocks, layers, 2, kv_heads, block_size, head_dim]. States are float32
-    [slots, layers, values], and the last slot is where padding is written.
+    [slots, layers, values] or [slots, layers, heads, values], and the last slot is for padding.
     """
 
     pool: torch.Tensor
@@ -109,7 +109,7 @@ class CacheView(NamedTuple):
 
 
 def block_size_of(pool: torch.Tensor) -> int:
-    return STATES if pool.ndim == 3 else pool.shape[-2]
+    return STATES if pool.ndim < 6 else pool.shape[-2]
 
 
 def view_caches(

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels import gathering
 from dynamo_mm.kernels.batch import AttentionBatch, Reach
+from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.weight import Weight
@@ -243,6 +244,10 @@ class Kernels:
     def moe(self, experts: Sequence[Expert], first: int, routing: Routing) -> RoutedExperts:
         """Routed experts from number `first` on, made by `linear` without bias or norm."""
         return RoutedExperts(experts, first, routing)
+
+    def delta_rule(self, shape: DeltaShape, *fields: Any) -> DeltaRule:
+        """Its tensors are on the device already."""
+        return DeltaRule(shape, *fields)
 
     def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
         """The same work in fewer operations, where that is faster."""

@@ -34,14 +34,16 @@ class KvGroup:
 
 @dataclass(frozen=True)
 class StateGroup:
-    """A recurrent state for each sequence. Every rank holds all of it."""
+    """A recurrent state for each sequence."""
 
-    values: int  # float32, for each layer
+    values: int  # float32, for each layer and head
     layers: int = 1
+    heads: int = 0  # which ranks divide; without any, every rank holds all of the state
 
     def pool(self, count: int, block_size: int, dtype: torch.dtype) -> torch.Tensor:
         """On the meta device. One more slot takes what a graph's padding writes."""
-        return torch.empty(count + 1, self.layers, self.values, dtype=torch.float32, device="meta")
+        state = (self.heads, self.values) if self.heads else (self.values,)
+        return torch.empty(count + 1, self.layers, *state, dtype=torch.float32, device="meta")
 
 
 CacheGroup = KvGroup | StateGroup

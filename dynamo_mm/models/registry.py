@@ -19,8 +19,10 @@ from dynamo_mm.models.families import (
     internvl,
     llama4,
     llava,
+    mistral3,
     nemotron_vl,
     qwen2_audio,
+    qwen3_5,
     qwen_vl,
     smolvlm,
     whisper,
@@ -47,8 +49,10 @@ FAMILIES = {
     "qwen2_5_vl": qwen_vl.QWEN2_5_VL,
     "qwen3_vl": qwen_vl.QWEN3_VL,
     "qwen3_vl_moe": qwen_vl.QWEN3_VL_MOE,
+    **qwen3_5.FAMILIES,
     "llava": llava.LLAVA,
     "llava_next": llava.LLAVA_NEXT,
+    **mistral3.FAMILIES,
     "internvl": internvl.INTERNVL,
     "llama4": llama4.LLAMA4,
     "NemotronH_Nano_VL_V2": nemotron_vl.V2,
@@ -98,14 +102,16 @@ class Model:
         if self._plan.splits is None:
             raise StartupError(f"{refusal}: {self._family.architecture} cannot be sharded")
         caches = self.shape.caches
-        heads = math.gcd(*(group.kv_heads for group in caches if isinstance(group, KvGroup)))
+        heads = math.gcd(*(g.kv_heads if isinstance(g, KvGroup) else g.heads for g in caches))
         if heads % ranks.size:
             sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise StartupError(f"{refusal}: it must divide the {heads} KV heads; use {sizes}")
         shard = copy.copy(self)
         shard._ranks = ranks
         own = (
-            replace(g, kv_heads=g.kv_heads // ranks.size) if isinstance(g, KvGroup) else g
+            replace(g, kv_heads=g.kv_heads // ranks.size)
+            if isinstance(g, KvGroup)
+            else replace(g, heads=g.heads // ranks.size)
             for g in caches
         )
         shard.shape = replace(self.shape, caches=tuple(own))
@@ -138,7 +144,10 @@ class Model:
         from transformers import AutoTokenizer, ProcessorMixin
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.directory, trust_remote_code=False)
+            # Where Mistral's own library is installed, it would bypass the chat template.
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.directory, trust_remote_code=False, mistral_format=False
+            )
             processor = ProcessorMixin.get_processor_dict(self.directory)[0]
         except (OSError, ValueError) as error:
             raise self._unreadable("tokenizer", error) from error
@@ -194,10 +203,10 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
     by_type = FAMILIES | {name: known for known in FAMILIES.values() for name in known.other_names}
-    family = by_type.get(given.get("model_type", ""))
+    family = by_type.get(mistral3.model_type(given))
     names = given.get("architectures") or [family.architecture if family else "(none named)"]
     if family is None or not {family.architecture, *family.other_names} & set(names):
-        supported = ", ".join(sorted(known.architecture for known in FAMILIES.values()))
+        supported = ", ".join(sorted({known.architecture for known in FAMILIES.values()}))
         raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
     if not settings_only:
         choose_reader(given)

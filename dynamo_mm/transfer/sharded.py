@@ -1,9 +1,10 @@
 """Moves KV between workers whose heads are spread over different numbers of ranks.
 
 Each rank reads its own heads straight from the ranks that hold them. Between workers of one size
-that is still one whole block at a time. Every rank holds all of a recurrent state.
+that is still one whole block at a time. Every rank holds all of a state that has no heads.
 """
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -93,12 +94,12 @@ class ShardedTransport:
     def _sources(
         self, parts: Sequence[bytes], kv: torch.Tensor
     ) -> list[tuple[bytes, Stripe | None]]:
-        is_states = kv.ndim == 3
-        if len(parts) == self._size or is_states:
+        if len(parts) == self._size or kv.ndim == 3:
             return [(parts[self._rank % len(parts)], None)]
-        _, layers, halves, heads, block_size, head_dim = kv.shape
-        # A run is the heads of one layer's keys or values. Offsets count through the whole model's.
-        own_bytes = heads * block_size * head_dim * kv.element_size()
+        # A run is the heads of one layer's keys, values or states. Offsets count through the whole
+        # model's.
+        runs = math.prod(kv.shape[1:3]) if kv.ndim == 6 else kv.shape[1]
+        own_bytes = kv[0].nbytes // runs
         their_bytes = own_bytes * self._size // len(parts)
         own_start = self._rank * own_bytes
         sources: list[tuple[bytes, Stripe | None]] = []
@@ -107,7 +108,7 @@ class ShardedTransport:
             start = max(own_start, their_start)
             length = min(own_start + own_bytes, their_start + their_bytes) - start
             if length > 0:
-                stripe = Stripe(layers * halves, start - their_start, start - own_start, length)
+                stripe = Stripe(runs, start - their_start, start - own_start, length)
                 sources.append((part, stripe))
         return sources
 

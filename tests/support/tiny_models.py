@@ -7,10 +7,19 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+TEXT_FAMILIES += ("qwen3_5_text", "qwen3_5_moe_text", "ministral3")
 RECURRENT_FAMILIES = ("NemotronH_Nano_VL_V2", "nemotron_h_omni")
 _QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-VIDEO_FAMILIES = ("smolvlm", *_QWEN_VL, "internvl", *RECURRENT_FAMILIES)
-IMAGE_FAMILIES = ("idefics3", "llava", "llava_next", "llama4", *VIDEO_FAMILIES)
+VIDEO_FAMILIES = ("smolvlm", *_QWEN_VL, "qwen3_5", "qwen3_5_moe", "internvl", *RECURRENT_FAMILIES)
+IMAGE_FAMILIES = (
+    "idefics3",
+    "llava",
+    "llava_next",
+    "llama4",
+    "mistral3",
+    "pixtral",
+    *VIDEO_FAMILIES,
+)
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
 AUDIO_FAMILIES = ("qwen2_audio",)
 CONTEXT = 4096
@@ -47,12 +56,14 @@ _SMOLVLM_TEMPLATE = (
 def build_tiny(family: str, directory: Path) -> Path:
     """Write a checkpoint into `directory` and return that. One family always gives one model."""
     # Both import this module.
+    from tests.support import tiny_mistral3, tiny_qwen3_5
     from tests.support.tiny_audio import qwen2_audio
     from tests.support.tiny_mixtures import BUILDERS
 
     if family in BUILDERS:
         return BUILDERS[family](directory)
-    model_class, config, processor = (_BUILDERS | {"qwen2_audio": qwen2_audio})[family](family)
+    builders = _BUILDERS | tiny_mistral3.BUILDERS | tiny_qwen3_5.BUILDERS
+    model_class, config, processor = (builders | {"qwen2_audio": qwen2_audio})[family](family)
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
     _randomize(model)
@@ -73,6 +84,8 @@ def _randomize(model):
         noise = torch.randn(parameter.shape, generator=generator)
         if tied and name.endswith("model.norm.weight"):
             parameter.data = noise.sign()  # else a tied head mostly repeats its input token
+        elif name.endswith("A_log"):  # so that some heads remember a whole prompt
+            parameter.data = torch.linspace(-6, 1, len(parameter))
         elif parameter.ndim == 1:
             parameter.data = 0.1 * noise + (not name.endswith("bias"))
         elif parameter.ndim == 3 and ".experts." in name:

@@ -11,10 +11,12 @@ import torch
 from dynamo_mm.kernels.batch import segment_table
 from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
 from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
+from dynamo_mm.kernels.cpu.delta import NativeDeltaRule, can_advance
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
 from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
 from dynamo_mm.kernels.cpu.replay import fuse
+from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.reference import Kernels, Linear, Norm
@@ -64,6 +66,11 @@ class NativeKernels(Kernels):
         if pairs and all(isinstance(linear, NativeLinear) for pair in pairs for linear in pair):
             return NativeExperts(self._native, pairs, first, routing)
         return super().moe(experts, first, routing)
+
+    def delta_rule(self, shape: DeltaShape, *fields: Any) -> DeltaRule:
+        if can_advance(shape):
+            return NativeDeltaRule(self._native, shape, *fields)
+        return super().delta_rule(shape, *fields)
 
     def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
         return list(fuse(self._native, operations))

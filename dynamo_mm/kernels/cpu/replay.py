@@ -15,11 +15,13 @@ import torch
 from dynamo_mm.kernels.batch import CacheView
 from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
 from dynamo_mm.kernels.cpu.attention import NativeAttention
+from dynamo_mm.kernels.cpu.delta import NativeDeltaRule
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.linear import NativeLinear
+from dynamo_mm.kernels.delta import Recur
 from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Product, Route, Values
 
-_CACHE_ARGUMENTS = 8
+_CACHE_ARGUMENTS, _STATE_ARGUMENTS = 8, 5
 _TOKENS, _THREADS = "tokens", "threads"
 
 
@@ -48,6 +50,8 @@ def _is_native(operation: Operation) -> bool:
             return isinstance(operation.attention, NativeAttention) and is_apart
         case Route():
             return isinstance(operation.experts, NativeExperts)
+        case Recur():
+            return isinstance(operation.rule, NativeDeltaRule)
     return isinstance(operation, Normalize)
 
 
@@ -63,6 +67,7 @@ class Replay(Operation):
         # By rotary table and by cache group, the attention that asks most of it.
         self._rotaries: dict[str, NativeAttention] = {}
         self._groups: dict[int, tuple[NativeAttention, int]] = {}
+        self._states: dict[int, tuple[NativeDeltaRule, int]] = {}
         for operation in operations:
             function, fixed, keys = self._record(native, operation)
             getter = itemgetter(*(self._place(key) for key in keys))
@@ -87,12 +92,12 @@ class Replay(Operation):
         for name, attention in self._rotaries.items():
             rotary = values[name] = attention.checked_rotary(values[name], tokens)
             filled[places[name, 0]], filled[places[name, 1]] = rotary.data_ptr(), rotary.shape[1]
-        for group, (attention, layer) in self._groups.items():
+        for group, (mixer, layer) in (self._groups | self._states).items():
             pool, batch = caches[group]
             if batch.num_tokens != tokens:
                 raise ValueError(f"a batch of {batch.num_tokens} tokens was given {tokens} rows")
-            at = places[group, 0]
-            filled[at : at + _CACHE_ARGUMENTS] = attention.cache_arguments(pool, layer, batch)
+            at, arguments = places[group, 0], mixer.cache_arguments(pool, layer, batch)
+            filled[at : at + len(arguments)] = arguments
         for function, fixed, getter in self._calls:
             function(*fixed, *getter(filled))
         for name, buffer in self._latest.items():
@@ -103,6 +108,8 @@ class Replay(Operation):
     ) -> tuple[Callable[..., None], tuple[float, ...], list[Hashable]]:
         if isinstance(step, Attend):
             return native.attention, *self._record_attention(step)
+        if isinstance(step, Recur):
+            return native.delta, *self._record_recurrence(step)
         if isinstance(step, Normalize):
             width = len(step.norm.weight)
             x, out = self._read(step.source, width), self._write(step.target, width, step.adds)
@@ -139,6 +146,19 @@ class Replay(Operation):
         out = self._write(step.target, attention.heads * attention.head_dim, False)
         cache = [(step.group, number) for number in range(_CACHE_ARGUMENTS)]
         return attention.arguments, [qkv, *angles, out, *cache, step.layer, _THREADS]
+
+    def _record_recurrence(self, step: Recur) -> tuple[tuple[float, ...], list[Hashable]]:
+        rule, shape = step.rule, step.rule.shape
+        assert isinstance(rule, NativeDeltaRule)
+        known, layer = self._states.get(step.group, (rule, 0))
+        if known.shape != shape:
+            raise ValueError("the layers of a cache group must have like states")
+        self._states[step.group] = rule, max(layer, step.layer)
+        x = self._read(step.source, sum(shape.widths))
+        rates = self._read(step.rates, 2 * shape.value_heads, torch.float32)
+        out = self._write(step.target, shape.widths[-1], False)
+        cache = [(step.group, number) for number in range(_STATE_ARGUMENTS)]
+        return rule.arguments, [x, rates, out, *cache, step.layer, _THREADS]
 
     def _place(self, key: Hashable) -> int:
         return self._places.setdefault(key, len(self._places))

@@ -9,9 +9,11 @@ import triton
 
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
 from dynamo_mm.kernels.cuda.attention import attention_kernel, merge_kernel
+from dynamo_mm.kernels.cuda.delta import TritonDeltaRule
 from dynamo_mm.kernels.cuda.experts import TritonExperts, are_alike
 from dynamo_mm.kernels.cuda.packed import packed_product
 from dynamo_mm.kernels.cuda.rowwise import norm_kernel, prepare_kernel, swiglu_kernel
+from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.reference import (
     Kernels,
@@ -177,6 +179,9 @@ class TritonKernels(Kernels):
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return _normalize(x, norm.to(self.device, torch.float32))
+
+    def delta_rule(self, shape: DeltaShape, *fields: Any) -> DeltaRule:
+        return TritonDeltaRule(shape, *fields)
 
     def dense_attention(
         self,

@@ -65,6 +65,7 @@ inline Floats scale_by_floor(Floats y, Floats x) {
 #include "no_vnni.h"
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
@@ -72,4 +73,4 @@ inline Floats scale_by_floor(Floats y, Floats x) {
 }  // namespace
 
 const InstructionSet kAvx2{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};

@@ -21,6 +21,7 @@ using Shorts = uint16_t __attribute__((vector_size(64)));
 #include "no_vnni.h"
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
@@ -28,4 +29,4 @@ using Shorts = uint16_t __attribute__((vector_size(64)));
 }  // namespace
 
 const InstructionSet kAvx512{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};

@@ -29,6 +29,7 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 #include "vnni.h"
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
@@ -36,4 +37,4 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 }  // namespace
 
 const InstructionSet kAvx512Bf16{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};

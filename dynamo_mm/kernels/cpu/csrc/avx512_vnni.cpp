@@ -18,6 +18,7 @@ namespace {
 #include "vnni.h"
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
@@ -25,4 +26,4 @@ namespace {
 }  // namespace
 
 const InstructionSet kAvx512Vnni{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};

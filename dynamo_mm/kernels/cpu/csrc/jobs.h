@@ -110,6 +110,23 @@ struct ExpertsJob {
   long threads;
 };
 
+constexpr long kStateColumns = 5;  // of AttentionBatch's rows, for a pool of states
+
+// As in delta.py.
+struct DeltaJob {
+  long key_heads, sharing, key_dim, value_dim, conv_kernel;
+  const float *taps, *log_rate, *step_bias, *gain;  // taps are [conv_kernel][channels]
+  float eps;
+  const bf16* x;
+  const float* rates;
+  bf16* out;
+  const int32_t* table;
+  long sequences;
+  float* states;
+  long slots, layers, layer;
+  long threads;
+};
+
 struct InstructionSet {
   long lanes, longest_int4_span;
   void (*linear)(const LinearJob&);
@@ -117,6 +134,7 @@ struct InstructionSet {
   void (*norm)(const NormJob&);
   void (*attention)(const AttentionJob&);
   void (*experts)(const ExpertsJob&);
+  void (*delta)(const DeltaJob&);
 };
 
 extern const InstructionSet kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;

@@ -88,6 +88,18 @@ PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return run(set.attention, job);
 }
 
+template <const InstructionSet& set>
+PyObject* delta(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  const DeltaJob job{in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
+  for (long i = 0; !PyErr_Occurred() && i < job.sequences; ++i) {
+    const int32_t* row = job.table + i * kStateColumns;
+    if (row[2] && (row[4] < 0 || std::max(row[3], row[4]) >= job.slots))
+      return PyErr_Format(PyExc_IndexError, "a slot is outside the pool of %ld", job.slots);
+  }
+  return run(set.delta, job);
+}
+
 // Adds a namespace of one instruction set's kernels to `sets`.
 template <const InstructionSet& set>
 bool offer(PyObject* sets, const char* name) {
@@ -96,6 +108,7 @@ bool offer(PyObject* sets, const char* name) {
                                   {"norm", (PyCFunction)norm<set>, METH_FASTCALL},
                                   {"attention", (PyCFunction)attention<set>, METH_FASTCALL},
                                   {"experts", (PyCFunction)experts<set>, METH_FASTCALL},
+                                  {"delta", (PyCFunction)delta<set>, METH_FASTCALL},
                                   {}};
   PyObject* kernels = PyModule_New(name);
   const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&

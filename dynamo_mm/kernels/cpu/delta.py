@@ -1,0 +1,57 @@
+"""The gated delta rule on the C++ kernels."""
+
+from dataclasses import astuple
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dynamo_mm.kernels.batch import STATES, AttentionBatch
+from dynamo_mm.kernels.cpu.arguments import address, checked
+from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
+
+STRIP = 32  # kStrip in delta.h
+
+
+def can_advance(shape: DeltaShape) -> bool:
+    return not (shape.key_dim % STRIP or shape.value_dim % STRIP)
+
+
+class NativeDeltaRule(DeltaRule):
+    def __init__(self, native: ModuleType, *fields: Any) -> None:
+        super().__init__(*fields)
+        shape, self._native = self.shape, native
+        self._tensors = [
+            checked(self.taps.T, (shape.conv_kernel, sum(shape.widths[:3])), torch.float32),
+            checked(self.log_rate, (shape.value_heads,), torch.float32),
+            checked(self.step_bias, (shape.value_heads,), torch.float32),
+            checked(self.gain, (shape.value_dim,), torch.float32),
+        ]
+        self.arguments = (*astuple(shape), *map(address, self._tensors), self.eps)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        rates: torch.Tensor,
+        states: torch.Tensor,
+        layer: int,
+        batch: AttentionBatch,
+    ) -> torch.Tensor:
+        shape, tokens = self.shape, batch.num_tokens
+        x = checked(x, (tokens, sum(shape.widths)), torch.bfloat16)
+        rates = checked(rates, (tokens, 2 * shape.value_heads), torch.float32)
+        out = x.new_empty(tokens, shape.widths[-1])
+        places = *map(address, (x, rates, out)), *self.cache_arguments(states, layer, batch), layer
+        self._native.delta(*self.arguments, *places, torch.get_num_threads())
+        return out
+
+    def cache_arguments(
+        self, states: torch.Tensor, layer: int, batch: AttentionBatch
+    ) -> tuple[int, ...]:
+        slots, layers = states.shape[:2]
+        shape = (slots, layers, self.shape.key_heads, sum(self.shape.state_parts))
+        if checked(states, shape, torch.float32) is not states or not 0 <= layer < layers:
+            raise ValueError(f"the pool of states must be contiguous and have a layer {layer}")
+        if batch.block_size != STATES:
+            raise ValueError("the batch has blocks in place of states")
+        return batch.table.data_ptr(), len(batch.table), states.data_ptr(), slots, layers
