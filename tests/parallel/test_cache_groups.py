@@ -1,0 +1,57 @@
+"""Windows, recurrent states and experts, between workers of unequal ranks and through a death."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.parallel.threads import engines
+from tests.router.test_faults import cut_off
+from tests.support.asking import ask, paused, question
+from tests.support.local import local_deployment
+from tests.support.tiny_models import IMAGE_FAMILIES
+
+ENGINE = {"max_num_tokens": 24, "tokens_per_block": 8}
+TOKENS = 30
+
+
+@pytest.fixture(scope="module", params=["mistral", "llama4", "nemotron_h_omni", "qwen3_vl_moe"])
+def case(request, checkpoint):
+    """A folder, a question, and the answer of one worker with one rank."""
+    pictures = (1,) * (request.param in IMAGE_FAMILIES)
+    folder, asked = checkpoint(request.param), question("What comes next? " * 4, *pictures)
+    with local_deployment(folder) as deployment:
+        return folder, asked, ask(deployment.client, asked, TOKENS)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_two_ranks_and_one_hand_over_every_group(case, role):
+    folder, asked, reference = case
+    load = engines({role: 2}, graphs=True)
+    with local_deployment(folder, "split", engine=ENGINE, load_engine=load) as deployment:
+        for _ in range(2):
+            answer = ask(deployment.client, asked, TOKENS)
+            answer.assert_same(reference)
+        deployment.wait_drained()
+        decode = deployment.stats()["decode"]
+    assert answer.usage.prompt_tokens_details.cached_tokens >= answer.usage.prompt_tokens - 8
+    assert decode["prompt_tokens_received"]
+    assert not decode["prompt_tokens_computed"]
+
+
+@pytest.mark.parametrize(
+    ("role", "counter"), [("prefill", "steps"), ("decode", "generated_tokens")]
+)
+def test_an_answer_goes_on_unchanged_when_its_worker_dies(case, role, counter):
+    folder, asked, reference = case
+    with local_deployment(folder, "split", engine=ENGINE) as deployment:
+        victim, count = deployment.workers[f"{role}-0"], 2 if role == "prefill" else 11
+        with ThreadPoolExecutor(1) as pool:
+            with paused(victim, lambda stats: getattr(stats, counter) >= count) as reached:
+                asking = pool.submit(ask, deployment.client, asked, TOKENS)
+                assert reached.wait(30)
+                cut_off(deployment, victim)
+            victim.kill()
+            deployment.add_worker(role)
+            answer = asking.result()
+    answer.assert_same(reference)
+    assert answer.timing["migrations"] == 1
