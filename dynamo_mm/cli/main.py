@@ -14,6 +14,7 @@ COMMANDS = {
     "chat": "ask a running server a question",
     "batch": "answer a file of requests in OpenAI's batch format",
     "encode": "write the embeddings of images, videos or audio to a file",
+    "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",
     "head": "start a cluster that other hosts can join",
     "join": "add this host to a cluster",

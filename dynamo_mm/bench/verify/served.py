@@ -1,0 +1,98 @@
+"""Our side: the frontend's prompt, and the engine's log-probabilities."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dynamo_mm.bench.verify.question import Question
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
+from dynamo_mm.engine.interface import Engine
+from dynamo_mm.engine.loading import Needs, load
+from dynamo_mm.engine.torch_engine import TorchEngine
+from dynamo_mm.errors import StartupError
+from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.models.registry import Model
+from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
+from dynamo_mm.protocol.request import Sampling, Token
+from dynamo_mm.server.output.vocabulary import Vocabulary
+from dynamo_mm.server.prompt.builder import BuiltPrompt, PromptBuilder
+from dynamo_mm.server.schema.chat import ChatPrompt
+from dynamo_mm.transfer.interface import NoTransport
+
+_JOB = "verify"
+
+
+@dataclass(frozen=True)
+class Answer:
+    token_ids: list[int]
+    logprobs: np.ndarray  # [tokens, vocabulary]
+    description: str  # of the kernels
+
+
+async def build_prompt(model: Model, tokenizer: Any, question: Question) -> BuiltPrompt:
+    adapter, context = model.load_adapter(tokenizer), model.shape.max_positions
+    policy = MediaPolicy(max_file_size_mb=math.inf, media_decode_timeout=86400)
+    media = MediaPipeline(FrontendConfig(_JOB, image_budget="off", media=policy), model, adapter)
+    builder = PromptBuilder(
+        tokenizer, Vocabulary(tokenizer, model.shape.vocab_size), adapter, media
+    )
+    try:
+        if not (tokenizer.chat_template or question.image):
+            return await builder.plain(question.text, "", context, add_special_tokens=True)
+        messages = [{"role": "user", "content": _content(question)}]
+        return await builder.chat(ChatPrompt.model_validate({"messages": messages}), "", context)
+    finally:
+        await media.close()
+
+
+def _content(question: Question) -> Any:
+    if question.image is None:
+        return question.text
+    file = io.BytesIO()
+    question.image.save(file, "BMP")
+    url = "data:image/bmp;base64," + base64.b64encode(file.getvalue()).decode()
+    return [{"type": "image_url", "image_url": url}, {"type": "text", "text": question.text}]
+
+
+def answer(
+    model: Model,
+    config: EngineConfig,
+    device: torch.device,
+    built: BuiltPrompt,
+    sampling: Sampling,
+) -> Answer:
+    length, size = built.prompt.length + sampling.max_tokens, model.shape.vocab_size
+    config = replace(config, max_seq_len=length, kv_max_tokens=2 * length, max_batch_size=1)
+    loaded = load(model, config, Needs(tower=bool(built.tiles)), device)
+    engine = TorchEngine(loaded, lambda _: NoTransport())
+    try:
+        tokens = _generate(engine, built, replace(sampling, logprobs=size))
+    finally:
+        engine.close()
+    logprobs = np.empty((len(tokens), size))
+    for row, token in zip(logprobs, tokens, strict=True):
+        ids, values = zip(*token.top_logprobs, strict=True)
+        row[list(ids)] = values
+    return Answer([token.token_id for token in tokens], logprobs, loaded.kernels.description)
+
+
+def _generate(engine: Engine, built: BuiltPrompt, sampling: Sampling) -> list[Token]:
+    engine.submit(Generate(_JOB, _JOB, built.prompt, sampling))
+    tokens: list[Token] = []
+    while not (tokens and tokens[-1].finish_reason):
+        engine.wait(1)
+        for event in engine.step().events:
+            if isinstance(event, NeedTiles):
+                for key in event.keys:
+                    engine.submit(SupplyTile(_JOB, built.tiles[key]))
+            elif isinstance(event, Output):
+                tokens.append(event.token)
+            elif isinstance(event, Failed):
+                raise StartupError(f"the engine failed: {event.reason}")
+    return tokens
