@@ -88,6 +88,13 @@ class AttentionBatch:
         rows[:, 1] = 1
         return cls(torch.tensor(rows, device=device), rows, block_size, batch_size, 1)
 
+    def narrowed(self, tokens: np.ndarray) -> Self:
+        """These of its tokens alone, each as the last of its context, to read what is written."""
+        rows = self.host_table[self.host_table[:, 0].searchsorted(tokens, "right") - 1]
+        rows[:, 2] -= rows[:, 0] + rows[:, 1] - 1 - tokens
+        rows[:, 0], rows[:, 1] = np.arange(len(tokens)), 1
+        return self.from_table(rows, self.block_size, self.table.device)
+
     def refill(self, context_lens: Sequence[int], block_tables: Sequence[Sequence[int]]) -> None:
         """Point the leading rows at these sequences. The others write no KV and give zeros."""
         used = len(context_lens)

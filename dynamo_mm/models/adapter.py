@@ -77,6 +77,22 @@ def clip_frames(info: VideoInfo) -> int:
     return max(1, round(info.duration * info.fps))
 
 
+def audio_windows(
+    samples: np.ndarray, window: int, rows: Callable[[int], int], least_ms: float
+) -> list[np.ndarray]:
+    """A sound's tiles. `rows` counts those of a window of so many samples."""
+    tiles = [samples[start : start + window] for start in range(0, len(samples), window)]
+    if not rows(min(len(samples), window)):
+        raise RequestError(f"The audio is too short: this model needs over {least_ms:g} ms.")
+    return [tile for tile in tiles if rows(len(tile))]
+
+
+def rows_by_window(rows: int, most: int, context: int) -> list[int]:
+    if not 1 <= rows <= context:
+        raise RequestError(f"a sound's grid is its number of rows, from 1 to {context}")
+    return [min(most, rows - start) for start in range(0, rows, most)]
+
+
 class BaseAdapter(MediaAdapter):
     """A family without video needs only the image methods."""
 

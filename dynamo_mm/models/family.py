@@ -51,4 +51,6 @@ class Family:
     decoder: Callable[[ModelConfig], DecoderPlan] = llama.describe  # it refuses what it cannot run
     respell: Callable[[Json], Json] = dict  # config.json, in the terms of `read_text_config`
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
+    # Tells a config.json of this family from one of another that has the same model_type.
+    claims: Callable[[Json], bool] = lambda config: False
     speech: Callable[[ModelConfig], SpeechFormat] | None = None  # in place of an adapter

@@ -16,6 +16,8 @@ from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.caches import KvGroup
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.families import (
+    gemma3,
+    gemma4,
     internvl,
     llama4,
     llava,
@@ -53,6 +55,9 @@ FAMILIES = {
     "llava": llava.LLAVA,
     "llava_next": llava.LLAVA_NEXT,
     **mistral3.FAMILIES,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    **gemma4.FAMILIES,
     "internvl": internvl.INTERNVL,
     "llama4": llama4.LLAMA4,
     "NemotronH_Nano_VL_V2": nemotron_vl.V2,
@@ -203,7 +208,8 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
     by_type = FAMILIES | {name: known for known in FAMILIES.values() for name in known.other_names}
-    family = by_type.get(mistral3.model_type(given))
+    family = by_type.get(given.get("model_type", ""))
+    family = family and next((other for other in FAMILIES.values() if other.claims(given)), family)
     names = given.get("architectures") or [family.architecture if family else "(none named)"]
     if family is None or not {family.architecture, *family.other_names} & set(names):
         supported = ", ".join(sorted({known.architecture for known in FAMILIES.values()}))

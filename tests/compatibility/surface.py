@@ -1,4 +1,4 @@
-"""Describes the public surface in plain values. The release's own code wrote surface.json with it."""
+"""Describes the public surface in plain values. The release wrote surface.json with it."""
 
 import argparse
 import inspect

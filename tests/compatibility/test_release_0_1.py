@@ -1,4 +1,4 @@
-"""What release 0.1 (commit d10edc5) offered still works. Its own code wrote the files in RELEASE."""
+"""What release 0.1 (commit d10edc5) offered still works. It wrote the files in RELEASE."""
 
 import argparse
 import json

@@ -13,6 +13,7 @@ from tests.models.driver import picture
 
 SIZED = [name for name, family in FAMILIES.items() if "image" in family.modalities]
 SIZED.remove("llava")  # it has one tile whatever the picture
+SIZED.remove("gemma3")  # likewise, unless a request asks for crops
 
 
 def png(width, height):

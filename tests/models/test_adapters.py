@@ -166,7 +166,7 @@ def test_an_embedding_with_its_grid_gets_the_images_layout(family, driver):
     adapter, layout = driver(family).adapter, driver(family).process(image_part(90, 50)).layout
     shape = (sum(adapter.tile_rows(layout)), driver(family).model.shape.embedding_width)
     assert adapter.infer_layout(shape, layout.grid) == layout
-    if family in ("llava", "llava_next", "internvl", *RECURRENT_FAMILIES):
+    if family.startswith(("llava", "internvl", "gemma", *RECURRENT_FAMILIES)):
         assert adapter.expand(adapter.infer_layout(shape, None)) == adapter.expand(layout)
     else:
         with pytest.raises(RequestError, match="grid"):
@@ -177,7 +177,7 @@ def test_an_embedding_with_its_grid_gets_the_images_layout(family, driver):
 def test_a_made_up_layout_is_refused(family, driver):
     good = driver(family).process(image_part(90, 50)).layout.grid
     for layout in (
-        Layout("audio", good),
+        Layout("audio" if family != "gemma4_with_audio" else "smell", good),
         Layout("image", (*good, 2)),
         Layout("image", (*good[:-1], -2)),
         Layout("image", (*good[:-1], 10**12)),

@@ -60,6 +60,8 @@ def test_video_between_images(family, driver, oracle):
         ("internvl", {"crop_to_patches": False}),
         ("internvl", {"min_patches": 6, "max_patches": 9}),
         ("llama4", {"max_patches": 12}),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
+        ("gemma4", {"max_soft_tokens": 280}),
         ("NemotronH_Nano_VL_V2", {"max_num_tiles": 12}),
         ("nemotron_h_omni", {"max_num_patches": 400}),
     ],

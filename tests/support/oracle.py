@@ -61,7 +61,8 @@ class Oracle:
         if sounds := [part["audio"] for part in parts if part["type"] == "audio"]:
             common |= {"audio": sounds, "sampling_rate": 16000}
         inputs = self.processor(text=[text], **common)
-        inputs.pop("token_type_ids", None)
+        if self.model.config.model_type != "gemma3":  # whose masks find the images by them
+            inputs.pop("token_type_ids", None)
         if "pixel_values" in inputs:  # Llama 4's are bfloat16
             inputs["pixel_values"] = inputs["pixel_values"].float()
         return inputs
@@ -90,6 +91,9 @@ class Oracle:
             return frames, VideoMetadata(**part["metadata"])
         metadata = VideoMetadata(len(frames), part["fps"], duration=len(frames) / part["fps"])
         videos = self.processor.video_processor
-        numbers = videos.sample_frames(metadata, fps=videos.fps or 2)
+        if isinstance(videos, tf.Gemma4VideoProcessor):  # it takes a count, whatever the length
+            numbers = videos.sample_frames(metadata, min(videos.num_frames, len(frames)))
+        else:
+            numbers = videos.sample_frames(metadata, fps=videos.fps or 2)
         metadata.frames_indices = [int(number) for number in numbers]
         return frames[metadata.frames_indices], metadata

@@ -7,10 +7,11 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-TEXT_FAMILIES += ("qwen3_5_text", "qwen3_5_moe_text", "ministral3")
+TEXT_FAMILIES += ("qwen3_5_text", "qwen3_5_moe_text", "ministral3", "gemma3_text", "gemma4_text")
 RECURRENT_FAMILIES = ("NemotronH_Nano_VL_V2", "nemotron_h_omni")
 _QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 VIDEO_FAMILIES = ("smolvlm", *_QWEN_VL, "qwen3_5", "qwen3_5_moe", "internvl", *RECURRENT_FAMILIES)
+VIDEO_FAMILIES += ("gemma4", "gemma4_with_audio")
 IMAGE_FAMILIES = (
     "idefics3",
     "llava",
@@ -18,6 +19,7 @@ IMAGE_FAMILIES = (
     "llama4",
     "mistral3",
     "pixtral",
+    "gemma3",
     *VIDEO_FAMILIES,
 )
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
@@ -55,18 +57,20 @@ _SMOLVLM_TEMPLATE = (
 
 def build_tiny(family: str, directory: Path) -> Path:
     """Write a checkpoint into `directory` and return that. One family always gives one model."""
-    # Both import this module.
-    from tests.support import tiny_mistral3, tiny_qwen3_5
+    # They import this module.
+    from tests.support import tiny_gemma, tiny_mistral3, tiny_qwen3_5
     from tests.support.tiny_audio import qwen2_audio
     from tests.support.tiny_mixtures import BUILDERS
 
     if family in BUILDERS:
         return BUILDERS[family](directory)
-    builders = _BUILDERS | tiny_mistral3.BUILDERS | tiny_qwen3_5.BUILDERS
+    builders = _BUILDERS | tiny_mistral3.BUILDERS | tiny_qwen3_5.BUILDERS | tiny_gemma.BUILDERS
     model_class, config, processor = (builders | {"qwen2_audio": qwen2_audio})[family](family)
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
     _randomize(model)
+    if family.startswith("gemma"):
+        tiny_gemma.adjust(model)
     tokenizer = getattr(processor, "tokenizer", processor)
     model.generation_config = tf.GenerationConfig(
         eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id

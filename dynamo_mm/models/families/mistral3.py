@@ -29,10 +29,10 @@ MINISTRAL3_DEFAULTS: Json = TEXT_DEFAULTS["mistral"] | {
 }
 
 
-def model_type(config: Json) -> str:
-    """Of any config.json. Pixtral's says that it is LLaVA, and only its tower tells them apart."""
-    kind, tower = config.get("model_type", ""), config.get("vision_config") or {}
-    return "pixtral" if (kind, tower.get("model_type")) == ("llava", "pixtral") else kind
+def _is_pixtral(config: Json) -> bool:
+    """Its config says that it is LLaVA, and only its tower tells them apart."""
+    tower = config.get("vision_config") or {}
+    return (config["model_type"], tower.get("model_type")) == ("llava", "pixtral")
 
 
 def describe(config: ModelConfig) -> DecoderSpec:
@@ -84,5 +84,6 @@ FAMILIES = {
         "llama",
         tower=pixtral.PixtralTower,
         defaults=llava.LLAVA.defaults,
+        claims=_is_pixtral,
     ),
 }

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models.adapter import single_token_id
+from dynamo_mm.models.adapter import audio_windows, rows_by_window, single_token_id
 from dynamo_mm.models.config import Json, ModelConfig
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import AudioAdapter, Processed
@@ -67,6 +67,7 @@ class Qwen2AudioAdapter(AudioAdapter):
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         self._framing = read_framing(config, _audio_config(config)["max_source_positions"])
         self.sample_rate = self._framing.rate
+        self._context = config.text.max_position_embeddings
         self.markers = {"audio": _AUDIO}
         self.placeholder_ids = {"audio": single_token_id(tokenizer, _AUDIO)}
         self.reserved_tokens = [_AUDIO, "<|audio_bos|>", "<|audio_eos|>"]
@@ -75,22 +76,18 @@ class Qwen2AudioAdapter(AudioAdapter):
         return _positions(samples, self._framing.hop) // 2
 
     def process_audio(self, samples: np.ndarray) -> Processed:
-        window, rows = self._framing.window, self.audio_rows(len(samples))
-        if not rows:
-            least = 2000 * self._framing.hop / self.sample_rate
-            raise RequestError(f"The audio is too short: this model needs over {least:g} ms.")
-        tiles = [samples[start : start + window] for start in range(0, len(samples), window)]
-        layout = Layout("audio", (rows,), duration=len(samples) / self.sample_rate)
-        return Processed(layout, [tile for tile in tiles if self.audio_rows(len(tile))])
+        least_ms = 2000 * self._framing.hop / self.sample_rate
+        tiles = audio_windows(samples, self._framing.window, self.audio_rows, least_ms)
+        grid = (self.audio_rows(len(samples)),)
+        return Processed(Layout("audio", grid, duration=len(samples) / self.sample_rate), tiles)
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         return Layout("audio", grid or (math.prod(shape[:-1]),))
 
     def tile_rows(self, layout: Layout) -> list[int]:
-        if layout.modality != "audio" or len(layout.grid) != 1 or layout.grid[0] < 1:
+        if layout.modality != "audio" or len(layout.grid) != 1:
             raise RequestError("this model takes only audio, whose grid is its number of rows")
-        (rows,), most = layout.grid, self.audio_rows(self._framing.window)
-        return [min(most, rows - start) for start in range(0, rows, most)]
+        return rows_by_window(layout.grid[0], self.audio_rows(self._framing.window), self._context)
 
     def expand(self, layout: Layout) -> str:
         return _AUDIO * sum(self.tile_rows(layout))

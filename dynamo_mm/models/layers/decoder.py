@@ -8,7 +8,7 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import CacheView
-from dynamo_mm.kernels.operations import Normalize, Operation, Values
+from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Values
 from dynamo_mm.models.caches import CacheGroup, group_layers
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
@@ -110,7 +110,8 @@ class LayeredDecoder:
                 operations.append(_AddDeepInput(_deep_input(index)))
         self.capturable = all(operation.capturable for operation in operations)
         # Once every cache is written, only the tokens that are wanted go on.
-        cut = max(at for at, operation in enumerate(operations, 1) if operation.uses_cache)
+        cut = max(at for at, operation in enumerate(operations, 1) if _needs_every_token(operation))
+        self._reads_late = any(operation.uses_cache for operation in operations[cut:])
         self._for_all = weights.kernels.fuse(operations[:cut])
         self._for_wanted = weights.kernels.fuse(operations[cut:])
 
@@ -121,14 +122,18 @@ class LayeredDecoder:
         positions = values[POSITIONS] = step.positions.T
         for name, rotary in self._rotaries.items():
             values[name] = rotary(positions)
+        caches, is_narrowed = step.caches, len(step.wanted) < len(positions)
+        if self._reads_late and is_narrowed:  # now, while the device has the least left to do
+            wanted = step.wanted.cpu().numpy()
+            caches = [CacheView(pool, batch.narrowed(wanted)) for pool, batch in caches]
         for operation in self._for_all:
             operation.run(values, step.caches)
         if not len(step.wanted):
             return values[STREAM][:0]
-        if len(step.wanted) < len(positions):
+        if is_narrowed:
             values = {name: value.index_select(0, step.wanted) for name, value in values.items()}
         for operation in self._for_wanted:
-            operation.run(values, ())
+            operation.run(values, caches)
         return values[STREAM]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -140,8 +145,7 @@ class LayeredDecoder:
     def _embed(self, step: Step) -> tuple[Step, Values]:
         x = self._look_up(step.token_ids)
         if self._spec.embedding_scale != 1:
-            # The scale is rounded to the dtype first, as it was in training.
-            x *= torch.tensor(self._spec.embedding_scale, dtype=x.dtype).item()
+            x *= rounded_factor(self._spec.embedding_scale, x.dtype)
         values = {STREAM: x}
         if step.media is not None:
             tokens, rows = step.media
@@ -149,6 +153,17 @@ class LayeredDecoder:
             for index, part in enumerate(deeper):
                 values[_deep_input(index)] = torch.zeros_like(x).index_copy_(0, tokens, part)
         return step, values
+
+
+def rounded_factor(factor: float, dtype: torch.dtype) -> float:
+    """An embedding's factor is rounded to the dtype first, as it was in training."""
+    return torch.tensor(factor, dtype=dtype).item()
+
+
+def _needs_every_token(operation: Operation) -> bool:
+    if isinstance(operation, Attend):
+        return operation.attention.writes or operation.attention.reach.two_way
+    return operation.uses_cache
 
 
 def _load(

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models.config import ModelConfig, read_json, require
+from dynamo_mm.models.config import Json, ModelConfig, read_json, require
 
 _TOP_HERTZ = 8000
 _DECADES_KEPT = 8  # below the loudest value
@@ -27,10 +27,14 @@ class Framing:
     fft: int
 
 
+def read_audio_settings(config: ModelConfig) -> Json:
+    nested = read_json(config.directory / "processor_config.json").get("feature_extractor")
+    return nested or read_json(config.directory / "preprocessor_config.json")
+
+
 def read_framing(config: ModelConfig, positions: int) -> Framing:
     """`positions` is the encoder's length, at two frames each."""
-    nested = read_json(config.directory / "processor_config.json").get("feature_extractor")
-    settings = nested or read_json(config.directory / "preprocessor_config.json")
+    settings = read_audio_settings(config)
     for name in ("dither", "padding_value"):
         require(f"audio setting {name}", settings.get(name, 0), 0)
     rate, hop = settings.get("sampling_rate", 16000), settings.get("hop_length", 160)
@@ -64,6 +68,11 @@ def _filters(framing: Framing, bins: int) -> np.ndarray:
     mels = np.linspace(0, _KNEE_MELS + math.log(_TOP_HERTZ / _KNEE_HERTZ) / _LOG_STEP, bins + 2)
     above_knee = np.exp((mels - _KNEE_MELS) * _LOG_STEP)
     corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, above_knee)
-    hertz = np.fft.rfftfreq(framing.fft, 1 / framing.rate)
-    triangles = np.lib.stride_tricks.sliding_window_view(corners, 3)
-    return np.stack([np.interp(hertz, t, (0, 2 / (t[2] - t[0]), 0)) for t in triangles], axis=1)
+    return triangles(corners, framing.fft, framing.rate) * 2 / (corners[2:] - corners[:-2])
+
+
+def triangles(corners: np.ndarray, fft: int, rate: int) -> np.ndarray:
+    """[frequencies, bins], each of height 1 and over three neighbouring `corners`, in hertz."""
+    hertz = np.fft.rfftfreq(fft, 1 / rate)
+    threes = np.lib.stride_tricks.sliding_window_view(corners, 3)
+    return np.stack([np.interp(hertz, three, (0, 1, 0)) for three in threes], axis=1)

@@ -99,11 +99,12 @@ class PatchTower(ABC):
         default_statistics: tuple[Sequence[float], Sequence[float]],
         patch: int,
         merge: int,
+        settings: Json | None = None,  # in place of the checkpoint's image settings
     ) -> None:
         self._kernels = kernels
         self._patch = patch
         self._merge = merge
-        settings = read_image_settings(config.directory)
+        settings = read_image_settings(config.directory) if settings is None else settings
         for step in ("do_resize", "do_rescale", "do_normalize"):
             require(f"image setting {step}", settings.get(step, True), True)
         full_scale = 1 / settings.get("rescale_factor", 1 / 255)

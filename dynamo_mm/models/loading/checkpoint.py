@@ -83,7 +83,7 @@ class RandomTensors(TensorSource):
         if out.is_meta:
             return
         if out.ndim == 1:
-            out.fill_(name.endswith("weight"))
+            out.fill_(name.endswith(("weight", "scale", "scalar")))
             return
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
         shape = whole_shape(out, cut)

@@ -20,6 +20,7 @@ _ACTIVATIONS = {
     "quick_gelu": "quick_gelu",
     "silu": "silu",
 }
+_TABLE_ROWS = 8192
 
 
 def kernel_activation(name: str) -> str:
@@ -45,6 +46,8 @@ class Weights:
         """From token ids to their rows."""
         if packed := self._packed(name, rows, width):
             return self.layer(name, packed).rows
+        if self._rounding.quantization:
+            return self._rounded_table(name, rows, width)
         table = self._stack({name: rows}, "weight", width)
         self.bytes_loaded += table.nbytes
         return partial(torch.index_select, table, 0)
@@ -116,6 +119,22 @@ class Weights:
             weight = self._rounding(weight, name, norm, self.kernels)
         self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
         return self.kernels.linear(weight, bias, activation=activation, norm=norm)
+
+    def _rounded_table(
+        self, name: str, rows: int, width: int
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A table can be as large as the rest of its model, so it is never whole in floats."""
+        cut, kernels = self._cut(name, (rows, width)), self.kernels
+        own = cut.part if cut else range(rows)
+        # Rows are only looked up, so they stay in their order and out of the kernels' layout.
+        plain, parts = Kernels(kernels.device, kernels.dtype, ""), []
+        for start in range(0, len(own), _TABLE_ROWS):
+            part = own[start : start + _TABLE_ROWS]
+            values = torch.empty(len(part), width, dtype=kernels.dtype, device=kernels.device)
+            self.source.read(f"{name}.weight", values, Cut(0, part, rows))
+            parts.append(Rounding("int8")(Weight.of(values), name, None, plain))
+        self.bytes_loaded += sum(part.nbytes for part in parts)
+        return plain.linear(Weight.join(parts)).rows
 
     def _matrices(self, outputs: Mapping[str, int], inputs: tuple[int, ...]) -> dict[str, Weight]:
         """One for all `outputs`, under the first name, or one for each if they cannot be joined."""
