@@ -7,12 +7,21 @@ import pytest
 import torch
 
 from dynamo_mm.kernels import AttentionBatch, Routing, select_kernels
-from tests.kernels.oracle import Sequences, assert_close, place, randn, random_norm, random_weight
+from tests.kernels.oracle import (
+    INTERPRETED,
+    Sequences,
+    assert_close,
+    place,
+    randn,
+    random_norm,
+    random_weight,
+)
 
 triton = pytest.importorskip("triton")
 SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # an H100's, and an A10's
 
 
+@pytest.mark.skipif(INTERPRETED, reason="it would start itself again, without end")
 @pytest.mark.parametrize(
     ("path", "cases"), [("kernels", "triton_float16"), ("engine/test_sampler.py", "triton")]
 )
