@@ -57,7 +57,7 @@ class Loaded:
             "quantization": config.quantization,
             "cache_transceiver_config.backend": transport,
         }
-        description = self.kernels.description
+        description = "; ".join(filter(None, (self.model.note, self.kernels.description)))
         if self.decoder:
             fingerprint["tokens_per_block"] = config.tokens_per_block
             fingerprint["KV layout"] = self.kernels.kv_layout

@@ -103,7 +103,9 @@ class BaseAdapter(MediaAdapter):
         """`images` replaces the image processor that the checkpoint names."""
         from transformers import AutoImageProcessor
 
-        self._images = images or AutoImageProcessor.from_pretrained(config.directory)
+        self._images = images or AutoImageProcessor.from_pretrained(
+            config.directory, trust_remote_code=False
+        )
         self._tokenizer = tokenizer
         self._context = config.text.max_position_embeddings
 

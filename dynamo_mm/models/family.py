@@ -53,4 +53,5 @@ class Family:
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
     # Tells a config.json of this family from one of another that has the same model_type.
     claims: Callable[[Json], bool] = lambda config: False
+    note: str = ""  # for the start-up line
     speech: Callable[[ModelConfig], SpeechFormat] | None = None  # in place of an adapter

@@ -1,4 +1,4 @@
-"""Opens a checkpoint folder as a model of a known family."""
+"""Opens a checkpoint folder as a model of a known family, or of the fallback."""
 
 import copy
 import hashlib
@@ -78,6 +78,7 @@ class Model:
         self._ranks: Ranks | None = None
         self.directory = config.directory
         self.modalities = family.modalities
+        self.note = family.note
         self.random_weights = isinstance(source, RandomTensors)
 
         plan = self._plan = family.decoder(config)
@@ -210,10 +211,11 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     by_type = FAMILIES | {name: known for known in FAMILIES.values() for name in known.other_names}
     family = by_type.get(given.get("model_type", ""))
     family = family and next((other for other in FAMILIES.values() if other.claims(given)), family)
-    names = given.get("architectures") or [family.architecture if family else "(none named)"]
-    if family is None or not {family.architecture, *family.other_names} & set(names):
-        supported = ", ".join(sorted({known.architecture for known in FAMILIES.values()}))
-        raise StartupError(f"architecture {names[0]} is not supported; supported: {supported}")
+    names = set(given.get("architectures") or ())
+    if family is None or (names and not names & {family.architecture, *family.other_names}):
+        from dynamo_mm.models.fallback import family as fallback  # it imports transformers
+
+        return fallback.read_config(directory, given)
     if not settings_only:
         choose_reader(given)
     top = family.respell(family.defaults | given)

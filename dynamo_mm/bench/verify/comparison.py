@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from dynamo_mm.bench.verify import served
@@ -15,10 +14,10 @@ from dynamo_mm.bench.verify.reference import Reference
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import default_dtype
+from dynamo_mm.models.agreement import TOLERANCES, relative_error
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.request import Sampling
 
-TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1}
 _ANSWER_TOKENS = 16
 _CHUNK_TOKENS = 512
 _PAST_THE_END = 100  # of a chunk or a window
@@ -79,16 +78,6 @@ def verify(
         f"The likeliest token is the same at {same} of {len(theirs)} positions."
     )
     return error <= limit
-
-
-def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The difference's root mean square, as a share of the spread of transformers' logits.
-
-    A constant that is added to a whole row changes no probability, and does not count.
-    """
-    if ours.shape != theirs.shape:
-        raise StartupError(f"we give {ours.shape} logits, and transformers gives {theirs.shape}")
-    return float(np.sqrt(((ours - theirs).var(-1) / theirs.var(-1)).mean()))
 
 
 def _usual_length(window: int, context: int) -> int:

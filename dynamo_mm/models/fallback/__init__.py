@@ -1,0 +1,1 @@
+"""Runs an architecture that has no family through its class in transformers."""
