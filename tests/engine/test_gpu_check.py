@@ -7,6 +7,7 @@ import transformers as tf
 
 from dynamo_mm.bench.gpu_check import command, draws, packing, roofline, subject
 from dynamo_mm.bench.gpu_check.runners import Ours
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.engine.noise import RowNoise
 from dynamo_mm.models.families.qwen_towers import Qwen25Tower
 
@@ -66,7 +67,8 @@ def test_it_names_a_samplers_fault(checkpoint, monkeypatch, spoil, fault):
 
     perturb, cpu = RowNoise.__call__, torch.device("cpu")
     monkeypatch.setattr(RowNoise, "__call__", spoiled)
-    assert fault in " ".join(draws.faults(Ours(checkpoint("llama"), cpu, 2048), cpu, 1000))
+    ours = Ours(open_model(checkpoint("llama")), cpu, 2048)
+    assert fault in " ".join(draws.faults(ours, cpu, 1000))
 
 
 def test_the_model_has_the_published_size_and_the_roofline_counts_its_weights():

@@ -23,6 +23,8 @@ from tests.kernels.oracle import (
         (2, 1, 72, 32, "rms"),
         (2, 1, 32, 7, None),
         (1, 1, 128, 48, None),
+        (2, 1, 256, 32, "rms"),
+        (2, 1, 512, 32, "rms"),
     ],
 )
 def test_mixed_steps_match_plain_attention(kernels, heads, kv_heads, head_dim, block_size, norm):

@@ -88,6 +88,15 @@ def test_a_7b_models_kernels_compile_for_an_h100(compiled):
             assert "mma" in kernel.asm["ptx"]
 
 
+@pytest.mark.parametrize(("capability", "head_dim"), [(90, 512), (86, 512), (86, 256)])
+def test_gemmas_wide_heads_fit_in_shared_memory(compiled, capability, head_dim):
+    from dynamo_mm.kernels.cuda.backend import TritonKernels
+
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    Sequences(kernels, [71], 8, 1, head_dim, 32, "rms").run([70], [1])
+    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_BYTES[capability]
+
+
 @pytest.mark.parametrize(
     ("capability", "settings", "tokens"),
     [

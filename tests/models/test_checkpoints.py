@@ -133,6 +133,31 @@ def test_qwen_in_the_layout_of_the_hub(family, copy, driver):
     assert torch.equal(older.logits(older.prompt(messages)), newer.logits(newer.prompt(messages)))
 
 
+@pytest.mark.parametrize(
+    ("family", "dropped", "published"),
+    [
+        (
+            "gemma3_text",
+            ("rope_parameters", "layer_types"),
+            {
+                "rope_theta": 700.0,
+                "rope_local_base_freq": 50.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "sliding_window_pattern": 2,
+            },
+        ),
+        ("gemma4_text", ("per_layer_config",), {"global_head_dim": 32}),
+    ],
+)
+def test_gemma_in_the_spelling_of_the_hub(family, dropped, published, copy):
+    directory = copy(family)
+    edit_json(
+        directory / "config.json",
+        lambda config: {k: v for k, v in config.items() if k not in dropped} | published,
+    )
+    assert_matches(Driver(directory), Oracle(directory), QUESTION)
+
+
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next", "internvl"])
 def test_both_generations_of_tensor_names(family, nested, copy, checkpoint):
@@ -156,7 +181,7 @@ def test_both_generations_of_tensor_names(family, nested, copy, checkpoint):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2.*Qwen3VLFor"),
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "T5.*not a dec"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"layer_types": ["sliding_attention"] * 3, "sliding_window": 64}, "sliding_attention"),

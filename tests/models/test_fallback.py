@@ -1,6 +1,7 @@
 """Architectures without a family, through their transformers classes."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -90,6 +91,16 @@ def test_pictures_that_enter_in_another_way_fail_the_check(family, checkpoint, m
     model, kernels = open_model(checkpoint(family)), Driver(checkpoint("llama")).kernels
     with pytest.raises(StartupError, match="on a picture"):
         model.load_decoder(kernels)
+
+
+def test_ranks_and_quantized_checkpoints_are_refused(checkpoint, tmp_path):
+    directory = shutil.copytree(checkpoint("olmo2"), tmp_path / "copy")
+    with pytest.raises(StartupError, match="Olmo2ForCausalLM cannot be sharded"):
+        open_model(directory).shard(SimpleNamespace(size=2))
+    packed = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    edit_json(directory / "config.json", lambda config: config | packed)
+    with pytest.raises(StartupError, match="only a family reads a quantized checkpoint"):
+        open_model(directory)
 
 
 def test_a_missing_tensor_is_not_made_up(checkpoint, tmp_path):

@@ -9,21 +9,24 @@ from tests.router.test_faults import cut_off
 from tests.support.asking import ask, paused, question
 from tests.support.local import local_deployment
 from tests.support.tiny_models import IMAGE_FAMILIES
+from tests.support.tiny_others import SERVED_IMAGES
 
 ENGINE = {"max_num_tokens": 24, "tokens_per_block": 8}
 TOKENS = 30
+MIXES = ("mistral", "llama4", "nemotron_h_omni", "qwen3_5_moe", "gemma4", "gemma4_with_audio")
 
 
-@pytest.fixture(scope="module", params=["mistral", "llama4", "nemotron_h_omni", "qwen3_vl_moe"])
+@pytest.fixture(scope="module")
 def case(request, checkpoint):
     """A folder, a question, and the answer of one worker with one rank."""
-    pictures = (1,) * (request.param in IMAGE_FAMILIES)
+    pictures = (1,) * (request.param in (*IMAGE_FAMILIES, *SERVED_IMAGES))
     folder, asked = checkpoint(request.param), question("What comes next? " * 4, *pictures)
     with local_deployment(folder) as deployment:
         return folder, asked, ask(deployment.client, asked, TOKENS)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("case", MIXES, indirect=True)
 def test_two_ranks_and_one_hand_over_every_group(case, role):
     folder, asked, reference = case
     load = engines({role: 2}, graphs=True)
@@ -41,6 +44,7 @@ def test_two_ranks_and_one_hand_over_every_group(case, role):
 @pytest.mark.parametrize(
     ("role", "counter"), [("prefill", "steps"), ("decode", "generated_tokens")]
 )
+@pytest.mark.parametrize("case", [*MIXES, "gemma2", "glm4v"], indirect=True)
 def test_an_answer_goes_on_unchanged_when_its_worker_dies(case, role, counter):
     folder, asked, reference = case
     with local_deployment(folder, "split", engine=ENGINE) as deployment:

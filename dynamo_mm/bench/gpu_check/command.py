@@ -15,6 +15,7 @@ import transformers as tf
 
 from dynamo_mm.bench.gpu_check import draws, packing, roofline, subject
 from dynamo_mm.bench.gpu_check.runners import Ours, Transformers
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.request import Sampling, Token
 
 _CHECKED_TOKENS = 32
@@ -114,7 +115,7 @@ class _Check:
     def _ours(self, folder: Path, quantization: str | None = None) -> Ours:
         _free_memory()
         kv_tokens = 2 * max(_BATCHES) * (_DECODE_PROMPT + _DECODE_TOKENS)
-        return Ours(folder, self._device, kv_tokens, quantization)
+        return Ours(open_model(folder), self._device, kv_tokens, quantization)
 
     def _theirs(self, dtype: torch.dtype, form: packing.Packing | None = None) -> Transformers:
         _free_memory()

@@ -12,7 +12,7 @@ import transformers as tf
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
-from dynamo_mm.models.registry import open_model
+from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
 from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
 from dynamo_mm.transfer.interface import NoTransport
@@ -22,7 +22,7 @@ _GREEDY = Sampling(1)
 
 class Ours:
     def __init__(
-        self, folder: Path, device: torch.device, kv_tokens: int, quantization: str | None = None
+        self, model: Model, device: torch.device, kv_tokens: int, quantization: str | None = None
     ) -> None:
         config = EngineConfig(
             dtype="bfloat16",
@@ -30,7 +30,7 @@ class Ours:
             token_gap_target_ms=0,
             quantization=quantization,
         )
-        loaded = load(open_model(folder), config, Needs(), device)
+        loaded = load(model, config, Needs(), device)
         self._engine = TorchEngine(loaded, lambda _: NoTransport())
         self.description = self._engine.info.description
 

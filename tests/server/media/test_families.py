@@ -9,10 +9,13 @@ from tests.server.media.chat import Answer, ask, clip, counted, image, sound, to
 from tests.server.media.reference import expected, expected_after_pruning
 from tests.support.local import TOPOLOGIES, local_deployment
 from tests.support.tiny_models import AUDIO_FAMILIES, FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
+from tests.support.tiny_others import SERVED_IMAGES
 
 TOKENS = 40
 BLOCK = 16
 CHUNK = 27
+FALLBACKS = ("gemma2", "vipllava", "glm4v")
+SEEING = (*IMAGE_FAMILIES, *SERVED_IMAGES)
 
 
 class Case(NamedTuple):
@@ -26,7 +29,7 @@ def cases(oracle):
     @cache
     def build(family):
         chats = [("Name the capital of France, and the river that runs through it.",)]
-        if family in IMAGE_FAMILIES:
+        if family in SEEING:
             chats.append(("Compare", image(90, 50, 1), "with", image(31, 70, 2)))
         if family in VIDEO_FAMILIES:
             # SmolVLM's processor keeps the pixels of only one kind of media.
@@ -61,7 +64,7 @@ def preempt(deployment, case):
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
-@pytest.mark.parametrize("family", FAMILIES + AUDIO_FAMILIES)
+@pytest.mark.parametrize("family", dict.fromkeys(FAMILIES + AUDIO_FAMILIES + FALLBACKS))
 def test_chunked_cached_and_preempted_answers_are_transformers(family, topology, checkpoint, cases):
     longest = max(cases(family), key=lambda case: case.answer.prompt_tokens)
     # Two copies of the longest prompt fit, but not with their answers.
@@ -76,7 +79,7 @@ def test_chunked_cached_and_preempted_answers_are_transformers(family, topology,
         preempt(deployment, longest)
         if topology != "aggregated":
             assert counted(deployment, "prompt_tokens_received", "decode") > 0
-        if family in IMAGE_FAMILIES + AUDIO_FAMILIES:
+        if family in SEEING + AUDIO_FAMILIES:
             encoder = {"aggregated": "aggregated", "split": "prefill", "epd": "encode"}[topology]
             everywhere = counted(deployment, "tiles_encoded")
             assert counted(deployment, "tiles_encoded", encoder) == everywhere > 0
