@@ -93,6 +93,11 @@ def test_pictures_that_enter_in_another_way_fail_the_check(family, checkpoint, m
         model.load_decoder(kernels)
 
 
+def test_a_processor_that_tiles_a_picture_by_its_company_is_refused(checkpoint):
+    with pytest.raises(StartupError, match="does more to a prompt"):
+        Driver(checkpoint("llava_onevision"))
+
+
 def test_ranks_and_quantized_checkpoints_are_refused(checkpoint, tmp_path):
     directory = shutil.copytree(checkpoint("olmo2"), tmp_path / "copy")
     with pytest.raises(StartupError, match="Olmo2ForCausalLM cannot be sharded"):

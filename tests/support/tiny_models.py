@@ -70,8 +70,9 @@ def build_tiny(family: str, directory: Path) -> Path:
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
     _randomize(model)
-    if family in tiny_gemma.BUILDERS:
-        tiny_gemma.adjust(model)
+    for module in (tiny_gemma, tiny_qwen3_5):
+        if family in module.BUILDERS:
+            module.adjust(model)
     tokenizer = getattr(processor, "tokenizer", processor)
     model.generation_config = tf.GenerationConfig(
         eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id

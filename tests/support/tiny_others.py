@@ -37,7 +37,7 @@ SERVED_TEXT = {
     "mixtral": {"num_local_experts": 4},
     "deepseek_v3": _WHOLE_HEADS | _LATENT | _EXPERTS | _GROUPED | {"v_head_dim": 16},
 }
-SERVED_IMAGES = ("vipllava", "llava_onevision", "glm4v")
+SERVED_IMAGES = ("vipllava", "glm4v")
 REFUSED_TEXT = {
     "gpt_oss": _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": {},

@@ -48,6 +48,13 @@ def _with_tower(family):
     )
 
 
+def adjust(model):
+    """These norms add one to their weights. Doubled scores would magnify every rounding."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.weight.data -= 1
+
+
 BUILDERS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _with_tower),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _without_tower),
