@@ -7,9 +7,9 @@ import transformers as tf
 
 from dynamo_mm.bench.gpu_check import command, draws, packing, roofline, subject
 from dynamo_mm.bench.gpu_check.runners import Ours
-from dynamo_mm.models.registry import open_model
 from dynamo_mm.engine.noise import RowNoise
 from dynamo_mm.models.families.qwen_towers import Qwen25Tower
+from dynamo_mm.models.registry import open_model
 
 
 @pytest.fixture

@@ -17,7 +17,13 @@ from dynamo_mm.models.caches import KvGroup
 
 _NAME = "dynamo_mm"
 # Tensors that models pass on to every attention, and that eager attention does not read.
-_UNUSED = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "logits_to_keep")
+_UNUSED = (
+    "position_ids",
+    "cache_position",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "logits_to_keep",
+)
 
 
 @dataclass(frozen=True)
