@@ -26,6 +26,8 @@ _LEAST_WINDOW_SHARE = 8
 _STATE_BYTES_PER_KV_BYTE = 2
 # A running sequence holds two states. Two more leave room for its snapshots.
 _SLOTS_PER_SEQUENCE = 4
+# A prompt of whole blocks leaves two snapshots, and its answer a third.
+_LEAST_SLOTS = 5
 # What a step's activations take at most, beside weights and pools.
 WORKING_BYTES = GIB // 4
 
@@ -51,7 +53,7 @@ class PoolPlan:
         slot_bytes = sum(group.pool(0, size, dtype).nbytes for group in states) or 1
         slots = _STATE_BYTES_PER_KV_BYTE * sum(pool.nbytes for pool in kv) // slot_bytes
         slots = min(slots if kv else blocks, _SLOTS_PER_SEQUENCE * self.config.max_batch_size)
-        return kv + [group.pool(max(slots, _SLOTS_PER_SEQUENCE), size, dtype) for group in states]
+        return kv + [group.pool(max(slots, _LEAST_SLOTS), size, dtype) for group in states]
 
     def count_blocks(self, room: int, device: torch.device) -> int:
         """How many to make in `room` bytes."""

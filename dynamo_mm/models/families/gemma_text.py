@@ -87,13 +87,12 @@ def describe_gemma4(config: ModelConfig) -> DecoderSpec:
     require("use_bidirectional_attention", both_ways, None, "vision")
     kinds = [*_layer_types(text)[:-1], FULL]  # as transformers forces it
     layers = [_gemma4_layer(config, index, kinds) for index in range(len(kinds))]
-    placeholders = (config.top.get(f"{kind}_token_id") for kind in ("image", "video"))
-    has_table = settings["hidden_size_per_layer_input"]
+    placeholders = [config.top.get(f"{kind}_token_id") for kind in ("image", "video", "audio")]
     return replace(
         _decoder(text, layers, offset=0.0),
-        two_way_tokens=tuple(id_ for id_ in placeholders if both_ways and id_ is not None),
+        two_way_tokens=tuple(id_ for id_ in placeholders[:2] if both_ways and id_ is not None),
         splits={**LLAMA_SPLITS, _TABLE: Split.VOCABULARY},
-        wrap_entry=partial(_with_inputs_by_layer, text) if has_table else None,
+        wrap_entry=partial(_gemma4_entry, text, [id_ for id_ in placeholders if id_ is not None]),
     )
 
 
@@ -255,6 +254,18 @@ class _Ending(Part):
         ]
 
 
+def _gemma4_entry(
+    text: TextConfig, placeholders: list[int], weights: Weights, embed: Entry
+) -> Entry:
+    """A placeholder is read as padding, also one that the model has written itself."""
+    read_as = torch.arange(text.vocab_size)
+    read_as[placeholders] = text.settings["pad_token_id"]
+    read_as = read_as.to(weights.kernels.device)
+    if text.settings["hidden_size_per_layer_input"]:
+        embed = _with_inputs_by_layer(text, weights, embed)
+    return lambda step: embed(replace(step, token_ids=read_as[step.token_ids]))
+
+
 def _with_inputs_by_layer(text: TextConfig, weights: Weights, embed: Entry) -> Entry:
     settings, kernels = text.settings, weights.kernels
     shape = text.num_hidden_layers, settings["hidden_size_per_layer_input"]
@@ -267,11 +278,9 @@ def _with_inputs_by_layer(text: TextConfig, weights: Weights, embed: Entry) -> E
 
     def enter(step: Step) -> tuple[Step, Values]:
         step, values = embed(step)
-        ids = step.token_ids
-        if step.media is not None:
-            ids = ids.index_fill(0, step.media[0], settings["pad_token_id"])
+        from_table = look_up(step.token_ids)
         projected = project(values[STREAM]).mul_(text.hidden_size**-0.5).view(-1, shape[1])
-        own = kernels.norm(projected, norm).view(-1, width).add_(look_up(ids), alpha=table_scale)
+        own = kernels.norm(projected, norm).view(-1, width).add_(from_table, alpha=table_scale)
         return step, values | {_PER_LAYER: own.mul_(0.5**0.5).unflatten(1, shape)}
 
     return enter

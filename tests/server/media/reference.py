@@ -20,6 +20,8 @@ def expected(oracle, *parts, max_tokens=8, **image_options):
 def expected_after_pruning(oracle, *parts, rate, max_tokens=8):
     """One of `parts` is a clip. Its survivors keep three-axis positions, or else close ranks."""
     inputs = oracle.inputs(oracle_messages(parts))
+    if "video_position_ids" in inputs:
+        return _gemma4_after_pruning(oracle, inputs, rate, max_tokens)
     text_model, given = _text_model_inputs(oracle.model, inputs)
     embeddings, extra = given["inputs_embeds"][0], given.get("deepstack_visual_embeds") or []
     is_media = given["visual_pos_masks"][0] if extra else None
@@ -68,6 +70,29 @@ def llama4_file(oracle, media):
         "image_special_tokens": ids[offsets],
         "image_special_token_offsets": offsets,
     }
+
+
+def _gemma4_after_pruning(oracle, inputs, rate, max_tokens):
+    """Its masks and per-layer inputs come from the ids, so the whole model gets the thinned ids."""
+    pixels, counts = inputs["pixel_values_videos"], inputs["num_frames_per_video"]
+    video = oracle.model.model.get_video_features(pixels, inputs["video_position_ids"], counts)
+    (rows,), (ids,) = video.pooler_output, inputs["input_ids"]
+    survives = compute_retention_mask(rows, int(counts[0]), rate)
+    video.pooler_output = (rows[survives],)
+    keep = ids != oracle.model.config.video_token_id
+    keep[~keep] = survives
+    ids, kinds, logprobs = ids[keep], inputs["mm_token_type_ids"][0, keep], []
+    for step in range(max_tokens):
+        logits = oracle.model(
+            input_ids=ids[None],
+            mm_token_type_ids=torch.nn.functional.pad(kinds, (0, step))[None],
+            mm_encoder_outputs={"video": video},
+            use_cache=False,
+        ).logits
+        logprob, token = logits[0, -1].log_softmax(-1).max(-1)
+        ids = torch.cat([ids, token[None]])
+        logprobs.append(float(logprob))
+    return _answer(oracle, len(kinds), ids[len(kinds) :].tolist(), logprobs)
 
 
 def _text_model_inputs(model, inputs):

@@ -15,6 +15,8 @@ TOKENS = 40
 BLOCK = 16
 CHUNK = 27
 FALLBACKS = ("gemma2", "vipllava", "glm4v")
+# All their layers have windows, which their images outgrow.
+WINDOWED = ("ministral3", "pixtral")
 SEEING = (*IMAGE_FAMILIES, *SERVED_IMAGES)
 
 
@@ -76,7 +78,11 @@ def test_chunked_cached_and_preempted_answers_are_transformers(family, topology,
             assert check(deployment, case, f"case {number}").cached_tokens == 0
             cached = check(deployment, case, f"case {number}").cached_tokens
             assert case.answer.prompt_tokens - BLOCK <= cached <= case.answer.prompt_tokens
-        preempt(deployment, longest)
+        if family in WINDOWED:
+            together(partial(check, deployment, longest, stream=True), "abc")
+            assert counted(deployment, "preemptions") == 0
+        else:
+            preempt(deployment, longest)
         if topology != "aggregated":
             assert counted(deployment, "prompt_tokens_received", "decode") > 0
         if family in SEEING + AUDIO_FAMILIES:
