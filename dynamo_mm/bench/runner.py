@@ -13,8 +13,8 @@ from dynamo_mm.bench.report import number
 from dynamo_mm.bench.results import Results, Trial
 from dynamo_mm.bench.workloads import Workload
 
-# Compute threads spin for a while after their last job, and would slow the next server.
-SETTLE_S = 0.25
+# vLLM keeps a core busy for a second after its last answer, which would slow the next server.
+SETTLE_S = 1.5
 
 
 def run_workload(workload: Workload, servers: list[Server], repeats: int, results: Results) -> None:
