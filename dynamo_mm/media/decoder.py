@@ -17,6 +17,7 @@ from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes
 from dynamo_mm.media.limits import check_bytes, check_tokens
 from dynamo_mm.media.options import Settings
 from dynamo_mm.media.parts import MediaPart, PreparedMedia
+from dynamo_mm.media.printed import looks_printed
 from dynamo_mm.media.pruning import kept_rows
 from dynamo_mm.media.sources import Content
 from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor_file
@@ -87,7 +88,8 @@ class MediaDecoder:
         image = decode_image(job.content.blob, self._policy.max_image_pixels)
         checkpoint()
         options, low_detail = job.settings.processor, job.part.detail == "low"
-        if budget := job.settings.budget_of(job.part):
+        # Models read text at the size at which they were trained on it, often an enlarged one.
+        if (budget := job.settings.budget_of(job.part)) and not looks_printed(image):
             options = self._adapter.budget_options(image.size, budget)
         return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
 

@@ -14,7 +14,7 @@ _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"
 # Names for how a clip is sampled, with the setting that each stands for.
 _SAMPLING = {"fps": "fps", "max_frames": "max_frames", "num_frames": "max_frames"}
 _MAX_FPS = 1000
-_CPU_IMAGE_PIXELS = 1024 * 1024  # a page's body text is still legible
+_CPU_IMAGE_PIXELS = 1024 * 1024
 
 
 @dataclass(frozen=True)

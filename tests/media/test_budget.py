@@ -4,12 +4,14 @@ import io
 import sys
 
 import pytest
+from PIL import Image, ImageDraw
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.media.harness import part
 from tests.models.driver import picture
+from tests.support.media import image_bytes
 
 SIZED = [name for name, family in FAMILIES.items() if "image" in family.modalities]
 SIZED.remove("llava")  # it has one tile whatever the picture
@@ -78,6 +80,16 @@ def test_a_gpu_gets_more_of_a_large_picture_than_a_cpu(start, smolvlm):
     assert len(client.item(image).tiles) == 5
     on_gpu[0] = True
     assert len(client.item(image).tiles) == 13
+
+
+@pytest.mark.parametrize("size", [(600, 400), (850, 1100), (2480, 3508)], ids=str)
+@pytest.mark.parametrize(("paper", "ink"), [("white", "black"), ("#202020", "#d0d0d0")])
+def test_print_keeps_the_full_tiling(size, paper, ink, start, smolvlm):
+    page = Image.new("RGB", size, paper)
+    text = "Goods remain the property of the seller until they are paid for.\n" * 12
+    ImageDraw.Draw(page).text((20, 20), text, ink, font_size=size[0] // 50)
+    client, image = start(adapter=smolvlm, image_budget="auto"), image_bytes(page, "JPEG")
+    assert client.identifier(image) == client.identifier(part(image, detail="high"))
 
 
 def test_options_of_the_request_or_the_server_replace_the_budget(start):

@@ -6,6 +6,7 @@ A large model keeps only its first layers, and the same share of its vocabulary.
 """
 
 import gc
+import statistics
 import sys
 import tempfile
 import time
@@ -18,7 +19,7 @@ from dynamo_mm.bench.gpu_check.runners import Ours
 from dynamo_mm.bench.gpu_check.subject import plain_ids
 from dynamo_mm.models.registry import open_model
 
-PROMPT, STEPS, REPEATS = 512, 32, 3
+PROMPT, STEPS, REPEATS, PAIRS = 512, 16, 3, 9
 
 
 def _sizes(hidden, inner, layers, heads, kv_heads, head_dim, vocabulary, **more):
@@ -50,18 +51,14 @@ SHAPES = {
 }
 
 
+def seconds(run):
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
 def least_seconds(run):
-    times = []
-    for _ in range(REPEATS):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
-def bandwidth():
-    values = torch.ones(2**29)
-    return values.nbytes / least_seconds(values.sum)
+    return min(seconds(run) for _ in range(REPEATS))
 
 
 def step_bytes(model):
@@ -81,8 +78,13 @@ def time_ours(config):
         ours = Ours(open_model(Path(folder), random_weights=True), torch.device("cpu"), 2048)
     short, long = plain_ids(16), plain_ids(PROMPT)
     first = least_seconds(lambda: ours.seconds(short, 1, 1))
-    step = (least_seconds(lambda: ours.seconds(short, 1, 1 + STEPS)) - first) / STEPS
-    return step, least_seconds(lambda: ours.seconds(long, 1, 1))
+    values, steps, rates = torch.ones(2**29), [], []
+    # In turns, as a shared machine's bandwidth changes from second to second.
+    for _ in range(PAIRS):
+        rates.append(values.nbytes / seconds(values.sum))
+        steps.append((ours.seconds(short, 1, 1 + STEPS) - first) / STEPS)
+    prefill = least_seconds(lambda: ours.seconds(long, 1, 1))
+    return statistics.median(steps), statistics.median(rates), prefill
 
 
 @torch.inference_mode()
@@ -104,9 +106,9 @@ def main(names):
         config = SHAPES[name]
         with torch.device("meta"):
             unloaded = tf.AutoModelForCausalLM.from_config(config)
-        read, (step, prefill) = step_bytes(unloaded), time_ours(config)
+        read, (step, rate, prefill) = step_bytes(unloaded), time_ours(config)
         gc.collect()
-        rate, theirs = bandwidth(), time_transformers(unloaded)
+        theirs = time_transformers(unloaded)
         print(
             f"| {name} | {config.num_hidden_layers} | {step * 1e3:.1f} | {rate / 1e9:.1f} "
             f"| {read / step / rate:.0%} | {prefill:.2f} | {theirs:.2f} |",
