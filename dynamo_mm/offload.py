@@ -15,8 +15,9 @@ async def run_bounded(
     handle: Callable[[_T], Awaitable[None]], items: Sequence[_T], at_once: int
 ) -> None:
     """Handle the items in order, a few at a time. The first failure ends the rest."""
-    if len(items) == 1:
-        await handle(items[0])
+    if len(items) <= 1:
+        for item in items:
+            await handle(item)
         return
     waiting = iter(items)
 

@@ -14,7 +14,7 @@ from dynamo_mm.errors import RequestError
 
 _CHANNELS = (1, 3, 4)
 _LOSSLESS = {"qp": "0", "g": "1", "preset": "ultrafast"}
-_TIFF_MODES = ("L", "RGB", "RGBA", "I;16", "I;16B", "I", "F")
+_TIFF_MODES = ("L", "RGB", "RGBA", "CMYK", "I;16", "I;16B", "I", "F")
 
 
 def is_array(value: Any) -> bool:
@@ -24,13 +24,14 @@ def is_array(value: Any) -> bool:
 def image_file(picture: Any) -> bytes:
     """An uncompressed TIFF, which takes a copy to write and a copy to read."""
     image = _image(picture)
+    seen = {key: value for key in ("icc_profile", "dpi") if (value := image.info.get(key))}
     if image.has_transparency_data and not image.mode.startswith("I"):
         image = image.convert("RGBA")
     elif image.mode not in _TIFF_MODES:
         image = image.convert("RGB")
     image.info.clear()  # it may ask for the lossy compression that its own file had
     buffer = io.BytesIO()
-    image.save(buffer, "TIFF")
+    image.save(buffer, "TIFF", **seen)
     return buffer.getvalue()
 
 
@@ -112,6 +113,8 @@ def _image(picture: Any) -> Image.Image:
     if isinstance(picture, Image.Image):
         try:
             image = ImageOps.exif_transpose(picture)
+            if image.size != picture.size and "dpi" in image.info:
+                image.info["dpi"] = image.info["dpi"][::-1]
         except OSError as error:
             raise RequestError(f"The image cannot be decoded: {error}.") from error
     elif is_array(picture):

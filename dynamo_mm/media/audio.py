@@ -10,11 +10,11 @@ from av.container import InputContainer
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.containers import choose_track, open_container
+from dynamo_mm.media.containers import AUDIO_CONTAINERS, choose_track, open_container
 from dynamo_mm.media.signatures import document_hint
 
-_CONTAINERS = "wav,aiff,flac,mp3,aac,ogg,mov,matroska"
-_PCM = ("u8", "alaw", "mulaw", "s16be", "s24be", "s16le", "s24le", "s32le", "f32le", "f64le")
+_PCM = ["u8", "alaw", "mulaw", "s16be", "s24be", "s16le", "s24le", "s32le", "f32le", "f64le"]
+_PCM += ["s8", "s32be", "f32be", "bluray", "dvd"]
 # By FFmpeg's name for the decoder.
 _CODECS = {
     **{f"pcm_{kind}": "PCM" for kind in _PCM},
@@ -24,6 +24,18 @@ _CODECS = {
     "alac": "ALAC",
     "opus": "Opus",
     "vorbis": "Vorbis",
+    "speex": "Speex",
+    "wmav2": "WMA",
+    **dict.fromkeys(("mp2", "mp2float"), "MP2"),
+    **dict.fromkeys(("ac3", "eac3"), "AC-3"),
+    **dict.fromkeys(("adpcm_ms", "adpcm_ima_wav", "adpcm_ima_qt"), "ADPCM"),
+    **dict.fromkeys(("gsm", "gsm_ms"), "GSM"),
+    **dict.fromkeys(("amrnb", "amrwb"), "AMR"),
+    **dict.fromkeys(("g726", "g726le"), "G.726"),
+    "g722": "G.722",
+    "g723_1": "G.723.1",
+    "g729": "G.729",
+    "ilbc": "iLBC",
 }
 _LIMITS = {"codec_whitelist": ",".join(_CODECS)}
 # Resampling multiplies a frame's size by the ratio of the rates, before anything can count it.
@@ -31,6 +43,7 @@ _LEAST_RATE, _MOST_RATE = 1000, 768_000
 _MOST_CHANNELS = 64
 # Tags at a file's end, or a last packet that was cut, look like a little damage.
 _HARMLESS_PACKETS = 2
+_OPPOSED = -0.5  # a correlation, at which two channels' mean has lost three quarters of its power
 _DAMAGED = "The audio cannot be decoded: it is damaged."
 
 
@@ -38,6 +51,43 @@ def decode_audio(
     blob: Blob, rate: int, max_seconds: float, progress: Callable[[int], None]
 ) -> np.ndarray:
     """int16, with the channels averaged. `progress` gets the count so far, and may raise."""
+    mixer = _Mixer()
+    samples = _decode(blob, rate, max_seconds, progress, mixer)
+    # Only the whole recording tells, and few need a second pass.
+    return _decode(blob, rate, max_seconds, progress, mixer) if mixer.turn_opposed() else samples
+
+
+class _Mixer:
+    """Its records are by the count of channels, which a stream may change."""
+
+    def __init__(self) -> None:
+        self._products: dict[int, np.ndarray] = {}
+        self._signs: dict[int, np.ndarray] = {}
+
+    def mix(self, frame: av.AudioFrame) -> bytes:
+        values = frame.to_ndarray().reshape(frame.samples, -1)
+        if not np.isfinite(values).all():
+            raise RequestError("The audio holds NaN or infinity.")
+        values, count = values.clip(-1, 1), values.shape[1]
+        if count > 1:
+            varying = values - values.mean(0)
+            self._products.setdefault(count, np.zeros((count, count)))[:] += varying.T @ varying
+        mean = values @ np.full(count, 2**15 / count * self._signs.get(count, 1), np.float32)
+        return mean.round().clip(max=2**15 - 1).astype(np.int16).tobytes()
+
+    def turn_opposed(self) -> bool:
+        """Invert the channels that have cancelled others, as a miswired microphone's do."""
+        for count, products in self._products.items():
+            levels = np.sqrt(products.diagonal())
+            loudest = levels.argmax()
+            if (opposed := products[loudest] < _OPPOSED * levels * levels[loudest]).any():
+                self._signs[count] = np.where(opposed, -1, 1)
+        return bool(self._signs)
+
+
+def _decode(
+    blob: Blob, rate: int, max_seconds: float, progress: Callable[[int], None], mixer: _Mixer
+) -> np.ndarray:
     samples = bytearray()
     with _open(blob) as (container, stream):
         # A stream may change its rate or channels midway, as joined MP3 files do.
@@ -45,7 +95,7 @@ def decode_audio(
             resampler = av.AudioResampler("flt", rate=rate)
             for frame in chain(frames, [None]):
                 for resampled in resampler.resample(frame):
-                    samples += _mixed(resampled)
+                    samples += mixer.mix(resampled)
                 progress(len(samples) // 2)
     if not samples:
         raise RequestError("The audio has no samples.")
@@ -54,10 +104,10 @@ def decode_audio(
 
 @contextlib.contextmanager
 def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.AudioStream]]:
-    container = open_container(blob, _CONTAINERS, _LIMITS)
+    container = open_container(blob, AUDIO_CONTAINERS, _LIMITS)
     if container is None:
         raise RequestError(
-            "The file is not readable WAV, AIFF, FLAC, MP3, AAC, Ogg, M4A, MP4 or WebM audio. "
+            "The file is not readable WAV, AIFF, FLAC, MP3, AAC, Ogg, AMR, M4A, MP4 or WebM audio. "
             f"It is of another kind, damaged or cut short.{document_hint(blob)}"
         )
     with container:
@@ -104,11 +154,3 @@ def _check_form(frame: av.AudioFrame) -> None:
             f"The audio has {channels} channels at {rate:,} Hz. It may have up to "
             f"{_MOST_CHANNELS}, at {_LEAST_RATE:,} to {_MOST_RATE:,} Hz."
         )
-
-
-def _mixed(frame: av.AudioFrame) -> bytes:
-    values = frame.to_ndarray().reshape(frame.samples, -1)
-    if not np.isfinite(values).all():
-        raise RequestError("The audio holds NaN or infinity.")
-    mean = values.clip(-1, 1) @ np.full(values.shape[1], 2**15 / values.shape[1], np.float32)
-    return mean.round().clip(max=2**15 - 1).astype(np.int16).tobytes()

@@ -13,7 +13,8 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.signatures import document_hint
 
 _Stream = TypeVar("_Stream", bound=Stream)
-_CONTAINERS = "mov,matroska,gif,avi"
+_CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mxf,dv,asf,flv"
+AUDIO_CONTAINERS = f"{_CONTAINERS},wav,w64,aiff,caf,au,amr,flac,mp3,aac,ogg"
 # By FFmpeg's name for the decoder.
 _CODECS = {
     "h264": "H.264",
@@ -22,6 +23,13 @@ _CODECS = {
     "vp9": "VP9",
     "libdav1d": "AV1",
     "mpeg4": "MPEG-4",
+    "mpeg2video": "MPEG-2",
+    "mpeg1video": "MPEG-1",
+    "h263": "H.263",
+    "flv": "H.263",
+    "dvvideo": "DV",
+    "dnxhd": "DNxHD",
+    **dict.fromkeys(("wmv2", "wmv3", "vc1"), "Windows Media"),
     "mjpeg": "Motion JPEG",
     "prores": "ProRes",
     "gif": "GIF",
@@ -48,17 +56,26 @@ def open_container(blob: Blob, formats: str, limits: dict[str, str]) -> InputCon
         return None
 
 
+def find_modality(blob: Blob) -> str | None:
+    """Video if it has a picture track, else audio if it has sound. Nothing is decoded."""
+    container = open_container(blob, AUDIO_CONTAINERS, {"codec_whitelist": "none"})
+    if container is None:
+        return None
+    with container:
+        return "video" if _pictures(container) else "audio" if container.streams.audio else None
+
+
 @contextlib.contextmanager
 def open_clip(blob: Blob, max_pixels: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     limits = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(_padded(max_pixels))}
     container = open_container(blob, _CONTAINERS, limits)
     if container is None:
         raise RequestError(
-            "The file is not a readable MP4, MOV, WebM, Matroska, AVI or GIF video. "
-            f"It is of another kind, damaged or cut short.{document_hint(blob)}"
+            "The file is not a readable MP4, MOV, WebM, Matroska, AVI, MPEG, MXF, DV, WMV, FLV or "
+            f"GIF video. It is of another kind, damaged or cut short.{document_hint(blob)}"
         )
     with container:
-        stream = _video_stream(container)
+        stream = choose_track(_pictures(container), "video", _CODECS)
         check_frame_size(stream.codec_context.width, stream.codec_context.height, max_pixels)
         stream.codec_context.options = limits
         try:
@@ -106,6 +123,5 @@ def _padded(pixels: int) -> int:
     return min(pixels * 5 // 4 + 2**20, 2**31 - 1)
 
 
-def _video_stream(container: InputContainer) -> av.VideoStream:
-    streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
-    return choose_track(streams, "video", _CODECS)
+def _pictures(container: InputContainer) -> list[av.VideoStream]:
+    return [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]

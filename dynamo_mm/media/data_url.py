@@ -12,6 +12,7 @@ _PIECE = 256 * 1024
 _SCHEME = re.compile(r"\s{0,64}data:", re.IGNORECASE)
 # A media type's parameter can hold a comma, as in a browser's "video/webm;codecs=vp8,opus".
 _BASE64_HEADER = re.compile(r".{0,1024}?;\s{0,8}base64\s{0,8},", re.IGNORECASE)
+_FRAME_LIST = re.compile(r"\s{0,64}data:video/(jpe?g|png|webp);base64,\s{0,8}\S", re.IGNORECASE)
 # Every binary format needs a percent escape within this many characters.
 _UNMARKED_BASE64 = re.compile(r"[A-Za-z0-9+/]{48}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -31,6 +32,25 @@ def read_data_url(url: str, max_file_size_mb: float) -> Blob:
     if _UNMARKED_BASE64.match(url, start):
         return read_base64(url, max_file_size_mb, start)
     return _collect(_unescaped(url, start), max_file_size_mb)
+
+
+def is_frame_list(source: str) -> bool:
+    return _FRAME_LIST.match(source) is not None
+
+
+def read_frame_list(url: str, max_file_size_mb: float, max_frames: int) -> list[Blob]:
+    frames: list[Blob] = []
+    start, total = url.index(",") + 1, 0
+    while start < len(url):
+        if len(frames) == max_frames:
+            raise RequestError(
+                f"The list has more than the limit of {max_frames} frames (--max-video-frames)."
+            )
+        end = comma if (comma := url.find(",", start)) >= 0 else len(url)
+        frames.append(read_base64(url[start:end], max_file_size_mb))
+        start, total = end + 1, total + frames[-1].size
+        BlobWriter(max_file_size_mb).expect(total)
+    return frames
 
 
 def read_base64(text: str, max_file_size_mb: float, start: int = 0) -> Blob:

@@ -6,19 +6,23 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL.Image import Image
 
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import embeddings
 from dynamo_mm.media.audio import decode_audio
 from dynamo_mm.media.cache import Items
-from dynamo_mm.media.images import count_pixels, decode_image
+from dynamo_mm.media.containers import find_modality
+from dynamo_mm.media.frame_list import FrameList
+from dynamo_mm.media.images import count_pixels, decode_pages
 from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes
-from dynamo_mm.media.limits import check_bytes, check_tokens
+from dynamo_mm.media.limits import Tally, check_bytes, check_tokens
 from dynamo_mm.media.options import Settings
-from dynamo_mm.media.parts import MediaPart, PreparedMedia
+from dynamo_mm.media.parts import Kind, MediaPart, PreparedMedia
 from dynamo_mm.media.printed import looks_printed
 from dynamo_mm.media.pruning import kept_rows
+from dynamo_mm.media.signatures import is_image
 from dynamo_mm.media.sources import Content
 from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor_file
 from dynamo_mm.media.tiles import build_item
@@ -28,6 +32,8 @@ from dynamo_mm.models.media import Video
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
+
+_KINDS: dict[str | None, Kind] = {"video": "video_url", "audio": "audio_url", None: "image_url"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,18 @@ class MediaDecoder:
         self._adapter = adapter
         self._lanes = lanes
 
+    async def identify(self, part: MediaPart, content: Content) -> MediaPart:
+        """Clients that know only `image_url` send clips and sounds in it."""
+        blob = content.blob
+        if part.kind != "image_url":
+            return part
+        if content.frames:
+            return replace(part, kind="video_url")
+        if is_image(blob) or is_tensor_file(blob):
+            return part
+        found = await self._lanes.for_reading(0).run(lambda _: find_modality(blob))
+        return replace(part, kind=_KINDS[found])
+
     async def decode(self, job: Job) -> Items:
         """The items before pruning."""
         blob = job.content.blob
@@ -63,8 +81,8 @@ class MediaDecoder:
         # Most images belong in the lane that reads their header, and need no second hand-over.
         outcome = await lane.run(partial(self._image_or_lane, job, lane))
         if isinstance(outcome, Lane):
-            outcome = await outcome.run(partial(self._image, job))
-        return (outcome,)
+            return await outcome.run(partial(self._pages, job))
+        return outcome
 
     def clip_tokens(self, job: Job) -> int:
         """What a clip takes at most by default. A quarter of the context is left for text."""
@@ -78,15 +96,21 @@ class MediaDecoder:
         if modality not in self._adapter.markers:
             raise RequestError(f"This model takes no {modality} input.")
 
-    def _image_or_lane(self, job: Job, lane: Lane, checkpoint: Checkpoint) -> PreparedMedia | Lane:
+    def _image_or_lane(self, job: Job, lane: Lane, checkpoint: Checkpoint) -> Items | Lane:
         blob = job.content.blob
         pixels = count_pixels(blob, self._policy.max_image_pixels)
         fitting = self._lanes.for_decoding(blob.size, pixels)
-        return self._image(job, checkpoint) if fitting is lane else fitting
+        return self._pages(job, checkpoint) if fitting is lane else fitting
 
-    def _image(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
-        image = decode_image(job.content.blob, self._policy.max_image_pixels)
-        checkpoint()
+    def _pages(self, job: Job, checkpoint: Checkpoint) -> Items:
+        items, tally = [], Tally(self._policy, job.max_tokens)
+        for page in decode_pages(job.content.blob, self._policy.max_image_pixels):
+            checkpoint()
+            items.append(self._image(job, page))
+            tally.add(items[-1:])
+        return tuple(items)
+
+    def _image(self, job: Job, image: Image) -> PreparedMedia:
         options, low_detail = job.settings.processor, job.part.detail == "low"
         # Models read text at the size at which they were trained on it, often an enlarged one.
         if (budget := job.settings.budget_of(job.part)) and not looks_printed(image):
@@ -94,16 +118,22 @@ class MediaDecoder:
         return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
 
     def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
-        settings, tokens = job.settings, self.clip_tokens(job)
-        clip = Clip(job.content.blob, self._policy, checkpoint)
+        settings, tokens, fps = job.settings, self.clip_tokens(job), job.settings.fps
+        clip: Clip | FrameList
+        if frames := job.content.frames:
+            # They were sampled by the client, so the rate tells when they were taken.
+            fps = fps or 1.0
+            clip = FrameList(frames, fps, self._policy.max_image_pixels, checkpoint)
+        else:
+            clip = Clip(job.content.blob, self._policy, checkpoint)
         plan = self._adapter.plan_frames(
-            clip.info, settings.processor, settings.fps, settings.max_frames, tokens
+            clip.info, settings.processor, fps, settings.max_frames, tokens
         )
         self._check_plan(clip, plan, job)
         processed = self._adapter.process_video(clip.sample(plan.times, plan.transform))
         return replace(self._item(processed, job), planned_tokens=tokens)
 
-    def _check_plan(self, clip: Clip, plan: FramePlan, job: Job) -> None:
+    def _check_plan(self, clip: Clip | FrameList, plan: FramePlan, job: Job) -> None:
         """The first frame tells what the others will cost."""
         frames = len(plan.times)
         if frames > self._policy.max_video_frames:

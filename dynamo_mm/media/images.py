@@ -1,41 +1,50 @@
 """From an image file to the RGB pixels that a person sees."""
 
 import contextlib
+import io
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media import colour
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.signatures import document_hint, is_video
+from dynamo_mm.media.signatures import document_hint
 
 # No model looks at more than a quarter of this, so larger images are shrunk as they are read.
 FULL_SIZE_PIXELS = 2**26
+MAX_PAGES = 10_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_THUMBNAIL_OR_MASK = 0b101  # in a TIFF's NewSubfileType
+# A fax's pixels are up to about 4 to 1. Beyond these, the resolutions are rounding or nonsense.
+_LEAST_STRETCH, _MOST_STRETCH = 1.03, 4.5
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def count_pixels(blob: Blob, max_pixels: int) -> int:
-    """Reads the header only."""
+    """Of all pages. It reads only their headers."""
     with _opened(blob, max_pixels) as image:
-        return image.width * image.height
+        return sum(page.width * page.height for page in _pages(image, max_pixels))
+
+
+def decode_pages(blob: Blob, max_pixels: int) -> Iterator[Image.Image]:
+    """Every page of a TIFF. Of an animation, only the first picture."""
+    with _opened(blob, max_pixels) as image:
+        for page in _pages(image, max_pixels):
+            yield _as_seen(page, blob)
 
 
 def decode_image(blob: Blob, max_pixels: int) -> Image.Image:
-    """Of an animation or a file with several pages, this is the first picture."""
-    with _opened(blob, max_pixels) as image:
-        if image.format != "HEIF" and (factor := _shrink_factor(image)) > 1:
-            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-        image.load()
-        # Damaged EXIF data can raise almost anything. What can be read of it has been applied.
-        with contextlib.suppress(Exception):
-            ImageOps.exif_transpose(image, in_place=True)
-        rgb = on_white(_eight_bit(image))
-        return rgb.reduce(factor) if (factor := _shrink_factor(rgb)) > 1 else rgb
+    """For where only one picture has a place."""
+    first, *others = itertools.islice(decode_pages(blob, max_pixels), 2)
+    if others:
+        raise RequestError("The file has several pages, where one picture is needed.")
+    return first
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -48,20 +57,116 @@ def on_white(image: Image.Image) -> Image.Image:
     return page
 
 
+def _pages(image: Image.Image, max_pixels: int) -> Iterator[Image.Image]:
+    """The same object, turned to each page."""
+    for number in itertools.count():
+        kind = getattr(image, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0)
+        if not (number and kind & _THUMBNAIL_OR_MASK):
+            if image.width * image.height > max_pixels:
+                size = f"{image.width} x {image.height}"
+                raise RequestError(f"The image is {size}, over {_limit(max_pixels)}.")
+            yield image
+        if image.format != "TIFF":
+            return
+        image.info.clear()  # or a page would inherit the profile and resolution of the one before
+        try:
+            image.seek(number + 1)
+        except EOFError:
+            return
+        if number + 1 == MAX_PAGES:
+            raise RequestError(f"The file has more than the limit of {MAX_PAGES:,} pages.")
+
+
+def _as_seen(page: Image.Image, blob: Blob) -> Image.Image:
+    stretch, image = _pixel_aspect(page), _loaded(page, blob)
+    # Damaged EXIF data can raise almost anything. What can be read of it has been applied.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    rgb = _in_srgb(_eight_bit(image), image.info)
+    if rgb is page and page.format == "TIFF":  # the next page is read into the same pixels
+        rgb = rgb.copy()
+    if (factor := _shrink_factor(rgb)) > 1:
+        rgb = rgb.reduce(factor)
+    if _LEAST_STRETCH < max(stretch, 1 / stretch) < _MOST_STRETCH:
+        size = rgb.width * max(stretch, 1), rgb.height / min(stretch, 1)
+        rgb = rgb.resize((round(size[0]), round(size[1])))
+    return rgb
+
+
+def _pixel_aspect(page: Image.Image) -> float:
+    """A pixel's width over its height, once it is upright. Loading a TIFF drops its orientation."""
+    given = (page.info.get(key) for key in ("dpi", "resolution", "aspect", "jfif_density"))
+    across, down = map(float, next(filter(None, given), (1, 1)))
+    if not 0 < across * down < math.inf or across == down:
+        return 1.0
+    with contextlib.suppress(Exception):
+        if page.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            return across / down
+    return down / across
+
+
+def _loaded(image: Image.Image, blob: Blob) -> Image.Image:
+    try:
+        return _load(image)
+    except OSError:
+        if image.format not in ("JPEG", "MPO"):
+            raise
+        # If only the end marker is missing, then what comes before it makes no difference.
+        content = blob.open().read().rstrip(b"\xff")
+        ended, padded = (
+            _load(Image.open(io.BytesIO(content + filler + b"\xff\xd9"), formats=["JPEG"]))
+            for filler in (b"", _stray_data(content))
+        )
+        if ended.tobytes() != padded.tobytes():
+            raise
+        return ended
+
+
+def _load(image: Image.Image) -> Image.Image:
+    if image.format != "HEIF" and (factor := _shrink_factor(image)) > 1:
+        image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+    image.load()
+    return image
+
+
+def _stray_data(jpeg: bytes) -> bytes:
+    """What a decoder takes for more rows, also if it waits for the next restart marker."""
+    last = max(range(7, -1, -1), key=lambda number: jpeg.rfind(bytes([0xFF, 0xD0 + number])))
+    noise = bytes(range(91, 155))
+    return noise + bytes([0xFF, 0xD0 + (last + 1) % 8]) + noise
+
+
+def _in_srgb(image: Image.Image, info: dict) -> Image.Image:
+    profile, codes = info.get("icc_profile"), info.get("nclx_profile")
+    if not (profile or codes):
+        return on_white(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    if profile:
+        image = colour.by_profile(image, profile)
+    elif codes:
+        space = codes["color_primaries"], codes["transfer_characteristics"]
+        image = colour.by_code_points(image.convert("RGB"), *space)
+    if alpha:
+        image = Image.merge("RGBA", (*image.convert("RGB").split(), alpha))
+    return on_white(image)
+
+
+def _limit(max_pixels: int) -> str:
+    return f"the limit of {max_pixels:,} pixels (--max-image-pixels)"
+
+
 @contextlib.contextmanager
 def _opened(blob: Blob, max_pixels: int) -> Iterator[Image.Image]:
     # Pillow's own guard stays on, as it also covers what a format allocates while it is opened.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
-    limit = f"the limit of {max_pixels:,} pixels (--max-image-pixels)"
     try:
-        image = Image.open(blob.open(), formats=_FORMATS)
-        if image.width * image.height > max_pixels:
-            raise RequestError(f"The image is {image.width} x {image.height}, over {limit}.")
-        yield image
+        yield Image.open(blob.open(), formats=_FORMATS)
     except (RequestError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise RequestError(f"The image is over {limit}.") from None
+        raise RequestError(f"The image is over {_limit(max_pixels)}.") from None
     except UnidentifiedImageError:
         raise RequestError(_unrecognised(blob)) from None
     except Exception as error:  # each decoder has its own kinds, with internals in the message
@@ -69,8 +174,6 @@ def _opened(blob: Blob, max_pixels: int) -> Iterator[Image.Image]:
 
 
 def _unrecognised(blob: Blob) -> str:
-    if is_video(blob):
-        return "The file is a video. Send it in a video_url part."
     formats = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"
     return f"The file is not a readable {formats} image.{document_hint(blob)}"
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dynamo_mm.config.frontend import FrontendConfig
@@ -10,7 +11,6 @@ from dynamo_mm.media.decoder import Job, MediaDecoder
 from dynamo_mm.media.lanes import Lanes
 from dynamo_mm.media.options import resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
-from dynamo_mm.media.signatures import is_video
 from dynamo_mm.media.sources import Sources
 from dynamo_mm.media.tensor_files import is_tensor_file
 from dynamo_mm.models.interface import MediaAdapter
@@ -28,28 +28,27 @@ async def prepare_files(
     *,
     on_gpu: bool,
 ) -> list[PreparedMedia]:
-    """One item per part. Whether it is an image, a video or audio is told by model and content."""
+    """An item for each part or page. Its content tells an image from a video and from audio."""
     settings = resolve(options, config, adapter.option_names, on_gpu=on_gpu)
     lanes = Lanes(config.media.media_decode_timeout)
     sources = Sources(config.media, lanes)
     decoder = MediaDecoder(config.media, model, adapter, lanes)
 
-    async def prepare(part: MediaPart) -> PreparedMedia:
+    async def prepare(part: MediaPart) -> Sequence[PreparedMedia]:
         try:
             content = await sources.read(part)
             if is_tensor_file(content.blob):
                 raise RequestError("The file is not an image, a video or audio.")
-            if "audio" in adapter.markers:
-                part = MediaPart("audio_url", None, param=part.param)
-            elif is_video(content.blob):
-                part = MediaPart("video_url", None, param=part.param)
+            part = await decoder.identify(part, content)
+            if part.modality == "video" and set(adapter.markers) == {"audio"}:
+                part = replace(part, kind="audio_url")
             # What fits the context depends on the pruning rate of the request that sends it.
-            return (await decoder.decode(Job(part, content, settings, sys.maxsize)))[0]
+            return await decoder.decode(Job(part, content, settings, sys.maxsize))
         except RequestError as error:
             raise RequestError(f"{part.param}: {error}", error.status) from error
 
     try:
-        return [await prepare(part) for part in parts]
+        return [item for part in parts for item in await prepare(part)]
     finally:
         lanes.close()
         await sources.close()

@@ -19,7 +19,7 @@ from dynamo_mm.media.lanes import Checkpoint, Lanes
 from dynamo_mm.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.media.options import Settings, resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
-from dynamo_mm.media.sources import Sources
+from dynamo_mm.media.sources import Content, Sources
 from dynamo_mm.media.tiles import pruned
 from dynamo_mm.media.uuids import Uuids
 from dynamo_mm.models.interface import MediaAdapter
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # Of one request, so that its many parts neither fill the queues nor outrun its limits.
 _PARTS_AT_ONCE = 8
+_MOST_UNEXPECTED_CLIPS = 64  # their files are held together
 
 
 class MediaPipeline:
@@ -104,36 +105,54 @@ class MediaPipeline:
         await self._sources.close()
 
     async def _prepare(
-        self, parts: Sequence[MediaPart], settings: Settings, max_tokens: int, unread: set[str]
+        self, given: Sequence[MediaPart], settings: Settings, max_tokens: int, unread: set[str]
     ) -> list[list[PreparedMedia]]:
-        decoder = self._admit(parts)
-        parts = _with_named_sources(parts)
+        decoder = self._admit(given)
+        parts = _with_named_sources(given)
         tally = Tally(self._config.media, max_tokens)
-        clips = max(1, sum(part.kind == "video_url" for part in parts))
         results: list[list[PreparedMedia]] = [[] for _ in parts]
+        # A clip's frames depend on how many clips there are, so those in image parts wait.
+        unexpected_clips: list[tuple[list[int], Content]] = []
 
         def deliver(index: int, items: Items) -> None:
             results[index] = [pruned(item, settings.pruning_rate) for item in items]
             tally.add(results[index])
 
         async def load(group: list[int]) -> None:
-            with _blaming(parts[group[0]]):
-                content = await self._sources.read(parts[group[0]])
-            for index in group:
-                part = parts[index]
-                if part.uuid:
-                    self._uuids.bind(part.uuid, settings.salt, content.digest)
-                    unread.discard(part.uuid)
-                with _blaming(part):
-                    job = Job(part, content, settings, max_tokens, clips)
+            first = parts[group[0]]
+            with _blaming(first):
+                content = await self._sources.read(first)
+                kind = (await decoder.identify(first, content)).kind
+                for index in group:
+                    part = parts[index] = replace(parts[index], kind=kind)
+                    if part.uuid:
+                        self._uuids.bind(part.uuid, settings.salt, content.digest, kind)
+                        unread.discard(part.uuid)
+                if first.kind != kind == "video_url":
+                    unexpected_clips.append((group, content))
+                    _check_unexpected(len(unexpected_clips))
+                    return
+            await process((group, content))
+
+        async def process(loaded: tuple[list[int], Content]) -> None:
+            for index in loaded[0]:
+                with _blaming(parts[index]):
+                    job = Job(parts[index], loaded[1], settings, max_tokens, clips)
                     deliver(index, await self._process(job, decoder))
 
         # These come first, before the request's other parts can push them out of the cache.
         for index, part in enumerate(parts):
             if not part.source:
                 with _blaming(part):
-                    deliver(index, self._recall(part, settings))
-        await run_bounded(load, _group_by_source(parts), _PARTS_AT_ONCE)
+                    parts[index], items = self._recall(part, settings)
+                    deliver(index, items)
+        groups, clips = _group_by_source(parts), 1
+        videos = [group for group in groups if parts[group[0]].kind == "video_url"]
+        others = [group for group in groups if parts[group[0]].kind != "video_url"]
+        await run_bounded(load, others, _PARTS_AT_ONCE)
+        clips = max(1, sum(part.kind == "video_url" for part in parts))
+        await run_bounded(process, unexpected_clips, _PARTS_AT_ONCE)
+        await run_bounded(load, videos, _PARTS_AT_ONCE)
         return results
 
     def _admit(self, parts: Sequence[MediaPart]) -> MediaDecoder:
@@ -150,18 +169,19 @@ class MediaPipeline:
             check_counts(Counter(part.modality for part in parts), policy)
         return self._decoder
 
-    def _recall(self, part: MediaPart, settings: Settings) -> Items:
+    def _recall(self, part: MediaPart, settings: Settings) -> tuple[MediaPart, Items]:
         if not part.uuid:
             raise RequestError("The part has neither media nor a uuid.")
-        digest = self._uuids.find(part.uuid, settings.salt)
-        items = self._cache.get(_cache_key(digest, part, settings)) if digest else None
+        digest, kind = self._uuids.find(part.uuid, settings.salt) or (b"", part.kind)
+        known = replace(part, kind=kind) if part.kind == "image_url" else part
+        items = self._cache.get(_cache_key(digest, known, settings))
         if items is None:
             raise RequestError(
                 f"No media with the uuid {part.uuid[:128]!r} is cached with these options and this "
                 "detail. Send the part again with its data."
             )
         self.cache_hits += 1
-        return items
+        return known, items
 
     async def _process(self, job: Job, decoder: MediaDecoder) -> Items:
         key = _cache_key(job.content.digest, job.part, job.settings)
@@ -182,6 +202,13 @@ class MediaPipeline:
         else:
             self.cache_misses += 1
         return await self._shared.join(work, decode)
+
+
+def _check_unexpected(clips: int) -> None:
+    if clips > _MOST_UNEXPECTED_CLIPS:
+        raise RequestError(
+            f"Over {_MOST_UNEXPECTED_CLIPS} clips must go in video_url parts, not in image parts."
+        )
 
 
 def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
@@ -207,7 +234,8 @@ def _group_by_source(parts: Sequence[MediaPart]) -> list[list[int]]:
     for index, part in enumerate(parts):
         if source := part.source:
             short = isinstance(source, str) and len(source) <= MAX_LINK_LENGTH
-            groups[source if short and part.kind.endswith("_url") else index].append(index)
+            is_link = short and part.kind.endswith("_url")
+            groups[(source, part.kind) if is_link else index].append(index)
     return list(groups.values())
 
 

@@ -2,26 +2,22 @@
 
 from dynamo_mm.media.blob import Blob
 
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
-_IMAGE_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avi")
-_STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+_STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM")
 _STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif", b"WEBP")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
+_ANIMATION_BRANDS = (b"hevc", b"hevx", b"msf1", b"avis")
 _DOCUMENTS = {b"html": "a web page", b"<svg": "an SVG drawing", b"%pdf": "a PDF document"}
-
-
-def is_video(blob: Blob) -> bool:
-    """A GIF can be either, and counts as an image."""
-    head = blob.head(12)
-    if head[4:8] in _FIRST_BOXES:
-        return not head[8:].startswith(_IMAGE_BRANDS)
-    return head.startswith(_MATROSKA) or head[8:] == b"AVI "
 
 
 def is_still_image(blob: Blob) -> bool:
     """FFmpeg would open a HEIC photo as a clip, and show just one of its tiles."""
     head = blob.head(12)
     return head.startswith(_STILL_STARTS) or head[8:] in _STILL_BRANDS
+
+
+def is_image(blob: Blob) -> bool:
+    """An animation can be either an image or a clip, and counts as an image."""
+    head = blob.head(12)
+    return is_still_image(blob) or head.startswith(b"GIF8") or head[8:] in _ANIMATION_BRANDS
 
 
 def document_hint(blob: Blob) -> str:

@@ -1,19 +1,30 @@
 """From what a part names to its bytes."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media.addresses import parse_domain
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.data_url import is_data_url, read_base64, read_data_url
+from dynamo_mm.media.data_url import (
+    is_data_url,
+    is_frame_list,
+    read_base64,
+    read_data_url,
+    read_frame_list,
+)
 from dynamo_mm.media.embeddings import EMBEDS, GRID
 from dynamo_mm.media.fetch import Fetcher, is_link
 from dynamo_mm.media.lanes import Lanes
 from dynamo_mm.media.local_files import LocalFile
 from dynamo_mm.media.parts import MediaPart
+from dynamo_mm.media.signatures import is_still_image
 
+_T = TypeVar("_T")
 # Text up to this length takes under a millisecond, which is what waking a thread can cost.
 _INLINE_CHARACTERS = 256 * 1024
 
@@ -22,9 +33,12 @@ _INLINE_CHARACTERS = 256 * 1024
 class Content:
     blob: Blob
     grid: Blob | None = None  # the second tensor of an `image_embeds` part
+    frames: tuple[Blob, ...] = ()  # of a clip that came as a list; `blob` is the first
 
     @property
     def digest(self) -> bytes:
+        if self.frames:
+            return b"frames" + hashlib.sha256(b"".join(f.digest for f in self.frames)).digest()
         return self.blob.digest + (self.grid.digest if self.grid else b"")
 
 
@@ -43,6 +57,11 @@ class Sources:
             )
         if not isinstance(source, str):
             raise RequestError("The url must be a string.")
+        if is_frame_list(source):
+            reader = partial(read_frame_list, max_frames=self._policy.max_video_frames)
+            first, *others = await self._decode(reader, source)
+            is_clip = others or (part.kind == "video_url" and is_still_image(first))
+            return Content(first, frames=(first, *others) if is_clip else ())
         if is_data_url(source):
             return Content(await self._decode(read_data_url, source))
         if part.kind == "input_audio":
@@ -70,7 +89,7 @@ class Sources:
             raise RequestError(f"The field {EMBEDS} is missing.")
         return Content(blobs[EMBEDS], blobs.get(GRID))
 
-    async def _decode(self, reader: Callable[[str, float], Blob], text: str) -> Blob:
+    async def _decode(self, reader: Callable[[str, float], _T], text: str) -> _T:
         limit = self._policy.max_file_size_mb
         if len(text) <= _INLINE_CHARACTERS:
             return reader(text, limit)

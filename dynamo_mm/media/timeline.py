@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import av
 import numpy as np
+from av.format import Flags
 
 from dynamo_mm.errors import RequestError
 
 MAX_SOURCE_FRAMES = 4_000_000
 _ROUNDING = 0.002  # seconds: Matroska stores whole milliseconds
+_LONGEST_PAUSE = 10  # seconds
+_USUAL_LENGTH = 1 / 25
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,18 @@ class Timeline:
     ) -> None:
         tick = float(stream.time_base or 0)
         starts, lengths, keyframes, shown = array("d"), array("d"), array("q"), array("q")
+        may_jump = Flags(stream.container.format.flags) & Flags.ts_discont
+        shift, decoded_at = 0.0, None
         for number, packet in enumerate(packets):
+            if may_jump and packet.dts is not None:
+                # Where recordings were joined, the clock starts again, and a player goes on.
+                step = 0 if decoded_at is None else packet.dts * tick - decoded_at
+                if not 0 <= step <= _LONGEST_PAUSE:
+                    shift += (lengths[-1] or _USUAL_LENGTH) - step
+                decoded_at = packet.dts * tick
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None:
-                starts.append(stamp * tick)
+                starts.append(stamp * tick + shift)
             else:
                 starts.append(starts[-1] + lengths[-1] if starts else 0.0)
             lengths.append((packet.duration or 0) * tick)
@@ -59,7 +70,7 @@ class Timeline:
                 held = last_length - float(1 / rate) > _ROUNDING
                 if not held:
                     return float(count / rate), float(rate)
-        usual = last_start / (count - 1) if last_start else 1 / 25
+        usual = last_start / (count - 1) if last_start else _USUAL_LENGTH
         duration = last_start + (last_length if last_length > 0 else usual)
         return duration, count / duration
 

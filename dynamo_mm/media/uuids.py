@@ -4,6 +4,8 @@ import hashlib
 import json
 from collections import OrderedDict
 
+from dynamo_mm.media.parts import Kind
+
 _MAX_NAMES = 100_000
 
 
@@ -11,17 +13,17 @@ class Uuids:
     """A uuid only points at a content hash. It is never a cache key itself."""
 
     def __init__(self) -> None:
-        self._digests: OrderedDict[bytes, bytes] = OrderedDict()
+        self._digests: OrderedDict[bytes, tuple[bytes, Kind]] = OrderedDict()
 
-    def find(self, uuid: str, salt: str) -> bytes | None:
+    def find(self, uuid: str, salt: str) -> tuple[bytes, Kind] | None:
         name = _name(uuid, salt)
         if name in self._digests:
             self._digests.move_to_end(name)
         return self._digests.get(name)
 
-    def bind(self, uuid: str, salt: str, digest: bytes) -> None:
+    def bind(self, uuid: str, salt: str, digest: bytes, kind: Kind) -> None:
         self.forget(uuid, salt)
-        self._digests[_name(uuid, salt)] = digest
+        self._digests[_name(uuid, salt)] = digest, kind
         if len(self._digests) > _MAX_NAMES:
             self._digests.popitem(last=False)
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media import colour
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.containers import check_frame_size, decode_packet, open_clip, read_packets
 from dynamo_mm.media.images import on_white
@@ -128,16 +129,22 @@ class _View:
 
     def render(self, frame: av.VideoFrame) -> np.ndarray:
         has_alpha = any(component.is_alpha for component in frame.format.components)
+        space = frame.color_primaries, frame.color_trc
+        # The quick way to 8 bits is a few levels off, which tone mapping would magnify.
+        is_deep = not (has_alpha or colour.is_standard(*space))
+        format = "rgba" if has_alpha else "rgb48le" if is_deep else "rgb24"
         try:
-            pixels = self._reformatter.reformat(
-                frame, *self._size, format="rgba" if has_alpha else "rgb24", threads=1
-            ).to_ndarray()
+            shown = self._reformatter.reformat(frame, *self._size, format=format, threads=1)
         except av.FFmpegError as error:
             raise RequestError(
                 "The video's colour space cannot be converted. Use BT.601, BT.709 or BT.2020."
             ) from error
+        pixels = shown.to_ndarray()
         if has_alpha:
             pixels = np.array(on_white(Image.fromarray(pixels)))
+        elif is_deep:
+            signal = Image.fromarray((pixels // 256).astype(np.uint8))
+            pixels = np.array(colour.by_code_points(signal, *space))
         if self._transposed:
             pixels = pixels.swapaxes(0, 1)
         return np.ascontiguousarray(pixels[:: self._y_step, :: self._x_step])

@@ -42,6 +42,36 @@ def test_every_format_rate_and_layout_gives_the_same_sound(container, codec, rat
     assert likeness(samples) > 0.9
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "rate"),
+    [
+        ("wav", "adpcm_ms", 8000),
+        ("wav", "adpcm_ima_wav", 8000),
+        ("wav", "g722", 16000),
+        ("wav", "g726", 8000),
+        ("au", "pcm_mulaw", 8000),
+        ("caf", "pcm_alaw", 8000),
+        ("mpegts", "ac3", 48000),
+        ("mpeg", "mp2", 48000),
+    ],
+)
+def test_the_codecs_of_telephones_and_cameras(container, codec, rate):
+    assert likeness(decode(encoded(SOUND, container, codec, rate))) > 0.9
+
+
+def test_an_amr_recording_is_read():
+    frame = bytes([7 << 3 | 4]) + bytes(range(31))  # 20 ms at 12.2 kbit/s; FFmpeg cannot write one
+    assert len(decode(b"#!AMR\n" + frame * 50)) == pytest.approx(RATE, abs=100)
+
+
+def test_opposed_channels_do_not_cancel_and_unrelated_ones_are_averaged():
+    assert np.array_equal(decode(wav_bytes(np.stack([SOUND, -SOUND], 1))), SOUND)
+    weaker = decode(wav_bytes(np.stack([-SOUND // 2, SOUND], 1)))
+    assert np.abs(weaker - 0.75 * SOUND).max() <= 1
+    other = tones(2, seed=1)
+    assert np.abs(decode(wav_bytes(np.stack([SOUND, other], 1))) - (SOUND + other) / 2).max() <= 1
+
+
 def test_a_lossless_file_at_the_models_rate_is_unchanged_and_channels_are_averaged():
     assert np.array_equal(decode(wav_bytes(SOUND)), SOUND)
     assert np.array_equal(decode(encoded(SOUND, "flac", "flac")), SOUND)
@@ -55,7 +85,7 @@ def test_a_lossless_file_at_the_models_rate_is_unchanged_and_channels_are_averag
         (lambda: wav_bytes(SOUND[:0]), "no samples|not readable"),
         (lambda: b"words, not sound", "not readable WAV"),
         (lambda: clip_bytes(clip_frames(2, 32, 32), 10), "no audio track"),
-        (lambda: encoded(SOUND, "wav", "adpcm_ms"), "adpcm_ms.* not accepted"),
+        (lambda: encoded(SOUND, "wav", "adpcm_yamaha"), "adpcm_yamaha.* not accepted"),
         (lambda: wav_bytes(SOUND, rate=1), "at 1 Hz"),
     ],
 )

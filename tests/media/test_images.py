@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import images
-from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes, picture
+from tests.support.media import data_url, image_bytes, picture
 from tests.support.tiny_models import IMAGE_FAMILIES
 
 LOSSLESS = {"PNG": {}, "BMP": {}, "TIFF": {}, "WEBP": {"lossless": True}}
@@ -129,9 +129,8 @@ def test_tiny_images_are_served_and_slivers_served_or_refused(start, family):
         (image_bytes(format="JPEG2000"), "not a readable JPEG, PNG"),
         (image_bytes(format="EPS"), "not a readable JPEG, PNG"),
         (image_bytes(picture(256, 256), "JPEG")[:-900], "cut short"),
-        (clip_bytes(clip_frames(2)), "video_url"),
     ],
-    ids=["html", "svg", "jpeg2000", "postscript", "truncated", "video"],
+    ids=["html", "svg", "jpeg2000", "postscript", "truncated"],
 )
 def test_other_content_is_refused_with_its_cause(client, content, cause):
     assert client.refusal(content, match=cause).param == "content[0]"

@@ -1,0 +1,34 @@
+"""A clip that comes as separate pictures, as in vLLM's `data:video/jpeg;base64,FRAME,FRAME`."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.images import decode_image
+from dynamo_mm.models.media import Video, VideoInfo
+
+
+class FrameList:
+    """It stands in for a `Clip`. Every frame gets the size of the first."""
+
+    def __init__(
+        self, frames: Sequence[Blob], fps: float, max_pixels: int, checkpoint: Callable[[], None]
+    ) -> None:
+        self._frames = frames
+        self._max_pixels = max_pixels
+        self._checkpoint = checkpoint
+        first = decode_image(frames[0], max_pixels)
+        self.first_frame = np.array(first)
+        self.info = VideoInfo(len(frames) / fps, fps, *first.size)
+
+    def sample(
+        self, times: Sequence[float], transform: Callable[[np.ndarray], np.ndarray]
+    ) -> Video:
+        info, shown = self.info, []
+        for time in times:
+            self._checkpoint()
+            blob = self._frames[min(round(time * info.fps), len(self._frames) - 1)]
+            image = decode_image(blob, self._max_pixels).resize((info.width, info.height))
+            shown.append(transform(np.array(image)))
+        return Video(info, shown, tuple(times))
