@@ -44,7 +44,8 @@ class Deployment:
         config = self._config
         # The frontend would find the same fault, but only after downloads and loading.
         network.check_port(config.frontend.host, config.frontend.port, "--host")
-        self._config = _with_model_pinned(config)
+        if config.ray_address is None:
+            self._config = _with_model_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:
             self._started.result()
@@ -74,6 +75,9 @@ class Deployment:
         try:
             # TensorRT-LLM brings its own torch, and may need a runtime environment.
             with runtime.connected(self._config.ray_address, quickly=not _is_trtllm(self._config)):
+                # Only now, so that a wrong address or token is named before any download.
+                if self._config.ray_address is not None:
+                    self._config = _with_model_pinned(self._config)
                 asyncio.run(self._supervise())
         except BaseException as error:
             if self._started.done():

@@ -14,6 +14,7 @@ from dynamo_mm.cli.main import main
 from dynamo_mm.config import engine_keys
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import KEYWORDS, read_deployment
+from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.models.loading.download import fetch_model
 from tests.compatibility import surface
 from tests.support.local import local_deployment
@@ -35,7 +36,9 @@ def assert_kept(today, released):
 
 @pytest.fixture(scope="module")
 def server():
-    with local_deployment(fetch_model(DEFAULT_MODEL), engine={"max_seq_len": 512}) as deployment:
+    frontend = {"media": MediaPolicy(enable_mm_embeds=True)}
+    settings = {"engine": {"max_seq_len": 512}, "frontend": frontend}
+    with local_deployment(fetch_model(DEFAULT_MODEL), **settings) as deployment:
         yield deployment
 
 

@@ -105,10 +105,15 @@ def test_tiles_in_one_batch_do_not_see_each_other(family, driver, monkeypatch):
 
 @pytest.mark.parametrize("family", IMAGE_FAMILIES)
 def test_bfloat16_stays_close(family, checkpoint, driver):
-    prompt = driver(family).prompt([user(image_part(64, 48), "?")])
+    messages, share = [user(image_part(64, 48), "?")], 0.1
+    prompt = driver(family).prompt(messages)
     expected = driver(family).logits(prompt)
     error = Driver(checkpoint(family), torch.bfloat16).logits(prompt) - expected
-    assert error.norm() < 0.1 * expected.norm()
+    if family == "qwen3_5_moe":  # rounding changes its choice of experts, in transformers too
+        rounded = Oracle(checkpoint(family))
+        theirs = rounded.model.bfloat16()(**rounded.inputs(messages)).logits[0] - expected
+        share = max(share, 1.25 * theirs.norm() / expected.norm())
+    assert error.norm() < share * expected.norm()
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -48,7 +48,7 @@ STYLES = {
         f"<TOOLCALL>{_OBJECTS}</TOOLCALL>",
         f"<TOOLCALL>{_LIST.replace('CALL', _OBJECT)}</TOOLCALL>",
     ),
-    "mistral": Style(
+    "mistral_args": Style(
         f"[TOOL_CALLS]weather[ARGS]{_JSON}[TOOL_CALLS]clock[ARGS]{{}}",
         _EACH.replace(
             "CALL", "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.server.call_styles import STYLES
 from tests.server.scripted import scripted_server
-from tests.support.tiny_models import build_tiny
+from tests.support.tiny_models import FAMILIES, build_tiny
 
 _TURN = "<|im_start|>{{ m.role }}\n{{ CONTENT }}CALLS<|im_end|>\n"
 _TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -56,7 +56,7 @@ VARIANTS = {
 _CONTENTS = {
     "gemma": "{{ '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' "
     "if m.reasoning_content }}{{ m.content }}",
-    "mistral": "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "mistral_args": "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}{% endfor %}{% endif %}",
 }
 
@@ -109,6 +109,9 @@ VARIANTS |= {
         tools="",
     ),
 }
+
+
+assert not VARIANTS.keys() & {*FAMILIES}, "a variant would hide the family of its name"
 
 
 @pytest.fixture(scope="session")

@@ -134,7 +134,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(scripted_for, style):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("style", "thought"),
-    [("gemma", "<|channel>thought\nHm.\n<channel|>"), ("mistral", "[THINK]Hm.[/THINK]")],
+    [("gemma", "<|channel>thought\nHm.\n<channel|>"), ("mistral_args", "[THINK]Hm.[/THINK]")],
 )
 def test_each_familys_reasoning_comes_apart(scripted_for, style, thought, stream):
     server = scripted_for(style)
@@ -193,7 +193,7 @@ def test_llama_4_takes_tools_beside_an_image(scripted_for):
     assert "'type'" not in text and "<tool_call>" not in text
 
 
-@pytest.mark.parametrize("style", ["gemma", "mistral"])
+@pytest.mark.parametrize("style", ["gemma", "mistral_args"])
 def test_tags_in_a_users_text_stay_text(scripted_for, style):
     server = scripted_for(style)
     tags = server.backend.tokenizer.convert_tokens_to_ids(list(STYLES[style].tokens))

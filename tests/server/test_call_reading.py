@@ -84,8 +84,8 @@ def test_llamas_calls_are_read_in_any_spelling(style, text):
         ("xml", "<tool_call><function=f><parameter=n>1</parameter></function></tool_call>"),
         ("xml", "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>"),
         ("nemotron", '<TOOLCALL>[{"name": "f", "arguments": "{\\"n\\": 1}"}]</TOOLCALL>\n'),
-        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}'),
-        ("mistral", '[TOOL_CALLS]f{"n": 1}'),
+        ("mistral_args", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}'),
+        ("mistral_args", '[TOOL_CALLS]f{"n": 1}'),
         ("mistral_list", '[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "a1b2c3d4e"}]'),
         ("gemma", '<|tool_call>call:f{ <|"|>n<|"|>: 1 }<tool_call|>'),
     ],
@@ -159,10 +159,10 @@ def test_any_value_comes_through_each_syntax(value):
     expected = [("f", {"x": value})]
     assert calls_in("llama_python", f"[f(x={value!r})]") == expected
     assert calls_in("gemma", f"<|tool_call>call:f{gemma({'x': value})}<tool_call|>") == expected
-    assert calls_in("mistral", f"[TOOL_CALLS]f[ARGS]{json.dumps({'x': value})}") == expected
+    assert calls_in("mistral_args", f"[TOOL_CALLS]f[ARGS]{json.dumps({'x': value})}") == expected
 
 
-@pytest.mark.parametrize("style", ["hermes", "xml", "gemma", "mistral"])
+@pytest.mark.parametrize("style", ["hermes", "xml", "gemma", "mistral_args"])
 def test_a_long_argument_is_given_out_as_it_arrives(style):
     text = STYLES[style].text.replace("city", "s")
     _, content, calls, is_whole = read(style, text[: text.index("京")])

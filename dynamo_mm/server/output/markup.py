@@ -96,7 +96,7 @@ CALL_FORMATS = {
         between="\n",
     ),
     "nemotron": CallFormat("<TOOLCALL>", _NAME, _ARGUMENTS, "}", "</TOOLCALL>", is_list=True),
-    "mistral": _MISTRAL_CALLS,
+    "mistral_args": _MISTRAL_CALLS,
     "mistral_list": _MISTRAL_LIST,
     "gemma": CallFormat(
         "<|tool_call>", "call:", "{", "}", "<tool_call|>", Syntax.GEMMA, between=""

@@ -15,8 +15,8 @@ TOKENS = 40
 BLOCK = 16
 CHUNK = 27
 FALLBACKS = ("gemma2", "vipllava", "glm4v")
-# All their layers have windows, which their images outgrow.
-WINDOWED = ("ministral3", "pixtral")
+# All their layers have windows, which their prompts outgrow.
+WINDOWED = ("mistral", "ministral3", "pixtral")
 SEEING = (*IMAGE_FAMILIES, *SERVED_IMAGES)
 
 

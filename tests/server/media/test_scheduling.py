@@ -29,7 +29,7 @@ def test_images_slide_across_chunk_and_block_boundaries(chunk, checkpoint, oracl
 def test_a_prefix_hit_can_end_inside_an_item(rate, checkpoint, oracle, topology):
     chat = (clip(), "?")
     wanted = expected_after_pruning(oracle("qwen3_vl"), *chat, rate=rate)
-    blocks = wanted.prompt_tokens // BLOCK + 3
+    blocks = 1024 // BLOCK  # a smaller context would get a smaller clip
     engine = {"tokens_per_block": BLOCK, "kv_max_tokens": blocks * BLOCK}
     with local_deployment(checkpoint("qwen3_vl"), topology, engine=engine) as deployment:
         ask(deployment, *chat, video_pruning_rate=rate)
