@@ -140,8 +140,10 @@ def test_one_decoding_outlives_the_request_that_began_it(start, tiny, monkeypatc
 
 
 def test_a_shared_failure_names_each_requests_own_part(client):
+    damaged = b"\x89PNG\r\n\x1a\njunk"  # known at once as an image, so that the requests overlap
+
     async def both():
-        sends = (client.send(part(b"junk", param=param)) for param in "ab")
+        sends = (client.send(part(damaged, param=param)) for param in "ab")
         return await asyncio.gather(*sends, return_exceptions=True)
 
     assert [error.param for error in client.run(both())] == ["a", "b"]
