@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
 from dynamo_mm.protocol.messages import Generate, JobEvent, Offer, Output
-from dynamo_mm.protocol.request import Prompt, Sampling, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
 from dynamo_mm.router.interface import Trace
 from dynamo_mm.router.peer import Job
 from dynamo_mm.router.policy import Pick
@@ -40,18 +40,19 @@ class Attempt:
         route: Route,
         relay: TileRelay,
         on_token: Callable[[Choice, Token], None],
+        on_findings: Callable[[Findings], None],
         on_fault: Callable[[RequestError], None],
     ) -> None:
         self.relay = relay
         self._request_id = request_id
-        self._prompt = prompt
+        self._prompt = replace(prompt, inspection=None)  # only the prompt's own job inspects it
         self._on_token = on_token
+        self._on_findings = on_findings
         self._on_fault = on_fault
         self._sent_at = time.monotonic()
         self._started: messages.Started | None = None
         self._media_seconds = 0.0
         self._prefilled_at: float | None = None
-        self._decoding = False
 
         decode, prefill = route.decode, route.prefill
         self._jobs: dict[Choice, Job] = {}
@@ -64,8 +65,12 @@ class Attempt:
                 route.cache_keys if leads else (),
             )
         self._leader = self._prompt_job = self._jobs[choices[0]]
+        self._unsent = list(choices)
         if prefill is None:
-            self._start_decoding()
+            self._send(self._unsent.pop(0), prompt)
+            # No token may come before the findings.
+            if prompt.inspection is None:
+                self._start_decoding()
         else:
             job = prefill.peer.open(self._on_event, self._on_loss, prefill.cost, route.cache_keys)
             self._prompt_job = job
@@ -105,14 +110,16 @@ class Attempt:
         self.relay.forget(job)
 
     def _start_decoding(self) -> None:
-        self._decoding = True
-        for choice, job in self._jobs.items():
+        unsent, self._unsent = self._unsent, []
+        for choice in unsent:
+            self._send(choice, self._prompt)
+
+    def _send(self, choice: Choice, prompt: Prompt) -> None:
+        if job := self._jobs.get(choice):
             expects_kv = job is self._leader and job is not self._prompt_job
             output = tuple(choice.output)
             job.peer.send(
-                Generate(
-                    job.id, self._request_id, self._prompt, choice.sampling, output, expects_kv
-                )
+                Generate(job.id, self._request_id, prompt, choice.sampling, output, expects_kv)
             )
 
     def _on_decode_event(self, choice: Choice, job: Job, event: JobEvent) -> None:
@@ -131,9 +138,11 @@ class Attempt:
                 self._media_seconds = event.seconds
             case messages.NeedTiles():
                 self.relay.supply(job, event.keys)
+            case messages.Inspected():
+                self._on_findings(event.findings)
+                self._start_decoding()
             case Offer():
-                if not self._decoding:
-                    self._start_decoding()
+                self._start_decoding()
                 self._leader.peer.send(Offer(self._leader.id, event.handoff, event.last))
                 if event.last:
                     self._prefilled_at = time.monotonic()

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, TileData, Token
 from dynamo_mm.protocol.status import WorkerStatus
 
 
@@ -29,6 +29,7 @@ class Generation(Protocol):
     """A running request. Its owner must call `close`."""
 
     trace: Trace
+    findings: Findings | None  # of the prompt's inspection, from the first token on
 
     def __aiter__(self) -> AsyncIterator[list[tuple[int, Token]]]:
         """Yield the (choice, token) pairs that have arrived, until every choice has ended.

@@ -4,12 +4,13 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.blocks import BlockHashes
-from dynamo_mm.protocol.request import Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Tile, TileData, Token
 from dynamo_mm.router.attempt import Attempt, Choice, Route
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Trace
@@ -29,6 +30,7 @@ class Request:
         on_close: Callable[["Request"], None],
     ) -> None:
         self.trace = Trace()
+        self.findings: Findings | None = None
         self._id = secrets.token_hex(16)
         self._prompt = prompt
         self._tiles = tiles
@@ -77,9 +79,8 @@ class Request:
                 self._id, self._prompt, self._tiles, self._connections, self._policy, self._on_fault
             )
             choices = list(self._unfinished.values())
-            self._attempt = Attempt(
-                self._id, self._prompt, choices, route, relay, self._on_token, self._on_fault
-            )
+            listeners = self._on_token, self._on_findings, self._on_fault
+            self._attempt = Attempt(self._id, self._prompt, choices, route, relay, *listeners)
 
     def check_deadline(self, now: float) -> None:
         waited = now - self._progress_at
@@ -102,7 +103,8 @@ class Request:
         output = next(iter(self._unfinished.values())).output
         tokens, engine = self._prompt.length + len(output), peers[0].engine
         hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
-        demand = Demand(tokens, hashes if engine.shares_blocks else (), self._tiles_to_encode)
+        reuses = engine.shares_blocks and self._prompt.inspection is None
+        demand = Demand(tokens, hashes if reuses else (), self._tiles_to_encode)
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
         decode = self._policy.for_prompt(role, peers, demand)
         if role == "aggregated" or (
@@ -124,6 +126,10 @@ class Request:
         self._changed.set()
         if token.finish_reason:
             self.stop(choice.index, cancel=False)
+
+    def _on_findings(self, findings: Findings) -> None:
+        self.findings = findings
+        self._prompt = replace(self._prompt, inspection=None)
 
     def _on_fault(self, error: RequestError) -> None:
         limit = self._config.migration_limit

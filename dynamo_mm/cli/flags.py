@@ -22,6 +22,10 @@ def add_flags(parser: Any, settings: Iterable[Setting], values_at_once: int | st
             help += f" (default: {str(each.default).removesuffix('.0')})"
         if each.flags:
             parser.add_argument(*each.flags, dest=each.name, help=help, **options)
+        if each.flags and each.is_switch:
+            help = f"turn {each.flag} off" if each.default else argparse.SUPPRESS
+            off = [f"--no-{flag[2:]}" for flag in each.flags]
+            parser.add_argument(*off, dest=each.name, help=help, **options | {"const": "false"})
 
 
 def read_flags(args: argparse.Namespace, settings: Iterable[Setting]) -> dict[str, Any]:

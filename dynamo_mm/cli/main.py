@@ -5,14 +5,16 @@ import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
+from typing import Any
 
 from dynamo_mm.errors import RequestError, StartupError
 
-# Each names a module here that has `add_arguments(parser)` and `run(args)`.
+# Each names a module here that has `add_arguments(parser)` and `run(args)`, and may
+# have `rewrite(words)`.
 COMMANDS = {
     "serve": "serve a model behind an OpenAI-compatible API",
     "chat": "ask a running server a question",
-    "batch": "answer a file of requests in OpenAI's batch format",
+    "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "encode": "write the embeddings of images, videos or audio to a file",
     "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",
@@ -29,15 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dynamo-mm", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=metadata.version("dynamo-mm"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    module: Any = None
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:
             module = import_module(f"dynamo_mm.cli.{name}")
             module.add_arguments(command)
-    args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dynamo_mm").setLevel(logging.INFO)
     try:
+        if hasattr(module, "rewrite"):
+            argv = [argv[0], *module.rewrite(argv[1:])]
+        args = parser.parse_args(argv)
         return module.run(args)
     except (StartupError, RequestError) as error:
         print(f"dynamo-mm: {error}", file=sys.stderr)

@@ -6,12 +6,14 @@ import logging
 import shlex
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
+from dynamo_mm.cli import vllm_line
 from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.flags import read_deployment
-from dynamo_mm.config.frontend import API_KEY_VARIABLE, FrontendConfig
+from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,12 @@ _RED_DISC = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    vllm_line.add_line_arguments(parser)
     add_deployment_flags(parser)
+
+
+def rewrite(words: Sequence[str]) -> list[str]:
+    return vllm_line.rewrite(words)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _example(deployment: Deployment, config: FrontendConfig) -> str:
-    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if config.api_key else ""
+    key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.api_key else ""
     if "speech" in deployment.modalities:
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
     content: object = "What is the capital of France?"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import aclosing
@@ -12,9 +13,10 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dynamo_mm.client.connection import Connection, base_url
+from dynamo_mm.client.background import Background
+from dynamo_mm.client.connection import base_url
 from dynamo_mm.client.options import Options, request_body
-from dynamo_mm.config.frontend import API_KEY_VARIABLE
+from dynamo_mm.config.frontend import api_key_variable
 from dynamo_mm.errors import RequestError
 
 if TYPE_CHECKING:
@@ -50,16 +52,15 @@ class Client:
         self, url: str = "127.0.0.1:8000", *, api_key: str | None = None, timeout: float = 3600
     ) -> None:
         self.url = base_url(url)
-        # A loop of its own lets the blocking calls work inside a notebook's.
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        key = (api_key or os.environ.get(api_key_variable(), "")).strip()
+        self._background = Background(self.url, key, timeout)
+        self._connection = self._background.connection
+        # This also runs when the client is dropped, and when the program ends.
+        self._stop = weakref.finalize(self, self._background.stop)
         # One thread, because calls may share a PIL image, which two threads cannot load at once.
         self._encoder = ThreadPoolExecutor(1)
         self._lock = threading.Lock()
         self._closed = False
-        key = (api_key or os.environ.get(API_KEY_VARIABLE, "")).strip()
-        self._connection = self._submit(self._connect(key, timeout)).result()
 
     def generate(self, *prompt: Part, **options: Unpack[Options]) -> Answer:
         future = self._submit(self._answer(request_body(prompt, options)))
@@ -127,10 +128,7 @@ class Client:
             if self._closed:
                 return
             self._closed = True
-        asyncio.run_coroutine_threadsafe(self._hang_up(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._stop()
         self._encoder.shutdown(wait=False)
 
     def __enter__(self) -> Self:
@@ -154,7 +152,7 @@ class Client:
             if self._closed:
                 work.close()
             self._check_open()
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
+            return asyncio.run_coroutine_threadsafe(work, self._background.loop)
 
     def _start_one(self, prompt: Any, options: Options) -> Future[Answer]:
         try:
@@ -175,15 +173,6 @@ class Client:
         self._check_open()
         encoding = self._encoder.submit(request_body, prompt, options, stream=stream)
         return await asyncio.wrap_future(encoding)
-
-    async def _connect(self, api_key: str, timeout: float) -> Connection:
-        return Connection(self.url, api_key, timeout)
-
-    async def _hang_up(self) -> None:
-        await self._connection.close()
-        await asyncio.gather(
-            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
-        )
 
     async def _answer(self, body: bytes) -> Answer:
         reply = await self._connection.call(_CHAT, body)

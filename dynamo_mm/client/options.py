@@ -31,6 +31,10 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     repetition_penalty: float
     logit_bias: Mapping[int, float]
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
+    prompt_logprobs: int
+    return_token_ids: bool
     logprobs: bool
     top_logprobs: int
     response_format: Mapping[str, Any]

@@ -45,6 +45,7 @@ class Deployment:
         # The frontend would find the same fault, but only after downloads and loading.
         network.check_port(config.frontend.host, config.frontend.port, "--host")
         if config.ray_address is None:
+            config.frontend.tls_context()
             self._config = _with_model_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:

@@ -48,13 +48,17 @@ class ManagedFrontend:
     def url(self) -> str:
         host = self._config.frontend.host
         host = self._address or _LOOPBACK_OF_WILDCARD.get(host, host)
-        return f"http://{network.join_address(host, self.port)}"
+        scheme = "https" if self._config.frontend.ssl_certfile else "http"
+        return f"{scheme}://{network.join_address(host, self.port)}"
+
+    @property
+    def _ready_actors(self) -> list[Any]:
+        return self.restarter.actors if self.restarter.state == "ready" else []
 
     def tell(self, version: int, members: Sequence[Member]) -> None:
-        if self.restarter.state == "ready" and self.restarter.actors:
-            sent = asyncio.ensure_future(
-                self.restarter.actors[0].set_members.remote(version, members)
-            )
+        others = [a for each in self._siblings if each is not self for a in each._ready_actors]
+        for actor in self._ready_actors:
+            sent = asyncio.ensure_future(actor.set_members.remote(version, members, others))
             # If the actor has died, its restarter finds out by itself.
             sent.add_done_callback(lambda done: done.cancelled() or done.exception())
 

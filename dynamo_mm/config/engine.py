@@ -20,6 +20,14 @@ def _quantization(text: str) -> str | None:
     return None if name == "none" else name
 
 
+def _dtype(text: str) -> str:
+    return one_of(*DTYPES)({"half": "float16", "float": "float32"}.get(text, text))
+
+
+def _context(text: str) -> int | None:
+    return None if text in ("auto", "-1") else whole(2)(text)
+
+
 def _zero_is_unset(text: str) -> int | None:
     return whole(0)(text) or None
 
@@ -38,27 +46,43 @@ _transfer = partial(_file_only, keys=["cache_transceiver_config.*"])
 
 @dataclass(frozen=True)
 class EngineConfig:
-    dtype: str = setting("auto", DTYPES, "auto is bfloat16 where that is faster")
+    dtype: str = setting(
+        "auto", _dtype, "auto is bfloat16 where that is faster", form="|".join(DTYPES)
+    )
     quantization: str | None = setting(
         None, _quantization, "rounded weights: faster, with other answers", form="int8|int4|none"
     )
     tensor_parallel_size: int = setting(1, whole(1), "devices that one worker's decoder spans")
-    max_num_tokens: int = setting(2048, whole(1), "tokens in one step")
-    max_batch_size: int = setting(256, whole(1), "sequences that a worker runs at once")
-    max_seq_len: int | None = setting(None, whole(2), "the context (default: the model's)")
-    enable_chunked_prefill: bool = _file_only(True, boolean, "divide long prompts over steps")
+    max_num_tokens: int = setting(
+        2048, whole(1), "tokens in one step", flags=["--*", "--max-num-batched-tokens"]
+    )
+    max_batch_size: int = setting(
+        256, whole(1), "sequences that a worker runs at once", flags=["--*", "--max-num-seqs"]
+    )
+    max_seq_len: int | None = setting(
+        None, _context, "the context (default: the model's)", flags=["--*", "--max-model-len"]
+    )
+    enable_chunked_prefill: bool = setting(True, boolean, "divide long prompts over steps")
     token_gap_target_ms: float = setting(
         60.0, not_negative, "how long prompts may stall streams; 0 is no limit"
     )
     embedding_cache_gb: float = setting(1.0, positive, "media embeddings that a worker keeps")
 
-    tokens_per_block: int = _kv_cache(32, whole(1), "tokens per block", flags=["--kv-block-size"])
-    enable_block_reuse: bool = _kv_cache(True, boolean, "prefix caching")
+    tokens_per_block: int = _kv_cache(
+        32, whole(1), "tokens per block", flags=["--kv-block-size", "--block-size"]
+    )
+    enable_block_reuse: bool = _kv_cache(
+        True, boolean, "prefix caching", flags=["--enable-prefix-caching"]
+    )
     kv_max_tokens: int | None = _file_only(
         None, whole(1), "the KV pool's size", keys=["kv_cache_config.max_tokens"]
     )
-    kv_max_bytes: int | None = _file_only(
-        None, _zero_is_unset, "the KV pool's size", keys=["kv_cache_config.max_gpu_total_bytes"]
+    kv_max_bytes: int | None = setting(
+        None,
+        _zero_is_unset,
+        "the KV pool's size",
+        keys=["kv_cache_config.max_gpu_total_bytes"],
+        flags=["--kv-cache-memory-bytes"],
     )
 
     transfer_backend: str = _file_only(
@@ -70,6 +94,10 @@ class EngineConfig:
     free_gpu_memory_fraction: float | None = setting(
         None, fraction, "the share that holds KV", keys=["kv_cache_config.*", "kv_cache_*"]
     )
+    gpu_memory_utilization: float | None = setting(
+        None, fraction, "the share of a GPU for weights and KV together", form="SHARE"
+    )
+    enforce_eager: bool = setting(False, boolean, "capture no CUDA graphs")
     disable_overlap_scheduler: bool | None = _file_only(None, boolean, "never plan during a step")
     cuda_graph_batch_sizes: tuple[int, ...] | None = _file_only(
         None,

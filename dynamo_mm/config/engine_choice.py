@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -11,15 +12,23 @@ from typing import Any
 from dynamo_mm.config import trtllm
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.engine_file import read_engine_file
+from dynamo_mm.config.engine_keys import GRAPHS
 from dynamo_mm.config.setting import pick, setting, settings_of
 from dynamo_mm.config.topology import Topology
-from dynamo_mm.config.values import json_object, path
+from dynamo_mm.config.values import json_object, not_negative, path, read_value
 from dynamo_mm.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 _SETTINGS = {each.name: each for each in settings_of(EngineConfig)}
-_OURS_ALONE = ("quantization", "token_gap_target_ms", "embedding_cache_gb", "video_pruning_rate")
+_VLLM_KV_SPACE = "VLLM_CPU_KVCACHE_SPACE"  # in GiB
+_OURS_ALONE = (
+    "quantization",
+    "token_gap_target_ms",
+    "embedding_cache_gb",
+    "video_pruning_rate",
+    "gpu_memory_utilization",
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,10 @@ class EngineChoice:
         if "runtime_env" in given:
             raise StartupError("--runtime-env needs --engine trtllm")
         flags = pick(EngineConfig, given)
+        if space := os.environ.get(_VLLM_KV_SPACE):
+            flags.setdefault(
+                "kv_max_bytes", int(read_value(_VLLM_KV_SPACE, not_negative, space) * 2**30) or None
+            )
         values = {role: dict(flags) for role in topology.counts}
         ignored: dict[str, None] = {}
         for source, roles in self._files(topology):
@@ -75,6 +88,8 @@ class EngineChoice:
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine trtllm")
         names = [name for name in _SETTINGS if name in given and name not in _OURS_ALONE]
         flags = {_SETTINGS[name].keys[0]: given[name] for name in names}
+        if flags.pop("enforce_eager", False):
+            flags[GRAPHS] = None
         values = dict.fromkeys(topology.counts, flags)
         for source, roles in self._files(topology):
             file = trtllm.read_trtllm_file(source)

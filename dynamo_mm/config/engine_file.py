@@ -32,6 +32,10 @@ class Entry:
     line: int
     node: yaml.Node
 
+    @property
+    def is_null(self) -> bool:
+        return _is_null(self.node)
+
     def error(self, complaint: str) -> StartupError:
         return StartupError(f"{self.place}, line {self.line}: {self.name} {complaint}")
 
@@ -55,8 +59,8 @@ def read_engine_file(path: Path) -> EngineFile:
         if (first := entries.setdefault(key, entry)) is not entry:
             raise entry.error(f"is already set on line {first.line}")
     # As in TensorRT-LLM, a null here turns graphs off. Any other null leaves its setting alone.
-    graphs_off = keys.GRAPHS in entries and _is_null(entries[keys.GRAPHS].node)
-    entries = {key: entry for key, entry in entries.items() if not _is_null(entry.node)}
+    graphs_off = keys.GRAPHS in entries and entries[keys.GRAPHS].is_null
+    entries = {key: entry for key, entry in entries.items() if not entry.is_null}
     result = EngineFile()
     for key, entry in entries.items():
         _apply(key, entry, result)

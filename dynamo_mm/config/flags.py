@@ -25,7 +25,7 @@ GROUPS = {
     "routing": RouterConfig,
 }
 FLAGS = {each.name: each for group in GROUPS.values() for each in settings_of(group) if each.flags}
-KEYWORDS = {each.flag[2:].replace("-", "_"): each for each in FLAGS.values()}
+KEYWORDS = {flag[2:].replace("-", "_"): each for each in FLAGS.values() for flag in each.flags}
 
 
 def read_deployment(texts: Mapping[str, Any]) -> DeploymentConfig:
@@ -57,6 +57,8 @@ def read_deployment(texts: Mapping[str, Any]) -> DeploymentConfig:
         raise StartupError("--frontend-labels needs --ray-address and --host 0.0.0.0")
     given["media"] = MediaPolicy(**pick(MediaPolicy, given))
     given["frontend"] = FrontendConfig(**pick(FrontendConfig, given))
+    if "ssl_keyfile" in given and "ssl_certfile" not in given:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
     given["router"] = RouterConfig(**pick(RouterConfig, given))
     return DeploymentConfig(**pick(DeploymentConfig, given))
 
@@ -78,7 +80,14 @@ def read_keywords(keywords: Mapping[str, Any]) -> DeploymentConfig:
             texts[flag.name] = _texts(value, "=" if name == "labels" else ":")
         else:
             texts[flag.name] = json.dumps(value) if isinstance(value, dict) else str(value)
-    return read_deployment(texts)
+    return for_own_client(read_deployment(texts))
+
+
+def for_own_client(config: DeploymentConfig) -> DeploymentConfig:
+    """A program reaches its own server by an address that no certificate names."""
+    if config.frontend.ssl_certfile:
+        raise StartupError("--ssl-certfile is only for `dynamo-mm serve`")
+    return config
 
 
 def _texts(value: Any, joint: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field
@@ -9,18 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.config import values
+from dynamo_mm.config.chat_template import read_template
 from dynamo_mm.config.setting import setting
 from dynamo_mm.config.values import boolean, json_object, one_of, positive, refuse, whole
+from dynamo_mm.errors import StartupError
 
 MB = 1024 * 1024
 API_KEY_VARIABLE = "DYNAMO_MM_API_KEY"
 
 
+def api_key_variable() -> str:
+    """Ours, unless only vLLM's is set: ignoring that would leave a moved server open."""
+    return next(filter(os.environ.get, (API_KEY_VARIABLE, "VLLM_API_KEY")), API_KEY_VARIABLE)
+
+
 def find_api_key(given: str | None) -> str | None:
     if given is not None:
         return values.read_value("--api-key", _api_key, given)
-    text = os.environ.get(API_KEY_VARIABLE)
-    return values.read_value(API_KEY_VARIABLE, _api_key, text) if text else None
+    text = os.environ.get(name := api_key_variable())
+    return values.read_value(name, _api_key, text) if text else None
 
 
 def _api_key(text: str) -> str:
@@ -48,9 +56,28 @@ def _domains(text: str) -> tuple[str, ...]:
     return domains
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(map(values.word, text.split(",")))
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    """vLLM takes them as a JSON list, and a person may copy one with its last slash."""
+    origins = [each.strip("[]\"' /").lower() for each in text.replace(",", " ").split()]
+    for origin in origins:
+        if not re.fullmatch(r"\*?|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+            refuse(origin, "* or origins without a path, as in https://example.com:8443")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins if o)
+
+
+def _file(text: str) -> Path:
+    return Path(values.word(text)).expanduser().absolute()
+
+
 def _counts(text: str) -> dict[str, int]:
     if text.lstrip().startswith("{"):
-        pairs = [(name, str(count)) for name, count in json_object(text).items()]
+        # Beside a count, vLLM takes the sizes that it measures its memory with.
+        given = json_object(text).items()
+        pairs = [(name, str(n.get("count") if isinstance(n, dict) else n)) for name, n in given]
     else:
         pairs = [item.partition("=")[::2] for item in text.split(",")]
     return {one_of("image", "video", "audio")(name): whole(0)(count) for name, count in pairs}
@@ -94,12 +121,30 @@ class MediaPolicy:
 @dataclass(frozen=True)
 class FrontendConfig:
     served_model_name: str = setting(MISSING, values.word, "its name in the API (default: --model)")
+    model_aliases: tuple[str, ...] = setting(
+        (), _names, "more names that it answers to", form="NAME", repeats=True
+    )
+    chat_template: str | None = setting(
+        None, read_template, "Jinja, in place of the model's own", form="FILE"
+    )
+    default_chat_template_kwargs: Mapping[str, Any] = setting(
+        {}, json_object, "defaults for requests"
+    )
     host: str = setting("127.0.0.1", _host, "the address to listen on", form="HOST")
     port: int = setting(8000, whole(0, 65535), "0 picks a free one")
     api_key: str | None = setting(
         None, _api_key, f"the bearer token (default: ${API_KEY_VARIABLE})", form="KEY", secret=True
     )
-    text_only: bool = setting(False, boolean, "the same as --modality text")
+    ssl_certfile: Path | None = setting(None, _file, "serve HTTPS with this PEM chain", form="FILE")
+    ssl_keyfile: Path | None = setting(None, _file, "its key, unless it holds that", form="FILE")
+    allowed_origins: tuple[str, ...] = setting(
+        (), _origins, "web pages that may call the API, or *", form="ORIGIN", repeats=True
+    )
+    response_store_mb: float = setting(512, values.not_negative, "responses that a frontend keeps")
+    response_store_seconds: float = setting(24 * 3600, positive, "how long it keeps one")
+    text_only: bool = setting(
+        False, boolean, "the same as --modality text", flags=["--*", "--language-model-only"]
+    )
     # The default holds the largest file, as base64.
     max_body_size_mb: float = setting(1536, positive, "the largest request body")
     mm_processor_cache_gb: float = setting(0.5, values.not_negative, "decoded media to keep")
@@ -110,3 +155,21 @@ class FrontendConfig:
     mm_processor_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
     media_io_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
     media: MediaPolicy = field(default_factory=MediaPolicy)
+
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys((self.served_model_name, *self.model_aliases)))
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if self.ssl_certfile is None:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            # Without a password, OpenSSL would ask the terminal for one.
+            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+        except OSError as error:
+            files = " and ".join(str(f) for f in (self.ssl_certfile, self.ssl_keyfile) if f)
+            wanted = "a PEM certificate and its own key, with no password, are needed"
+            cause = wanted if isinstance(error, ssl.SSLError) else error.strerror
+            raise StartupError(f"cannot serve HTTPS with {files}: {cause}") from None
+        return context

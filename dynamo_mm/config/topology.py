@@ -10,7 +10,12 @@ from dynamo_mm.errors import StartupError
 
 @dataclass(frozen=True)
 class Topology:
-    workers: int | None = setting(None, whole(1), "workers that do every stage (default: 1)")
+    workers: int | None = setting(
+        None,
+        whole(1),
+        "workers that do every stage (default: 1)",
+        flags=["--*", "--data-parallel-size"],
+    )
     prefill: int | None = setting(None, whole(1), "prefill workers (default: 1 with --decode)")
     decode: int | None = setting(None, whole(1), "decode workers (default: 1 with --prefill)")
     encode: int = setting(0, whole(0), "workers that run only the tower")

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -37,11 +39,20 @@ def number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], flo
 
 
 def whole(low: int, high: int | None = None) -> Callable[[str], int]:
-    """Takes 8e9 too, as sizes in bytes are often written."""
+    """Takes 8e9 too, and vLLM's units: 4k is 4,000 and 4K is 4,096."""
     bounds = f"of {low} or more" if high is None else f"from {low} to {high}"
     top = 2**53 - 1 if high is None else high  # below this a float is exact
     read = number(f"a whole number {bounds}", lambda n: n.is_integer() and low <= n <= top)
-    return lambda text: int(read(text))
+    return lambda text: int(read(_without_unit(text)))
+
+
+def _without_unit(text: str) -> str:
+    if not (found := re.fullmatch(r"(\d{1,16}(?:\.\d{1,16})?)([kmgtKMGT])", text.strip())):
+        return text
+    count, unit = found.groups()
+    return str(
+        Decimal(count) * (1000 if unit.islower() else 1024) ** ("kmgt".index(unit.lower()) + 1)
+    )
 
 
 def one_of(*names: str) -> Callable[[str], str]:

@@ -65,6 +65,7 @@ class Loaded:
             description += f"; {', '.join(rooms)}"
         gpu_settings = {
             "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
             "disable_overlap_scheduler": config.disable_overlap_scheduler,
             "cuda_graph_config": config.cuda_graph_batch_sizes,
         }
@@ -102,7 +103,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     weights += with_tower * model.weight_bytes("tower", dtype, config.quantization)
 
     on_gpu = device.type == "cuda"
-    room = _gpu_room(device, needs.gpu_share) if on_gpu else needs.host_bytes
+    share = needs.gpu_share * (config.gpu_memory_utilization or 1)
+    room = _gpu_room(device, share) if on_gpu else needs.host_bytes
     if weights + memory.WORKING_BYTES > room:
         raise StartupError(
             f"too little memory: a worker needs {memory.gib(weights + memory.WORKING_BYTES)} for "
@@ -128,7 +130,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     graphs = None
     if decoder:
         _warm_up(decoder, pools, shape, config.tokens_per_block)
-        sizes = config.cuda_graph_batch_sizes
+        sizes = () if config.enforce_eager else config.cuda_graph_batch_sizes
         if sizes is None:
             sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
         if kernels.capturable and decoder.capturable and sizes:

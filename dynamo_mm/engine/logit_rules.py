@@ -107,9 +107,14 @@ def _follow_transcripts(logits: torch.Tensor, rows: Many[Row]) -> None:
 
 
 def _forbid(logits: torch.Tensor, rows: Many[Row]) -> None:
-    masks, early_stops = {}, _Entries(logits)
+    masks, barred = {}, _Entries(logits)
     for row, (sequence, sampling, position) in enumerate(rows):
         may_stop = position - sequence.prompt_length >= sampling.min_tokens
+        if sampling.bad_words:
+            barred.add(row, _completing(sampling.bad_words, sequence.output), -math.inf)
+        if sampling.allowed_token_ids:
+            masks[row] = np.ones(logits.shape[1], np.bool_)
+            masks[row][sequence.allowed_ids] = False
         if sequence.grammar is not None:
             forbidden = sequence.grammar.forbidden()
             if not may_stop:
@@ -119,9 +124,15 @@ def _forbid(logits: torch.Tensor, rows: Many[Row]) -> None:
                 forbidden = complete if forbidden.all() else forbidden
             masks[row] = forbidden[: logits.shape[1]]
         elif not may_stop:
-            early_stops.add(row, sampling.stop_token_ids, -math.inf)
+            barred.add(row, sampling.stop_token_ids, -math.inf)
     if masks:
         with changing_rows(logits, list(masks)) as part:
             part.masked_fill_(to_device(np.array(list(masks.values())), part.device), -math.inf)
-    if early_stops:
-        logits.put_(*early_stops.on_device())
+    if barred:
+        logits.put_(*barred.on_device())
+
+
+def _completing(words: Many[tuple[int, ...]], output: list[int]) -> list[int]:
+    """The tokens that would end one of the words."""
+    endings = {length: tuple(output[len(output) + 1 - length :]) for length in {*map(len, words)}}
+    return [word[-1] for word in words if word[:-1] == endings[len(word)]]

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 import torch
 
+from dynamo_mm.engine.alignment import token_starts
+from dynamo_mm.engine.head import HeadPlan
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.noise import select_noise
 from dynamo_mm.engine.sampler import Sampled, sample
@@ -19,7 +20,8 @@ from dynamo_mm.engine.token_layout import TEXT
 from dynamo_mm.kernels.batch import view_caches
 from dynamo_mm.kernels.staging import to_device, to_host
 from dynamo_mm.models.interface import Step
-from dynamo_mm.protocol.request import Token
+from dynamo_mm.models.layers.decoder import LayeredDecoder
+from dynamo_mm.protocol.request import Alignment, Token
 
 
 @dataclass
@@ -56,8 +58,8 @@ class ModelRunner:
         started = time.perf_counter()
         token_ids, positions, media = self._gather_inputs(chunks)
         counts = [chunk.end - chunk.start for chunk in chunks]
-        last_tokens = np.cumsum(counts) - 1
         if previous is not None and previous.sampled is not None:
+            last_tokens = np.cumsum(counts) - 1
             unread = [i for i, chunk in enumerate(chunks) if chunk.sequence.unread]
             rows = np.array([previous.row_of[chunks[i].sequence.job] for i in unread], np.int64)
             sampled_ids = previous.sampled.device_token_ids[self._to_device(rows)]
@@ -68,17 +70,20 @@ class ModelRunner:
         by_group = zip(*(chunk.sequence.tables for chunk in chunks), strict=True)
         tables = [[table.blocks for table in group] for group in by_group]
         only_decodes = media is None and len(sampling) == len(token_ids)
-        gives_logits = [chunk.end == chunk.sequence.known for chunk in chunks]
         if only_decodes and self._graphs and self._graphs.covers(len(chunks)):
             logits = self._graphs.run(token_ids, positions, contexts, tables)
         else:
             caches = view_caches(self._pools, counts, contexts, tables, self._visible_ends(chunks))
-            wanted = self._to_device(last_tokens[gives_logits])
+            head = HeadPlan(chunks)
+            wanted = self._to_device(np.array(head.wanted, np.int64))
             step = Step(token_ids, positions, media, caches, wanted)
-            logits = self._decoder.logits(self._decoder.forward(step))
+            logits = head.run(self._decoder, self._decoder.forward(step))
 
         exported = {}
-        ending = list(compress(chunks, gives_logits))
+        ending = [chunk for chunk in chunks if chunk.end == chunk.sequence.known]
+        for sequence, *_ in ending:
+            if sequence.inspector and isinstance(sequence.inspector.asked, Alignment):
+                sequence.inspector.findings = self._align(sequence, sequence.inspector.asked)
         if len(ending) > len(sampling):
             exported = {
                 chunk.sequence.job: to_host(row)
@@ -106,6 +111,19 @@ class ModelRunner:
         )
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
         return LaunchedStep(chunks, started, sampled, row_of, exported, finished)
+
+    def _align(self, sequence: Sequence, asked: Alignment) -> np.ndarray:
+        """Runs the text once more, since a fused step keeps no queries."""
+        assert isinstance(self._decoder, LayeredDecoder)
+        start, end = asked.text_start, sequence.prompt_length
+        token_ids, positions, _ = self._gather_inputs([Chunk(sequence, start, end, False)])
+        tables = [[table.blocks] for table in sequence.tables]
+        caches = view_caches(self._pools, [end - start], [end], tables)
+        audio = self._arena.read(self._media_rows(sequence, slice(asked.audio_rows)))
+        step = Step(token_ids, positions, None, caches, token_ids[:0])
+        scores = self._decoder.cross_scores(step, self._to_device(audio), asked.heads)
+        # A token's time shows in the attention of the one before, which predicts it.
+        return token_starts(scores, asked.first - 1 - start)
 
     def _gather_inputs(
         self, chunks: Many[Chunk]

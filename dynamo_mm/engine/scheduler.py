@@ -65,6 +65,7 @@ class Scheduler:
                 break
             hashes = sequence.hashes.extend(sequence.output)
             reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
+            reusable = 0 if sequence.inspector else reusable
             seen = self.groups[0].longest_hit(hashes, reusable)
             if seen < reusable and self._is_under_way(sequence, seen):
                 passed_over.append(self.waiting.popleft())

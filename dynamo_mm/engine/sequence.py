@@ -3,10 +3,12 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.token_layout import TokenLayout
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.messages import Generate
@@ -49,6 +51,8 @@ class Sequence:
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None
+        # Until its findings have been reported.
+        self.inspector = Inspector(command.prompt) if command.prompt.inspection else None
         self.arrived = time.monotonic()
 
         self.started = self.ended = False
@@ -62,6 +66,10 @@ class Sequence:
     @property
     def known(self) -> int:
         return self.prompt_length + len(self.output) + self.unread
+
+    @cached_property
+    def allowed_ids(self) -> np.ndarray:
+        return np.array(self.sampling.allowed_token_ids if self.sampling else (), np.int64)
 
     @property
     def is_decoding(self) -> bool:

@@ -16,7 +16,7 @@ from dynamo_mm.engine.sampler import needs_history
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.errors import RequestError
-from dynamo_mm.protocol.messages import Output
+from dynamo_mm.protocol.messages import Inspected, Output
 from dynamo_mm.protocol.request import Token
 
 logger = logging.getLogger(__name__)
@@ -111,9 +111,13 @@ class StepExecutor:
                 continue
             if token is not None or not samples:
                 self._scheduler.publish(sequence, end)
+            if sequence.inspector and end >= sequence.prompt_length:
+                assert sequence.inspector.findings is not None
+                self._reporter.events.append(Inspected(sequence.job, sequence.inspector.findings))
+                sequence.inspector = None
             if samples:
                 self._emit(sequence, token)
-            elif sequence.sampling is None:
+            elif sequence.sampling is None and not sequence.inspector:
                 logits = launch.exported.get(sequence.job)
                 self._kv.export(sequence, end, None if logits is None else logits.numpy())
 

@@ -161,13 +161,15 @@ class SpeechFormat:
     text_start: int
     longest_context: int
     language_names: Mapping[str, str]  # by ISO 639 code
+    alignment_heads: tuple[tuple[int, int], ...]  # as in `Alignment`
     # The rest are token ids.
     language_tokens: Mapping[str, int]  # by code; empty for a model of one language
-    task: tuple[int, ...]
+    tasks: Mapping[str, tuple[int, ...]]  # "transcribe", and perhaps "translate"
     start: int
     end: int
     previous: int
     no_speech: int
+    no_times: int
     first_time: int
     latest_first_time: int
     never: tuple[int, ...]

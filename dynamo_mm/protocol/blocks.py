@@ -29,6 +29,15 @@ def cut_to_length(prompt: Prompt, columns: np.ndarray) -> np.ndarray:
     return columns[..., keep]
 
 
+def scored_tokens(prompt: Prompt) -> np.ndarray:
+    """A mask of those that have a probability: all but the first, and those that media spans."""
+    mask = np.ones(len(prompt.token_ids), bool)
+    mask[0] = False
+    for item in prompt.items:
+        mask[item.offset : item.offset + item.length] = False
+    return mask
+
+
 class BlockHashes:
     """A chain: each hash stands for its block and for everything before it."""
 

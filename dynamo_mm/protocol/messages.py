@@ -4,7 +4,7 @@ A job is one attempt at one stage of a request. The router makes its id; clients
 """
 
 from dynamo_mm.protocol.codec import message
-from dynamo_mm.protocol.request import Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Tile, TileData, Token
 from dynamo_mm.protocol.status import WorkerStats
 
 # Router to worker.
@@ -98,6 +98,14 @@ class Received:
 
 
 @message
+class Inspected:
+    """Answers a prompt's `inspection`, before the job's first offer or token."""
+
+    job: str
+    findings: Findings
+
+
+@message
 class Output:
     job: str
     token: Token
@@ -124,4 +132,4 @@ class Report:
 
 
 Command = Generate | Encode | SupplyTile | SupplyOffer | Offer | Cancel
-JobEvent = Started | NeedTiles | MediaReady | Offer | Received | Output | Failed
+JobEvent = Started | NeedTiles | MediaReady | Offer | Received | Inspected | Output | Failed

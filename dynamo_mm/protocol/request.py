@@ -36,6 +36,8 @@ class Sampling:
     grammar: str | None = None  # an llguidance grammar that has passed validation
     seed_given: bool = False  # by the client
     transcript: TranscriptRules | None = None
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # the output never gets the last token of one
 
 
 @message
@@ -72,6 +74,36 @@ class MediaItem:
 
 
 @message
+class Scoring:
+    """Asks for the `Scores` of a prompt's tokens."""
+
+    alternatives: int
+
+
+@message
+class Scores:
+    """A row for each token that `blocks.scored_tokens` marks."""
+
+    logprobs: np.ndarray  # float32 [tokens, 1 + alternatives]: its own, then the likeliest's
+    alternative_ids: np.ndarray  # int32 [tokens, alternatives]
+    ranks: np.ndarray  # int32 [tokens]; the likeliest token has 1
+
+
+@message
+class Alignment:
+    """Asks when a transcript is spoken: the audio row at which each token starts, and the end."""
+
+    text_start: int
+    first: int  # the transcript's first token; it ends the prompt
+    audio_rows: int  # those that are not padding
+    heads: tuple[tuple[int, int], ...]  # of cross-attention, by layer and number
+
+
+Inspection = Scoring | Alignment
+Findings = Scores | np.ndarray
+
+
+@message
 class Prompt:
     """Tokens, spans and positions are those before pruning: only a worker sees which rows go."""
 
@@ -79,6 +111,7 @@ class Prompt:
     items: tuple[MediaItem, ...] = ()
     positions: np.ndarray | None = None  # int32 [3, tokens] where they are not 0, 1, 2, ...
     salt: str = ""
+    inspection: Inspection | None = None  # with one, no cached KV is used
 
     @property
     def length(self) -> int:

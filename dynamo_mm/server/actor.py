@@ -2,6 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ray.exceptions import ActorUnavailableError, RayActorError
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
@@ -34,11 +38,17 @@ class FrontendActor(BaseActor):
             self._frontend = Frontend(config, opened, self._router, self._resize)
         return await self._frontend.start()
 
-    async def set_members(self, version: int, members: Sequence[Member]) -> None:
+    async def set_members(
+        self, version: int, members: Sequence[Member], other_frontends: Sequence[Any]
+    ) -> None:
         # Ray does not keep the calls of an asynchronous actor in order.
         if version > self._version:
             self._version = version
             self._router.set_members(members)
+            self._frontend.store.siblings = [partial(_ask, actor) for actor in other_frontends]
+
+    async def stored(self, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
+        return self._frontend.store.shelf.answer(question, tenant, ids)
 
     async def probe(self) -> int:
         """How many workers it can send requests to."""
@@ -62,3 +72,12 @@ class FrontendActor(BaseActor):
             self._resizes.put_nowait(counts)
             if refusal := await self._outcomes.get():
                 raise RequestError(*refusal)
+
+
+async def _ask(actor: Any, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
+    try:
+        return await actor.stored.remote(question, tenant, ids)
+    except ActorUnavailableError:
+        raise TimeoutError from None
+    except RayActorError:  # what it held has died with it
+        return {}

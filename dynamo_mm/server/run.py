@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.protocol.request import Sampling, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation
 from dynamo_mm.server.metrics import Metrics
 from dynamo_mm.server.output.choice import Choice, Delta
@@ -29,6 +29,8 @@ class Run:
         self.created = int(time.time())
         self.streams = False
         self.choices: list[Choice] = []
+        self.keeps_prompts = False  # for `prompt_of`
+        self._prompts: list[Prompt] = []
         self._metrics = metrics
         self._endpoint = endpoint
         self._client_id = client_id
@@ -57,6 +59,8 @@ class Run:
         now = time.perf_counter()
         self._generations.append(backend.submit(built.prompt, built.tiles, samplings))
         self.choices += choices
+        if self.keeps_prompts:
+            self._prompts.append(built.prompt)
         self._unfinished += len(choices)
         self._prompt_tokens += built.prompt.length
         self._media_seconds += built.media_seconds
@@ -100,7 +104,7 @@ class Run:
 
     async def complete(
         self, backend: Backend, built: BuiltPrompt, samplings: Sequence[Sampling]
-    ) -> list[list[Token]]:
+    ) -> tuple[list[list[Token]], Findings | None]:
         """Each choice's tokens, for a request whose later prompts depend on earlier answers."""
         self.submit(backend, built, samplings, ())
         generation = self._generations[-1]
@@ -115,7 +119,11 @@ class Run:
                 answers[index].append(token)
         if not all(tokens and tokens[-1].finish_reason for tokens in answers):
             raise _incomplete()
-        return answers
+        return answers, generation.findings
+
+    def prompt_of(self, choice: int) -> tuple[Prompt, Findings | None]:
+        number = choice * len(self._prompts) // len(self.choices)
+        return self._prompts[number], self._generations[number].findings
 
     def usage(self) -> dict[str, Any]:
         generated = sum(choice.tokens for choice in self.choices)

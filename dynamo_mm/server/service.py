@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.pipeline import MediaPipeline
-from dynamo_mm.protocol.request import Sampling
+from dynamo_mm.offload import offload
+from dynamo_mm.protocol.request import Sampling, Scoring
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.server.metrics import Metrics
-from dynamo_mm.server.output.choice import Choice
+from dynamo_mm.server.output.choice import Choice, EmptyChoice
 from dynamo_mm.server.output.markup import Thinking
 from dynamo_mm.server.output.reply import ReplyParser
 from dynamo_mm.server.output.vocabulary import Vocabulary
@@ -23,11 +24,13 @@ from dynamo_mm.server.schema.chat import ChatRequest
 from dynamo_mm.server.schema.options import GenerationOptions, ModelRequest
 from dynamo_mm.server.schema.plain import CompletionRequest
 from dynamo_mm.server.speech.prompts import SpeechPrompts
+from dynamo_mm.server.store.lookup import Store
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
 _MAX_SEQUENCES = 1024
+_MAX_PROMPT_LOGPROBS = 4_000_000
 
 
 class Service:
@@ -35,23 +38,30 @@ class Service:
         self.config = config
         self.backend = backend
         tokenizer = model.load_tokenizer()
+        tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         adapter = model.load_adapter(tokenizer)
         self.vocabulary = Vocabulary(tokenizer, model.shape.vocab_size)
         self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu)
-        self.prompts = PromptBuilder(tokenizer, self.vocabulary, adapter, self.media)
+        self.prompts = PromptBuilder(
+            tokenizer, self.vocabulary, adapter, self.media, config.default_chat_template_kwargs
+        )
+        self.store = Store(config)
         speech = model.load_speech_format()
         self.speech = SpeechPrompts(speech, tokenizer) if speech else None
         self.metrics = Metrics(config.served_model_name, backend, self.media)
         self._grammars = GrammarWriter(self.vocabulary, self.prompts.thought_format)
         self._rules = SamplingRules(
-            self.vocabulary, model.stop_token_ids(tokenizer), model.generation_defaults
+            self.vocabulary,
+            self.prompts.tokens_of,
+            model.stop_token_ids(tokenizer),
+            model.generation_defaults,
         )
 
     def check_model(self, request: ModelRequest) -> None:
-        served = self.config.served_model_name
-        if request.model and request.model != served:
+        if request.model and request.model not in self.config.model_names:
+            served = ", ".join(map(repr, self.config.model_names))
             raise RequestError(
-                f"The model {request.model!r} does not exist. This server has {served!r}.",
+                f"The model {request.model!r} does not exist. This server has {served}.",
                 404,
                 param="model",
             )
@@ -62,13 +72,16 @@ class Service:
                 "This model only transcribes speech. Send a file to /v1/audio/transcriptions."
             )
 
-    async def chat(self, run: Run, request: ChatRequest, tenant: str) -> None:
+    async def chat(
+        self, run: Run, request: ChatRequest, tenant: str, *, up_to_context: bool = False
+    ) -> None:
+        """With `up_to_context`, asking for more tokens than the context has left is no fault."""
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         constraint = read_constraint(request)
         calls = read_calls(request, self.prompts.call_format)
         logprobs = request.top_logprobs if request.logprobs else None
-        sampling = self._rules.resolve(request, logprobs, constrained=bool(constraint or calls))
+        sampling = await self._resolve(request, logprobs, constrained=bool(constraint or calls))
         context = self.backend.max_seq_len
         built = await self.prompts.chat(request, _salt(request, tenant), context)
         if constraint or calls:
@@ -83,9 +96,12 @@ class Service:
             return ReplyParser(built.thinking, self.prompts.thought_format, calls)
 
         max_tokens = request.max_completion_tokens or request.max_tokens
+        if up_to_context and built.prompt.length + (max_tokens or 0) > context:
+            max_tokens = None
         samplings = for_choices(sampling, request.n, max_tokens, built.prompt.length, context)
         choices = [Choice(i, self.vocabulary, request, parser()) for i in range(request.n)]
-        run.submit(self.backend, built, samplings, choices)
+        run.keeps_prompts = request.return_token_ids or request.prompt_logprobs is not None
+        run.submit(self.backend, _scored(built, request.prompt_logprobs), samplings, choices)
 
     async def complete(
         self, run: Run, request: CompletionRequest, prompts: Sequence[str | list[int]], tenant: str
@@ -96,13 +112,19 @@ class Service:
                 f"The number of prompts times n must be at most {_MAX_SEQUENCES}.", param="prompt"
             )
         constraint = read_constraint(request)
-        sampling = self._rules.resolve(request, request.logprobs, constrained=bool(constraint))
+        sampling = await self._resolve(request, request.logprobs, constrained=bool(constraint))
         if constraint:
             grammar = await asyncio.to_thread(
                 self._grammars.write, constraint, None, Thinking.NEVER
             )
             sampling = replace(sampling, grammar=grammar)
         context = self.backend.max_seq_len
+        wanted = (request.prompt_logprobs, request.logprobs if request.echo else None)
+        alternatives = max((each for each in wanted if each is not None), default=None)
+        run.keeps_prompts = request.return_token_ids or alternatives is not None
+        kind, max_tokens = (
+            (EmptyChoice, 1) if request.max_tokens == 0 else (Choice, request.max_tokens)
+        )
         ready: list[tuple[BuiltPrompt, list[Sampling]]] = []
         for prompt in prompts:
             if ready:
@@ -113,12 +135,34 @@ class Service:
                 context,
                 add_special_tokens=request.add_special_tokens,
             )
-            length = built.prompt.length
-            ready.append((built, for_choices(sampling, count, request.max_tokens, length, context)))
+            samplings = for_choices(sampling, count, max_tokens, built.prompt.length, context)
+            ready.append((_scored(built, alternatives), samplings))
+        if alternatives is not None:
+            tokens = count * sum(built.prompt.length for built, _ in ready)
+            if tokens * (1 + alternatives) > _MAX_PROMPT_LOGPROBS:
+                raise RequestError(
+                    f"The reply would hold over {_MAX_PROMPT_LOGPROBS:,} logprobs of prompts. "
+                    "Ask for fewer prompts, choices or alternatives at once.",
+                    param="prompt",
+                )
         for number, (built, samplings) in enumerate(ready):
             indexes = range(number * count, (number + 1) * count)
-            choices = [Choice(index, self.vocabulary, request, None) for index in indexes]
+            choices = [kind(index, self.vocabulary, request, None) for index in indexes]
             run.submit(self.backend, built, samplings, choices)
+
+    async def _resolve(
+        self, options: GenerationOptions, logprobs: int | None, *, constrained: bool
+    ) -> Sampling:
+        return await offload(
+            bool(options.bad_words or options.allowed_token_ids),
+            lambda: self._rules.resolve(options, logprobs, constrained=constrained),
+        )
+
+
+def _scored(built: BuiltPrompt, alternatives: int | None) -> BuiltPrompt:
+    if alternatives is None:
+        return built
+    return replace(built, prompt=replace(built.prompt, inspection=Scoring(alternatives)))
 
 
 def _salt(options: GenerationOptions, tenant: str) -> str:

@@ -1,6 +1,8 @@
 import asyncio
 import re
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, nullcontext
 from pathlib import Path
@@ -199,3 +201,17 @@ def test_a_server_that_is_absent_or_silent_is_an_error():
             listener.listen()
             with pytest.raises(RequestError, match="No whole answer"):
                 client.generate("Hi")
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "del client; gc.collect(); assert threading.active_count() == 1"]
+)
+def test_a_client_that_is_never_closed_ends_quietly(server, ending):
+    script = (
+        "import gc, sys, threading, dynamo_mm\n"
+        "client = dynamo_mm.Client(sys.argv[1], api_key='key')\n"
+        f"print(client.generate('Hi', guided_choice=['ok']))\n{ending}"
+    )
+    command = [sys.executable, "-X", "dev", "-c", script, server.url]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")

@@ -8,12 +8,15 @@ from dynamo_mm.config.flags import read_deployment
 
 @pytest.fixture
 def configure(monkeypatch):
-    monkeypatch.delenv("DYNAMO_MM_API_KEY", raising=False)
+    for name in ("DYNAMO_MM_API_KEY", "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE"):
+        monkeypatch.delenv(name, raising=False)
 
     def parse(*words):
         parser = argparse.ArgumentParser()
         serve.add_arguments(parser)
-        return read_deployment(vars(parser.parse_args([str(word) for word in words])))
+        return read_deployment(
+            vars(parser.parse_args(serve.rewrite([str(word) for word in words])))
+        )
 
     return parse
 

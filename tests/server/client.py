@@ -110,10 +110,10 @@ class Client:
     def text(self, messages="Hi", *, stream=False, **options):
         return self.answer(messages, stream=stream, **options).choices[0].message.content
 
-    def raw(self, path, body=None, headers=()):
+    def raw(self, path, body=None, headers=(), method=None):
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {"Content-Type": "application/json", **dict(headers)}
-        request = urllib.request.Request(self.url + path, data, headers)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             response = urllib.request.urlopen(request, timeout=60)
         except urllib.error.HTTPError as error:

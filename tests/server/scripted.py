@@ -19,6 +19,7 @@ HANG = object()
 class ScriptedGeneration:
     def __init__(self, backend, prompt, choices):
         self.trace = Trace("w0", "w0")
+        self.findings = None
         self.prompt, self.choices = prompt, choices
         self.stopped = []
         self.closed = threading.Event()

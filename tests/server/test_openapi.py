@@ -16,6 +16,8 @@ GOOD_BODIES = {
     "/v1/chat/completions": {"messages": user("?"), "logprobs": True, "tools": [CLOCK], **OPTIONS},
     "/v1/completions": {"prompt": "?", "logprobs": 1, **OPTIONS},
     "/v1/responses": {"input": "?"},
+    "/v1/messages": {"messages": user("?"), "max_tokens": 4},
+    "/v1/messages/count_tokens": {"messages": user("?")},
     "/tokenize": {"prompt": "?", "return_token_strs": True},
     "/detokenize": {"tokens": [1]},
     "/scale": {"decode": 1},
@@ -39,11 +41,14 @@ def test_every_route_is_described_and_answers_as_described(spec):
     served = {(r.resource.canonical, r.method.lower()) for r in routes if r.method != "HEAD"}
     paths = schema.raw_schema["paths"]
     assert served == {(path, method) for path in paths for method in paths[path]}
-    # That one needs a speech model, and tests/server/speech holds it to the spec.
-    for path, method in served - {("/v1/audio/transcriptions", "post")}:
+    # Those need a speech model, and tests/server/speech holds them to the spec.
+    for path, method in (route for route in served if not route[0].startswith("/v1/audio/")):
         fields = {"body": GOOD_BODIES[path]} if method == "post" else {}
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}
+        elif "{response_id}" in path:
+            stored = server.client.raw("/v1/responses", {"input": "?"}).json()
+            fields["path_parameters"] = {"response_id": stored["id"]}
         assert (
             schema[path][method]
             .Case(**fields)

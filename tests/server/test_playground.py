@@ -107,6 +107,47 @@ def test_text_stays_text_and_a_failed_turn_returns_to_the_composer(browser, scri
         expect(page.locator(".text")).to_have_text([MARKUP, MARKUP])
 
 
+def test_a_double_click_sends_once_and_a_stopped_answer_says_so(browser, scripted):
+    with opened(browser, scripted) as page:
+        scripted.backend.say("half", HANG)
+        box = page.get_by_label("Message")
+        box.fill("?")
+        page.get_by_role("button", name="Send").dblclick(delay=60)
+        expect(page.locator(".answer .text")).to_have_text("half")
+        expect(page.locator(".stopped")).to_have_count(0)
+        expect(box).to_be_focused()
+        box.fill("Next")
+        page.get_by_role("button", name="Stop").dblclick(delay=60)
+        expect(page.locator(".answer .stopped")).to_have_text("Stopped")
+        expect(box).to_be_focused()
+        expect(box).to_have_value("Next")
+
+
+def test_a_phone_leaves_most_of_its_height_to_the_conversation(browser, scripted):
+    with opened(browser, scripted) as page:
+        page.set_viewport_size({"width": 375, "height": 667})
+        expect(page.locator(".worker")).to_have_count(1)
+        for name in ("a.png", "b" * 200, "c.png", "d.png", "e.png"):
+            page.evaluate(_DROP, [name, "image/png", list(image_bytes(picture(1)))])
+        assert page.locator("#scroller").bounding_box()["height"] > 667 * 0.55
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        for name, folded in {"Settings": "#temperature", "Workers": ".worker"}.items():
+            expect(page.locator(folded)).to_be_hidden()
+            page.get_by_role("button", name=name).click()
+            expect(page.locator(folded)).to_be_visible()
+
+
+def test_files_are_shown_and_blamed_by_name(browser, scripted):
+    with opened(browser, scripted) as page:
+        send(page, "First")
+        expect(page.locator(".trace")).to_have_count(1)
+        page.evaluate(_DROP, ["good.png", "image/png", list(image_bytes(picture(1)))])
+        page.evaluate(_DROP, [MARKUP, "image/png", list(b"no picture")])
+        expect(page.locator(".file-name")).to_have_text(["good.png", MARKUP])
+        send(page, "?")
+        expect(page.locator("#failure")).to_contain_text(f"{MARKUP}: ")
+
+
 def test_it_asks_for_the_api_key(browser, checkpoint):
     with (
         scripted_server(checkpoint("llama"), api_key="secret") as server,

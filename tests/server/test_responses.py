@@ -85,9 +85,9 @@ def test_a_text_format_is_enforced(scripted):
 
 
 @pytest.mark.parametrize(
-    "option", [{"previous_response_id": "r"}, {"store": True}, {"truncation": "auto"}]
+    "option", [{"conversation": "c"}, {"background": True}, {"truncation": "auto"}]
 )
-def test_state_is_refused_by_name(scripted, option):
+def test_what_cannot_be_honoured_is_refused_by_name(scripted, option):
     with pytest.raises(openai.BadRequestError, match=next(iter(option))):
         respond(scripted, False, input="?", **option)
 

@@ -40,7 +40,7 @@ async def build_prompt(model: Model, tokenizer: Any, question: Question) -> Buil
     policy = MediaPolicy(max_file_size_mb=math.inf, media_decode_timeout=86400)
     media = MediaPipeline(FrontendConfig(_JOB, image_budget="off", media=policy), model, adapter)
     builder = PromptBuilder(
-        tokenizer, Vocabulary(tokenizer, model.shape.vocab_size), adapter, media
+        tokenizer, Vocabulary(tokenizer, model.shape.vocab_size), adapter, media, {}
     )
     try:
         if not (tokenizer.chat_template or question.image):

@@ -2,35 +2,47 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request, Source
 from dynamo_mm.errors import StartupError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-ID_PREFIX = "batch_req_"
 _FIELDS = ("custom_id", "method", "url", "body")
-
-CustomId = str | int
 
 
 @dataclass(frozen=True)
 class Line:
     number: int
-    id: str  # of the content, so that an answer is never taken for an edited request's
+    id: str
     text: str
 
 
-@dataclass(frozen=True)
-class Request:
-    number: int
-    id: str
-    custom_id: CustomId | None = None
-    route: str = ""
-    body: bytes = b""
-    fault: str | None = None  # why it cannot be sent
+class RequestFile(Source):
+    unit = "line"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.ids = survey(path)
+
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+        unseen = dict(kept)
+        taken: set[object] = set(kept.values())
+        for line in read_lines(self._path):
+            if unseen.pop(line.id, None) is not None:
+                continue
+            request = parse(line)
+            if request.fault is None:
+                if request.custom_id in taken:
+                    request = replace(request, fault="another line has the same custom_id")
+                taken.add(request.custom_id)
+            yield request
+
+    def name(self, request: Request) -> str:
+        return f"line {request.number}"
 
 
 def read_lines(path: Path) -> Iterator[Line]:

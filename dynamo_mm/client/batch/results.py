@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dynamo_mm.client.batch.requests import ID_PREFIX, CustomId, Request
+from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request
 from dynamo_mm.client.connection import Reply
 from dynamo_mm.errors import StartupError
 
@@ -37,31 +37,38 @@ class Results:
         }
         # A lone surrogate becomes the escape that JSON has for it.
         line = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
-        with _writing(self._path):
+        with writing(self._path):
             while line:
                 line = line[os.write(self._descriptor, line) :]
         self.answered += error is None
         self.failed += error is not None
 
+    def rows(self) -> Iterator[dict[str, Any]]:
+        with self._path.open("rb") as file:
+            yield from filter(None, map(_row, file))
+
 
 @contextmanager
-def open_results(path: Path, ids: Collection[str]) -> Iterator[Results]:
-    """Keeps the answers to `ids`. Drops failures, to be tried again, and a half-written line."""
+def open_results(path: Path, ids: Collection[str], *, shared: bool = False) -> Iterator[Results]:
+    """Keeps the answers to `ids`. Drops failures, to be tried again, and a half-written line.
+
+    Answers to other ids are refused, unless the file is `shared`: then they are left in it.
+    """
     if path.exists() and not path.is_file():
         raise StartupError(f"the output must be a regular file: {path}")
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(path):
             file = _lock(stack, path)
-            kept, numbers, is_clean = _scan(file, path, ids)
+            kept, numbers, is_clean = _scan(file, path, ids, shared)
             if not is_clean:
                 file = _rewrite(stack, file, path.resolve(), numbers)
         yield Results(path, file, kept)
-        with _writing(path):
+        with writing(path):
             os.fsync(file.fileno())
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except BlockingIOError:
@@ -77,7 +84,7 @@ def _lock(stack: ExitStack, path: Path) -> BinaryIO:
 
 
 def _scan(
-    file: BinaryIO, path: Path, ids: Collection[str]
+    file: BinaryIO, path: Path, ids: Collection[str], shared: bool
 ) -> tuple[dict[str, CustomId], set[int], bool]:
     """The answers, the numbers of their lines, and whether the file is nothing but those."""
     kept: dict[str, CustomId] = {}
@@ -90,6 +97,8 @@ def _scan(
                 if key not in kept:
                     kept[key] = custom_id
                     numbers.add(number)
+            case {"id": str(), "error": None} if shared:
+                numbers.add(number)
             case {"id": str(), "error": {"line": int()}}:
                 pass
             case None if not line.strip() or _is_torn(line):

@@ -1,17 +1,14 @@
-"""Sends a file's requests to a server, and writes each result as it comes."""
+"""Sends a source's requests to a server, and writes each result as it comes."""
 
 import asyncio
 import random
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
 from tqdm import tqdm
 
-from dynamo_mm.client.batch.requests import Request, parse, read_lines
 from dynamo_mm.client.batch.results import Results
+from dynamo_mm.client.batch.source import Request, Source
 from dynamo_mm.client.batch.window import Window
 from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
 from dynamo_mm.errors import RequestError, StartupError
@@ -23,18 +20,21 @@ _FAILURES_SHOWN = 20
 
 
 class Runner:
-    def __init__(self, connection: Connection, results: Results, concurrency: int) -> None:
+    def __init__(
+        self, connection: Connection, source: Source, results: Results, concurrency: int
+    ) -> None:
         self._connection = connection
+        self._source = source
         self._results = results
         self._window = Window(concurrency)
 
-    async def run(self, path: Path, total: int) -> None:
+    async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
         await self._check_server()
         self._progress = tqdm(
-            total=total,
+            total=len(self._source.ids),
             initial=self._results.answered,
-            unit="line",
+            unit=self._source.unit,
             smoothing=0,
             miniters=1,
             mininterval=0.2 if sys.stderr.isatty() else 30,
@@ -42,26 +42,13 @@ class Runner:
         )
         try:
             async with asyncio.TaskGroup() as tasks:
-                for request in self._remaining(path):
+                for request in self._source.remaining(self._results.kept):
                     await self._window.enter(len(request.body))
                     tasks.create_task(self._answer(request))
         except* StartupError as errors:
             raise errors.exceptions[0] from None
         finally:
             self._progress.close()
-
-    def _remaining(self, path: Path) -> Iterator[Request]:
-        kept = dict(self._results.kept)
-        taken: set[object] = set(kept.values())
-        for line in read_lines(path):
-            if kept.pop(line.id, None) is not None:
-                continue
-            request = parse(line)
-            if request.fault is None:
-                if request.custom_id in taken:
-                    request = replace(request, fault="another line has the same custom_id")
-                taken.add(request.custom_id)
-            yield request
 
     async def _check_server(self) -> None:
         reply = await self._connection.call("/v1/models")
@@ -80,7 +67,8 @@ class Runner:
         else:
             try:
                 reply = await self._send(request)
-                error = ("request_failed", str(reply.error)) if reply.error else None
+                fault = self._source.fault_of(reply)
+                error = ("request_failed", fault) if fault else None
             except RequestError as failure:
                 error = "no_answer", str(failure)
         self._results.add(request, reply, error)
@@ -132,5 +120,5 @@ class Runner:
         failed = self._results.failed
         self._progress.set_postfix(failed=failed, refresh=False)
         if failed <= _FAILURES_SHOWN:
-            text = message if message.isprintable() else ascii(message)
-            self._progress.write(f"line {request.number}: {text[:500]}", file=sys.stderr)
+            text = f"{self._source.name(request)}: {message[:500]}"
+            self._progress.write(text if text.isprintable() else ascii(text), file=sys.stderr)

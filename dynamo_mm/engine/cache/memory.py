@@ -64,7 +64,9 @@ class PoolPlan:
         if config.kv_max_bytes:
             asked.append(self._most_in(config.kv_max_bytes))
         if device.type == "cuda":
-            fraction = config.free_gpu_memory_fraction or _USUAL_GPU_FRACTION
+            # With a share of the whole GPU, `room` already leaves the rest free.
+            usual = 1 if config.gpu_memory_utilization else _USUAL_GPU_FRACTION
+            fraction = config.free_gpu_memory_fraction or usual
             blocks = min([*asked, self._most_in(int(room * fraction))])
         elif asked:
             blocks = min(asked)

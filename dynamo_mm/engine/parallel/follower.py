@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+from collections import deque
 
 import torch
 
+from dynamo_mm.engine.head import logits_in_slices
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.parallel import orders
 from dynamo_mm.engine.parallel.collectives import Collectives
@@ -81,7 +83,7 @@ class Follower:
             )
             caches.append(CacheView(pool, batch))
         step = Step(token_ids, positions.view(-1, tokens), media, caches, wanted)
-        loaded.decoder.logits(loaded.decoder.forward(step))
+        deque(logits_in_slices(loaded.decoder, loaded.decoder.forward(step)), maxlen=0)
 
     def _receive(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return self._ranks.broadcast(torch.empty(shape, dtype=dtype, device=self._ranks.device))

@@ -18,6 +18,9 @@ def check(command: Generate, sampling: Sampling, arguments: Mapping[str, Any]) -
     """Refuse what it would accept and then ignore. `arguments` are those of `LLM`."""
     refused = {
         "logit_bias": bool(sampling.logit_bias),
+        "allowed_token_ids": bool(sampling.allowed_token_ids),
+        "bad_words": bool(sampling.bad_words),
+        "prompt_logprobs": command.prompt.inspection is not None,
         "video_pruning_rate": any(item.dropped_rows for item in command.prompt.items),
     }
     _refuse(refused, "")

@@ -9,6 +9,7 @@ cached and transferred as any others. Self-attention reaches back only to the st
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -119,6 +120,9 @@ class _AudioEntry:
         values[STREAM] += self._positions[(step.positions[0] - self._text_start).clamp_(min=0)]
         return step, values
 
+    def keys(self, layer: int, source: torch.Tensor) -> torch.Tensor:
+        return self._projections[layer](source).chunk(2, dim=1)[0]
+
 
 def _between(batch: AttentionBatch, low: int, high: int) -> tuple[torch.Tensor, AttentionBatch]:
     """The step's tokens whose positions are in that range: their rows, and a batch of them."""
@@ -148,6 +152,15 @@ def _with_text_config(top: Json) -> Json:
     return top | {"text_config": text}
 
 
+def _alignment_heads(top: Json, generation: Json) -> tuple[tuple[int, int], ...]:
+    """Without a list that fits, as after distilling, all heads of the later layers serve."""
+    layers, count = top["decoder_layers"], top["decoder_attention_heads"]
+    named = tuple((layer, head) for layer, head in generation.get("alignment_heads") or ())
+    if named and all(0 <= layer < layers and 0 <= head < count for layer, head in named):
+        return named
+    return tuple(product(range(layers // 2, layers), range(count)))
+
+
 def _speech_format(config: ModelConfig) -> SpeechFormat:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
@@ -158,7 +171,9 @@ def _speech_format(config: ModelConfig) -> SpeechFormat:
     if missing := [name for name in needed if name not in given]:
         raise StartupError(f"{path} lacks {missing[0]}; take that file from the base model")
     tokens: dict[str, int | None] = {"en": None}
+    tasks: dict[str, tuple[int, ...]] = {"transcribe": ()}
     if multilingual:
+        tasks = {name: (token,) for name, token in given["task_to_id"].items()}
         tokens = {name.strip("<|>"): token for name, token in given["lang_to_id"].items()}
     framing = read_framing(config, top["max_source_positions"])
     # Every checkpoint ends its control tokens with these three, and then has the times.
@@ -171,11 +186,13 @@ def _speech_format(config: ModelConfig) -> SpeechFormat:
         longest_context=top["max_target_positions"] // 2 - 1,
         language_names={code: LANGUAGES.get(code, code) for code in tokens},
         language_tokens={code: token for code, token in tokens.items() if token is not None},
-        task=(given["task_to_id"]["transcribe"],) if multilingual else (),
+        tasks=tasks,
+        alignment_heads=_alignment_heads(top, given),
         start=top["decoder_start_token_id"],
         end=top["eos_token_id"],
         previous=previous,
         no_speech=no_speech,
+        no_times=no_times,
         first_time=no_times + 1,
         latest_first_time=no_times + 1 + given.get("max_initial_timestamp_index", 50),
         never=tuple(given.get("suppress_tokens") or ()),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -21,6 +22,14 @@ from dynamo_mm.models.loading.weights import Weights
 # Gives the values that the first layer starts from, STREAM among them, and the step that the
 # layers see. In a decode step it must not wait for the device.
 Entry = Callable[[Step], tuple[Step, Values]]
+
+
+@runtime_checkable
+class CrossEntry(Protocol):
+    """The entry of a decoder that has cross-attention."""
+
+    def keys(self, layer: int, source: torch.Tensor) -> torch.Tensor:
+        """[len(source), heads * head_dim]"""
 
 
 @dataclass(frozen=True)
@@ -112,6 +121,7 @@ class LayeredDecoder:
         # Once every cache is written, only the tokens that are wanted go on.
         cut = max(at for at, operation in enumerate(operations, 1) if _needs_every_token(operation))
         self._reads_late = any(operation.uses_cache for operation in operations[cut:])
+        self._operations = operations
         self._for_all = weights.kernels.fuse(operations[:cut])
         self._for_wanted = weights.kernels.fuse(operations[cut:])
 
@@ -141,6 +151,23 @@ class LayeredDecoder:
             return hidden.new_empty(0, self._spec.vocab_size, dtype=torch.float32)
         logits, cap = self._head.logits(hidden), self._spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def cross_scores(
+        self, step: Step, source: torch.Tensor, heads: Sequence[tuple[int, int]]
+    ) -> torch.Tensor:
+        """Float32 [heads, tokens, len(source)], before the softmax. The source's KV must exist."""
+        entry, scores = self._enter, list[torch.Tensor]()
+        step, values = entry(step)
+        assert isinstance(entry, CrossEntry) and not self._rotaries
+        for operation in self._operations:
+            if isinstance(operation, Attend) and operation.attention.reach.stop:
+                attention, layer = operation.attention, operation.layer
+                if own := [head for at, head in heads if at == layer]:
+                    pair = values[operation.source], entry.keys(layer, source)
+                    q, k = (x.unflatten(1, (attention.heads, -1))[:, own].float() for x in pair)
+                    scores.append(torch.einsum("thd,shd->hts", q, k) * attention.scale)
+            operation.run(values, step.caches)
+        return torch.cat(scores)
 
     def _embed(self, step: Step) -> tuple[Step, Values]:
         x = self._look_up(step.token_ids)

@@ -15,14 +15,16 @@ from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.server.http.faults import as_request_error
+from dynamo_mm.server.http.origins import Origins
 from dynamo_mm.server.http.playground import playground
 from dynamo_mm.server.http.routes.chat import CHAT
 from dynamo_mm.server.http.routes.completions import COMPLETIONS
+from dynamo_mm.server.http.routes.messages import MESSAGES, count_tokens
 from dynamo_mm.server.http.routes.openapi import OPEN_PATHS, openapi
 from dynamo_mm.server.http.routes.operations import Operations, Resize
-from dynamo_mm.server.http.routes.responses import RESPONSES
+from dynamo_mm.server.http.routes.responses import RESPONSES, delete_response, get_response
 from dynamo_mm.server.http.routes.tokens import detokenize, tokenize
-from dynamo_mm.server.http.routes.transcriptions import transcribe
+from dynamo_mm.server.http.routes.transcriptions import listen
 from dynamo_mm.server.http.wire import CLIENT_TIMEOUT_SECONDS, error_response
 from dynamo_mm.server.service import Service
 
@@ -40,6 +42,8 @@ class Frontend:
         self._config = config
         self._service = service = Service(config, model, backend)
         self.metrics = service.metrics
+        self.store = service.store
+        self._origins = Origins(config.allowed_origins)
         self._operations = operations = Operations(service, resize)
         self._running = 0
         self._idle = asyncio.Event()
@@ -53,7 +57,12 @@ class Frontend:
                 web.post("/v1/chat/completions", partial(CHAT.serve, service)),
                 web.post("/v1/completions", partial(COMPLETIONS.serve, service)),
                 web.post("/v1/responses", partial(RESPONSES.serve, service)),
-                web.post("/v1/audio/transcriptions", partial(transcribe, service)),
+                web.get("/v1/responses/{response_id}", partial(get_response, service)),
+                web.delete("/v1/responses/{response_id}", partial(delete_response, service)),
+                web.post("/v1/messages", partial(MESSAGES.serve, service)),
+                web.post("/v1/messages/count_tokens", partial(count_tokens, service)),
+                web.post("/v1/audio/transcriptions", partial(listen, "transcribe", service)),
+                web.post("/v1/audio/translations", partial(listen, "translate", service)),
                 web.post("/tokenize", partial(tokenize, service)),
                 web.post("/detokenize", partial(detokenize, service)),
                 web.post("/scale", operations.scale),
@@ -67,15 +76,18 @@ class Frontend:
                 web.get("/openapi.json", partial(openapi, bool(config.api_key))),
             ]
         )
+        if config.allowed_origins:
+            self._app.on_response_prepare.append(self._origins.mark)
         self._runner = web.AppRunner(
             self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_SECONDS
         )
 
     async def start(self) -> int:
         """Listen, and return the port."""
+        tls = self._config.tls_context()
         listener = _listen(self._config.host, self._config.port)
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+        await web.SockSite(self._runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
         return listener.getsockname()[1]
 
     async def drain(self, timeout: float) -> None:
@@ -89,6 +101,8 @@ class Frontend:
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            if self._origins.is_preflight(request):
+                return self._origins.answer_preflight(request)
             if request.path not in OPEN_PATHS:
                 self._check_key(request)
             if request.method != "POST":
@@ -105,20 +119,26 @@ class Frontend:
                     self._idle.set()
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.raw_path[:200]}"
-            response = error_response(RequestError(message, error.status))
+            response = error_response(request, RequestError(message, error.status))
             if allowed := error.headers.get("Allow"):
                 response.headers["Allow"] = allowed
             return response
         except Exception as error:
-            return error_response(as_request_error(error))
+            return error_response(request, as_request_error(error))
 
     def _check_key(self, request: web.Request) -> None:
         if key := self._config.api_key:
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            offered = given.strip().encode(errors="surrogateescape")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(offered, key.encode()):
+            # Anthropic's clients send the second.
+            offers = (
+                given if scheme.lower() == "bearer" else "",
+                request.headers.get("X-Api-Key", ""),
+            )
+            encoded = (offer.strip().encode(errors="surrogateescape") for offer in offers)
+            if not any(hmac.compare_digest(offer, key.encode()) for offer in encoded):
                 raise RequestError(
-                    "Send this server's API key as 'Authorization: Bearer KEY'.", 401
+                    "Send the API key as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.",
+                    401,
                 )
 
 

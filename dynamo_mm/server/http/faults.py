@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and in Anthropic's."""
 
 import logging
 from typing import Any
@@ -16,6 +16,7 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "service_unavailable_error",
 }
+_ANTHROPIC_TYPES = _ERROR_TYPES | {413: "request_too_large", 503: "overloaded_error"}
 
 
 def too_long(count: int | str, limit: int) -> RequestError:
@@ -41,9 +42,19 @@ def error_body(error: RequestError) -> dict[str, Any]:
     }
 
 
+def anthropic_error_body(error: RequestError) -> dict[str, Any]:
+    general = "invalid_request_error" if error.status < 500 else "api_error"
+    # Its clients look for these words.
+    lead = "prompt is too long: " if str(error).startswith(CONTEXT_LENGTH_IS) else ""
+    fault = {"type": _ANTHROPIC_TYPES.get(error.status, general), "message": lead + str(error)}
+    return {"type": "error", "error": fault}
+
+
 def _code(error: RequestError) -> str | None:
     if str(error).startswith(CONTEXT_LENGTH_IS):
         return "context_length_exceeded"
     if error.status == 404 and error.param == "model":
         return "model_not_found"
+    if error.status == 400 and error.param == "previous_response_id":
+        return "previous_response_not_found"
     return "invalid_api_key" if error.status == 401 else None

@@ -11,12 +11,13 @@ from aiohttp.http_exceptions import HttpProcessingError
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
-from dynamo_mm.server.http.faults import error_body
+from dynamo_mm.server.http.faults import anthropic_error_body, error_body
 from dynamo_mm.server.schema.base import Body, parse
 
 _BodyT = TypeVar("_BodyT", bound=Body)
 
 CLIENT_TIMEOUT_SECONDS = 60
+ANTHROPIC_PATH = "/v1/messages"
 _INLINE_BYTES = 128 * 1024
 # Media is one long string. A body of that size made of small values would take gigabytes.
 _MAX_JSON_VALUES = 2_000_000
@@ -76,8 +77,9 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=dumps(value).encode(), status=status, content_type="application/json")
 
 
-def error_response(error: RequestError) -> web.Response:
-    response = json_response(error_body(error), error.status)
+def error_response(request: web.Request, error: RequestError) -> web.Response:
+    word = anthropic_error_body if request.path.startswith(ANTHROPIC_PATH) else error_body
+    response = json_response(word(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     elif error.status == 401:

@@ -37,6 +37,7 @@ class Choice:
         self.tokens = 0
         self.reasoning_tokens = 0
         self.finished = False
+        self.stop_string: str | None = None  # the one that ended it
         self._index = index
         self._bytes = vocabulary.bytes
         self._texts = (
@@ -63,7 +64,7 @@ class Choice:
                 text, final=finish is not None, match=self.tokens > self._min_tokens
             )
             if stop:
-                finish = "stop"
+                finish, self.stop_string = "stop", stop
                 text += stop if self._keeps_stop else ""
         self.finished = finish is not None
         parser = self._parser
@@ -75,3 +76,11 @@ class Choice:
         if finish == "stop" and parser.has_whole_calls:
             finish = "tool_calls"
         return Delta(self._index, token, reply.content, finish, reply.reasoning, reply.calls)
+
+
+class EmptyChoice(Choice):
+    """For a request that wants no answer. Workers always give a token, which is dropped."""
+
+    def feed(self, token: Token) -> Delta:
+        self.finished = True
+        return Delta(self._index, token, "", "length")

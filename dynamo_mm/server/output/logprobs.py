@@ -1,9 +1,12 @@
-"""Log probabilities, in the two shapes that OpenAI gives them."""
+"""Log probabilities, in the two shapes that OpenAI gives them, and in vLLM's for a prompt."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from dynamo_mm.protocol.request import Token
+import numpy as np
+
+from dynamo_mm.protocol.blocks import scored_tokens
+from dynamo_mm.protocol.request import Prompt, Scores, Token
 from dynamo_mm.server.output.vocabulary import Vocabulary
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -26,17 +29,48 @@ def chat_logprob(vocabulary: Vocabulary, token: Token) -> dict[str, Any]:
 
 
 def completion_logprobs(
-    vocabulary: Vocabulary, tokens: Sequence[Token], offsets: Sequence[int]
+    vocabulary: Vocabulary, tokens: Sequence[Token], offsets: Sequence[int], count: int
 ) -> dict[str, Any]:
+    """With `count` alternatives each. A prompt's first token has no logprob."""
+
+    def likeliest(token: Token) -> dict[str, float]:
+        pairs = (*token.top_logprobs[:count], (token.token_id, token.logprob))
+        by_name: dict[str, float] = {}
+        for token_id, logprob in pairs:  # of tokens with one text, the likelier stays
+            by_name.setdefault(vocabulary.name(token_id), _finite(logprob))
+        return by_name
+
     return {
         "tokens": [vocabulary.name(token.token_id) for token in tokens],
-        "token_logprobs": [_finite(token.logprob) for token in tokens],
-        "top_logprobs": [
-            {
-                vocabulary.name(token_id): _finite(logprob)
-                for token_id, logprob in (*token.top_logprobs, (token.token_id, token.logprob))
-            }
-            for token in tokens
-        ],
+        "token_logprobs": [None if t.logprob is None else _finite(t.logprob) for t in tokens],
+        "top_logprobs": [None if t.logprob is None else likeliest(t) for t in tokens],
         "text_offset": list(offsets),
     }
+
+
+def prompt_tokens(prompt: Prompt, scores: Scores) -> list[Token]:
+    tokens = [Token(token_id) for token_id in prompt.token_ids.tolist()]
+    places = np.flatnonzero(scored_tokens(prompt)).tolist()
+    rows = zip(places, scores.logprobs.tolist(), scores.alternative_ids.tolist(), strict=True)
+    for place, (own, *others), ids in rows:
+        alternatives = tuple(zip(ids, others, strict=True))
+        tokens[place] = Token(tokens[place].token_id, None, own, alternatives)
+    return tokens
+
+
+def prompt_logprobs(
+    vocabulary: Vocabulary, prompt: Prompt, scores: Scores, count: int
+) -> list[dict[int, Any] | None]:
+    """For each token, by id: its own entry, and those of the `count` likeliest."""
+    ranks = iter(scores.ranks.tolist())
+
+    def entry(token_id: int, logprob: float | None, rank: int) -> dict[str, Any]:
+        name = vocabulary.name(token_id)
+        return {"logprob": _finite(logprob), "rank": rank, "decoded_token": name}
+
+    def entries(token: Token) -> dict[int, Any]:
+        own = {token.token_id: entry(token.token_id, token.logprob, next(ranks))}
+        ranked = enumerate(token.top_logprobs[:count], 1)
+        return own | {id_: entry(id_, logprob, rank) for rank, (id_, logprob) in ranked}
+
+    return [None if t.logprob is None else entries(t) for t in prompt_tokens(prompt, scores)]

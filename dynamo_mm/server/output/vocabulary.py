@@ -1,6 +1,7 @@
 """What each token id stands for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import llguidance.hf
@@ -41,6 +42,16 @@ class Vocabulary:
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join([self.bytes[token] for token in token_ids]).decode(errors="replace")
+
+    def characters(self, token_id: int) -> int:
+        """How many begin in it."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.bytes[token_id])
+
+    def offsets(self, token_ids: Sequence[int], text: str) -> list[int]:
+        """Where each token starts in the text. A tokenizer may have put more before it."""
+        starts = [0, *accumulate(map(self.characters, token_ids))]
+        added = max(0, starts[-1] - len(text))
+        return [max(0, start - added) for start in starts[:-1]]
 
     def name(self, token_id: int) -> str:
         """A token's text or, in OpenAI's notation, its bytes where they are no whole character."""

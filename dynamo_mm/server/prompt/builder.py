@@ -1,13 +1,14 @@
 """Builds the prompt of a chat or of a plain completion."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from dynamo_mm.errors import RequestError
+from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.interface import MediaAdapter
@@ -44,7 +45,9 @@ class PromptBuilder:
         vocabulary: Vocabulary,
         adapter: MediaAdapter | None,
         media: MediaPipeline,
+        template_defaults: Mapping[str, Any],
     ) -> None:
+        self._template_defaults = template_defaults
         self._vocabulary = vocabulary
         self._adapter = adapter
         self._media = media
@@ -55,6 +58,14 @@ class PromptBuilder:
         self._template = ChatTemplate(tokenizer, markers) if tokenizer.chat_template else None
         self.call_format = self._template.call_format if self._template else HERMES_CALLS
         self.thought_format = self._template.thought_format if self._template else THINK_TAGS
+        variables = self._template.variables if self._template else set()
+        self.takes_effort = bool(variables & {"reasoning_effort", "enable_thinking"})
+        self.reasons = bool(self._template and self._template.reasons)
+        for name in template_defaults.keys() - variables - {"enable_thinking"}:
+            raise StartupError(f"--default-chat-template-kwargs: the template never reads {name}")
+
+    def tokens_of(self, word: str) -> list[int]:
+        return self._encoder.encode(word, len(word), add_special_tokens=False)
 
     async def plain(
         self, source: str | list[int], salt: str, limit: int, *, add_special_tokens: bool
@@ -74,7 +85,7 @@ class PromptBuilder:
         template = self._template
         if template is None:
             raise RequestError("This model has no chat template. Use /v1/completions.")
-        options = _template_options(request, template)
+        options = {**self._template_defaults, **_template_options(request, template)}
         pieces = sum(
             1 + len(m.tool_calls) + (len(m.content) if isinstance(m.content, list) else 0)
             for m in request.messages

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import from_json
-
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.server.schema import chat
+from dynamo_mm.server.schema.base import load_json
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _turn(message: chat.Message, param: str) -> Turn:
 
 def _call(call: chat.ToolCall) -> dict[str, Any]:
     try:
-        arguments = from_json(call.function.arguments or "{}")
+        arguments = load_json(call.function.arguments.encode() or b"{}")
     except ValueError:  # a call that was cut off is still part of the history
         arguments = call.function.arguments
     function = {"name": call.function.name, "arguments": arguments}
@@ -63,12 +62,13 @@ def _part(part: chat.Part, param: str) -> str | MediaPart:
     if isinstance(part, chat.TextPart):
         return part.text
     value = getattr(part, part.type)
-    source = value.url if isinstance(value, chat.Link) else value
+    source = value.url if isinstance(value, chat.Link | chat.File) else value
     source = value.data if isinstance(value, chat.InputAudio) else source
     if not source and not part.uuid:
         raise RequestError(f"{param} has neither data nor a uuid.", param=param)
     detail = value.detail if isinstance(value, chat.ImageLink) else "auto"
-    return MediaPart(part.type, source, part.uuid, detail, param)
+    kind = "image_url" if part.type == "file" else part.type  # which takes any kind of media
+    return MediaPart(kind, source, part.uuid, detail, param)
 
 
 def count_characters(value: Any) -> int:

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.server.output.markup import CallFormat, Calls, Syntax, Thinking, ThoughtFormat
@@ -15,6 +14,7 @@ from dynamo_mm.server.output.vocabulary import Vocabulary
 from dynamo_mm.server.prompt.argument_grammar import ArgumentGrammar
 from dynamo_mm.server.prompt.closed_schema import closed
 from dynamo_mm.server.prompt.lark import Rules, json_expression
+from dynamo_mm.server.schema.base import load_json
 from dynamo_mm.server.schema.chat import ChatRequest, Function, NamedToolChoice
 from dynamo_mm.server.schema.options import GenerationOptions, SchemaFormat, StructuredOutputs
 
@@ -179,7 +179,7 @@ def _expression(constraint: Constraint) -> str:
         return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))
     if isinstance(value, str):
         try:
-            value = from_json(value)
+            value = load_json(value.encode())
         except ValueError:
             value = None
     if not isinstance(value, dict):

@@ -10,9 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-import jinja2.meta
-
+from dynamo_mm.config.chat_template import template_variables
 from dynamo_mm.errors import RequestError
 from dynamo_mm.server.output.markup import (
     CALL_FORMATS,
@@ -26,6 +24,7 @@ from dynamo_mm.server.output.markup import (
 from dynamo_mm.server.prompt import rewrites
 from dynamo_mm.server.prompt.conversation import Slot, Turn
 
+_SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _FIRST, _SECOND = "1029384756", "5647382910"
 _USER = {"role": "user", "content": "?"}
 _NAME, _ID = "probe", "123456789"
@@ -57,7 +56,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, markers: Mapping[str, str]) -> None:
         self._tokenizer = tokenizer
         source = tokenizer.get_chat_template()
-        self.variables = _variables(source) - {*tokenizer.special_tokens_map}
+        # The names that a client may set through `chat_template_kwargs`.
+        self.variables = template_variables(source) - _SUPPLIED - {*tokenizer.special_tokens_map}
         thoughts = [f for f in THOUGHT_FORMATS if f.opening in source or f.closing in source]
         self.reasons = bool(thoughts)
         self.thought_format = thoughts[0] if thoughts else THINK_TAGS
@@ -224,11 +224,3 @@ def _with_defaults(function: dict[str, Any]) -> dict[str, Any]:
 
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
-
-
-def _variables(source: str) -> set[str]:
-    """The names that a client may set through `chat_template_kwargs`."""
-    source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", source)  # transformers' own tag
-    tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-    supplied = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
-    return jinja2.meta.find_undeclared_variables(tree) - supplied

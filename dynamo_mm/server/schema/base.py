@@ -1,5 +1,7 @@
 """How every request body is read, and how its faults are worded."""
 
+import re
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -15,6 +17,11 @@ Items = Annotated[list[_T], Field(fail_fast=True)]
 Label = Annotated[str, Field(max_length=1024)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
+_HIGH_HALF, _LOW_HALF = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_HALF = re.compile(
+    rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH_HALF, _LOW_HALF, _LOW_HALF, _HIGH_HALF), re.IGNORECASE
+)
+
 
 class Body(BaseModel):
     """Unknown fields are refused, and null stands for a field that was left out."""
@@ -29,9 +36,30 @@ class Body(BaseModel):
         return data
 
 
+class Labelled(Body):
+    """A message, a part or a tool, with the labels that clients put on it. No model sees them."""
+
+    id: Label | None = Field(default=None, exclude=True)
+    cache_control: dict[str, Any] | None = Field(default=None, exclude=True)
+    prompt_cache_breakpoint: dict[str, Any] | None = Field(default=None, exclude=True)
+
+
+def load_json(raw: bytes | bytearray) -> Any:
+    """Half a surrogate pair, which JavaScript writes for a cut emoji, becomes U+FFFD."""
+    load = partial(from_json, allow_inf_nan=False, cache_strings="keys")
+    try:
+        return load(raw)
+    except ValueError:
+        # With escaped backslashes out of the way, every other one starts an escape.
+        mended, count = _LONE_HALF.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\\u005c"))
+        if not count:
+            raise
+    return load(mended)
+
+
 def parse(kind: type[_BodyT], raw: bytes | bytearray) -> _BodyT:
     try:
-        data = from_json(raw, allow_inf_nan=False, cache_strings="keys")
+        data = load_json(raw)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     return validate(kind, data)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from dynamo_mm.server.schema.base import Body, Items, Label
+from dynamo_mm.server.schema.base import Body, Items, Label, Labelled
 from dynamo_mm.server.schema.options import (
     GenerationOptions,
     HostedOptions,
@@ -22,7 +22,7 @@ FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Empty = Annotated[list[Any], Field(max_length=0)]
 
 
-class TextPart(Body):
+class TextPart(Labelled):
     type: Literal["text"]
     text: str
 
@@ -35,25 +35,25 @@ class ImageLink(Link):
     detail: Detail = "auto"
 
 
-class ImagePart(Body):
+class ImagePart(Labelled):
     type: Literal["image_url"]
     image_url: ImageLink | str = ""
     uuid: Label | None = None
 
 
-class VideoPart(Body):
+class VideoPart(Labelled):
     type: Literal["video_url"]
     video_url: Link | str = ""
     uuid: Label | None = None
 
 
-class EmbedsPart(Body):
+class EmbedsPart(Labelled):
     type: Literal["image_embeds"]
     image_embeds: str | dict[str, str] = ""
     uuid: Label | None = None
 
 
-class AudioPart(Body):
+class AudioPart(Labelled):
     type: Literal["audio_url"]
     audio_url: Link | str = ""
     uuid: Label | None = None
@@ -64,20 +64,38 @@ class InputAudio(Body):
     format: Label = ""  # the content tells
 
 
-class InputAudioPart(Body):
+class InputAudioPart(Labelled):
     type: Literal["input_audio"]
     input_audio: InputAudio = Field(default_factory=InputAudio)
     uuid: Label | None = None
 
 
-class AudioEmbedsPart(Body):
+class AudioEmbedsPart(Labelled):
     type: Literal["audio_embeds"]
     audio_embeds: str = ""
     uuid: Label | None = None
 
 
+class File(Body):
+    file_data: str = ""
+    filename: Label = ""  # the content tells
+
+    @property
+    def url(self) -> str:
+        """OpenAI's reference calls the data base64, and its guides send a data URL."""
+        is_bare = self.file_data and ":" not in self.file_data[:8]
+        return "data:;base64," + self.file_data if is_bare else self.file_data
+
+
+class FilePart(Labelled):
+    type: Literal["file"]
+    file: File = Field(default_factory=File)
+    uuid: Label | None = None
+
+
+_AudioParts = AudioPart | InputAudioPart | AudioEmbedsPart
 Part = Annotated[
-    TextPart | ImagePart | VideoPart | EmbedsPart | AudioPart | InputAudioPart | AudioEmbedsPart,
+    TextPart | ImagePart | VideoPart | EmbedsPart | FilePart | _AudioParts,
     Field(discriminator="type"),
 ]
 
@@ -90,12 +108,13 @@ class CalledFunction(Body):
 
 class ToolCall(Body):
     id: Label = ""
+    cache_control: dict[str, Any] | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = None
 
 
-class Message(Body):
+class Message(Labelled):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] | None = None
     name: Label | None = None
@@ -105,16 +124,17 @@ class Message(Body):
     reasoning: str | None = None
     annotations: Empty | None = None
     parsed: Any = None  # as `parsed_arguments`
+    provider_specific_fields: dict[str, Any] | None = None  # LiteLLM's, likewise
 
 
-class Function(Body):
+class Function(Labelled):
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Body):
+class Tool(Labelled):
     type: Literal["function"]
     function: Function
 
@@ -151,3 +171,4 @@ class ChatRequest(ChatPrompt, GenerationOptions, HostedOptions):
     modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["medium"] = "medium"
     echo: Literal[False] = False
+    prediction: dict[str, Any] | None = None  # a hint for speed

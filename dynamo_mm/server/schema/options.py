@@ -17,7 +17,7 @@ Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which no client reads
 
 
 class NvExt(Body):
@@ -76,6 +76,10 @@ class SamplingOptions(ModelRequest):
         default_factory=list
     )
     stop_token_ids: Items[TokenId] = Field(default_factory=list, max_length=256)
+    allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1)] | None = None
+    bad_words: Items[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field(
+        default_factory=list, max_length=1024
+    )
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: Label | None = None
@@ -93,18 +97,22 @@ class GenerationOptions(SamplingOptions):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    return_token_ids: bool = False
     best_of: Literal[1] = 1
     use_beam_search: Literal[False] = False
 
 
 class HostedOptions(Body):
-    """OpenAI's labels, which never change an answer, and its services, which must be off."""
+    """OpenAI's labels and hints, which never change an answer."""
 
     metadata: dict[str, str] | None = None
     safety_identifier: Label | None = None
     prompt_cache_key: Label | None = None
-    service_tier: Literal["auto", "default"] = "auto"
-    store: Literal[False] = False
+    prompt_cache_retention: Label | None = None
+    prompt_cache_options: dict[Literal["mode", "ttl"], Label] | None = None
+    service_tier: Label = "auto"
+    store: bool | None = None  # only responses are kept
 
 
 class PromptOptions(Body):

@@ -15,6 +15,7 @@ class CompletionRequest(GenerationOptions):
     prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 only with echo
     add_special_tokens: bool = True
     suffix: Literal[""] = ""
 

@@ -22,6 +22,11 @@ class Error(Reply):
     error: Fault
 
 
+class AnthropicError(Reply):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
 class Status(Reply):
     status: Literal["live", "healthy", "unhealthy", "draining"]
 
@@ -61,6 +66,17 @@ class ChosenLogprob(Logprob):
     top_logprobs: list[Logprob]
 
 
+class RankedLogprob(Reply):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class AboutPrompt(Reply):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, RankedLogprob] | None] | None = None
+
+
 class AssistantMessage(Reply):
     role: Literal["assistant"]
     content: str | None
@@ -74,9 +90,10 @@ class ChatChoice(Reply):
     message: AssistantMessage
     logprobs: dict[Literal["content"], list[ChosenLogprob]] | None
     finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: list[int] | None = None
 
 
-class ChatCompletion(Generated):
+class ChatCompletion(Generated, AboutPrompt):
     object: Literal["chat.completion"]
     created: int
     choices: list[ChatChoice]
@@ -85,16 +102,17 @@ class ChatCompletion(Generated):
 
 class TextLogprobs(Reply):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
-class TextChoice(Reply):
+class TextChoice(AboutPrompt):
     index: int
     text: str
     logprobs: TextLogprobs | None
     finish_reason: Literal["stop", "length"]
+    token_ids: list[int] | None = None
 
 
 class Completion(Generated):
@@ -128,6 +146,27 @@ class Response(Generated):
     status: Literal["completed", "incomplete"]
     output: list[OutputItem]
     usage: ResponseUsage
+
+
+class Deleted(Reply):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
+
+
+class AnthropicMessage(Generated):
+    type: Literal["message"]
+    role: Literal["assistant"]
+    content: list[dict[str, Any]]
+    stop_reason: Literal[
+        "end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"
+    ]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
+class InputTokens(Reply):
+    input_tokens: int
 
 
 class Tokens(Reply):

@@ -1,11 +1,12 @@
 """The body of `POST /v1/responses`, and the chat request that it stands for."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
 from dynamo_mm.server.schema import chat
-from dynamo_mm.server.schema.base import Body, Items, Label
+from dynamo_mm.server.schema.base import Body, Items, Label, Labelled
 from dynamo_mm.server.schema.options import (
     HostedOptions,
     NamedSchema,
@@ -20,7 +21,7 @@ from dynamo_mm.server.schema.options import (
 LOGPROBS = "message.output_text.logprobs"
 
 
-class InputText(Body):
+class InputText(Labelled):
     type: Literal["input_text", "output_text"]
     text: str
     # Clients send earlier output back as they got it.
@@ -29,24 +30,30 @@ class InputText(Body):
     parsed: Any = None
 
 
-class InputImage(Body):
+class InputImage(Labelled):
     type: Literal["input_image"]
     image_url: str = ""
     detail: chat.Detail = "auto"
     uuid: Label | None = None
 
 
-class InputVideo(Body):
+class InputVideo(Labelled):
     type: Literal["input_video"]
     video_url: str = ""
     uuid: Label | None = None
 
 
-InputPart = Annotated[InputText | InputImage | InputVideo, Field(discriminator="type")]
+class InputFile(Labelled, chat.File):
+    type: Literal["input_file"]
+    file_url: str = ""
+    detail: chat.Detail = "auto"
+    uuid: Label | None = None
 
 
-class Item(Body):
-    id: Label | None = None
+InputPart = Annotated[InputText | InputImage | InputVideo | InputFile, Field(discriminator="type")]
+
+
+class Item(Labelled):
     status: Label | None = None
 
 
@@ -54,6 +61,7 @@ class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[InputPart]
+    phase: Label | None = None
 
 
 class CallItem(Item):
@@ -79,18 +87,31 @@ class ReasoningItem(Item):
     type: Literal["reasoning"]
     summary: Items[ReasoningText] = Field(default_factory=list)
     content: Items[ReasoningText] = Field(default_factory=list)
+    encrypted_content: str | None = Field(None, exclude=True)  # another server's
+
+
+class ItemReference(Body):
+    type: Literal["item_reference"] = "item_reference"
+    id: Label
 
 
 def _item_type(item: Any) -> str:
-    return str(item.get("type") or "message") if isinstance(item, dict) else "message"
+    if not isinstance(item, dict):
+        return "message"
+    return str(
+        item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
+    )
 
 
-InputItem = Annotated[
+_WholeItems = (
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[CallOutputItem, Tag("function_call_output")]
-    | Annotated[ReasoningItem, Tag("reasoning")],
-    Discriminator(_item_type),
+    | Annotated[ReasoningItem, Tag("reasoning")]
+)
+WholeItem = Annotated[_WholeItems, Discriminator(_item_type)]
+InputItem = Annotated[
+    _WholeItems | Annotated[ItemReference, Tag("item_reference")], Discriminator(_item_type)
 ]
 
 
@@ -113,10 +134,16 @@ class TextOptions(Body):
 
 class ReasoningOptions(Body):
     effort: chat.Effort | None = None
+    # Reasoning always comes whole, so these are hints.
+    summary: Label | None = None
+    generate_summary: Label | None = None
 
 
 class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
-    input: str | Annotated[Items[InputItem], Field(min_length=1, max_length=chat.MAX_MESSAGES)]
+    input: str | Annotated[Items[InputItem], Field(max_length=chat.MAX_MESSAGES)] = Field(
+        default_factory=list
+    )
+    previous_response_id: Label | None = None
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Items[FunctionTool] = Field(default_factory=list, max_length=chat.MAX_TOOLS)
@@ -124,12 +151,13 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    include: Items[Literal["message.output_text.logprobs"]] = Field(default_factory=list)
+    include: Items[Label] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 
-    def as_chat(self) -> chat.ChatRequest:
+    def as_chat(self, items: Sequence[WholeItem]) -> chat.ChatRequest:
+        """`items` are the whole conversation, with what was stored of it."""
         shared = {*SamplingOptions.model_fields, *PromptOptions.model_fields}
         fields = {name: getattr(self, name) for name in shared}
         if isinstance(self.tool_choice, FunctionChoice):
@@ -144,7 +172,7 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
             fields["response_format"] = self.text.format
         functions = [chat.Function(**tool.model_dump(exclude={"type"})) for tool in self.tools]
         return chat.ChatRequest.model_construct(
-            messages=self._messages(),
+            messages=self._messages(items),
             tools=[chat.Tool(type="function", function=function) for function in functions],
             parallel_tool_calls=self.parallel_tool_calls,
             max_tokens=self.max_output_tokens,
@@ -154,13 +182,11 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
             **fields,
         )
 
-    def _messages(self) -> list[chat.Message]:
+    def _messages(self, items: Sequence[WholeItem]) -> list[chat.Message]:
         messages = []
         if self.instructions:
             messages.append(chat.Message(role="system", content=self.instructions))
-        if isinstance(self.input, str):
-            return [*messages, chat.Message(role="user", content=self.input)]
-        for item in self.input:
+        for item in items:
             last = messages[-1] if messages and messages[-1].role == "assistant" else None
             # One assistant turn arrives as up to three kinds of item: reasoning, text and calls.
             if isinstance(item, ReasoningItem):
@@ -192,5 +218,6 @@ def _part(part: InputPart) -> chat.Part:
         return chat.TextPart(type="text", text=part.text)
     if isinstance(part, InputVideo):
         return chat.VideoPart(type="video_url", video_url=part.video_url, uuid=part.uuid)
-    link = chat.ImageLink(url=part.image_url, detail=part.detail)
+    url = part.image_url if isinstance(part, InputImage) else part.url or part.file_url
+    link = chat.ImageLink(url=url, detail=part.detail)
     return chat.ImagePart(type="image_url", image_url=link, uuid=part.uuid)

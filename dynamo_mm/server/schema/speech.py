@@ -1,8 +1,8 @@
-"""The form of `POST /v1/audio/transcriptions`, and its replies."""
+"""The form of `POST /v1/audio/transcriptions` and `translations`, and their replies."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from dynamo_mm.server.schema.base import Items, Label
 from dynamo_mm.server.schema.options import ModelRequest
@@ -16,17 +16,17 @@ class TranscriptionRequest(ModelRequest):
     prompt: str = ""
     temperature: float = Field(0.0, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: Items[Literal["segment"]] = Field(default_factory=list)
-    stream: bool = Field(False, json_schema_extra={"const": False})
+    timestamp_granularities: Items[Literal["segment", "word"]] = Field(default_factory=list)
+    stream: bool = False
+    chunking_strategy: Literal["auto"] = "auto"
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     cache_salt: Label | None = None
 
-    @field_validator("stream")
-    @classmethod
-    def _refuse_stream(cls, stream: bool) -> bool:
-        if stream:
-            raise ValueError("A transcript is not streamed")
-        return stream
+
+class Word(Reply):
+    word: str
+    start: float
+    end: float
 
 
 class Segment(Reply):
@@ -52,7 +52,8 @@ class TranscriptReply(Reply):
     text: str
     usage: AudioUsage
     # With verbose_json.
-    task: Literal["transcribe"] | None = None
+    task: Literal["transcribe", "translate"] | None = None
     language: str | None = None
     duration: float | None = None
     segments: list[Segment] | None = None
+    words: list[Word] | None = None

@@ -9,11 +9,10 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.tiles import build_item
 from dynamo_mm.models.interface import SpeechFormat
 from dynamo_mm.models.media import Layout
-from dynamo_mm.protocol.request import MediaItem, Prompt, Sampling, TranscriptRules
+from dynamo_mm.protocol.request import Alignment, MediaItem, Prompt, Sampling, TranscriptRules
 from dynamo_mm.server.prompt.builder import BuiltPrompt
 
 _PLACEHOLDER, _PADDING = 0, 1  # the model reads neither id
-_OVERWHELMING_BIAS = 1000.0
 
 
 class SpeechPrompts:
@@ -43,17 +42,29 @@ class SpeechPrompts:
         tokens = [token.id for word, _ in words for token in tokenizer.model.tokenize(word)]
         return [form.previous, *tokens[-form.longest_context :]]
 
-    def opening(self, context: Sequence[int], language: str) -> list[int]:
+    def opening(self, context: Sequence[int], language: str, task: str) -> list[int]:
         """It always asks for times: without them, a model skips and repeats more."""
         form = self.form
         named = [form.language_tokens[language]] if form.language_tokens else []
-        return [*context, form.start, *named, *form.task]
+        return [*context, form.start, *named, *form.tasks[task]]
 
-    def build(self, samples: np.ndarray, text: Sequence[int], salt: str) -> BuiltPrompt:
+    def aligning(
+        self, opening: Sequence[int], spoken: Sequence[int], samples: int
+    ) -> tuple[list[int], Alignment]:
+        """A prompt's text that holds a transcript, and what asks for the times of its tokens."""
+        form = self.form
+        rows = max(1, samples * form.rows // form.window)
+        first = form.text_start + len(opening) + 1
+        alignment = Alignment(form.text_start, first, rows, form.alignment_heads)
+        return [*opening, form.no_times, *spoken], alignment
+
+    def build(
+        self, samples: np.ndarray, text: Sequence[int], salt: str, alignment: Alignment | None
+    ) -> BuiltPrompt:
         rows = self.form.rows
         audio = build_item(Layout("audio", (rows,)), [samples], [rows], salt)
         item = MediaItem(audio.identifier, 0, rows, _PLACEHOLDER, audio.tiles)
-        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), salt=salt)
+        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt, alignment)
         return BuiltPrompt(prompt, {data.key: data for data in audio.data}, ("audio",))
 
     def transcribing(self, room: int, temperature: float, seed: int) -> Sampling:
@@ -71,5 +82,4 @@ class SpeechPrompts:
 
     def one_of(self, tokens: Sequence[int]) -> Sampling:
         """Gives the likeliest of `tokens`, with the model's own logprob."""
-        bias = tuple((token, _OVERWHELMING_BIAS) for token in tokens)
-        return Sampling(1, logit_bias=bias, logprobs=0)
+        return Sampling(1, allowed_token_ids=tuple(tokens), logprobs=0)

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from dynamo_mm.client.batch import runner, window
-from dynamo_mm.client.batch.requests import survey
+from dynamo_mm.client.batch.requests import RequestFile
 from dynamo_mm.client.batch.results import open_results
 from dynamo_mm.client.connection import Connection
 from dynamo_mm.errors import StartupError
@@ -34,8 +34,9 @@ def run(tmp_path):
             async with TestServer(app) as server:
                 connection = Connection(str(server.make_url("")), None, timeout)
                 try:
-                    with open_results(tmp_path / "out", survey(source)) as results:
-                        await runner.Runner(connection, results, concurrency).run(source, 0)
+                    lines = RequestFile(source)
+                    with open_results(tmp_path / "out", lines.ids) as results:
+                        await runner.Runner(connection, lines, results, concurrency).run()
                 finally:
                     await connection.close()
 

@@ -8,6 +8,7 @@ const PAINT_MS = 100;
 
 const $ = (id) => document.getElementById(id);
 let messages = [];
+let sentFiles = []; // by message
 let attachments = [];
 let running = null; // the AbortController of the answer being written
 
@@ -37,7 +38,8 @@ async function call(path, options = {}) {
   $("wrong-key").hidden = !key;
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new Refusal(body.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Refusal(message), { param: body.error?.param });
 }
 
 async function* chunks(response) {
@@ -61,7 +63,9 @@ const isVideo = (file) => file.type.startsWith("video/") || /\.mkv$/i.test(file.
 function preview({ file, url }) {
   const media = element(isVideo(file) ? "video" : "img", "");
   Object.assign(media, { src: url, alt: file.name, title: file.name, controls: true });
-  return element("div", "", media);
+  const name = element("div", "file-name", file.name);
+  name.title = file.name;
+  return element("div", "", media, name);
 }
 
 function showAttachments() {
@@ -167,6 +171,14 @@ function setRunning(controller) {
   $("stop").hidden = !controller;
 }
 
+// A message's files come first among its parts.
+function explain(failure, filesByMessage) {
+  if (!(failure instanceof Refusal)) return `The request failed: ${failure.message}`;
+  const [, message, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(failure.param) ?? [];
+  const file = filesByMessage[message]?.[part];
+  return file ? `${file.name}: ${failure.message}` : failure.message;
+}
+
 async function send() {
   const typed = $("question").value;
   const media = attachments;
@@ -185,6 +197,7 @@ async function send() {
   $("scroller").scrollTop = $("scroller").scrollHeight;
 
   const asked = { role: "user", content: [] };
+  const files = media.map(({ file }) => file);
   const reply = { role: "assistant", content: "" };
   let failure = null;
   try {
@@ -200,6 +213,8 @@ async function send() {
   if (!failure || (signal.aborted && reply.content)) {
     // The template writes its own space after the role. A second would miss the prefix cache.
     messages.push(asked, { ...reply, content: reply.content.trimStart() });
+    sentFiles.push(files, []);
+    if (failure) following(() => answer.append(element("div", "stopped", "Stopped")));
     return;
   }
   // The turn goes back to the composer, so that a bad file does not spoil every later turn.
@@ -208,8 +223,7 @@ async function send() {
   $("question").value = [typed, $("question").value].filter(Boolean).join("\n");
   attachments = [...media, ...attachments];
   showAttachments();
-  $("failure").textContent =
-    failure instanceof Refusal ? failure.message : `The request failed: ${failure.message}`;
+  $("failure").textContent = explain(failure, [...sentFiles, files]);
   $("failure").hidden = signal.aborted;
 }
 
@@ -262,17 +276,32 @@ async function refresh() {
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
+  $("question").focus();
 };
+// A browser cannot point at a wrong value that is folded away.
+$("composer").addEventListener("invalid", () => ($("fold-settings").ariaExpanded = "true"), true);
+for (const fold of document.querySelectorAll(".fold")) {
+  fold.onclick = () => (fold.ariaExpanded = String(fold.ariaExpanded === "false"));
+}
 $("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("composer").requestSubmit();
 };
-$("stop").onclick = () => running?.abort();
+// The two buttons take each other's place, so the second click of a double one lands on the other.
+$("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+  $("question").focus();
+};
+$("stop").onclick = (event) => {
+  if (event.detail <= 1) running?.abort();
+  $("question").focus();
+};
 $("new-chat").onclick = () => {
   running?.abort();
   for (const media of $("chat").querySelectorAll("img, video")) URL.revokeObjectURL(media.src);
   messages = [];
+  sentFiles = [];
   $("chat").replaceChildren();
   $("failure").hidden = true;
   $("question").focus();

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from dynamo_mm.server.http.faults import as_request_error
-from dynamo_mm.server.http.wire import client_id_of, error_response
+from dynamo_mm.server.http.wire import ANTHROPIC_PATH, client_id_of, error_response
 from dynamo_mm.server.metrics import Metrics
 from dynamo_mm.server.run import HUNG_UP, Run
 
@@ -21,6 +21,8 @@ async def serve_run(
     client_id = client_id_of(request)
     run = Run(metrics, endpoint, id_prefix, client_id)
     headers = {"X-Request-Id": client_id or run.id}
+    if request.path == ANTHROPIC_PATH:
+        headers["Request-Id"] = headers["X-Request-Id"]
     stream = web.StreamResponse(headers=headers)
     status, reason = HUNG_UP, ""
     try:
@@ -31,7 +33,7 @@ async def serve_run(
     except Exception as caught:
         error = as_request_error(caught)
         status, reason = error.status, str(error)
-        response = stream if stream.prepared else error_response(error)
+        response = stream if stream.prepared else error_response(request, error)
     finally:
         run.end(status, reason)
     if response is not stream:

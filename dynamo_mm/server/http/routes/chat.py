@@ -16,12 +16,11 @@ class _ChatWriter(ChunkWriter):
     def __init__(self, service: Service, run: Run, request: ChatRequest) -> None:
         super().__init__(service, run, request, ("chat.completion", "chat.completion.chunk"))
         self._has_logprobs = request.logprobs
-        self._is_plain = not (request.logprobs or self._always_has_usage)
+        self._is_plain = not (request.logprobs or self._has_ids or self._always_has_usage)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        return self._reply(
-            [self._choice(own, "message", _message(own)) for own in self._by_choice(deltas)]
-        )
+        choices = [self._choice(own, "message", _message(own)) for own in self._by_choice(deltas)]
+        return self._reply(choices) | self._about_prompt(0)
 
     def opening(self) -> str:
         start = {
@@ -29,7 +28,8 @@ class _ChatWriter(ChunkWriter):
             "logprobs": None,
             "finish_reason": None,
         }
-        return "".join(self._chunk({"index": i, **start}) for i in range(len(self._run.choices)))
+        others = (self._chunk({"index": i, **start}) for i in range(1, len(self._run.choices)))
+        return self._chunk({"index": 0, **start}, **self._about_prompt(0)) + "".join(others)
 
     def events(self, deltas: list[Delta]) -> str:
         text = ""
@@ -56,6 +56,7 @@ class _ChatWriter(ChunkWriter):
             name: message,
             "logprobs": logprobs,
             "finish_reason": last.finish_reason,
+            **self._ids(deltas),
         }
 
 

@@ -4,9 +4,10 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.request import Scores
 from dynamo_mm.server.http.routes.generating import ChunkWriter, Endpoint, Writer
 from dynamo_mm.server.output.choice import Delta
-from dynamo_mm.server.output.logprobs import completion_logprobs
+from dynamo_mm.server.output.logprobs import completion_logprobs, prompt_tokens
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.plain import CompletionRequest
 from dynamo_mm.server.service import Service
@@ -17,22 +18,25 @@ class _CompletionWriter(ChunkWriter):
         self, service: Service, run: Run, request: CompletionRequest, echoes: list[str]
     ) -> None:
         super().__init__(service, run, request, ("text_completion", "text_completion"))
-        self._has_logprobs = request.logprobs is not None
-        self._is_plain = not (self._has_logprobs or self._always_has_usage)
+        self._alternatives = request.logprobs
+        self._is_plain = request.logprobs is None and not (self._has_ids or self._always_has_usage)
+        self._only_echoes = request.max_tokens == 0
         self._echoes = echoes  # by choice, or empty
-        self._offsets = [0] * len(run.choices)
+        self._offsets = [len(echo) for echo in echoes] or [0] * len(run.choices)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        choices = [self._choice(own) for own in self._by_choice(deltas)]
-        for choice, echo in zip(choices, self._echoes, strict=False):
-            choice["text"] = echo + choice["text"]
+        choices = []
+        for index, own in enumerate(self._by_choice(deltas)):
+            start, choice = self._start(index), self._choice(own)
+            choice["text"] = start["text"] + choice["text"]
+            for name, values in (start["logprobs"] or {}).items():
+                choice["logprobs"][name][:0] = values
+            choices.append(start | choice)
         return self._reply(choices)
 
     def opening(self) -> str:
-        return "".join(
-            self._chunk({"index": index, "text": echo, "logprobs": None, "finish_reason": None})
-            for index, echo in enumerate(self._echoes)
-        )
+        count = len(self._run.choices) if self._echoes or self._run.keeps_prompts else 0
+        return "".join(self._chunk(self._start(index)) for index in range(count))
 
     def events(self, deltas: list[Delta]) -> str:
         text = ""
@@ -46,29 +50,44 @@ class _CompletionWriter(ChunkWriter):
                 )
         return text
 
-    def _choice(self, deltas: list[Delta]) -> dict[str, Any]:
-        index = deltas[0].index
+    def _start(self, index: int) -> dict[str, Any]:
+        """What a choice says of its prompt."""
         logprobs = None
-        if self._has_logprobs:
-            offsets = []
-            for delta in deltas:
-                offsets.append(self._offsets[index])
-                self._offsets[index] += len(self._vocabulary.decode([delta.token.token_id]))
-            logprobs = completion_logprobs(self._vocabulary, [d.token for d in deltas], offsets)
+        if self._echoes and self._alternatives is not None:
+            prompt, scores = self._run.prompt_of(index)
+            assert isinstance(scores, Scores)
+            tokens = prompt_tokens(prompt, scores)
+            offsets = self._vocabulary.offsets(prompt.token_ids.tolist(), self._echoes[index])
+            logprobs = completion_logprobs(self._vocabulary, tokens, offsets, self._alternatives)
         return {
             "index": index,
-            "text": "".join([delta.content for delta in deltas]),
+            "text": self._echoes[index] if self._echoes else "",
+            "logprobs": logprobs,
+            "finish_reason": None,
+            **self._about_prompt(index),
+        }
+
+    def _choice(self, deltas: list[Delta]) -> dict[str, Any]:
+        index, written = deltas[0].index, [] if self._only_echoes else deltas
+        logprobs = None
+        if self._alternatives is not None:
+            tokens, offsets = [delta.token for delta in written], []
+            for token in tokens:
+                offsets.append(self._offsets[index])
+                self._offsets[index] += self._vocabulary.characters(token.token_id)
+            logprobs = completion_logprobs(self._vocabulary, tokens, offsets, self._alternatives)
+        return {
+            "index": index,
+            "text": "".join([delta.content for delta in written]),
             "logprobs": logprobs,
             "finish_reason": deltas[-1].finish_reason,
+            **self._ids(written),
         }
 
 
 async def _start(service: Service, run: Run, request: CompletionRequest, tenant: str) -> Writer:
-    if request.echo and request.logprobs is not None:
-        raise RequestError(
-            "echo cannot be combined with logprobs, which are not computed for the prompt.",
-            param="echo",
-        )
+    if request.max_tokens == 0 and not request.echo:
+        raise RequestError("max_tokens can be 0 only with echo.", param="max_tokens")
     given: Any = request.prompt
     is_one = isinstance(given, str) or not given or isinstance(given[0], int)
     prompts = [given] if is_one else given

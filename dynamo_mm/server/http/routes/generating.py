@@ -1,8 +1,8 @@
-"""What the three generating routes share: the life of a request, streamed or whole."""
+"""What the generating routes share: the life of a request, streamed or whole."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,24 +10,23 @@ from aiohttp import web
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
-from dynamo_mm.server.http.faults import as_request_error, error_body
+from dynamo_mm.protocol.request import Scores
+from dynamo_mm.server.http.events import EventStream, failure_event
 from dynamo_mm.server.http.routes.accounting import serve_run
 from dynamo_mm.server.http.wire import dumps, read_body, tenant_of
 from dynamo_mm.server.output.choice import Delta
+from dynamo_mm.server.output.logprobs import prompt_logprobs
 from dynamo_mm.server.run import Run
-from dynamo_mm.server.schema.options import SamplingOptions
+from dynamo_mm.server.schema.options import GenerationOptions, SamplingOptions
 from dynamo_mm.server.service import Service
 
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or nginx holds the tokens back
-}
 _INLINE_TOKENS = 1024
 
 
 class Writer(ABC):
     """Words one request's reply. A stream gets `opening`, `events` for each batch and an end."""
+
+    prompt_work = 0  # how many of the prompts' tokens the reply words
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> dict[str, Any]: ...
@@ -41,8 +40,11 @@ class Writer(ABC):
     @abstractmethod
     def closing(self) -> str: ...
 
+    def keep(self) -> None:  # noqa: B027
+        """Called on the loop once the answer is whole, before the client can know that."""
+
     def failure(self, error: RequestError) -> str:
-        return f"data: {dumps(error_body(error))}\n\ndata: [DONE]\n\n"
+        return failure_event(error)
 
 
 @dataclass(frozen=True)
@@ -57,16 +59,9 @@ class Endpoint:
             writer = await self._start(service, run, request)
             if not run.streams:
                 return await _whole(run, writer)
-            try:
-                return await _stream(request, stream, run, writer)
-            except ConnectionError:
-                raise
-            except Exception as caught:
-                error = as_request_error(caught)
-                if stream.prepared:
-                    with suppress(ConnectionError):
-                        await stream.write_eof(writer.failure(error).encode())
-                raise error from None
+            async with EventStream(request, stream, writer.failure) as events:
+                await _stream(events, run, writer)
+            return stream
 
         return await serve_run(request, service.metrics, self.name, self.id_prefix, answer)
 
@@ -83,33 +78,31 @@ async def _whole(run: Run, writer: Writer) -> web.StreamResponse:
     deltas: list[Delta] = []
     async for batch in run.deltas():
         deltas += batch
-    body = await offload(len(deltas) > _INLINE_TOKENS, lambda: dumps(writer.whole(deltas)))
+    is_long = len(deltas) + writer.prompt_work > _INLINE_TOKENS
+    body = await offload(is_long, lambda: dumps(writer.whole(deltas)))
+    writer.keep()
     return web.Response(body=body.encode(), content_type="application/json")
 
 
-async def _stream(
-    request: web.Request, stream: web.StreamResponse, run: Run, writer: Writer
-) -> web.StreamResponse:
+async def _stream(events: EventStream, run: Run, writer: Writer) -> None:
     async with aclosing(run.deltas()) as batches:
         async for batch in batches:
-            if stream.prepared:
-                text = writer.events(batch)
-            else:
-                text = writer.opening() + writer.events(batch)
-                stream.headers.update(_STREAM_HEADERS)
-                await stream.prepare(request)
+            text = ""
+            if not events.has_begun:
+                text = await offload(writer.prompt_work > _INLINE_TOKENS, writer.opening)
+            text += writer.events(batch)
             if run.finished:
-                await stream.write_eof((text + writer.closing()).encode())
-            elif text:
-                await stream.write(text.encode())
-    return stream
+                writer.keep()
+                await events.end(text + writer.closing())
+            else:
+                await events.write(text)
 
 
 class ChunkWriter(Writer):
     """The chunks and the envelope that chat and plain completions have in common."""
 
     def __init__(
-        self, service: Service, run: Run, options: SamplingOptions, kinds: tuple[str, str]
+        self, service: Service, run: Run, options: GenerationOptions, kinds: tuple[str, str]
     ) -> None:
         """`kinds` are the `object` names of a whole reply and of a chunk."""
         self._run = run
@@ -117,6 +110,9 @@ class ChunkWriter(Writer):
         self._extra_fields = options.nvext.extra_fields
         self._ends_with_usage = options.stream_options.include_usage
         self._always_has_usage = options.stream_options.continuous_usage_stats
+        self._has_ids = options.return_token_ids
+        self._prompt_alternatives = options.prompt_logprobs
+        self.prompt_work = run.usage()["prompt_tokens"] if run.keeps_prompts else 0
         self._envelope = {
             "id": run.id,
             "object": kinds[options.stream],
@@ -129,14 +125,30 @@ class ChunkWriter(Writer):
         extension = self._run.extension(self._extra_fields)
         return {**self._envelope, "choices": choices, "usage": self._run.usage(), **extension}
 
+    def _about_prompt(self, choice: int) -> dict[str, Any]:
+        """vLLM's fields. A stream has them in its first chunk."""
+        fields: dict[str, Any] = {}
+        if not self._run.keeps_prompts:
+            return fields
+        prompt, scores = self._run.prompt_of(choice)
+        if self._has_ids:
+            fields["prompt_token_ids"] = prompt.token_ids.tolist()
+        if (count := self._prompt_alternatives) is not None:
+            assert isinstance(scores, Scores)
+            fields["prompt_logprobs"] = prompt_logprobs(self._vocabulary, prompt, scores, count)
+        return fields
+
+    def _ids(self, deltas: list[Delta]) -> dict[str, Any]:
+        return {"token_ids": [delta.token.token_id for delta in deltas]} if self._has_ids else {}
+
     def _by_choice(self, deltas: list[Delta]) -> list[list[Delta]]:
         groups: list[list[Delta]] = [[] for _ in self._run.choices]
         for delta in deltas:
             groups[delta.index].append(delta)
         return groups
 
-    def _chunk(self, choice: dict[str, Any], *, last_of_batch: bool = False) -> str:
-        chunk = {**self._envelope, "choices": [choice]}
+    def _chunk(self, choice: dict[str, Any], *, last_of_batch: bool = False, **more: Any) -> str:
+        chunk = {**self._envelope, "choices": [choice], **more}
         if self._always_has_usage:
             chunk["usage"] = self._run.usage()
         if last_of_batch and self._run.finished and not self._ends_with_usage:

@@ -1,6 +1,7 @@
 """`GET /openapi.json`, made from the classes that validate the requests."""
 
 import asyncio
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -9,10 +10,10 @@ from aiohttp import web
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from dynamo_mm.server.http.wire import json_response
+from dynamo_mm.server.http.wire import ANTHROPIC_PATH, json_response
 from dynamo_mm.server.schema import plain, replies
 from dynamo_mm.server.schema.chat import ChatRequest
-from dynamo_mm.server.schema.options import SamplingOptions
+from dynamo_mm.server.schema.messages import MessagesRequest
 from dynamo_mm.server.schema.responses import ResponsesRequest
 from dynamo_mm.server.schema.speech import TranscriptionRequest, TranscriptReply
 
@@ -20,23 +21,28 @@ from dynamo_mm.server.schema.speech import TranscriptionRequest, TranscriptReply
 OPEN_PATHS = frozenset({"/", "/live", "/health", "/metrics"})
 
 _Model = type[BaseModel] | None
-# By path: a summary, the body of a POST, and the reply.
+# By method and path: a summary, the body and the reply.
 _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
-    "/v1/chat/completions": ("Answer a chat", ChatRequest, replies.ChatCompletion),
-    "/v1/completions": ("Continue a raw prompt", plain.CompletionRequest, replies.Completion),
-    "/v1/responses": ("Answer, without keeping state", ResponsesRequest, replies.Response),
-    "/v1/audio/transcriptions": ("Transcribe a recording", TranscriptionRequest, TranscriptReply),
-    "/tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
-    "/detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
-    "/scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),
-    "/v1/models": ("List the served model", None, replies.ModelList),
-    "/v1/models/{model}": ("Describe the served model", None, replies.ModelCard),
-    "/workers": ("List the workers with their live figures", None, replies.Workers),
-    "/live": ("Whether the frontend runs", None, replies.Status),
-    "/health": ("Whether a request can be served", None, replies.Status),
-    "/metrics": ("Prometheus metrics", None, None),
-    "/openapi.json": ("This document", None, None),
-    "/": ("The playground", None, None),
+    "post /v1/chat/completions": ("Answer a chat", ChatRequest, replies.ChatCompletion),
+    "post /v1/completions": ("Continue a prompt", plain.CompletionRequest, replies.Completion),
+    "post /v1/responses": ("Answer, and store that", ResponsesRequest, replies.Response),
+    "get /v1/responses/{response_id}": ("Get a stored response", None, replies.Response),
+    "delete /v1/responses/{response_id}": ("Delete a stored response", None, replies.Deleted),
+    "post /v1/messages": ("Answer in Anthropic's form", MessagesRequest, replies.AnthropicMessage),
+    "post /v1/messages/count_tokens": ("Count its tokens", MessagesRequest, replies.InputTokens),
+    "post /v1/audio/transcriptions": ("Transcribe speech", TranscriptionRequest, TranscriptReply),
+    "post /v1/audio/translations": ("Put it into English", TranscriptionRequest, TranscriptReply),
+    "post /tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
+    "post /detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
+    "post /scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),
+    "get /v1/models": ("List the served model's names", None, replies.ModelList),
+    "get /v1/models/{model}": ("Describe the served model", None, replies.ModelCard),
+    "get /workers": ("List the workers with their live figures", None, replies.Workers),
+    "get /live": ("Whether the frontend runs", None, replies.Status),
+    "get /health": ("Whether a request can be served", None, replies.Status),
+    "get /metrics": ("Prometheus metrics", None, None),
+    "get /openapi.json": ("This document", None, None),
+    "get /": ("The playground", None, None),
 }
 _TEXT_TYPES = {"/metrics": "text/plain", "/": "text/html"}
 
@@ -50,13 +56,14 @@ def _json(model: _Model) -> dict[str, Any]:
     return {"application/json": {"schema": schema}}
 
 
-def _operation(path: str, needs_key: bool) -> dict[str, Any]:
-    summary, body, reply = _ROUTES[path]
+def _operation(method: str, path: str, needs_key: bool) -> dict[str, Any]:
+    summary, body, reply = _ROUTES[f"{method} {path}"]
+    error = replies.AnthropicError if path.startswith(ANTHROPIC_PATH) else replies.Error
     text_type = _TEXT_TYPES.get(path)
     content = {text_type: {"schema": {"type": "string"}}} if text_type else _json(reply)
     responses = {
         "200": {"description": "Success", "content": content},
-        "default": {"description": "A refusal or a failure", "content": _json(replies.Error)},
+        "default": {"description": "A refusal or a failure", "content": _json(error)},
     }
     operation: dict[str, Any] = {"summary": summary, "responses": responses}
     if body is TranscriptionRequest:
@@ -65,31 +72,35 @@ def _operation(path: str, needs_key: bool) -> dict[str, Any]:
         content["text/plain"] = {"schema": {"type": "string"}}
     elif body:
         operation["requestBody"] = {"required": True, "content": _json(body)}
-        if issubclass(body, SamplingOptions):
-            content["text/event-stream"] = {}
+    if body and "stream" in body.model_fields and reply is not replies.InputTokens:
+        content["text/event-stream"] = {}
     if path == "/health":
         responses["503"] = {"description": "No request can be served", "content": content}
-    if "{model}" in path:
-        parameter = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
-        operation["parameters"] = [parameter]
+    if names := re.findall(r"{(\w+)}", path):
+        parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
+        operation["parameters"] = [{"name": name, **parameter} for name in names]
     if needs_key and path not in OPEN_PATHS:
         operation["security"] = [{"apiKey": []}]
-    return {"post" if body else "get": operation}
+    return operation
 
 
 @cache
 def _document(needs_key: bool) -> dict[str, Any]:
     models: list[Any] = [
         replies.Error,
+        replies.AnthropicError,
         *(m for _, body, reply in _ROUTES.values() for m in (body, reply) if m),
     ]
     _, schemas = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
+    paths: dict[str, dict[str, Any]] = {}
+    for method, path in map(str.split, _ROUTES):
+        paths.setdefault(path, {})[method] = _operation(method, path, needs_key)
     return {
         "openapi": "3.1.0",
         "info": {"title": "dynamo-mm", "version": version("dynamo-mm")},
-        "paths": {path: _operation(path, needs_key) for path in _ROUTES},
+        "paths": paths,
         "components": {
             "schemas": schemas["$defs"],
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},

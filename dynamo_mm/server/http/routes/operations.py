@@ -46,11 +46,12 @@ class Operations:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model()]})
+        cards = list(map(self._model, self._service.config.model_names))
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, request: web.Request) -> web.Response:
         self._service.check_model(ModelRequest.model_construct(model=request.match_info["model"]))
-        return json_response(self._model())
+        return json_response(self._model(request.match_info["model"]))
 
     async def workers(self, request: web.Request) -> web.Response:
         rows = [asdict(worker) for worker in self._service.backend.workers()]
@@ -74,9 +75,9 @@ class Operations:
         await asyncio.shield(self._resize(counts))
         return await self.workers(request)
 
-    def _model(self) -> dict[str, Any]:
+    def _model(self, name: str) -> dict[str, Any]:
         return {
-            "id": self._service.config.served_model_name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "dynamo-mm",

@@ -1,25 +1,30 @@
-"""`POST /v1/responses`, which keeps no state between requests."""
+"""`POST /v1/responses`, and getting and deleting a stored response."""
 
 import secrets
+from functools import partial
 from typing import Any
 
+from aiohttp import web
+
 from dynamo_mm.errors import RequestError
-from dynamo_mm.offload import offload
+from dynamo_mm.server.http.events import named_event
 from dynamo_mm.server.http.routes.generating import Endpoint, Writer
-from dynamo_mm.server.http.wire import dumps
+from dynamo_mm.server.http.wire import dumps, json_response, tenant_of
 from dynamo_mm.server.output.choice import Delta
 from dynamo_mm.server.output.logprobs import chat_logprob
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.responses import ResponsesRequest
 from dynamo_mm.server.service import Service
+from dynamo_mm.server.store.history import History, recall
+from dynamo_mm.server.store.shelf import Record
 
 _ECHOED = {
     "instructions",
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
+    "previous_response_id",
     "reasoning",
-    "store",
     "temperature",
     "text",
     "tool_choice",
@@ -34,19 +39,20 @@ _ITEM_TYPES = {
     "reasoning": ("rs_", "reasoning_text"),
     "function_call": ("fc_", "function_call_arguments"),
 }
-_INLINE_ITEMS = 32
 
 
 class _ResponseWriter(Writer):
     """Builds the output items, and for a stream the events that tell of each change."""
 
     def __init__(
-        self, service: Service, run: Run, request: ResponsesRequest, logprobs: bool
+        self, service: Service, run: Run, request: ResponsesRequest, history: History, tenant: str
     ) -> None:
         self._run = run
         self._vocabulary = service.vocabulary
         self._extra_fields = request.nvext.extra_fields
-        self._has_logprobs = logprobs
+        self._has_logprobs = history.chat.logprobs
+        self._to_store = history.to_store
+        self._put = partial(service.store.shelf.put, tenant)
         self._output: list[dict[str, Any]] = []
         self._response: dict[str, Any] = {
             "id": run.id,
@@ -58,6 +64,7 @@ class _ResponseWriter(Writer):
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
+            "store": history.to_store is not None,
             **request.model_dump(include=_ECHOED, by_alias=True),
         }
         self._item: dict[str, Any] | None = None  # the one being written
@@ -97,6 +104,11 @@ class _ResponseWriter(Writer):
         self._emit(f"response.{self._response['status']}", response=self._response)
         return self._flush()
 
+    def keep(self) -> None:
+        if self._to_store is not None:
+            output = {item["id"]: dumps(item).encode() for item in self._output}
+            self._put(Record(self._run.id, dumps(self._response).encode(), self._to_store, output))
+
     def failure(self, error: RequestError) -> str:
         fault = {"code": "server_error", "message": str(error)}
         self._response.update(status="failed", error=fault)
@@ -107,7 +119,7 @@ class _ResponseWriter(Writer):
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._run.streams:
             event = {"type": kind, "sequence_number": self._sequence_number, **fields}
-            self._events.append(f"event: {kind}\ndata: {dumps(event)}\n\n")
+            self._events.append(named_event(event))
             self._sequence_number += 1
 
     def _emit_for(self, item: dict[str, Any], kind: str, **fields: Any) -> None:
@@ -186,10 +198,28 @@ class _ResponseWriter(Writer):
 
 
 async def _start(service: Service, run: Run, request: ResponsesRequest, tenant: str) -> Writer:
-    is_long = not isinstance(request.input, str) and len(request.input) > _INLINE_ITEMS
-    chat = await offload(is_long, request.as_chat)
-    await service.chat(run, chat, tenant)
-    return _ResponseWriter(service, run, request, chat.logprobs)
+    history = await recall(service.store, request, tenant)
+    await service.chat(run, history.chat, tenant)
+    return _ResponseWriter(service, run, request, history, tenant)
+
+
+async def get_response(service: Service, request: web.Request) -> web.Response:
+    if request.query.get("stream", "false") != "false":
+        raise RequestError("A stored response cannot be streamed again.", param="stream")
+    return web.Response(
+        body=await _find("reply", service, request), content_type="application/json"
+    )
+
+
+async def delete_response(service: Service, request: web.Request) -> web.Response:
+    await _find("delete", service, request)
+    response_id = request.match_info["response_id"]
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+async def _find(question: str, service: Service, request: web.Request) -> Any:
+    key = request.match_info["response_id"]
+    return (await service.store.find(question, tenant_of(request), [key], "response_id"))[key]
 
 
 RESPONSES = Endpoint("responses", "resp_", ResponsesRequest, _start)

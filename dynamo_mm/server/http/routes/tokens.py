@@ -15,13 +15,17 @@ _LEAST_TOKEN_LIMIT = 262_144
 _INLINE_TOKENS = 8192
 
 
+def counting_limit(service: Service) -> int:
+    return max(2 * service.backend.max_seq_len, _LEAST_TOKEN_LIMIT)
+
+
 async def tokenize(service: Service, request: web.Request) -> web.Response:
     body = await read_body(request, TokenizeRequest)
     service.check_model(body)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
     context = service.backend.max_seq_len
-    limit = max(2 * context, _LEAST_TOKEN_LIMIT)
+    limit = counting_limit(service)
     if body.prompt is None:
         service.require_text_model()
         built = await service.prompts.chat(body, "", limit)

@@ -1,68 +1,103 @@
-"""`POST /v1/audio/transcriptions`."""
+"""`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
 import html
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
+from dynamo_mm.server.http.events import EventStream
 from dynamo_mm.server.http.forms import read_form
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import json_response, tenant_of
+from dynamo_mm.server.http.wire import dumps, json_response, tenant_of
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.base import validate
 from dynamo_mm.server.schema.speech import Segment, TranscriptionRequest
 from dynamo_mm.server.service import Service
-from dynamo_mm.server.speech.transcription import Transcript, Transcription
+from dynamo_mm.server.speech.transcription import Passage, Transcription
 
 _INLINE_SEGMENTS = 100
 
 
-async def transcribe(service: Service, request: web.Request) -> web.StreamResponse:
-    def answer(run: Run, _: web.StreamResponse) -> Awaitable[web.Response]:
-        return _answer(service, run, request)
+async def listen(task: str, service: Service, request: web.Request) -> web.StreamResponse:
+    """`task` is transcribe or translate."""
+    answer = partial(_answer, task, service, request)
+    return await serve_run(
+        request, service.metrics, request.path.split("/")[-1], "transcr-", answer
+    )
 
-    return await serve_run(request, service.metrics, "transcriptions", "transcr-", answer)
 
-
-async def _answer(service: Service, run: Run, request: web.Request) -> web.Response:
+async def _answer(
+    task: str, service: Service, request: web.Request, run: Run, stream: web.StreamResponse
+) -> web.StreamResponse:
     prompts = service.speech
     if prompts is None:
-        raise RequestError("This model does not transcribe files. Use /v1/chat/completions.")
+        raise RequestError(f"This model does not {task} files. Use /v1/chat/completions.")
     fields, file = await read_form(request, service.config.media.max_file_size_mb)
     body = validate(TranscriptionRequest, fields)
+    run.streams = body.stream
     service.check_model(body)
-    if body.timestamp_granularities and body.response_format in ("json", "text"):
+    _check_format(body)
+    salt = tenant_of(request) or body.cache_salt or ""
+    vocabulary = service.vocabulary
+    transcription = Transcription(prompts, vocabulary, service.backend, run, body, task, salt)
+    samples = await service.media.decode_recording(file, prompts.form.sample_rate)
+    seconds, whole = len(samples) / prompts.form.sample_rate, Passage()
+
+    def summary() -> dict[str, Any]:
+        about = {"task": task, "language": transcription.language, "duration": seconds}
+        times = _times(whole, body)
+        return {"text": whole.text.strip(), **(about | times if times else {})}
+
+    def reply() -> web.Response:
+        if body.response_format == "text":
+            return web.Response(text=whole.text.strip() + "\n")
+        if body.response_format in ("srt", "vtt"):
+            return web.Response(text=subtitles(whole.segments, body.response_format))
+        usage = {"type": "duration", "seconds": math.ceil(seconds)}
+        return json_response(summary() | {"usage": usage})
+
+    async with EventStream(request, stream) as events:
+        async with aclosing(transcription.passages(samples)) as passages:
+            async for passage in passages:
+                if body.stream and passage.segments:
+                    text = passage.text if whole.segments else passage.text.lstrip()
+                    await events.write(_event("delta", {"delta": text, **_times(passage, body)}))
+                whole.extend(passage)
+        is_long = len(whole.segments) > _INLINE_SEGMENTS
+        if not body.stream:
+            return await offload(is_long, reply)
+        await events.end(await offload(is_long, lambda: _event("done", summary())))
+    return stream
+
+
+def _check_format(body: TranscriptionRequest) -> None:
+    kind, wanted = body.response_format, body.timestamp_granularities
+    if (wanted and kind in ("json", "text")) or ("word" in wanted and kind != "verbose_json"):
         raise RequestError(
             "timestamp_granularities needs the response_format verbose_json.",
             param="timestamp_granularities",
         )
-    salt = tenant_of(request) or body.cache_salt or ""
-    transcription = Transcription(prompts, service.vocabulary, service.backend, run, body, salt)
-    samples = await service.media.decode_recording(file, prompts.form.sample_rate)
-    transcript = await transcription.of(samples)
-    is_long = len(transcript.segments) > _INLINE_SEGMENTS
-    return await offload(is_long, lambda: _reply(transcript, body.response_format))
+    if body.stream and kind in ("srt", "vtt"):
+        raise RequestError(f"A stream cannot have the response_format {kind}.", param="stream")
 
 
-def _reply(transcript: Transcript, kind: str) -> web.Response:
-    if kind == "text":
-        return web.Response(text=transcript.text + "\n")
-    if kind in ("srt", "vtt"):
-        return web.Response(text=subtitles(transcript.segments, kind))
-    usage = {"type": "duration", "seconds": math.ceil(transcript.seconds)}
-    fields: dict[str, Any] = {"text": transcript.text, "usage": usage}
-    if kind == "verbose_json":
-        fields |= {
-            "task": "transcribe",
-            "language": transcript.language,
-            "duration": transcript.seconds,
-            "segments": [segment.model_dump() for segment in transcript.segments],
-        }
-    return json_response(fields)
+def _times(passage: Passage, body: TranscriptionRequest) -> dict[str, Any]:
+    if body.response_format != "verbose_json":
+        return {}
+    times = {"segments": [segment.model_dump() for segment in passage.segments]}
+    if "word" in body.timestamp_granularities:
+        times["words"] = [word.model_dump() for word in passage.words]
+    return times
+
+
+def _event(kind: str, fields: dict[str, Any]) -> str:
+    return f"data: {dumps({'type': f'transcript.text.{kind}', **fields})}\n\n"
 
 
 def subtitles(segments: Sequence[Segment], kind: str) -> str:

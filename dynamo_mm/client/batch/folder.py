@@ -1,0 +1,115 @@
+"""A folder of pictures or clips, and one question about each."""
+
+import hashlib
+import json
+import mimetypes
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request, Source
+from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.media import Image
+from dynamo_mm.client.options import Options, request_body
+from dynamo_mm.errors import RequestError, StartupError
+
+# Not every system's table of types has these. A file with no suffix may be anything.
+_MORE_SUFFIXES = re.compile(r"|\.(avif|flac|hei[cf]|jfif|m2?ts|m4a|mkv|ogg|pdf|ts|webp)", re.I)
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    schema: dict[str, Any] | None
+    detail: Any
+    temperature: float
+    model: str  # empty for a running server's
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not (isinstance(schema, dict) and schema.keys() & {"type", "properties", "enum", "$ref"}):
+        raise StartupError(
+            f'{path} is no JSON schema, such as {{"type": "object", "properties": '
+            '{"total": {"type": "number"}}}'
+        )
+    return schema
+
+
+def find_files(folder: Path) -> tuple[list[Path], int]:
+    """Its media at any depth, in order, and the count of other things. Hidden ones are neither."""
+
+    def refuse(error: OSError) -> NoReturn:
+        raise StartupError(f"cannot read {error.filename}: {error.strerror}")
+
+    found, others = [], 0
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        others += sum(Path(parent, name).is_symlink() for name in folders)
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            kind = str(mimetypes.guess_type(path.name)[0]).partition("/")[0]
+            is_media = kind in ("image", "video", "audio") or _MORE_SUFFIXES.fullmatch(path.suffix)
+            # A broken link gets a row with its error. Reading a pipe would never end.
+            if is_media and (path.is_file() or not path.exists()):
+                found.append(path)
+            else:
+                others += 1
+    return sorted(found), others
+
+
+class Folder(Source):
+    unit = "file"
+
+    def __init__(self, folder: Path, question: Question, max_tokens: int) -> None:
+        self._files, self.others = find_files(folder)
+        if not self._files:
+            raise StartupError(f"{folder} holds no image, clip or recording")
+        self.names = [path.relative_to(folder).as_posix() for path in self._files]
+        self.ids = [_id(*pair, question) for pair in zip(self._files, self.names, strict=True)]
+        self._question = question
+        self._options = Options(max_tokens=max_tokens, temperature=question.temperature)
+        if question.schema:
+            self._options["guided_json"] = question.schema
+
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+        question = self._question
+        for number, (path, name, key) in enumerate(
+            zip(self._files, self.names, self.ids, strict=True), 1
+        ):
+            if key in kept:
+                continue
+            try:
+                # The server tells a clip from a picture by its content.
+                body = request_body([Image(path, question.detail), question.prompt], self._options)
+            except RequestError as error:
+                yield Request(number, key, name, fault=str(error))
+            else:
+                yield Request(number, key, name, "/v1/chat/completions", body)
+
+    def name(self, request: Request) -> str:
+        return str(request.custom_id)
+
+    def fault_of(self, reply: Reply) -> str | None:
+        if error := reply.error:
+            if error.param == "guided_json":
+                raise StartupError(f"--schema: {error}")
+            return str(error)
+        is_cut = reply.body["choices"][0]["finish_reason"] == "length"
+        return "The answer was cut off. Raise --max-tokens." if is_cut else None
+
+
+def _id(path: Path, name: str, question: Question) -> str:
+    """A whole answer does not depend on the token limit, so raising that keeps the others."""
+    try:
+        stamp = path.stat().st_size, path.stat().st_mtime_ns
+    except OSError:
+        stamp = 0, 0
+    return ID_PREFIX + hashlib.sha256(ascii((name, stamp, question)).encode()).hexdigest()[:32]

@@ -1,0 +1,81 @@
+"""A folder's answers as CSV: a row for each file, and a column for each field."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dynamo_mm.client.batch.folder import Folder
+from dynamo_mm.client.batch.results import writing
+from dynamo_mm.errors import StartupError
+
+# With the wide forms of the four signs, which some spreadsheets take for them.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+_UNANSWERED = "Not answered yet. The same command goes on."
+
+
+def journal_of(table: Path) -> Path:
+    """The hidden file of results from which the table is written, and a run goes on."""
+    journal = table.with_name(f".{table.name}.answers")
+    if table.suffix.lower() != ".csv":
+        raise StartupError("a folder's answers are a table, so --output must end in .csv")
+    if table.exists() and not journal.exists():
+        raise StartupError(f"{table} is not from a batch: choose another --output, or remove it")
+    return journal
+
+
+def write_table(
+    path: Path, folder: Folder, results: Iterable[dict[str, Any]], schema: dict[str, Any] | None
+) -> None:
+    """A kill leaves the old table or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        # Excel needs the byte-order mark to read UTF-8.
+        with partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows(map(_cell, row) for row in _rows(folder, results, schema))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def _rows(
+    folder: Folder, results: Iterable[dict[str, Any]], schema: dict[str, Any] | None
+) -> Iterator[list[Any]]:
+    outcomes = dict.fromkeys(folder.ids, (dict[str, Any](), _UNANSWERED))
+    for result in results:
+        if result["id"] in outcomes:
+            outcomes[result["id"]] = _outcome(result, schema is not None)
+    declared = (schema or {}).get("properties")
+    columns = dict.fromkeys(declared if isinstance(declared, dict) else ())
+    for fields, _ in outcomes.values():
+        columns |= dict.fromkeys(fields)
+    names = list(columns) or ["answer"]
+    yield [_apart("file", names), *names, _apart("error", names)]
+    for name, (fields, error) in zip(folder.names, outcomes.values(), strict=True):
+        yield [name, *map(fields.get, names), error]
+
+
+def _outcome(result: dict[str, Any], is_json: bool) -> tuple[dict[str, Any], str]:
+    error = result["error"]["message"] if result["error"] else ""
+    match result["response"]:
+        case {"body": {"choices": [{"message": {"content": str(text)}}]}} if not (
+            error and is_json
+        ):
+            value = json.loads(text) if is_json else text.strip()
+            return value if isinstance(value, dict) else {"answer": value}, error
+    return {}, error
+
+
+def _apart(name: str, taken: list[str]) -> str:
+    return _apart(f"_{name}", taken) if name in taken else name
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    is_formula = _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,1 @@
+"""What `/v1/responses` remembers between requests."""
