@@ -21,7 +21,11 @@ def picture():
 
 
 def test_anthropic(default_server, picture):
-    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(picture).decode()}
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(picture).decode(),
+    }
     parts = [{"type": "image", "source": source}, {"type": "text", "text": QUESTION}]
     history = [{"role": "user", "content": parts}]
     options = {"model": "", "max_tokens": 48, "extra_body": {"temperature": 0}}
