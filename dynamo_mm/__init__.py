@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 from dynamo_mm.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
-    from dynamo_mm.client.client import Answer, Client
+    from dynamo_mm.client.client import Client
     from dynamo_mm.client.llm import LLM
     from dynamo_mm.client.media import Audio, Embeddings, Image, Video
+    from dynamo_mm.client.results import Answer, Conversion
 
 __all__ = [
     "LLM",
     "Answer",
     "Audio",
     "Client",
+    "Conversion",
     "Embeddings",
     "Image",
     "RequestError",
@@ -24,7 +26,8 @@ __all__ = [
 
 # Imported on first use: every worker and command imports this package.
 _MODULES = {
-    "Answer": "client",
+    "Answer": "results",
+    "Conversion": "results",
     "Client": "client",
     "LLM": "llm",
     "Audio": "media",

@@ -30,7 +30,10 @@ class Route:
 
 
 class Attempt:
-    """The first choice receives the KV. The others find its blocks in the decode worker's cache."""
+    """The first choice receives the KV. The others find its blocks in the decode worker's cache.
+
+    A prompt that is pooled has no choices, and one job.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,12 @@ class Attempt:
 
         decode, prefill = route.decode, route.prefill
         self._jobs: dict[Choice, Job] = {}
+        self._unsent = list(choices)
+        if not choices:
+            job = decode.peer.open(self._on_event, self._on_loss, decode.cost, route.cache_keys)
+            self._leader = self._prompt_job = job
+            decode.peer.send(Generate(job.id, request_id, prompt, None))
+            return
         for choice in choices:
             leads = not self._jobs
             self._jobs[choice] = decode.peer.open(
@@ -65,7 +74,6 @@ class Attempt:
                 route.cache_keys if leads else (),
             )
         self._leader = self._prompt_job = self._jobs[choices[0]]
-        self._unsent = list(choices)
         if prefill is None:
             self._send(self._unsent.pop(0), prompt)
             # No token may come before the findings.

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dynamo_mm.protocol.request import Findings, Prompt, Sampling, TileData, Token
+from dynamo_mm.protocol.request import Findings, Prompt, Sampling, TileSource, Token
 from dynamo_mm.protocol.status import WorkerStatus
 
 
@@ -63,9 +63,11 @@ class Backend(Protocol):
     def workers(self) -> list[WorkerStatus]: ...
 
     def submit(
-        self, prompt: Prompt, tiles: Mapping[bytes, TileData], choices: Sequence[Sampling]
+        self, prompt: Prompt, tiles: Mapping[bytes, TileSource], choices: Sequence[Sampling]
     ) -> Generation:
         """Start a request. `tiles` has the content of every tile that the prompt names.
+
+        A prompt that is pooled has no choices, and its generation ends with its findings.
 
         Raises `RequestError` with 429 when the queue is full.
         """

@@ -10,7 +10,15 @@ from functools import cached_property
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.blocks import BlockHashes
-from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.protocol.request import (
+    Findings,
+    Prompt,
+    Sampling,
+    Tile,
+    TileSource,
+    Token,
+    is_embedding,
+)
 from dynamo_mm.router.attempt import Attempt, Choice, Route
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Trace
@@ -22,7 +30,7 @@ class Request:
     def __init__(
         self,
         prompt: Prompt,
-        tiles: Mapping[bytes, TileData],
+        tiles: Mapping[bytes, TileSource],
         choices: Sequence[Sampling],
         config: RouterConfig,
         connections: WorkerConnections,
@@ -39,6 +47,7 @@ class Request:
         self._policy = policy
         self._on_close = on_close
         self._unfinished = {index: Choice(index, each) for index, each in enumerate(choices)}
+        self._pooling = not choices  # until its findings come, or it is closed
         self._attempt: Attempt | None = None
         self._arrived: list[tuple[int, Token]] = []
         self._error: RequestError | None = None
@@ -52,7 +61,7 @@ class Request:
                 yield arrived
             elif self._error:
                 raise self._error
-            elif not self._unfinished:
+            elif not (self._unfinished or self._pooling):
                 return
             else:
                 self._changed.clear()
@@ -66,6 +75,8 @@ class Request:
 
     def close(self) -> None:
         self._unfinished.clear()
+        self._pooling = False
+        self._tiles = {}  # a request of many inputs keeps each one's generation to its end
         self._give_up_attempt()
         self._changed.set()
         self._on_close(self)
@@ -74,7 +85,7 @@ class Request:
         """Start whatever waits for a worker, if there now is one."""
         if self._attempt:
             self._attempt.relay.place()
-        elif self._unfinished and (route := self._route()):
+        elif (self._unfinished or self._pooling) and (route := self._route()):
             relay = TileRelay(
                 self._id, self._prompt, self._tiles, self._connections, self._policy, self._on_fault
             )
@@ -93,21 +104,21 @@ class Request:
     @cached_property
     def _tiles_to_encode(self) -> list[Tile]:
         tiles = {tile.key: tile for item in self._prompt.items for tile in item.tiles}
-        return [tile for key, tile in tiles.items() if self._tiles[key].pixels is not None]
+        return [tile for key, tile in tiles.items() if not is_embedding(self._tiles[key])]
 
     def _route(self) -> Route | None:
         serving, config = self._connections.serving, self._config
-        role = "decode" if "decode" in serving else "aggregated"
+        role = ("prefill" if self._pooling else "decode") if "decode" in serving else "aggregated"
         if not (peers := serving.get(role)):
             return None
-        output = next(iter(self._unfinished.values())).output
+        output = next((choice.output for choice in self._unfinished.values()), [])
         tokens, engine = self._prompt.length + len(output), peers[0].engine
         hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
-        reuses = engine.shares_blocks and self._prompt.inspection is None
+        reuses = engine.shares_blocks and self._prompt.first_inspected != 0
         demand = Demand(tokens, hashes if reuses else (), self._tiles_to_encode)
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
         decode = self._policy.for_prompt(role, peers, demand)
-        if role == "aggregated" or (
+        if role != "decode" or (
             config.disaggregation_strategy == "decode_first"
             and decode.uncached_tokens <= config.max_local_prefill_tokens
             and not decode.uncached_rows
@@ -130,6 +141,9 @@ class Request:
     def _on_findings(self, findings: Findings) -> None:
         self.findings = findings
         self._prompt = replace(self._prompt, inspection=None)
+        if self._pooling and self._attempt:
+            self._attempt.describe(self.trace, self._submitted_at)
+            self.close()
 
     def _on_fault(self, error: RequestError) -> None:
         limit = self._config.migration_limit

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
-from dynamo_mm.protocol.request import Prompt, Sampling, TileData
+from dynamo_mm.protocol.request import Prompt, Sampling, TileSource
 from dynamo_mm.protocol.status import Member, WorkerStatus
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.policy import Policy
@@ -45,7 +45,7 @@ class Router:
         return self._connections.statuses()
 
     def submit(
-        self, prompt: Prompt, tiles: Mapping[bytes, TileData], choices: Sequence[Sampling]
+        self, prompt: Prompt, tiles: Mapping[bytes, TileSource], choices: Sequence[Sampling]
     ) -> Request:
         if len(self._requests) >= self._config.max_requests:
             raise RequestError(

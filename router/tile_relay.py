@@ -1,15 +1,19 @@
 """Gets each tile that a worker asks for to it: as it came, or from a worker that has a tower."""
 
+import asyncio
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.messages import Encode, Failed, JobEvent, NeedTiles, Offer, SupplyOffer
-from dynamo_mm.protocol.request import Prompt, TileData
+from dynamo_mm.protocol.request import PendingTile, Prompt, TileData, TileSource, is_embedding
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.peer import Job
 from dynamo_mm.router.policy import Policy
+
+logger = logging.getLogger(__name__)
 
 # A worker asks again after each read that failed.
 _MAX_ASKS = 4
@@ -22,7 +26,7 @@ class TileRelay:
         self,
         request_id: str,
         prompt: Prompt,
-        data: Mapping[bytes, TileData],
+        data: Mapping[bytes, TileSource],
         connections: WorkerConnections,
         policy: Policy,
         on_fault: Callable[[RequestError], None],
@@ -36,6 +40,7 @@ class TileRelay:
         self._policy = policy
         self._on_fault = on_fault
         self._sources: dict[Ask, Job] = {}
+        self._loading: dict[Job, set[asyncio.Task[TileData]]] = {}
         self._asks: Counter[Ask] = Counter()
 
     def supply(self, asker: Job, keys: Sequence[bytes]) -> None:
@@ -45,11 +50,11 @@ class TileRelay:
             if self._asks[asker, key] > _MAX_ASKS:
                 self._on_fault(RequestError("An embedding could not be transferred.", 503))
                 return
-            if data.pixels is None:
-                asker.peer.supply(asker, data)
+            if is_embedding(data):
+                self._send(asker, data)
             elif asker.peer.engine.has_tower:
                 self.encoders[asker.peer.id] = None
-                asker.peer.supply(asker, data)
+                self._send(asker, data)
             else:
                 self.unplaced.append((asker, key))
         self.place()
@@ -71,11 +76,40 @@ class TileRelay:
     def release(self, asker: Job, key: bytes) -> None:
         if source := self._sources.pop((asker, key), None):
             source.peer.close(source)
+            self._stop_loading(source)
 
     def forget(self, asker: Job) -> None:
+        self._stop_loading(asker)
         self.unplaced = [ask for ask in self.unplaced if ask[0] is not asker]
         for ask in [ask for ask in self._sources if ask[0] is asker]:
             self.release(*ask)
+
+    def _send(self, asker: Job, data: TileSource) -> None:
+        if not isinstance(data, PendingTile):
+            asker.peer.supply(asker, data)
+            return
+
+        def loaded(task: asyncio.Task[TileData]) -> None:
+            tasks = self._loading.get(asker, set())
+            error = None if task.cancelled() else task.exception()
+            if task not in tasks:
+                return
+            tasks.remove(task)
+            if isinstance(error, RequestError):
+                self._on_fault(error)
+            elif error or task.cancelled():
+                logger.error("A tile could not be made", exc_info=error)
+                self._on_fault(RequestError("The media could not be decoded.", 500))
+            else:
+                asker.peer.supply(asker, task.result())
+
+        task = asyncio.create_task(data.load())
+        self._loading.setdefault(asker, set()).add(task)
+        task.add_done_callback(loaded)
+
+    def _stop_loading(self, asker: Job) -> None:
+        for task in self._loading.pop(asker, ()):
+            task.cancel()
 
     def _on_event(self, ask: Ask, job: Job, event: JobEvent) -> None:
         asker, key = ask

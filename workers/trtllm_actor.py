@@ -30,5 +30,5 @@ class TrtllmActor(WorkerActor):
         spec = self._spec
         assert isinstance(spec.engine, TrtllmConfig)
         folder = fetch_model(spec.model, spec.revision, settings_only=True)
-        model = open_model(folder, settings_only=True)
+        model = open_model(folder, task=spec.task, settings_only=True)
         return TrtllmEngine(model, spec.engine.arguments, spec.role)

@@ -18,7 +18,7 @@ from dynamo_mm.errors import StartupError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("question", nargs="+", metavar="QUESTION")
-    for kind in ("image", "video", "audio"):
+    for kind in ("image", "video", "audio", "file"):
         add(
             f"--{kind}",
             dest="media",
@@ -26,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             default=[],
             type=partial(_tagged, kind),
             metavar="FILE",
-            help="a file or a link; may be repeated",
+            help="a PDF or any media" if kind == "file" else "a file or a link; may be repeated",
         )
     remote.add_arguments(parser)
     add("--detail", choices=("auto", "low", "high"), default="auto", help="low is the fastest")
+    add("--pages", metavar="1-3,7", help="of each document (default: all)")
     add("--max-tokens", type=int, metavar="N", help="(default: until the model ends)")
     add("--temperature", type=float, default=0.0, metavar="T", help="(default: %(default)s)")
 
@@ -42,13 +43,14 @@ def run(args: argparse.Namespace) -> int:
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
         "stream": True,
+        "media_io_kwargs": args.pages and {"document": {"pages": args.pages}},
     }
     asyncio.run(_ask(args, json.dumps(body).encode()))
     return 0
 
 
 def _tagged(kind: str, name: str) -> tuple[str, str]:
-    return kind, name
+    return "image" if kind == "file" else kind, name  # which takes any kind
 
 
 def _part(kind: str, name: str, detail: str) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.media.embeddings import serialize
     from dynamo_mm.models.loading.download import fetch_model
     from dynamo_mm.models.registry import open_model
+    from dynamo_mm.protocol.request import TileData
 
     model = open_model(fetch_model(args.model, args.revision))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)
     with torch.inference_mode():
         tower = model.load_tower(select_kernels(device, dtype))
-        pixels = {t.key: t.pixels for item in items for t in item.data if t.pixels is not None}
+        tiles = [tile for item in items for tile in item.data if isinstance(tile, TileData)]
+        pixels = {tile.key: tile.pixels for tile in tiles if tile.pixels is not None}
         rows = {key: _encode(tower, tile) for key, tile in pixels.items()}
         encoded = [(i.layout, torch.cat([rows[tile.key] for tile in i.tiles])) for i in items]
     _write(args.output, serialize(encoded, model.identity))

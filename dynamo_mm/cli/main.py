@@ -15,6 +15,7 @@ COMMANDS = {
     "serve": "serve a model behind an OpenAI-compatible API",
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
+    "convert": "turn PDFs, scans and pictures into Markdown",
     "encode": "write the embeddings of images, videos or audio to a file",
     "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",

@@ -23,6 +23,13 @@ _RED_DISC = (
     "0XeGgoowApsQNmKEjJYRGIERUlBQoBxFFBCpEjeWvmxZZoOagXA7Qqm1E6FFU+sgThzEmb1MpWiJoqLMsED3jUwWaBdw"
     "hY3Q/8PFno4qesZf/cFbDLzEk7sY6e1wuc6n1+sDuX4YfKRwPRYAAAAASUVORK5CYII="
 )
+_POOLING_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "embed": ("embeddings", {"input": "A red circle"}),
+    "rerank": (
+        "rerank",
+        {"query": "The capital of France", "documents": ["Oslo is cold.", "It is Paris."]},
+    ),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _example(deployment: Deployment, config: FrontendConfig) -> str:
     key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.api_key else ""
-    if "speech" in deployment.modalities:
+    if deployment.task == "transcribe":
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
     content: object = "What is the capital of France?"
     if "image" in deployment.modalities:
@@ -65,13 +72,16 @@ def _example(deployment: Deployment, config: FrontendConfig) -> str:
             {"type": "image_url", "image_url": {"url": _RED_DISC, "detail": "low"}},
             {"type": "text", "text": "What colour is the circle?"},
         ]
-    body = {
+    route = "chat/completions"
+    body: dict[str, object] = {
         "model": config.served_model_name,
         "messages": [{"role": "user", "content": content}],
         "max_tokens": 32,
         "temperature": 0,
     }
+    if deployment.task in _POOLING_EXAMPLES:
+        route, body = _POOLING_EXAMPLES[deployment.task]
     return (
-        f"curl {deployment.url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"curl {deployment.url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(json.dumps(body))}"
     )

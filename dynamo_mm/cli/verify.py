@@ -7,6 +7,7 @@ from pathlib import Path
 from dynamo_mm.cli.flags import add_flags, argument_type, read_flags
 from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.values import positive, whole
+from dynamo_mm.errors import StartupError
 
 _AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "dtype")]
 
@@ -39,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.models.registry import open_model
 
     model = open_model(fetch_model(given["model"], given["revision"]))
+    if model.pooling:
+        raise StartupError(f"verify compares logits, and this model is to {model.pooling.task}")
     transformers.logging.disable_progress_bar()
     agrees = verify(
         model,

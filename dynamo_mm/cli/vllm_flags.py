@@ -111,9 +111,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "--scheduling-policy": (("fcfs",), "requests are served in order"),
     "--logprobs-mode": (("raw_logprobs",), "logprobs are the model's own"),
     "--response-role": (("assistant",), "answers have the role assistant"),
-    "--runner": (("auto", "generate"), "models only generate"),
-    "--task": (("auto", "generate", "transcription"), "models only generate"),
-    "--convert": (("auto", "none"), "models only generate"),
+    "--pooler-config": ((), "pooling comes from the model's sentence-transformers files"),
     "--cpu-offload-gb": (("0",), _NO_OFFLOAD),
     "--kv-offloading-size": (("0",), _NO_OFFLOAD),
     "--video-pruning-method": (("evs",), "video is pruned by EVS"),
@@ -135,3 +133,9 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
 
 # Values of --quantization that name how a checkpoint is stored, which is read from it.
 STORED_FORMATS = ("awq", "gptq", "fp8", "compressed", "modelopt", "marlin", "moe_wna16")
+
+# By flag and value, our --task.
+TASKS = {
+    "--runner": {"auto": None, "generate": "generate", "pooling": "pool"},
+    "--convert": {"auto": None, "none": None, "embed": "embed", "classify": "rerank"},
+}

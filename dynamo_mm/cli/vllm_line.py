@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dynamo_mm.cli.vllm_flags import DONE_ANYWAY, LIMITED, NO_EFFECT, SHORT, STORED_FORMATS
+from dynamo_mm.cli.vllm_flags import DONE_ANYWAY, LIMITED, NO_EFFECT, SHORT, STORED_FORMATS, TASKS
 from dynamo_mm.config.engine_file import Entry, read_entries
 from dynamo_mm.config.flags import FLAGS
-from dynamo_mm.config.values import boolean, suggestion
+from dynamo_mm.config.values import boolean, one_of, read_value, suggestion
 from dynamo_mm.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _TAKES_VALUE = (
     {flag: not each.is_switch for flag, each in _OURS.items()}
     | DONE_ANYWAY
     | NO_EFFECT
-    | dict.fromkeys(LIMITED, True)
+    | dict.fromkeys(LIMITED | TASKS, True)
 )
 
 
@@ -61,6 +61,10 @@ def rewrite(words: Sequence[str]) -> list[str]:
             idle[flag] = None
         elif flag == "--quantization" and values and values[0].lower().startswith(STORED_FORMATS):
             idle[f"{flag} {values[0]} (a checkpoint is read in the format that it has)"] = None
+        elif flag in TASKS:
+            task = TASKS[flag][read_value(flag, one_of(*TASKS[flag]), values[0])]
+            if task:  # the later of two wins, and `pool` says least
+                ours.insert(0 if task == "pool" else len(ours), f"--task={task}")
         elif flag in LIMITED:
             _check(each)
         elif flag == "--served-model-name" and values[1:]:

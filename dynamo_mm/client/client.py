@@ -3,42 +3,38 @@
 from __future__ import annotations
 
 import asyncio
+import base64
+import json
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from dynamo_mm.client.background import Background
 from dynamo_mm.client.connection import base_url
-from dynamo_mm.client.options import Options, request_body
+from dynamo_mm.client.options import Options, pooled_input, renumbered, request_body
+from dynamo_mm.client.results import Answer, Conversion
 from dynamo_mm.config.frontend import api_key_variable
 from dynamo_mm.errors import RequestError
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    import numpy as np
+
     from dynamo_mm.client.media import Part
 
+    Location = str | os.PathLike[str]
+
 _T = TypeVar("_T")
+_INPUTS_AT_ONCE = 256
 _CHAT = "/v1/chat/completions"
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
-    # The whole chat completion, with any other choices, tool calls and logprobs.
-    response: Mapping[str, Any] = field(repr=False)
-
-    def __str__(self) -> str:
-        return self.text
 
 
 class Client:
@@ -63,11 +59,7 @@ class Client:
         self._closed = False
 
     def generate(self, *prompt: Part, **options: Unpack[Options]) -> Answer:
-        future = self._submit(self._answer(request_body(prompt, options)))
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        return self._wait(self._answer(request_body(prompt, options)))
 
     async def agenerate(self, *prompt: Part, **options: Unpack[Options]) -> Answer:
         body = await self._encode(prompt, options, stream=False)
@@ -122,6 +114,55 @@ class Client:
             for future in running:
                 future.cancel()
 
+    def embed(self, inputs: Iterable[Part | Sequence[Part]], **options: Any) -> np.ndarray:
+        """A float32 row for each input, which is one part or a tuple of them."""
+        import numpy as np
+
+        if isinstance(inputs, str):
+            raise TypeError("give a list of inputs")
+        rows: list[np.ndarray] = []
+        waiting = iter(inputs)
+        while batch := [pooled_input(each) for each in islice(waiting, _INPUTS_AT_ONCE)]:
+            body = options | {"input": batch, "encoding_format": "base64"}
+            try:
+                data = self._wait(self._call("/v1/embeddings", json.dumps(body).encode()))["data"]
+            except RequestError as error:
+                raise renumbered(error, len(rows)) from None
+            rows += [np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in data]
+        return np.array(rows, np.float32)
+
+    def score(
+        self,
+        query: Part | Sequence[Part],
+        documents: Iterable[Part | Sequence[Part]],
+        **options: Any,
+    ) -> list[float]:
+        """How well each document answers the query, by a reranker or by an embedder's cosine."""
+        if isinstance(documents, str):
+            raise TypeError("give a list of documents")
+        pairs = {"queries": pooled_input(query), "documents": list(map(pooled_input, documents))}
+        reply = self._wait(self._call("/score", json.dumps(options | pairs).encode()))
+        return [each["score"] for each in reply["data"]]
+
+    def convert(
+        self,
+        sources: Location | Iterable[Location],
+        output: Location,
+        *,
+        prompt: str | None = None,
+        pages: str | Sequence[int] | None = None,
+        dpi: float | None = None,
+        concurrency: int = 64,
+    ) -> Conversion:
+        """As `dynamo-mm convert`. A page that fails is listed in the result, and raises nothing."""
+        from dynamo_mm.client.convert.job import Job
+        from dynamo_mm.media.documents.choice import PageChoice
+
+        given = [sources] if isinstance(sources, str | os.PathLike) else sources
+        *paths, target = (Path(each).expanduser() for each in (*given, output))
+        job = Job(paths, target, prompt, PageChoice.read(pages, dpi, ""))
+        return self._wait(job.run(self._connection, max(concurrency, 1)))
+
     def close(self) -> None:
         """Calls that are still running raise `RequestError`. Safe to repeat."""
         with self._lock:
@@ -154,6 +195,13 @@ class Client:
             self._check_open()
             return asyncio.run_coroutine_threadsafe(work, self._background.loop)
 
+    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
+        future = self._submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
     def _start_one(self, prompt: Any, options: Options) -> Future[Answer]:
         try:
             body = request_body(prompt if isinstance(prompt, (list, tuple)) else [prompt], options)
@@ -174,17 +222,21 @@ class Client:
         encoding = self._encoder.submit(request_body, prompt, options, stream=stream)
         return await asyncio.wrap_future(encoding)
 
-    async def _answer(self, body: bytes) -> Answer:
-        reply = await self._connection.call(_CHAT, body)
+    async def _call(self, route: str, body: bytes) -> Any:
+        reply = await self._connection.call(route, body)
         if error := reply.error:
             raise error
-        choice, usage = reply.body["choices"][0], reply.body["usage"]
+        return reply.body
+
+    async def _answer(self, body: bytes) -> Answer:
+        reply = await self._call(_CHAT, body)
+        choice, usage = reply["choices"][0], reply["usage"]
         return Answer(
             choice["message"]["content"] or "",
             choice["finish_reason"],
             usage["prompt_tokens"],
             usage["completion_tokens"],
-            reply.body,
+            reply,
         )
 
     async def _read_stream(self, body: bytes, deliver: Callable[[str], None]) -> None:

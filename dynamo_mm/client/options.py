@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from dynamo_mm.client.media import request_part
+from dynamo_mm.errors import RequestError
 
 if TYPE_CHECKING:
     from dynamo_mm.client.media import Part
@@ -61,6 +63,21 @@ def request_body(prompt: Sequence[Part], options: Options, *, stream: bool = Fal
         messages.append({"role": "user", "content": prompt})
     body = {**options, "messages": [_message(message) for message in messages], "stream": stream}
     return json.dumps(body).encode()
+
+
+def pooled_input(given: Any) -> str | dict[str, Any]:
+    if isinstance(given, str):
+        return given
+    parts = given if isinstance(given, (list, tuple)) else [given]
+    return {"content": [request_part(part) for part in parts]}
+
+
+def renumbered(error: RequestError, first: int) -> RequestError:
+    """For a request whose inputs start at that index of the caller's."""
+    if not (found := re.fullmatch(r"input\[(\d+)\]", error.param or "")):
+        return error
+    param = f"input[{first + int(found[1])}]"
+    return RequestError(str(error).replace(found[0], param, 1), error.status, param=param)
 
 
 def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -40,6 +40,10 @@ class Deployment:
         endpoints = [worker.endpoint for worker in list(self._started.result().workers)]
         return {kind for endpoint in endpoints if endpoint for kind in endpoint.engine.modalities}
 
+    @property
+    def task(self) -> str:
+        return self._started.result().frontends[0].task
+
     def __enter__(self) -> Self:
         config = self._config
         # The frontend would find the same fault, but only after downloads and loading.

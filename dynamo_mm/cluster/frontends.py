@@ -35,6 +35,7 @@ class ManagedFrontend:
         resize: Callable[[Mapping[str, int]], Awaitable[None]],
     ) -> None:
         self.port = config.frontend.port
+        self.task = ""  # of the model, once it has started
         self._node: str | None = None
         self._address = ""  # where its node is not ours
         self._siblings = siblings
@@ -114,7 +115,10 @@ class ManagedFrontend:
         is_here = place.node_id == ray.get_runtime_context().get_node_id()
         self._address = "" if is_here else place.address
         frontend = replace(config.frontend, port=self.port)
-        self.port = await actor.start.remote(config.model, config.revision, frontend, config.router)
+        self.port = await actor.start.remote(
+            config.model, config.revision, config.task, frontend, config.router
+        )
+        self.task = await actor.task.remote()
         self._relaying = asyncio.create_task(self._relay_resizes(actor))
         return self.url
 

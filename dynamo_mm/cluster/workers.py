@@ -141,6 +141,7 @@ class ManagedWorker:
             roles=tuple(config.roles),
             model=config.model,
             revision=config.revision,
+            task=config.task,
             engine=self.config.engine,
             text_only=config.frontend.text_only,
             threads=self.config.threads,

@@ -9,7 +9,16 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.config.setting import setting
-from dynamo_mm.config.values import label, not_negative, number, positive, refuse, whole, word
+from dynamo_mm.config.values import (
+    label,
+    not_negative,
+    number,
+    one_of,
+    positive,
+    refuse,
+    whole,
+    word,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 ROLES = ("aggregated", "encode", "prefill", "decode")
@@ -20,6 +29,11 @@ def _devices(text: str) -> str:
     if not re.fullmatch(r"(-1|(\d+|(GPU|MIG)-[\w/-]+)(,(\d+|(GPU|MIG)-[\w/-]+))*)?", devices):
         refuse(text, "a value for CUDA_VISIBLE_DEVICES, as in 0,1 or decode:1")
     return devices
+
+
+def _task(text: str) -> str:
+    in_vllm = {"embedding": "embed", "score": "rerank", "transcription": "generate"}
+    return one_of("auto", "generate", "embed", "rerank", "pool")(in_vllm.get(text, text))
 
 
 _gpus = number("from 0 to 1, or a whole number", lambda n: 0 <= n <= 1 or (n > 1 and n % 1 == 0))
@@ -60,6 +74,9 @@ class DeploymentConfig:
     roles: Mapping[str, RoleConfig] = field(default_factory=lambda: {"aggregated": RoleConfig(1)})
     router: RouterConfig = field(default_factory=RouterConfig)
     revision: str | None = setting(None, word, "branch, tag or commit (default: main)", form="REF")
+    task: str = setting(
+        "auto", _task, "auto follows the checkpoint", form="auto|generate|embed|rerank"
+    )
     ray_address: str | None = setting(
         None, word, "a Ray cluster to run on (default: a private one on loopback)", form="HOST:PORT"
     )

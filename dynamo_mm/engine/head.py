@@ -1,4 +1,4 @@
-"""Takes a step's hidden states through the head: to sample from, and to score prompts' tokens."""
+"""Takes a step's hidden states through the head: to sample from, and to inspect prompts."""
 
 from collections.abc import Iterator
 from collections.abc import Sequence as Many
@@ -21,33 +21,33 @@ def logits_in_slices(decoder: Decoder, hidden: torch.Tensor) -> Iterator[torch.T
 
 
 class HeadPlan:
-    """`wanted` has, for each chunk, the tokens that predict a scored one and then its last."""
+    """`wanted` has, for each chunk, the tokens that are inspected and then its last."""
 
     def __init__(self, chunks: Many[Chunk]) -> None:
         self.wanted: list[int] = []
         self._ends: list[int] = []  # these are places in `wanted`
-        self._scored: list[tuple[Sequence, int, range]] = []
+        self._inspected: list[tuple[Sequence, int, range]] = []
         at = 0
         for sequence, start, end, _ in chunks:
             inspector = sequence.inspector
-            if inspector and (rows := inspector.predicted_by(start, end)):
-                self._scored.append((sequence, len(self.wanted), rows))
-                self.wanted += (inspector.scored[rows.start : rows.stop] + at - start - 1).tolist()
+            if inspector and (rows := inspector.places(start, end)):
+                self._inspected.append((sequence, len(self.wanted), rows))
+                self.wanted += (inspector.tokens[rows.start : rows.stop] + at - start).tolist()
             at += end - start
-            if end == sequence.known:
+            if end == sequence.known and not sequence.pools:
                 self._ends.append(len(self.wanted))
                 self.wanted.append(at - 1)
 
     def run(self, decoder: Decoder, hidden: torch.Tensor) -> torch.Tensor:
-        """The logits of the chunks that end their sequences. Scores go to the inspectors."""
+        """The logits of the chunks that end their sequences. Others go to the inspectors."""
         kept, first, ends = [], 0, np.array(self._ends, np.int64)
         for logits in logits_in_slices(decoder, hidden):
             last = first + len(logits)
-            for sequence, place, rows in self._scored:
+            for sequence, place, rows in self._inspected:
                 low, high = max(place, first), min(place + len(rows), last)
                 if low < high:
-                    _score(sequence, rows[low - place], logits[low - first : high - first])
-            if self._scored:
+                    _inspect(sequence, rows[low - place], logits[low - first : high - first])
+            if self._inspected:
                 own = ends[(first <= ends) & (ends < last)] - first
                 logits = logits[to_device(own, logits.device)]
             kept.append(logits)
@@ -55,11 +55,14 @@ class HeadPlan:
         return kept[0] if len(kept) == 1 else torch.cat(kept)
 
 
-def _score(sequence: Sequence, first_row: int, logits: torch.Tensor) -> None:
+def _inspect(sequence: Sequence, first_row: int, logits: torch.Tensor) -> None:
     inspector, rows = sequence.inspector, slice(first_row, first_row + len(logits))
-    assert inspector and isinstance(inspector.findings, Scores)
+    assert inspector is not None
+    if not isinstance(inspector.findings, Scores):
+        inspector.add_states(first_row, logits.cpu().numpy())
+        return
     scores = inspector.findings
-    token_ids = sequence.layout.token_ids[inspector.scored[rows]].astype(np.int64)
+    token_ids = sequence.layout.token_ids[inspector.tokens[rows] + 1].astype(np.int64)
     logprobs = logits.log_softmax(-1)
     own = logprobs.gather(1, to_device(token_ids[:, None], logits.device))
     best, ids = logprobs.topk(scores.alternative_ids.shape[1])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -62,7 +62,7 @@ class Loaded:
             fingerprint["tokens_per_block"] = config.tokens_per_block
             fingerprint["KV layout"] = self.kernels.kv_layout
             rooms = map(self._describe_room, self.model.shape.caches, self.pools)
-            description += f"; {', '.join(rooms)}"
+            description = "; ".join(filter(None, (description, ", ".join(rooms))))
         gpu_settings = {
             "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
             "gpu_memory_utilization": config.gpu_memory_utilization,
@@ -93,6 +93,8 @@ class Loaded:
 @torch.inference_mode()
 def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device) -> Loaded:
     shape = model.shape
+    if not shape.caches:  # an encoder sees a whole text at once
+        config = replace(config, enable_chunked_prefill=False, enable_block_reuse=False)
     dtype = default_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     context = config.max_seq_len or shape.max_positions
     if context > shape.max_positions:
@@ -118,8 +120,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     room -= 0 if on_gpu else arena_bytes
 
     plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, dtype)
-    blocks = needs.agree(plan.count_blocks(room, device) if needs.decoder else 0)
-    max_seq_len = min(context, blocks * config.tokens_per_block)
+    blocks = needs.agree(plan.count_blocks(room, device) if plan.caches else 0)
+    max_seq_len = min(context, blocks * config.tokens_per_block) if shape.caches else context
 
     decoder = model.load_decoder(kernels, config.quantization) if needs.decoder else None
     tower = model.load_tower(kernels, config.quantization) if with_tower else None
@@ -128,12 +130,12 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
         pools = tuple(memory.allocate(p.shape, p.dtype, device) for p in plan.pools(blocks))
         embeddings = memory.allocate((pages, *page), dtype, _HOST)
     graphs = None
-    if decoder:
+    if decoder and pools:
         _warm_up(decoder, pools, shape, config.tokens_per_block)
         sizes = () if config.enforce_eager else config.cuda_graph_batch_sizes
         if sizes is None:
             sizes = tuple(min(size, config.max_batch_size) for size in _GRAPH_BATCH_SIZES)
-        if kernels.capturable and decoder.capturable and sizes:
+        if kernels.capturable and decoder.capturable and sizes and not model.pooling:
             graphs = DecodeGraphs(decoder, pools, shape, sizes, max_seq_len, cuda_capture())
     overlap = on_gpu and not config.disable_overlap_scheduler
     return Loaded(

@@ -9,6 +9,7 @@ import torch
 
 from dynamo_mm.engine.alignment import token_starts
 from dynamo_mm.engine.head import HeadPlan
+from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.noise import select_noise
 from dynamo_mm.engine.sampler import Sampled, sample
@@ -49,6 +50,7 @@ class ModelRunner:
         self._position_axes = loaded.model.shape.position_axes
         self._cache = cache
         self._arena = arena
+        self._pooling_head = loaded.model.load_pooling_head() if loaded.decoder else None
         self._graphs = loaded.graphs
         self._noise = select_noise(self._device, loaded.model.shape.vocab_size)
 
@@ -82,8 +84,9 @@ class ModelRunner:
         exported = {}
         ending = [chunk for chunk in chunks if chunk.end == chunk.sequence.known]
         for sequence, *_ in ending:
-            if sequence.inspector and isinstance(sequence.inspector.asked, Alignment):
-                sequence.inspector.findings = self._align(sequence, sequence.inspector.asked)
+            if sequence.inspector:
+                self._conclude(sequence, sequence.inspector)
+        ending = [chunk for chunk in ending if not chunk.sequence.pools]
         if len(ending) > len(sampling):
             exported = {
                 chunk.sequence.job: to_host(row)
@@ -111,6 +114,15 @@ class ModelRunner:
         )
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
         return LaunchedStep(chunks, started, sampled, row_of, exported, finished)
+
+    def _conclude(self, sequence: Sequence, inspector: Inspector) -> None:
+        if isinstance(inspector.asked, Alignment):
+            inspector.findings = self._align(sequence, inspector.asked)
+        elif sequence.pools:
+            assert self._pooling_head is not None
+            inspector.findings = self._pooling_head(inspector.mean_state())
+            if not np.isfinite(inspector.findings).all():
+                raise FloatingPointError("the pooled values are not numbers")
 
     def _align(self, sequence: Sequence, asked: Alignment) -> np.ndarray:
         """Runs the text once more, since a fused step keeps no queries."""

@@ -65,8 +65,9 @@ class Scheduler:
                 break
             hashes = sequence.hashes.extend(sequence.output)
             reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
-            reusable = 0 if sequence.inspector else reusable
-            seen = self.groups[0].longest_hit(hashes, reusable)
+            if sequence.inspector:
+                reusable = sequence.inspector.first // self._block_size * bool(self.groups)
+            seen = self.groups[0].longest_hit(hashes, reusable) if reusable else 0
             if seen < reusable and self._is_under_way(sequence, seen):
                 passed_over.append(self.waiting.popleft())
             elif self._reserve(sequence, common_hit(self.groups, hashes, seen), seen):

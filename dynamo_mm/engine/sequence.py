@@ -12,6 +12,7 @@ from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.token_layout import TokenLayout
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.messages import Generate
+from dynamo_mm.protocol.request import Pooling
 
 if TYPE_CHECKING:
     from dynamo_mm.engine.grammar import Grammar
@@ -53,6 +54,7 @@ class Sequence:
         self.grammar: Grammar | None = None
         # Until its findings have been reported.
         self.inspector = Inspector(command.prompt) if command.prompt.inspection else None
+        self.pools = isinstance(command.prompt.inspection, Pooling)
         self.arrived = time.monotonic()
 
         self.started = self.ended = False

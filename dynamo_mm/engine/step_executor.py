@@ -117,6 +117,8 @@ class StepExecutor:
                 sequence.inspector = None
             if samples:
                 self._emit(sequence, token)
+            elif sequence.pools and not sequence.inspector:
+                self._end(sequence.job, None)
             elif sequence.sampling is None and not sequence.inspector:
                 logits = launch.exported.get(sequence.job)
                 self._kv.export(sequence, end, None if logits is None else logits.numpy())

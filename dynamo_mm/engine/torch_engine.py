@@ -147,7 +147,7 @@ class TorchEngine:
         while admitted := self._scheduler.admit():
             for sequence in admitted:
                 self._tiles.watch(sequence)
-                if sequence.sampling is None:
+                if sequence.sampling is None and not sequence.inspector:
                     self._kv.export(sequence, sequence.computed)
                 self._kv.resume(sequence)
 

@@ -5,6 +5,8 @@ import io
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from dynamo_mm.config.frontend import MB
@@ -27,6 +29,17 @@ class Blob:
         if isinstance(self._content, bytes):
             return io.BytesIO(self._content)
         return io.BufferedReader(_Cursor(self, self._content.fileno()))
+
+    @contextmanager
+    def as_file(self) -> Iterator[BinaryIO]:
+        """With a descriptor, for another process. Its position is shared and means nothing."""
+        if not isinstance(self._content, bytes):
+            yield self._content
+            return
+        with tempfile.TemporaryFile() as file:
+            file.write(self._content)
+            file.flush()
+            yield file
 
     def head(self, count: int) -> bytes:
         if isinstance(self._content, bytes):

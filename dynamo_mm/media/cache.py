@@ -8,7 +8,7 @@ from typing import Any
 
 from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.media.tiles import tile_bytes
-from dynamo_mm.protocol.request import TileData
+from dynamo_mm.protocol.request import TileData, TileSource
 
 Items = tuple[PreparedMedia, ...]
 # About what an entry costs beside its arrays, per tile.
@@ -33,34 +33,39 @@ class ProcessorCache:
 
     def put(self, key: Hashable, items: Items) -> Items:
         """Returns the items, with the cache's own copy of each tile that it already had."""
-        tiles = _tiles_of(items)
-        size = sum({tile.key: tile_bytes(tile) for tile in tiles}.values())
-        if size + len(tiles) * _BOOKKEEPING_BYTES > self._capacity:
+        size = sum({tile.key: tile_bytes(tile) for tile in _tiles_of(items)}.values())
+        if size + _overhead(items) > self._capacity:
             return items
         items = tuple(replace(item, data=tuple(map(self._hold, item.data))) for item in items)
-        for tile in _tiles_of(self._entries.pop(key, ())):
-            self._release(tile)
+        self.bytes += _overhead(items)
+        self._release(self._entries.pop(key, ()))
         self._entries[key] = items
         while self.bytes > self._capacity:
-            for tile in _tiles_of(self._entries.popitem(last=False)[1]):
-                self._release(tile)
+            self._release(self._entries.popitem(last=False)[1])
         return items
 
-    def _hold(self, tile: TileData) -> TileData:
-        self.bytes += _BOOKKEEPING_BYTES + (0 if tile.key in self._tiles else tile_bytes(tile))
+    def _hold(self, tile: TileSource) -> TileSource:
+        if not isinstance(tile, TileData):
+            return tile
+        self.bytes += 0 if tile.key in self._tiles else tile_bytes(tile)
         self._uses[tile.key] += 1
         return self._tiles.setdefault(tile.key, tile)
 
-    def _release(self, tile: TileData) -> None:
-        self.bytes -= _BOOKKEEPING_BYTES
-        self._uses[tile.key] -= 1
-        if not self._uses[tile.key]:
-            del self._uses[tile.key]
-            self.bytes -= tile_bytes(self._tiles.pop(tile.key))
+    def _release(self, items: Items) -> None:
+        self.bytes -= _overhead(items)
+        for tile in _tiles_of(items):
+            self._uses[tile.key] -= 1
+            if not self._uses[tile.key]:
+                del self._uses[tile.key]
+                self.bytes -= tile_bytes(self._tiles.pop(tile.key))
 
 
 def _tiles_of(items: Items) -> list[TileData]:
-    return [tile for item in items for tile in item.data]
+    return [tile for item in items for tile in item.data if isinstance(tile, TileData)]
+
+
+def _overhead(items: Items) -> int:
+    return sum(item.source_bytes + _BOOKKEEPING_BYTES * len(item.data) for item in items)
 
 
 @dataclass

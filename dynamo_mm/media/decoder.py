@@ -6,23 +6,23 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL.Image import Image
 
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import embeddings
 from dynamo_mm.media.audio import decode_audio
-from dynamo_mm.media.cache import Items
+from dynamo_mm.media.cache import Items, ProcessorCache
 from dynamo_mm.media.containers import find_modality
+from dynamo_mm.media.documents.pages import Pages
 from dynamo_mm.media.frame_list import FrameList
-from dynamo_mm.media.images import count_pixels, decode_pages
+from dynamo_mm.media.images import count_pixels, decode_page
 from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes
-from dynamo_mm.media.limits import Tally, check_bytes, check_tokens
+from dynamo_mm.media.limits import check_bytes, check_tokens
 from dynamo_mm.media.options import Settings
 from dynamo_mm.media.parts import Kind, MediaPart, PreparedMedia
 from dynamo_mm.media.printed import looks_printed
 from dynamo_mm.media.pruning import kept_rows
-from dynamo_mm.media.signatures import is_image
+from dynamo_mm.media.signatures import is_image, is_pdf, is_tiff
 from dynamo_mm.media.sources import Content
 from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor_file
 from dynamo_mm.media.tiles import build_item
@@ -47,8 +47,14 @@ class Job:
 
 class MediaDecoder:
     def __init__(
-        self, policy: MediaPolicy, model: "Model", adapter: MediaAdapter, lanes: Lanes
+        self,
+        policy: MediaPolicy,
+        model: "Model",
+        adapter: MediaAdapter,
+        lanes: Lanes,
+        cache: ProcessorCache,
     ) -> None:
+        self.pages = Pages(policy, adapter, lanes, cache)
         self._policy = policy
         self._model = model
         self._adapter = adapter
@@ -61,7 +67,7 @@ class MediaDecoder:
             return part
         if content.frames:
             return replace(part, kind="video_url")
-        if is_image(blob) or is_tensor_file(blob):
+        if is_image(blob) or is_pdf(blob) or is_tensor_file(blob):
             return part
         found = await self._lanes.for_reading(0).run(lambda _: find_modality(blob))
         return replace(part, kind=_KINDS[found])
@@ -78,10 +84,14 @@ class MediaDecoder:
             return (await self._lanes.for_audio(blob.size).run(partial(self._audio, job)),)
         if job.part.modality == "video":
             return (await self._lanes.video.run(partial(self._video, job)),)
+        if is_pdf(blob) or is_tiff(blob):
+            how = job.content, job.settings, job.part.detail == "low", job.max_tokens
+            if pages := await self._lanes.pages.run(partial(self.pages.plan, *how)):
+                return pages
         # Most images belong in the lane that reads their header, and need no second hand-over.
         outcome = await lane.run(partial(self._image_or_lane, job, lane))
         if isinstance(outcome, Lane):
-            return await outcome.run(partial(self._pages, job))
+            return await outcome.run(partial(self._image, job))
         return outcome
 
     def clip_tokens(self, job: Job) -> int:
@@ -100,22 +110,16 @@ class MediaDecoder:
         blob = job.content.blob
         pixels = count_pixels(blob, self._policy.max_image_pixels)
         fitting = self._lanes.for_decoding(blob.size, pixels)
-        return self._pages(job, checkpoint) if fitting is lane else fitting
+        return self._image(job, checkpoint) if fitting is lane else fitting
 
-    def _pages(self, job: Job, checkpoint: Checkpoint) -> Items:
-        items, tally = [], Tally(self._policy, job.max_tokens)
-        for page in decode_pages(job.content.blob, self._policy.max_image_pixels):
-            checkpoint()
-            items.append(self._image(job, page))
-            tally.add(items[-1:])
-        return tuple(items)
-
-    def _image(self, job: Job, image: Image) -> PreparedMedia:
+    def _image(self, job: Job, checkpoint: Checkpoint) -> Items:
+        image = decode_page(job.content.blob, 0, self._policy.max_image_pixels)
         options, low_detail = job.settings.processor, job.part.detail == "low"
         # Models read text at the size at which they were trained on it, often an enlarged one.
         if (budget := job.settings.budget_of(job.part)) and not looks_printed(image):
             options = self._adapter.budget_options(image.size, budget)
-        return self._item(self._adapter.process_image(image, options, low_detail=low_detail), job)
+        processed = self._adapter.process_image(image, options, low_detail=low_detail)
+        return (self._item(processed, job),)
 
     def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
         settings, tokens, fps = job.settings, self.clip_tokens(job), job.settings.fps

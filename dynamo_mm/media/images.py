@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -13,11 +14,12 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import colour
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.signatures import document_hint
+from dynamo_mm.media.signatures import document_hint, is_tiff
 
 # No model looks at more than a quarter of this, so larger images are shrunk as they are read.
 FULL_SIZE_PIXELS = 2**26
 MAX_PAGES = 10_000
+_LEAST_DPI, _USUAL_DPI = 30, 200  # a scan that states less has stated none
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _THUMBNAIL_OR_MASK = 0b101  # in a TIFF's NewSubfileType
 # A fax's pixels are up to about 4 to 1. Beyond these, the resolutions are rounding or nonsense.
@@ -26,25 +28,39 @@ _LEAST_STRETCH, _MOST_STRETCH = 1.03, 4.5
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
+class PageHeader(NamedTuple):
+    frame: int  # its place in the file, among thumbnails and masks
+    size: tuple[int, int]  # as it will be decoded
+    dpi: float
+
+
 def count_pixels(blob: Blob, max_pixels: int) -> int:
-    """Of all pages. It reads only their headers."""
+    """Of the first page. It reads only the header."""
     with _opened(blob, max_pixels) as image:
-        return sum(page.width * page.height for page in _pages(image, max_pixels))
+        _check_size(image, max_pixels)
+        return image.width * image.height
 
 
-def decode_pages(blob: Blob, max_pixels: int) -> Iterator[Image.Image]:
-    """Every page of a TIFF. Of an animation, only the first picture."""
+def survey_pages(blob: Blob, max_pixels: int) -> list[PageHeader]:
+    """It reads only a TIFF's headers."""
     with _opened(blob, max_pixels) as image:
-        for page in _pages(image, max_pixels):
-            yield _as_seen(page, blob)
+        return [_header(page) for page in _pages(image, max_pixels)]
+
+
+def decode_page(blob: Blob, frame: int, max_pixels: int) -> Image.Image:
+    with _opened(blob, max_pixels) as image:
+        if frame:
+            image.info.clear()
+            image.seek(frame)
+        _check_size(image, max_pixels)
+        return _as_seen(image, blob)
 
 
 def decode_image(blob: Blob, max_pixels: int) -> Image.Image:
-    """For where only one picture has a place."""
-    first, *others = itertools.islice(decode_pages(blob, max_pixels), 2)
-    if others:
+    """For where only one picture has a place. Of an animation, it is the first."""
+    if is_tiff(blob) and len(survey_pages(blob, max_pixels)) > 1:
         raise RequestError("The file has several pages, where one picture is needed.")
-    return first
+    return decode_page(blob, 0, max_pixels)
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -62,12 +78,8 @@ def _pages(image: Image.Image, max_pixels: int) -> Iterator[Image.Image]:
     for number in itertools.count():
         kind = getattr(image, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0)
         if not (number and kind & _THUMBNAIL_OR_MASK):
-            if image.width * image.height > max_pixels:
-                size = f"{image.width} x {image.height}"
-                raise RequestError(f"The image is {size}, over {_limit(max_pixels)}.")
+            _check_size(image, max_pixels)
             yield image
-        if image.format != "TIFF":
-            return
         image.info.clear()  # or a page would inherit the profile and resolution of the one before
         try:
             image.seek(number + 1)
@@ -77,20 +89,36 @@ def _pages(image: Image.Image, max_pixels: int) -> Iterator[Image.Image]:
             raise RequestError(f"The file has more than the limit of {MAX_PAGES:,} pages.")
 
 
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        size = f"{image.width} x {image.height}"
+        raise RequestError(f"The image is {size}, over {_limit(max_pixels)}.")
+
+
+def _header(page: Image.Image) -> PageHeader:
+    factor = _shrink_factor(page)
+    size = math.ceil(page.width / factor), math.ceil(page.height / factor)
+    dpi = float(max(page.info.get("dpi") or (0,)))
+    dpi = dpi if _LEAST_DPI <= dpi < math.inf else _USUAL_DPI
+    return PageHeader(page.tell(), _squared(size, _pixel_aspect(page)), dpi / factor)
+
+
+def _squared(size: tuple[int, int], stretch: float) -> tuple[int, int]:
+    if not _LEAST_STRETCH < max(stretch, 1 / stretch) < _MOST_STRETCH:
+        return size
+    return round(size[0] * max(stretch, 1)), round(size[1] / min(stretch, 1))
+
+
 def _as_seen(page: Image.Image, blob: Blob) -> Image.Image:
     stretch, image = _pixel_aspect(page), _loaded(page, blob)
     # Damaged EXIF data can raise almost anything. What can be read of it has been applied.
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     rgb = _in_srgb(_eight_bit(image), image.info)
-    if rgb is page and page.format == "TIFF":  # the next page is read into the same pixels
-        rgb = rgb.copy()
     if (factor := _shrink_factor(rgb)) > 1:
         rgb = rgb.reduce(factor)
-    if _LEAST_STRETCH < max(stretch, 1 / stretch) < _MOST_STRETCH:
-        size = rgb.width * max(stretch, 1), rgb.height / min(stretch, 1)
-        rgb = rgb.resize((round(size[0]), round(size[1])))
-    return rgb
+    size = _squared(rgb.size, stretch)
+    return rgb if size == rgb.size else rgb.resize(size)
 
 
 def _pixel_aspect(page: Image.Image) -> float:

@@ -58,6 +58,7 @@ class Lanes:
         self.video = Lane("video", max(2, min(cores // 4, 8)), seconds)
         self._long_audio = Lane("audio", max(2, min(cores // 4, 8)), seconds)
         self._bulk = Lane("bulk", 2, seconds)
+        self.pages = Lane("pages", max(8, min(2 * cores, 32)), seconds)  # they mostly wait
 
     def for_reading(self, size: int) -> Lane:
         """For copying and hashing, which take time but little memory."""
@@ -79,5 +80,6 @@ class Lanes:
             self.video,
             self._long_audio,
             self._bulk,
+            self.pages,
         ):
             lane.close()

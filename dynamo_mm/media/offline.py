@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.cache import ProcessorCache
 from dynamo_mm.media.decoder import Job, MediaDecoder
 from dynamo_mm.media.lanes import Lanes
 from dynamo_mm.media.options import resolve
@@ -32,7 +33,7 @@ async def prepare_files(
     settings = resolve(options, config, adapter.option_names, on_gpu=on_gpu)
     lanes = Lanes(config.media.media_decode_timeout)
     sources = Sources(config.media, lanes)
-    decoder = MediaDecoder(config.media, model, adapter, lanes)
+    decoder = MediaDecoder(config.media, model, adapter, lanes, ProcessorCache(0))
 
     async def prepare(part: MediaPart) -> Sequence[PreparedMedia]:
         try:
@@ -43,7 +44,8 @@ async def prepare_files(
             if part.modality == "video" and set(adapter.markers) == {"audio"}:
                 part = replace(part, kind="audio_url")
             # What fits the context depends on the pruning rate of the request that sends it.
-            return await decoder.decode(Job(part, content, settings, sys.maxsize))
+            items = await decoder.decode(Job(part, content, settings, sys.maxsize))
+            return [replace(item, data=tuple(await item.loaded())) for item in items]
         except RequestError as error:
             raise RequestError(f"{part.param}: {error}", error.status) from error
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.documents.choice import PageChoice
 from dynamo_mm.media.parts import MediaOptions, MediaPart
 
 _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"
@@ -26,6 +27,7 @@ class Settings:
     pruning_rate: float
     salt: str
     image_budget: int | None  # pixels
+    pages: PageChoice
 
     def budget_of(self, part: MediaPart) -> int | None:
         return self.image_budget if part.kind == "image_url" and part.detail == "auto" else None
@@ -38,6 +40,7 @@ def resolve(
     server = _flatten(config.mm_processor_kwargs, config.media_io_kwargs, names)
     merged = server | _flatten(options.mm_processor_kwargs, options.media_io_kwargs, names)
     fps, max_frames = merged.pop("fps", None), merged.pop("max_frames", None)
+    pages = PageChoice.read(merged.pop("pages", None), merged.pop("dpi", None), f"{_IO}.document.")
     if max_frames is not None and max_frames > config.media.max_video_frames:
         raise RequestError(
             f"{max_frames} frames are over the limit of {config.media.max_video_frames} "
@@ -58,6 +61,7 @@ def resolve(
         options.salt,
         # Every option of a family says how to size a picture, and so takes the budget's place.
         None if merged else _image_budget(config.image_budget, on_gpu),
+        pages,
     )
 
 
@@ -69,7 +73,7 @@ def _image_budget(setting: str | int, on_gpu: bool) -> int | None:
 
 def _flatten(processor: Any, io: Any, names: Collection[str]) -> dict[str, Any]:
     processor = _known(processor, _PROCESSOR, {*names, *_SAMPLING})
-    io = _known(io, _IO, ("image", "video"))
+    io = _known(io, _IO, ("image", "video", "document"))
     _known(io.get("image"), f"{_IO}.image", ())
     video = _known(io.get("video"), f"{_IO}.video", _SAMPLING)
 
@@ -80,7 +84,7 @@ def _flatten(processor: Any, io: Any, names: Collection[str]) -> dict[str, Any]:
             _check_sampling(setting, value, f"{param}.{name}")
             if flat.setdefault(setting, value) != value:
                 raise RequestError(f"{setting} is given twice, with different values.", param=param)
-    return flat
+    return flat | _known(io.get("document"), f"{_IO}.document", ("pages", "dpi"))
 
 
 def _known(values: Any, param: str, names: Collection[str]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """What goes into the media pipeline, and what comes out."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dynamo_mm.models.media import Layout
-from dynamo_mm.protocol.request import Tile, TileData
+from dynamo_mm.protocol.request import PendingTile, Tile, TileData, TileSource
 
 Kind = Literal["image_url", "video_url", "audio_url", "input_audio", "image_embeds", "audio_embeds"]
 
@@ -40,11 +41,16 @@ class MediaOptions:
 
 @dataclass(frozen=True)
 class PreparedMedia:
-    """One image or clip. Its arrays are shared between requests, so nobody may write to them."""
+    """One image, page or clip. Requests share its arrays, so nobody may write to them."""
 
     identifier: bytes
     layout: Layout
     tiles: tuple[Tile, ...]
-    data: tuple[TileData, ...]  # one per tile; equal tiles are the same object
+    data: tuple[TileSource, ...]  # one per tile; equal tiles are the same object
     dropped_rows: int
     planned_tokens: int | None = None  # the room that a clip's frames were chosen for
+    source_bytes: int = 0  # of the file that pending tiles hold; on a document's first page
+
+    async def loaded(self) -> list[TileData]:
+        pending = (tile.load() for tile in self.data if isinstance(tile, PendingTile))
+        return await asyncio.gather(*pending) or [t for t in self.data if isinstance(t, TileData)]

@@ -48,14 +48,14 @@ class MediaPipeline:
         self._option_names = adapter.option_names if adapter else frozenset()
         self._lanes = Lanes(config.media.media_decode_timeout)
         self._sources = Sources(config.media, self._lanes)
+        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB))
         self._decoder = None
         if adapter is not None and not config.text_only:
-            self._decoder = MediaDecoder(config.media, model, adapter, self._lanes)
+            self._decoder = MediaDecoder(config.media, model, adapter, self._lanes, self._cache)
             try:
                 resolve(MediaOptions(), config, self._option_names)
             except RequestError as error:
                 raise StartupError(str(error)) from None
-        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB))
         self._shared = SharedWork()
         self._uuids = Uuids()
         self.cache_hits = 0  # parts that needed no decoding of their own
@@ -64,6 +64,10 @@ class MediaPipeline:
     @property
     def cache_bytes(self) -> int:
         return self._cache.bytes
+
+    @property
+    def pages_drawn(self) -> int:
+        return self._decoder.pages.drawn if self._decoder else 0
 
     async def prepare(
         self, parts: Sequence[MediaPart], options: MediaOptions, max_tokens: int
@@ -212,7 +216,7 @@ def _check_unexpected(clips: int) -> None:
 
 
 def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
-    detail = part.detail == "low", settings.budget_of(part)
+    detail = part.detail == "low", settings.budget_of(part), settings.pages
     own = (settings.fps, settings.max_frames) if part.kind == "video_url" else detail
     return digest, part.kind, own, settings.processor_json, settings.salt
 

@@ -10,7 +10,7 @@ import numpy as np
 from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.media.pruning import kept_rows
 from dynamo_mm.models.media import Layout
-from dynamo_mm.protocol.request import Tile, TileData
+from dynamo_mm.protocol.request import PendingTile, Tile, TileData, TileSource
 
 
 def build_item(
@@ -32,7 +32,7 @@ def build_item(
             )
         data.append(distinct[key])
     tiles = tuple(Tile(tile.key, count) for tile, count in zip(data, rows, strict=True))
-    return PreparedMedia(_identify(layout, tiles, 0), layout, tiles, tuple(data), 0)
+    return PreparedMedia(identify(layout, tiles, 0), layout, tiles, tuple(data), 0)
 
 
 def pruned(item: PreparedMedia, rate: float) -> PreparedMedia:
@@ -40,15 +40,17 @@ def pruned(item: PreparedMedia, rate: float) -> PreparedMedia:
         return item
     frames, rows = len(item.tiles), item.tiles[0].rows
     dropped = frames * rows - kept_rows(frames, rows, rate)
-    identifier = _identify(item.layout, item.tiles, dropped)
+    identifier = identify(item.layout, item.tiles, dropped)
     return replace(item, identifier=identifier, dropped_rows=dropped)
 
 
-def tile_bytes(tile: TileData) -> int:
+def tile_bytes(tile: TileSource) -> int:
+    if isinstance(tile, PendingTile):
+        return tile.nbytes
     return sum(array.nbytes for array in (tile.pixels, tile.embedding) if array is not None)
 
 
-def _identify(layout: Layout, tiles: Sequence[Tile], dropped_rows: int) -> bytes:
+def identify(layout: Layout, tiles: Sequence[Tile], dropped_rows: int) -> bytes:
     seconds = [float(value) for value in (layout.duration, *layout.times)]
     text = json.dumps([layout.modality, list(map(int, layout.grid)), seconds, dropped_rows])
     return hashlib.sha256(text.encode() + b"".join(tile.key for tile in tiles)).digest()

@@ -109,6 +109,10 @@ class BaseAdapter(MediaAdapter):
         self._tokenizer = tokenizer
         self._context = config.text.max_position_embeddings
 
+    def count_tokens(self, layout: Layout) -> int:
+        backend = self._tokenizer.backend_tokenizer
+        return len(backend.encode(self.expand(layout), add_special_tokens=False))
+
     def _token_id(self, token: str) -> int:
         return single_token_id(self._tokenizer, token)
 

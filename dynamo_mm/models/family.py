@@ -10,6 +10,7 @@ from dynamo_mm.models.families import llama
 from dynamo_mm.models.interface import Decoder, MediaAdapter, SpeechFormat, Tower
 from dynamo_mm.models.loading.sharding import Split
 from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.pooling.head import HeadLoader, score_layer
 
 
 class DecoderPlan(Protocol):
@@ -31,7 +32,8 @@ class DecoderPlan(Protocol):
     def splits(self) -> Mapping[str, Split] | None:
         """How ranks divide its layers. None if they cannot."""
 
-    def load(self, weights: Weights) -> Decoder: ...
+    @property
+    def load(self) -> Callable[[Weights], Decoder]: ...
 
 
 @dataclass(frozen=True)
@@ -53,5 +55,9 @@ class Family:
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
     # Tells a config.json of this family from one of another that has the same model_type.
     claims: Callable[[Json], bool] = lambda config: False
+    pooling: str | None = None  # of a family that cannot generate: how it pools unless told
+    pads_texts: bool = False  # to its whole context, as it was trained
+    classifier: HeadLoader = score_layer
+    page_format: str | None = None  # of an OCR model: the name of its recipe in `convert`
     note: str = ""  # for the start-up line
     speech: Callable[[ModelConfig], SpeechFormat] | None = None  # in place of an adapter

@@ -96,6 +96,14 @@ class MediaAdapter(ABC):
         """
         return {}
 
+    def page_edge(self, options: Mapping[str, Any]) -> int:
+        """The long side at which a document's page is drawn. This is A4 at 144 dpi."""
+        return 1684
+
+    def count_tokens(self, layout: Layout) -> int:
+        """Of an item in a prompt, or a lower bound."""
+        return sum(self.tile_rows(layout))
+
     def plan_frames(
         self,
         info: VideoInfo,

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,26 +17,34 @@ from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.caches import KvGroup
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.families import (
+    bert,
+    clip,
     gemma3,
     gemma4,
+    glm_ocr,
     internvl,
+    lighton_ocr,
     llama4,
     llava,
     mistral3,
     nemotron_vl,
+    paddleocr_vl,
     qwen2_audio,
     qwen3_5,
     qwen_vl,
     smolvlm,
     whisper,
 )
-from dynamo_mm.models.family import Family
+from dynamo_mm.models.family import DecoderPlan, Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
+from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.pooling.head import PoolingHead
+from dynamo_mm.models.pooling.settings import read_pooling
 from dynamo_mm.models.stop_tokens import find_stop_tokens
 
 # By the model_type in config.json.
@@ -64,24 +73,43 @@ FAMILIES = {
     "nemotron_h_omni": nemotron_vl.OMNI,
     "qwen2_audio": qwen2_audio.QWEN2_AUDIO,
     "whisper": whisper.WHISPER,
+    "lighton_ocr": lighton_ocr.LIGHTON_OCR,
+    "paddleocr_vl": paddleocr_vl.PADDLEOCR_VL,
+    "glm_ocr": glm_ocr.GLM_OCR,
 }
+# These only pool.
+ENCODERS = {**bert.FAMILIES, **clip.FAMILIES}
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Model:
     """A checkpoint whose config and tensor shapes are checked. Parts load only when asked for."""
 
-    def __init__(self, config: ModelConfig, family: Family, source: TensorSource) -> None:
+    def __init__(
+        self, config: ModelConfig, family: Family, source: TensorSource, task: str = "auto"
+    ) -> None:
         self.config = config
         self._family = family
         self._source = source
         self._ranks: Ranks | None = None
         self.directory = config.directory
         self.modalities = family.modalities
+        self.page_format = family.page_format
         self.note = family.note
         self.random_weights = isinstance(source, RandomTensors)
 
-        plan = self._plan = family.decoder(config)
+        self.pads_texts = family.pads_texts
+        self.pooling = read_pooling(config, task, family.pooling)
+
+        plan = family.decoder(config)
+        if self.pooling and not family.pooling:
+            if not isinstance(plan, DecoderSpec) or family.speech:
+                raise StartupError(
+                    f"{family.architecture} cannot {self.pooling.task}: its family does not pool. "
+                    "For a model that writes text, give --task generate"
+                )
+            plan = replace(plan, headless=True, logit_cap=0.0, splits=None)
+        self._plan: DecoderPlan = plan
         self.shape = ModelShape(
             vocab_size=config.text.vocab_size,
             max_positions=config.text.max_position_embeddings,
@@ -106,7 +134,8 @@ class Model:
         """This model as one rank holds it: a share of the decoder and of the KV heads."""
         refusal = f"tensor_parallel_size cannot be {ranks.size}"
         if self._plan.splits is None:
-            raise StartupError(f"{refusal}: {self._family.architecture} cannot be sharded")
+            name = "a model that pools" if self.pooling else self._family.architecture
+            raise StartupError(f"{refusal}: {name} cannot be sharded")
         caches = self.shape.caches
         heads = math.gcd(*(g.kv_heads if isinstance(g, KvGroup) else g.heads for g in caches))
         if heads % ranks.size:
@@ -137,6 +166,12 @@ class Model:
     def load_decoder(self, kernels: Kernels, quantization: str | None = None) -> Decoder:
         return self._plan.load(self._weights("decoder", kernels, quantization))
 
+    def load_pooling_head(self) -> PoolingHead | None:
+        if self.pooling is None:
+            return None
+        width = self.shape.embedding_width if self._family.pooling else self.config.text.hidden_size
+        return PoolingHead(self.pooling, self.config, self._source, self._family.classifier, width)
+
     def load_tower(self, kernels: Kernels, quantization: str | None = None) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
@@ -147,11 +182,13 @@ class Model:
 
         The template writes the whole prompt: encode it without adding special tokens.
         """
-        from transformers import AutoTokenizer, ProcessorMixin
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast, ProcessorMixin
 
         try:
+            # SigLIP's own class is not built on `tokenizers`, but its tokenizer.json is the same.
+            loader = PreTrainedTokenizerFast if self.pads_texts else AutoTokenizer
             # Where Mistral's own library is installed, it would bypass the chat template.
-            tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer = loader.from_pretrained(
                 self.directory, trust_remote_code=False, mistral_format=False
             )
             processor = ProcessorMixin.get_processor_dict(self.directory)[0]
@@ -208,11 +245,15 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     given = read_json(directory / "config.json")
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
-    by_type = FAMILIES | {name: known for known in FAMILIES.values() for name in known.other_names}
+    by_type = (
+        FAMILIES
+        | ENCODERS
+        | {name: known for known in FAMILIES.values() for name in known.other_names}
+    )
     family = by_type.get(given.get("model_type", ""))
     family = family and next((other for other in FAMILIES.values() if other.claims(given)), family)
     names = set(given.get("architectures") or ())
-    if family is None or (names and not names & {family.architecture, *family.other_names}):
+    if family is None or (names and not names & _names_of(family)):
         from dynamo_mm.models.fallback import family as fallback  # it imports transformers
 
         return fallback.read_config(directory, given)
@@ -226,8 +267,21 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     return config, family
 
 
+def _names_of(family: Family) -> set[str]:
+    """With those of its forms that have no head, or one that scores."""
+    stem = re.sub("(For[A-Z].*|Model)$", "", family.architecture)
+    forms = (
+        stem + text + end for text in ("", "Text") for end in ("Model", "ForSequenceClassification")
+    )
+    return {family.architecture, *family.other_names, *forms}
+
+
 def open_model(
-    directory: Path, *, random_weights: bool = False, settings_only: bool = False
+    directory: Path,
+    *,
+    task: str = "auto",
+    random_weights: bool = False,
+    settings_only: bool = False,
 ) -> Model:
     """With `random_weights`, only config.json is needed: that is for timing, not for answers."""
     config, family = read_config(directory, settings_only=settings_only)
@@ -238,7 +292,7 @@ def open_model(
         source = QuantizedCheckpoint(directory, reader)
     else:
         source = Checkpoint(directory)
-    model = Model(config, family, source)
+    model = Model(config, family, source, task)
     if not settings_only:
         model.weight_bytes("decoder", torch.float32)
         model.weight_bytes("tower", torch.float32)

@@ -12,7 +12,7 @@ from dynamo_mm.protocol.status import WorkerStats
 
 @message
 class Generate:
-    """Run a prompt. Without `sampling`, compute its KV, offer it and hold it until `Cancel`."""
+    """Run a prompt. Without `sampling`, pool it, or offer its KV and hold that until `Cancel`."""
 
     job: str
     request: str  # the same for all jobs of a request

@@ -1,5 +1,8 @@
 """What a request is made of once its text is tokens and its media is tiles."""
 
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from dynamo_mm.protocol.codec import message
@@ -57,6 +60,21 @@ class TileData:
     embedding: np.ndarray | None = None  # float32 [rows, width]
 
 
+class PendingTile(NamedTuple):
+    """Pixels that are made only if a worker asks for them. It is never sent."""
+
+    key: bytes
+    nbytes: int
+    load: Callable[[], Coroutine[Any, Any, TileData]]  # raises `RequestError`
+
+
+TileSource = TileData | PendingTile
+
+
+def is_embedding(tile: TileSource) -> bool:
+    return isinstance(tile, TileData) and tile.pixels is None
+
+
 @message
 class MediaItem:
     """One image or clip in a prompt.
@@ -99,7 +117,15 @@ class Alignment:
     heads: tuple[tuple[int, int], ...]  # of cross-attention, by layer and number
 
 
-Inspection = Scoring | Alignment
+@message
+class Pooling:
+    """Asks for the model's head on the mean state of these tokens. No token is generated."""
+
+    start: int
+    end: int
+
+
+Inspection = Scoring | Alignment | Pooling
 Findings = Scores | np.ndarray
 
 
@@ -111,7 +137,13 @@ class Prompt:
     items: tuple[MediaItem, ...] = ()
     positions: np.ndarray | None = None  # int32 [3, tokens] where they are not 0, 1, 2, ...
     salt: str = ""
-    inspection: Inspection | None = None  # with one, no cached KV is used
+    inspection: Inspection | None = None
+
+    @property
+    def first_inspected(self) -> int | None:
+        """From this token on, cached KV is of no use."""
+        asked = self.inspection
+        return None if asked is None else asked.start if isinstance(asked, Pooling) else 0
 
     @property
     def length(self) -> int:

@@ -18,7 +18,12 @@ from dynamo_mm.server.deferred_imports import import_processors
 
 class FrontendActor(BaseActor):
     async def start(
-        self, model: str, revision: str | None, config: FrontendConfig, routing: RouterConfig
+        self,
+        model: str,
+        revision: str | None,
+        task: str,
+        config: FrontendConfig,
+        routing: RouterConfig,
     ) -> int:
         """Listen, and return the port."""
         self._router = Router(routing)
@@ -34,7 +39,7 @@ class FrontendActor(BaseActor):
             from dynamo_mm.server.http.app import Frontend
 
             folder = fetch_model(model, revision, settings_only=True)
-            opened = open_model(folder, settings_only=True)
+            opened = open_model(folder, task=task, settings_only=True)
             self._frontend = Frontend(config, opened, self._router, self._resize)
         return await self._frontend.start()
 
@@ -49,6 +54,9 @@ class FrontendActor(BaseActor):
 
     async def stored(self, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
         return self._frontend.store.shelf.answer(question, tenant, ids)
+
+    async def task(self) -> str:
+        return self._frontend.task
 
     async def probe(self) -> int:
         """How many workers it can send requests to."""

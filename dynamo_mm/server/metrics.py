@@ -183,6 +183,7 @@ class Metrics:
                 "Processed media held",
                 self._media.cache_bytes,
             ),
+            (CounterMetricFamily, "pages_drawn", "Pages of documents", self._media.pages_drawn),
             (CounterMetricFamily, "media_cache_hits", "Media found", self._media.cache_hits),
             (
                 CounterMetricFamily,

@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation
@@ -35,7 +37,7 @@ class Run:
         self._endpoint = endpoint
         self._client_id = client_id
         self._generations: list[Generation] = []
-        self._prompt_tokens = 0
+        self.prompt_tokens = 0
         self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
         self._media_seconds = 0.0
@@ -47,6 +49,10 @@ class Run:
     @property
     def finished(self) -> bool:
         return self._unfinished == 0
+
+    @property
+    def prompts(self) -> int:
+        return len(self._generations)
 
     def submit(
         self,
@@ -62,7 +68,7 @@ class Run:
         if self.keeps_prompts:
             self._prompts.append(built.prompt)
         self._unfinished += len(choices)
-        self._prompt_tokens += built.prompt.length
+        self.prompt_tokens += built.prompt.length
         self._media_seconds += built.media_seconds
         if not self._submitted:
             self._submitted = now
@@ -121,6 +127,19 @@ class Run:
             raise _incomplete()
         return answers, generation.findings
 
+    async def inspect(self, backend: Backend, built: BuiltPrompt) -> np.ndarray:
+        """What a prompt is pooled to."""
+        self.submit(backend, built, (), ())
+        generation = self._generations[-1]
+        async for _ in generation:
+            pass
+        self._last_token = time.perf_counter()
+        if not self._first_token:
+            self._note_first_token(self._last_token, generation)
+        if not isinstance(generation.findings, np.ndarray):
+            raise _incomplete()
+        return generation.findings
+
     def prompt_of(self, choice: int) -> tuple[Prompt, Findings | None]:
         number = choice * len(self._prompts) // len(self.choices)
         return self._prompts[number], self._generations[number].findings
@@ -129,9 +148,9 @@ class Run:
         generated = sum(choice.tokens for choice in self.choices)
         reasoning = sum(choice.reasoning_tokens for choice in self.choices)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
+            "total_tokens": self.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": self._total("cached_tokens")},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
@@ -180,7 +199,7 @@ class Run:
             metrics.active.dec()
             metrics.migrations.inc(self._total("migrations"))
         if self._first_token:
-            metrics.input_length.observe(self._prompt_tokens)
+            metrics.input_length.observe(self.prompt_tokens)
             metrics.output_length.observe(generated)
             metrics.cached_tokens.observe(self._total("cached_tokens"))
         else:
@@ -205,7 +224,7 @@ class Run:
             trace = self._generations[0].trace
             line += (
                 f" ttft_ms={(self._first_token - self._arrived) * 1000:.0f}"
-                f" prompt_tokens={self._prompt_tokens} cached_tokens={self._total('cached_tokens')}"
+                f" prompt_tokens={self.prompt_tokens} cached_tokens={self._total('cached_tokens')}"
                 f" completion_tokens={generated} prefill={trace.prefill_worker_id}"
                 f" decode={trace.decode_worker_id} migrations={self._total('migrations')}"
             )

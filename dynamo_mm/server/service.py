@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
@@ -15,7 +15,9 @@ from dynamo_mm.server.metrics import Metrics
 from dynamo_mm.server.output.choice import Choice, EmptyChoice
 from dynamo_mm.server.output.markup import Thinking
 from dynamo_mm.server.output.reply import ReplyParser
-from dynamo_mm.server.output.vocabulary import Vocabulary
+from dynamo_mm.server.output.vocabulary import InputVocabulary, Vocabulary
+from dynamo_mm.server.pooling.pooler import Pooler
+from dynamo_mm.server.pooling.prompts import PoolingPrompts
 from dynamo_mm.server.prompt.builder import BuiltPrompt, PromptBuilder
 from dynamo_mm.server.prompt.grammar import GrammarWriter, read_calls, read_constraint
 from dynamo_mm.server.prompt.sampling import SamplingRules, for_choices
@@ -29,6 +31,12 @@ from dynamo_mm.server.store.lookup import Store
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
+_ROUTES = {
+    "generate": "/v1/chat/completions, /v1/responses, /v1/messages and /v1/completions",
+    "transcribe": "/v1/audio/transcriptions and /v1/audio/translations",
+    "embed": "/v1/embeddings, /v1/rerank and /score",
+    "rerank": "/v1/rerank and /score",
+}
 _MAX_SEQUENCES = 1024
 _MAX_PROMPT_LOGPROBS = 4_000_000
 
@@ -40,15 +48,29 @@ class Service:
         tokenizer = model.load_tokenizer()
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         adapter = model.load_adapter(tokenizer)
-        self.vocabulary = Vocabulary(tokenizer, model.shape.vocab_size)
+        self.vocabulary = (InputVocabulary if model.pooling else Vocabulary)(
+            tokenizer, model.shape.vocab_size
+        )
         self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu)
         self.prompts = PromptBuilder(
             tokenizer, self.vocabulary, adapter, self.media, config.default_chat_template_kwargs
         )
+        # What a client needs to have pages read.
+        self.page_facts: dict[str, Any] = {}
+        if adapter and "image" in adapter.markers:
+            has_doctags = "<doctag>" in tokenizer.get_added_vocab()
+            self.page_facts["page_format"] = "doctags" if has_doctags else model.page_format
+            self.page_facts["page_edge"] = adapter.page_edge({})
         self.store = Store(config)
         speech = model.load_speech_format()
         self.speech = SpeechPrompts(speech, tokenizer) if speech else None
         self.metrics = Metrics(config.served_model_name, backend, self.media)
+        self.task = model.pooling.task if model.pooling else "transcribe" if speech else "generate"
+        self.pooler: Pooler | None = None
+        if model.pooling:
+            prompts = PoolingPrompts(model, tokenizer, self.vocabulary, self.prompts)
+            self.pooler = Pooler(model.pooling, prompts, backend)
+            return
         self._grammars = GrammarWriter(self.vocabulary, self.prompts.thought_format)
         self._rules = SamplingRules(
             self.vocabulary,
@@ -66,10 +88,14 @@ class Service:
                 param="model",
             )
 
-    def require_text_model(self) -> None:
-        if self.speech:
+    @property
+    def max_tokens(self) -> int:
+        return self.pooler.max_tokens if self.pooler else self.backend.max_seq_len
+
+    def require_task(self, *tasks: str) -> None:
+        if self.task not in tasks:
             raise RequestError(
-                "This model only transcribes speech. Send a file to /v1/audio/transcriptions."
+                f"This model cannot serve this route. It serves {_ROUTES[self.task]}."
             )
 
     async def chat(

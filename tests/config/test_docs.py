@@ -23,8 +23,8 @@ def rows_under(heading):
 
 
 KEY_ROWS = {key: row[1:] for row in rows_under("Key") for key in row[0].split(", ")}
-FLAG_DEFAULTS = {flag: default for flag, default, _ in KEY_ROWS.values() if flag} | {
-    flag: row[1] for row in rows_under("Flag") for flag in row[0].split(", ")
+FLAG_DEFAULTS = {
+    flag: row[1] for row in (*KEY_ROWS.values(), *rows_under("Flag")) for flag in row[0].split(", ")
 }
 DECLARED_FLAGS = {flag for each in FLAGS.values() for flag in each.flags}
 

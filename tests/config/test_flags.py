@@ -44,7 +44,9 @@ def test_flags_reach_their_settings(configure, tmp_path):
     engine = EngineConfig(dtype="float32", quantization="int8", tokens_per_block=16)
     assert config == DeploymentConfig(
         "org/m",
-        FrontendConfig("m", "::1", 0, text_only=True, mm_processor_kwargs={"fps": 2}, media=media),
+        FrontendConfig(
+            "m", host="::1", port=0, text_only=True, mm_processor_kwargs={"fps": 2}, media=media
+        ),
         {"aggregated": RoleConfig(1, engine)},
         RouterConfig(router_mode="round-robin", migration_limit=0),
         frontends=2,

@@ -43,6 +43,11 @@ class Client:
         (item,) = self.items(source, **options)
         return item
 
+    def pixels(self, source, **options):
+        """By item, its tiles' bytes."""
+        loaded = (self.run(item.loaded()) for item in self.items(source, **options))
+        return [[tile.pixels.tobytes() for tile in tiles] for tiles in loaded]
+
     def identifier(self, source, **options):
         return self.item(source, **options).identifier
 

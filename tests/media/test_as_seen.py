@@ -13,7 +13,7 @@ from dynamo_mm.client.encoding import image_file
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.colour import by_code_points
 from dynamo_mm.media.data_url import read_data_url
-from dynamo_mm.media.images import decode_pages
+from dynamo_mm.media.images import decode_image
 from tests.media.harness import part, video
 from tests.media.test_video import opened
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes, picture
@@ -24,7 +24,7 @@ PATCHES = np.array([[255] * 3, [128] * 3, [30] * 3, [200, 90, 60], [70, 130, 190
 
 
 def pages(content):
-    return [np.asarray(page) for page in decode_pages(read_data_url(data_url(content), 9), 10**7)]
+    return [np.asarray(decode_image(read_data_url(data_url(content), 9), 10**7))]
 
 
 def seen(image, format="PNG", **options):
@@ -117,8 +117,9 @@ def test_every_page_is_an_item_but_no_thumbnail_is(start):
     thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
     content = image_bytes(first, "TIFF", save_all=True, append_images=[thumbnail, second, third])
     client = start()
-    singles = [client.identifier(image_bytes(page)) for page in (first, second, third)]
-    assert [item.identifier for item in client.items(content)] == singles
+    singles = [client.pixels(image_bytes(page))[0] for page in (first, second, third)]
+    assert client.pixels(content) == singles
+    assert client.pixels(content, media_io_kwargs={"document": {"pages": "3,1"}}) == singles[::-2]
     start(limit_mm_per_prompt={"image": 2}).refusal(content, match="limit-mm-per-prompt")
     client.refusal(content[:-100], match="cut short")
 

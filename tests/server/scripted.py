@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.request import Token
 from dynamo_mm.protocol.status import WorkerStats, WorkerStatus
@@ -19,7 +20,7 @@ HANG = object()
 class ScriptedGeneration:
     def __init__(self, backend, prompt, choices):
         self.trace = Trace("w0", "w0")
-        self.findings = None
+        self.findings = Inspector(prompt).findings
         self.prompt, self.choices = prompt, choices
         self.stopped = []
         self.closed = threading.Event()

@@ -1,5 +1,7 @@
 """The published spec is true, and nothing that it can be fuzzed into gives a 5xx."""
 
+import re
+
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
@@ -41,8 +43,8 @@ def test_every_route_is_described_and_answers_as_described(spec):
     served = {(r.resource.canonical, r.method.lower()) for r in routes if r.method != "HEAD"}
     paths = schema.raw_schema["paths"]
     assert served == {(path, method) for path in paths for method in paths[path]}
-    # Those need a speech model, and tests/server/speech holds them to the spec.
-    for path, method in (route for route in served if not route[0].startswith("/v1/audio/")):
+    # Those need other models, whose own tests hold them to the spec.
+    for path, method in (r for r in served if not re.search("audio|embed|rerank|score", r[0])):
         fields = {"body": GOOD_BODIES[path]} if method == "post" else {}
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}

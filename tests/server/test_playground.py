@@ -11,6 +11,7 @@ from dynamo_mm.errors import RequestError
 from tests.server.client import image_part, picture, text_part, user
 from tests.server.scripted import HANG, scripted_server
 from tests.support.media import clip_bytes, clip_frames, image_bytes
+from tests.support.pdfs import coloured_pdf
 
 # Playwright itself turns background networking off. No name resolves either.
 _LOOPBACK_ONLY = [
@@ -146,6 +147,15 @@ def test_files_are_shown_and_blamed_by_name(browser, scripted):
         expect(page.locator(".file-name")).to_have_text(["good.png", MARKUP])
         send(page, "?")
         expect(page.locator("#failure")).to_contain_text(f"{MARKUP}: ")
+
+
+def test_a_pdf_is_sent_with_all_its_pages(browser, scripted):
+    with opened(browser, scripted) as page:
+        page.evaluate(_DROP, ["a.pdf", "application/pdf", list(coloured_pdf(2))])
+        expect(page.locator("#attachments .document")).to_have_text("PDF")
+        send(page, "?")
+        expect(page.locator(".trace")).to_have_count(1)
+        assert len(scripted.backend.generations[-1].prompt.items) == 2
 
 
 def test_it_asks_for_the_api_key(browser, checkpoint):

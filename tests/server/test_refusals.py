@@ -132,7 +132,7 @@ def test_unknown_models_and_routes_have_error_objects(scripted):
     with pytest.raises(openai.NotFoundError, match="tiny") as caught:
         scripted.client.chat(model="other")
     assert caught.value.code == "model_not_found"
-    assert scripted.client.raw("/v1/embeddings", {}).json()["error"]["type"] == "not_found_error"
+    assert scripted.client.raw("/v1/images", {}).json()["error"]["type"] == "not_found_error"
     assert scripted.client.raw(CHAT).headers["Allow"] == "POST"
 
 

@@ -172,4 +172,4 @@ def test_the_manual_names_every_metric_and_route(scripted):
     assert "requests_total" in names
     assert [n for n in names if f"`{n}`" not in manual and not n.endswith("_created")] == []
     for path in scripted.client.raw("/openapi.json").json()["paths"]:
-        assert path.replace("{model}", "NAME") + "`" in manual
+        assert path.replace("{model}", "NAME").replace("{response_id}", "ID") + "`" in manual

@@ -20,6 +20,9 @@ IMAGE_FAMILIES = (
     "mistral3",
     "pixtral",
     "gemma3",
+    "lighton_ocr",
+    "paddleocr_vl",
+    "glm_ocr",
     *VIDEO_FAMILIES,
 )
 FAMILIES = TEXT_FAMILIES + IMAGE_FAMILIES
@@ -58,14 +61,14 @@ _SMOLVLM_TEMPLATE = (
 def build_tiny(family: str, directory: Path) -> Path:
     """Write a checkpoint into `directory` and return that. One family always gives one model."""
     # They import this module.
-    from tests.support import tiny_gemma, tiny_mistral3, tiny_others, tiny_qwen3_5
+    from tests.support import tiny_gemma, tiny_mistral3, tiny_ocr, tiny_others, tiny_qwen3_5
     from tests.support.tiny_audio import qwen2_audio
     from tests.support.tiny_mixtures import BUILDERS
 
     if family in BUILDERS:
         return BUILDERS[family](directory)
     builders = _BUILDERS | tiny_mistral3.BUILDERS | tiny_qwen3_5.BUILDERS | tiny_gemma.BUILDERS
-    builders |= tiny_others.BUILDERS
+    builders |= tiny_others.BUILDERS | tiny_ocr.BUILDERS
     model_class, config, processor = (builders | {"qwen2_audio": qwen2_audio})[family](family)
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)

@@ -19,7 +19,7 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
-from dynamo_mm.protocol.request import Sampling, Token
+from dynamo_mm.protocol.request import Sampling, TileData, Token
 from dynamo_mm.server.output.vocabulary import Vocabulary
 from dynamo_mm.server.prompt.builder import BuiltPrompt, PromptBuilder
 from dynamo_mm.server.schema.chat import ChatPrompt
@@ -90,7 +90,9 @@ def _generate(engine: Engine, built: BuiltPrompt, sampling: Sampling) -> list[To
         for event in engine.step().events:
             if isinstance(event, NeedTiles):
                 for key in event.keys:
-                    engine.submit(SupplyTile(_JOB, built.tiles[key]))
+                    tile = built.tiles[key]
+                    assert isinstance(tile, TileData)
+                    engine.submit(SupplyTile(_JOB, tile))
             elif isinstance(event, Output):
                 tokens.append(event.token)
             elif isinstance(event, Failed):

@@ -4,8 +4,7 @@ import hashlib
 import json
 import mimetypes
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,11 +16,17 @@ from dynamo_mm.client.options import Options, request_body
 from dynamo_mm.errors import RequestError, StartupError
 
 # Not every system's table of types has these. A file with no suffix may be anything.
-_MORE_SUFFIXES = re.compile(r"|\.(avif|flac|hei[cf]|jfif|m2?ts|m4a|mkv|ogg|pdf|ts|webp)", re.I)
+_SUFFIXES = {
+    "image": ("", "avif", "heic", "heif", "jfif", "pdf", "webp"),
+    "video": ("m2ts", "mkv", "mts", "ts"),
+    "audio": ("flac", "m4a", "ogg"),
+}
 
 
 @dataclass(frozen=True)
 class Question:
+    """A whole answer does not depend on the token limit, so raising that keeps the others."""
+
     prompt: str
     schema: dict[str, Any] | None
     detail: Any
@@ -44,8 +49,15 @@ def read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def find_files(folder: Path) -> tuple[list[Path], int]:
-    """Its media at any depth, in order, and the count of other things. Hidden ones are neither."""
+def media_kind(path: Path) -> str | None:
+    """Image, video or audio, by its name. A document counts as an image."""
+    kind = str(mimetypes.guess_type(path.name)[0]).partition("/")[0]
+    known = (name for name, suffixes in _SUFFIXES.items() if path.suffix[1:].lower() in suffixes)
+    return next(known, kind if kind in _SUFFIXES else None)
+
+
+def find_files(folder: Path, kinds: Collection[str]) -> tuple[list[Path], int]:
+    """Its media of those kinds at any depth, in order, and the count of other visible things."""
 
     def refuse(error: OSError) -> NoReturn:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}")
@@ -55,10 +67,8 @@ def find_files(folder: Path) -> tuple[list[Path], int]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         others += sum(Path(parent, name).is_symlink() for name in folders)
         for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            kind = str(mimetypes.guess_type(path.name)[0]).partition("/")[0]
-            is_media = kind in ("image", "video", "audio") or _MORE_SUFFIXES.fullmatch(path.suffix)
             # A broken link gets a row with its error. Reading a pipe would never end.
-            if is_media and (path.is_file() or not path.exists()):
+            if media_kind(path) in kinds and (path.is_file() or not path.exists()):
                 found.append(path)
             else:
                 others += 1
@@ -69,11 +79,13 @@ class Folder(Source):
     unit = "file"
 
     def __init__(self, folder: Path, question: Question, max_tokens: int) -> None:
-        self._files, self.others = find_files(folder)
+        self._files, self.others = find_files(folder, _SUFFIXES)
         if not self._files:
             raise StartupError(f"{folder} holds no image, clip or recording")
         self.names = [path.relative_to(folder).as_posix() for path in self._files]
-        self.ids = [_id(*pair, question) for pair in zip(self._files, self.names, strict=True)]
+        self.ids = [
+            content_id(*pair, question) for pair in zip(self._files, self.names, strict=True)
+        ]
         self._question = question
         self._options = Options(max_tokens=max_tokens, temperature=question.temperature)
         if question.schema:
@@ -106,8 +118,7 @@ class Folder(Source):
         return "The answer was cut off. Raise --max-tokens." if is_cut else None
 
 
-def _id(path: Path, name: str, question: Question) -> str:
-    """A whole answer does not depend on the token limit, so raising that keeps the others."""
+def content_id(path: Path, name: str, question: object) -> str:
     try:
         stamp = path.stat().st_size, path.stat().st_mtime_ns
     except OSError:

@@ -10,7 +10,14 @@ from typing import Any
 from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request, Source
 from dynamo_mm.errors import StartupError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/score",
+)
 _FIELDS = ("custom_id", "method", "url", "body")
 
 

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request
 from dynamo_mm.client.connection import Reply
@@ -24,7 +24,11 @@ class Results:
         self.answered = len(kept)
         self.failed = 0
         self._path = path
-        self._descriptor = file.fileno()
+        self._file = file
+        self._places: dict[str, tuple[int, int]] = {}  # of each id's line: its length and start
+        self._size = file.seek(0)
+        for line in file:
+            self._note(line, _row(line)["id"])
 
     def add(self, request: Request, reply: Reply | None, error: tuple[str, str] | None) -> None:
         """`error` is a code and a message."""
@@ -37,15 +41,21 @@ class Results:
         }
         # A lone surrogate becomes the escape that JSON has for it.
         line = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        self._note(line, request.id)
         with writing(self._path):
             while line:
-                line = line[os.write(self._descriptor, line) :]
+                line = line[os.write(self._file.fileno(), line) :]
         self.answered += error is None
         self.failed += error is not None
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        with self._path.open("rb") as file:
-            yield from filter(None, map(_row, file))
+    def row(self, request_id: str) -> Any:
+        """As it was written, or None."""
+        place = self._places.get(request_id)
+        return place and _row(os.pread(self._file.fileno(), *place))
+
+    def _note(self, line: bytes, request_id: str) -> None:
+        self._places[request_id] = len(line), self._size
+        self._size += len(line)
 
 
 @contextmanager
@@ -75,6 +85,18 @@ def writing(path: Path) -> Iterator[None]:
         raise StartupError(f"another batch is writing {path}") from None
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def whole_file(path: Path, encoding: str) -> Iterator[TextIO]:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 def _lock(stack: ExitStack, path: Path) -> BinaryIO:

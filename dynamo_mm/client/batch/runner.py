@@ -4,6 +4,7 @@ import asyncio
 import random
 import sys
 import time
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,6 +20,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _FAILURES_SHOWN = 20
 
 
+async def model_card(connection: Connection) -> dict[str, Any]:
+    """Of the first model that the server lists."""
+    reply = await connection.call("/v1/models")
+    _check_key(connection, reply)
+    if error := reply.error:
+        raise StartupError(f"{connection.url} lists no models: {error}")
+    return next(iter(reply.body.get("data") or ()), {"id": ""})
+
+
+def _check_key(connection: Connection, reply: Reply) -> None:
+    if reply.status == 401:
+        raise StartupError(f"{connection.url} needs its API key: give --api-key")
+
+
 class Runner:
     def __init__(
         self, connection: Connection, source: Source, results: Results, concurrency: int
@@ -26,11 +41,11 @@ class Runner:
         self._connection = connection
         self._source = source
         self._results = results
-        self._window = Window(concurrency)
+        self._window = Window(concurrency, source.first_window)
 
     async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
-        await self._check_server()
+        await model_card(self._connection)
         self._progress = tqdm(
             total=len(self._source.ids),
             initial=self._results.answered,
@@ -50,16 +65,6 @@ class Runner:
         finally:
             self._progress.close()
 
-    async def _check_server(self) -> None:
-        reply = await self._connection.call("/v1/models")
-        self._check_key(reply)
-        if error := reply.error:
-            raise StartupError(f"{self._connection.url} lists no models: {error}")
-
-    def _check_key(self, reply: Reply) -> None:
-        if reply.status == 401:
-            raise StartupError(f"{self._connection.url} needs its API key: give --api-key")
-
     async def _answer(self, request: Request) -> None:
         reply, error = None, None
         if request.fault:
@@ -72,6 +77,7 @@ class Runner:
             except RequestError as failure:
                 error = "no_answer", str(failure)
         self._results.add(request, reply, error)
+        self._source.ended(request)
         self._window.leave(len(request.body))
         if error:
             self._report(request, error[1])
@@ -83,12 +89,12 @@ class Runner:
         while True:
             started = time.monotonic()
             try:
-                reply = await self._connection.call(request.route, request.body)
+                reply = await self._source.send(self._connection, request)
             except RequestError as error:
                 if error.status == TIMED_OUT or attempts == _ATTEMPTS:
                     raise
                 reply = Reply(UNREACHABLE, None, None)
-            self._check_key(reply)
+            _check_key(self._connection, reply)
             if reply.status == 429 and started < deadline:
                 self._window.turned_away()
             elif reply.status in (UNREACHABLE, 503) and attempts < _ATTEMPTS:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.batch.window import FIRST_SIZE
+from dynamo_mm.client.connection import Connection, Reply
 
 ID_PREFIX = "batch_req_"
 
@@ -24,6 +25,7 @@ class Request:
 class Source(ABC):
     unit: str  # what one request is to the user
     ids: list[str]
+    first_window = FIRST_SIZE  # how many requests it starts with
 
     @abstractmethod
     def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
@@ -31,6 +33,13 @@ class Source(ABC):
 
     @abstractmethod
     def name(self, request: Request) -> str: ...
+
+    async def send(self, connection: Connection, request: Request) -> Reply:
+        """As `Connection.call`. It may be repeated."""
+        return await connection.call(request.route, request.body)
+
+    def ended(self, request: Request) -> None:  # noqa: B027
+        """Its result has been written."""
 
     def fault_of(self, reply: Reply) -> str | None:
         """Why this is no answer. Raises StartupError for what every request would get."""

@@ -2,14 +2,13 @@
 
 import csv
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.folder import Folder
-from dynamo_mm.client.batch.results import writing
+from dynamo_mm.client.batch.results import Results, whole_file
 from dynamo_mm.errors import StartupError
 
 # With the wide forms of the four signs, which some spreadsheets take for them.
@@ -29,37 +28,28 @@ def journal_of(table: Path) -> Path:
 
 
 def write_table(
-    path: Path, folder: Folder, results: Iterable[dict[str, Any]], schema: dict[str, Any] | None
+    path: Path, folder: Folder, results: Results, schema: dict[str, Any] | None
 ) -> None:
-    """A kill leaves the old table or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        # Excel needs the byte-order mark to read UTF-8.
-        with partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-            csv.writer(file).writerows(map(_cell, row) for row in _rows(folder, results, schema))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    # Excel needs the byte-order mark to read UTF-8.
+    with whole_file(path, "utf-8-sig") as file:
+        csv.writer(file).writerows(map(_cell, row) for row in _rows(folder, results, schema))
 
 
-def _rows(
-    folder: Folder, results: Iterable[dict[str, Any]], schema: dict[str, Any] | None
-) -> Iterator[list[Any]]:
-    outcomes = dict.fromkeys(folder.ids, (dict[str, Any](), _UNANSWERED))
-    for result in results:
-        if result["id"] in outcomes:
-            outcomes[result["id"]] = _outcome(result, schema is not None)
+def _rows(folder: Folder, results: Results, schema: dict[str, Any] | None) -> Iterator[list[Any]]:
+    outcomes = [_outcome(results.row(key), schema is not None) for key in folder.ids]
     declared = (schema or {}).get("properties")
     columns = dict.fromkeys(declared if isinstance(declared, dict) else ())
-    for fields, _ in outcomes.values():
+    for fields, _ in outcomes:
         columns |= dict.fromkeys(fields)
     names = list(columns) or ["answer"]
     yield [_apart("file", names), *names, _apart("error", names)]
-    for name, (fields, error) in zip(folder.names, outcomes.values(), strict=True):
+    for name, (fields, error) in zip(folder.names, outcomes, strict=True):
         yield [name, *map(fields.get, names), error]
 
 
-def _outcome(result: dict[str, Any], is_json: bool) -> tuple[dict[str, Any], str]:
+def _outcome(result: Any, is_json: bool) -> tuple[dict[str, Any], str]:
+    if result is None:
+        return {}, _UNANSWERED
     error = result["error"]["message"] if result["error"] else ""
     match result["response"]:
         case {"body": {"choices": [{"message": {"content": str(text)}}]}} if not (

@@ -2,7 +2,7 @@
 
 import asyncio
 
-_FIRST_SIZE = 32
+FIRST_SIZE = 32
 _MAX_BYTES = 256 * 1024 * 1024
 # A request that takes longer than the first has mostly been queueing, so the workers are full.
 # The second is well within the server's queue timeout.
@@ -13,8 +13,8 @@ _SMALLEST_FULL_SIZE = 8
 class Window:
     """Two cores are full with a few requests and a GPU needs hundreds, so it finds its size."""
 
-    def __init__(self, largest: int) -> None:
-        self.size = min(_FIRST_SIZE, largest)
+    def __init__(self, largest: int, first: int = FIRST_SIZE) -> None:
+        self.size = min(first, largest)
         self._largest = largest
         self._requests = self._bytes = 0
         self._left = asyncio.Event()

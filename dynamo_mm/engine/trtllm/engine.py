@@ -27,6 +27,10 @@ _CLOSE_SECONDS = 10.0
 class TrtllmEngine:
     def __init__(self, model: Model, given: Mapping[str, Any], role: str) -> None:
         """`given` are arguments of `LLM`."""
+        if model.pooling:
+            raise StartupError(
+                f"--engine trtllm only generates; this model is to {model.pooling.task}"
+            )
         family = family_of(model)
         arguments, notes = complete_arguments(model, family, given, role)
         try:

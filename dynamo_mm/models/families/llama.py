@@ -13,7 +13,8 @@ from dynamo_mm.models.layers.specs import LayerSpec, Norms, NormSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 QKV = ("q_proj", "k_proj", "v_proj")
-_MROPE_SECTIONS = {"qwen2_vl": (16, 24, 24), "qwen2_5_vl": (16, 24, 24)}
+_MROPE_SECTIONS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "paddleocr_vl"), (16, 24, 24))
+_MROPE_SECTIONS |= {"glm_ocr": (8, 12, 12)}
 _MROPE_SECTIONS |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (24, 20, 20))
 
 

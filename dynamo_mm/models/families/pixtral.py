@@ -20,7 +20,6 @@ from dynamo_mm.models.loading.weights import Weights, kernel_activation
 from dynamo_mm.models.media import Layout
 
 _IMAGE, _BREAK, _END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
-_PROJECTOR = "multi_modal_projector"
 _EPS = 1e-5
 _LOW_DETAIL_SIDE = 16  # in rows
 VISION_DEFAULTS = {
@@ -36,11 +35,13 @@ VISION_DEFAULTS = {
 
 
 def _merge(config: ModelConfig) -> int:
-    return config.top["spatial_merge_size"] if config.top["model_type"] == "mistral3" else 1
+    return 1 if config.top["model_type"] == "llava" else config.top["spatial_merge_size"]
 
 
 class PixtralTower(vit.PatchTower):
     """A tile is a whole image, at its own size."""
+
+    _name, _projector = "vision_tower", "multi_modal_projector"
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         top, vision = config.top, config.vision
@@ -53,23 +54,26 @@ class PixtralTower(vit.PatchTower):
         depth, last = vision["num_hidden_layers"], top["vision_feature_layer"]
         require("vision_feature_layer", last, *range(-depth, depth + 1))
         patch, width = vision["patch_size"], vision["hidden_size"]
-        super().__init__(config, weights.kernels, vit.CLIP_STATISTICS, patch, _merge(config))
+        super().__init__(config, weights.kernels, vit.CLIP_STATISTICS, patch, 1)
+        self._square = _merge(config)
         theta = (vision.get("rope_parameters") or vision).get("rope_theta", 1e4)
         self._rates = frequencies(theta, width // vision["num_attention_heads"])
         self._embed = weights.linear(
-            {"vision_tower.patch_conv": width}, 3, patch, patch, bias=False
+            {f"{self._name}.patch_conv": width}, 3, patch, patch, bias=False
         )
-        self._norm = weights.norm("vision_tower.ln_pre", width, _EPS)
+        self._norm = weights.norm(f"{self._name}.ln_pre", width, _EPS)
         self._blocks = [
-            _load_block(f"vision_tower.transformer.layers.{index}", vision, weights)
+            _load_block(f"{self._name}.transformer.layers.{index}", vision, weights)
             for index in range(last % (depth + 1))
         ]
         text_width, bias = config.text.hidden_size, top["multimodal_projector_bias"]
         activation = kernel_activation(top["projector_hidden_act"])
         self._up = weights.linear(
-            {f"{_PROJECTOR}.linear_1": text_width}, width, bias=bias, activation=activation
+            {f"{self._projector}.linear_1": text_width}, width, bias=bias, activation=activation
         )
-        self._down = weights.linear({f"{_PROJECTOR}.linear_2": text_width}, text_width, bias=bias)
+        self._down = weights.linear(
+            {f"{self._projector}.linear_2": text_width}, text_width, bias=bias
+        )
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         grids = [(tile.shape[2] // self._patch, tile.shape[3] // self._patch) for tile in tiles]
@@ -79,17 +83,17 @@ class PixtralTower(vit.PatchTower):
         segments = [height * width for height, width in grids]
         for block in self._blocks:
             x = yield from block.run(x, segments, rotary)
-        x = self._up(self._merged(x))
+        x = self._up(self._merged(x, grids))
         yield
-        return self._down(x).split([patches // self._merge**2 for patches in segments])
+        return self._down(x).split([math.prod(n // self._square for n in grid) for grid in grids])
 
     def _rotary(self, height: int, width: int) -> torch.Tensor:
         """The two axes take the frequencies in turn."""
-        order = vit.merge_order(height, width, self._merge)[:, None]
+        order = torch.arange(height * width)[:, None]
         angles = order // width * self._rates[0::2], order % width * self._rates[1::2]
         return rotary_table(torch.cat(angles, dim=1))
 
-    def _merged(self, x: torch.Tensor) -> torch.Tensor:
+    def _merged(self, x: torch.Tensor, grids: list[tuple[int, int]]) -> torch.Tensor:
         return x
 
 
@@ -99,14 +103,21 @@ class MergingTower(PixtralTower):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         super().__init__(config, weights)
         width = config.vision["hidden_size"]
-        self._patch_norm = weights.norm(f"{_PROJECTOR}.norm", width, config.text.rms_norm_eps)
+        self._patch_norm = weights.norm(f"{self._projector}.norm", width, config.text.rms_norm_eps)
         self._merger = weights.linear(
-            {f"{_PROJECTOR}.patch_merger.merging_layer": width}, width * self._merge**2, bias=False
+            {f"{self._projector}.patch_merger.merging_layer": width},
+            width * self._square**2,
+            bias=False,
         )
 
-    def _merged(self, x: torch.Tensor) -> torch.Tensor:
-        squares = self._kernels.norm(x, self._patch_norm).unflatten(0, (-1, self._merge**2))
-        return self._merger(squares.transpose(1, 2).flatten(1))  # channel by channel
+    def _merged(self, x: torch.Tensor, grids: list[tuple[int, int]]) -> torch.Tensor:
+        side, squares = self._square, []
+        patches = self._kernels.norm(x, self._patch_norm).split([h * w for h, w in grids])
+        for own, grid in zip(patches, grids, strict=True):
+            # Channel by channel. A last row or column that fills no square is left out.
+            cut = own.unflatten(0, grid).unfold(0, side, side).unfold(1, side, side)
+            squares.append(cut.flatten(2).flatten(0, 1))
+        return self._merger(torch.cat(squares))
 
 
 def _load_block(name: str, vision: Json, weights: Weights) -> vit.Block:
@@ -160,9 +171,10 @@ class PixtralAdapter(adapter.BaseAdapter):
         require("image setting do_center_crop", bool(self._images.do_center_crop), False)
         self._longest: int = size.longest_edge
         self._cell = config.vision["patch_size"] * _merge(config)  # the side of a row, in pixels
-        self.markers = {"image": _IMAGE}
-        self.reserved_tokens = [_IMAGE, _BREAK, _END]
-        placeholder, _, _ = map(self._token_id, self.reserved_tokens)
+        self._step = self._cell  # that sides are rounded up to
+        self.reserved_tokens = self._own_tokens()
+        self.markers = {"image": self.reserved_tokens[0]}
+        placeholder, *_ = map(self._token_id, self.reserved_tokens)
         self.placeholder_ids = {"image": placeholder}
 
     def process_image(
@@ -174,16 +186,20 @@ class PixtralAdapter(adapter.BaseAdapter):
             longest = min(longest, _LOW_DETAIL_SIDE * self._cell)
         image = self._bounded(image)
         shrink = max(1, max(image.size) / longest)
-        down, across = (
-            max(1, math.ceil(math.floor(side / shrink) / self._cell)) for side in image.size[::-1]
+        height, width = (
+            max(self._cell, math.ceil(math.floor(side / shrink) / self._step) * self._step)
+            for side in image.size[::-1]
         )
-        pixels = adapter.channels_first(np.asarray(image))
-        pixels = self._resize(pixels, down * self._cell, across * self._cell)
-        return Processed(Layout("image", (down, across)), adapter.as_tiles([pixels]))
+        pixels = self._resize(adapter.channels_first(np.asarray(image)), height, width)
+        layout = Layout("image", (height // self._cell, width // self._cell))
+        return Processed(layout, adapter.as_tiles([pixels]))
 
     def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
         cells = math.isqrt(budget * max(size) // min(size)) // self._cell
         return {"size": {"longest_edge": min(max(cells, 1) * self._cell, self._longest)}}
+
+    def page_edge(self, options: Mapping[str, Any]) -> int:
+        return self._longest
 
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         if grid is None:
@@ -199,3 +215,7 @@ class PixtralAdapter(adapter.BaseAdapter):
     def expand(self, layout: Layout) -> str:
         down, across = layout.grid
         return _BREAK.join([_IMAGE * across] * down) + _END
+
+    def _own_tokens(self) -> list[str]:
+        """The placeholder comes first."""
+        return [_IMAGE, _BREAK, _END]

@@ -11,7 +11,7 @@ from dynamo_mm.kernels import Linear, Norm
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.layers import vit
-from dynamo_mm.models.layers.rotary import frequencies, rotary_table
+from dynamo_mm.models.layers.rotary import frequencies
 from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
 Grid = tuple[int, int]  # patches down and across
@@ -46,6 +46,9 @@ class Qwen2Tower(vit.PatchTower):
         self._blocks = [
             self._load_block(f"visual.blocks.{index}", weights) for index in range(vision["depth"])
         ]
+        self._load_ending(weights)
+
+    def _load_ending(self, weights: Weights) -> None:
         self._merger = self._load_merger("visual.merger", weights)
 
     def _load_norm(self, name: str, weights: Weights, patches: int = 1) -> Norm:
@@ -86,7 +89,10 @@ class Qwen2Tower(vit.PatchTower):
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         grids = [(tile.shape[2] // self._patch, tile.shape[3] // self._patch) for tile in tiles]
         x = self._embed(self._patches(tiles, self._frames))
-        rotary = to_device(torch.cat([self._rotary(*grid) for grid in grids]), x.device)
+        rotary = to_device(
+            torch.cat([vit.grid_rotary(*grid, self._merge, self._rates) for grid in grids]),
+            x.device,
+        )
         yield
         segments = [height * width for height, width in grids]
         rows = yield from self._transform(x, rotary, grids, segments)
@@ -98,11 +104,6 @@ class Qwen2Tower(vit.PatchTower):
         for block in self._blocks:
             x = yield from block.run(x, segments, rotary)
         return (yield from self._merged(x, self._merger))
-
-    def _rotary(self, height: int, width: int) -> torch.Tensor:
-        order = vit.merge_order(height, width, self._merge)
-        places = torch.stack([order // width, order % width], dim=1)
-        return rotary_table((places[:, :, None] * self._rates).flatten(1))
 
     def _merged(self, x: torch.Tensor, merger: _Merger) -> vit.Steps[torch.Tensor]:
         if merger.patch_norm:

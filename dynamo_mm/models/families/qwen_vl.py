@@ -1,17 +1,16 @@
-"""The prompt side of the Qwen-VL line. A layout's grid is patches (time, height, width)."""
+"""The prompt side of the Qwen-VL line."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 
-from dynamo_mm.errors import RequestError
 from dynamo_mm.models import adapter
 from dynamo_mm.models.config import ModelConfig, require
+from dynamo_mm.models.families.patch_grids import GridAdapter, pixel_range, refusing_slivers
 from dynamo_mm.models.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
@@ -19,45 +18,19 @@ from dynamo_mm.models.media import Layout, Video, VideoInfo
 
 _PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _START, _END = "<|vision_start|>", "<|vision_end|>"
-_MAX_MIN_PIXELS = 2**22  # how far a request may have a small image enlarged
-_MAX_MAX_PIXELS = 2**28  # for Qwen3-VL it bounds a whole clip
-_LOW_DETAIL_ROWS = 256
 _MAX_VIDEO_ROWS = 32768
 
 
-class Qwen2Adapter(adapter.BaseAdapter):
-    option_names = frozenset({"min_pixels", "max_pixels", "size"})
-
+class Qwen2Adapter(GridAdapter):
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         from transformers import AutoVideoProcessor
 
-        super().__init__(config, tokenizer)
+        super().__init__(config, tokenizer, _PADS)
         self._videos = AutoVideoProcessor.from_pretrained(config.directory)
-        self._vision = config.vision
-        self._patch, self._merge = config.vision["patch_size"], config.vision["spatial_merge_size"]
-        self._group = config.vision["temporal_patch_size"]
-        self._cell = self._patch * self._merge  # the side of what one row covers, in pixels
         for name in ("image_mean", "image_std"):  # the tower normalizes both alike
             video, image = (list(getattr(p, name)) for p in (self._videos, self._images))
             require(f"video {name}", video, image)
-        self.markers = dict(_PADS)
-        self.placeholder_ids = {kind: self._token_id(pad) for kind, pad in _PADS.items()}
         self.reserved_tokens = [*_PADS.values(), _START, _END]
-
-    def process_image(
-        self, image: Image, options: Mapping[str, Any], *, low_detail: bool
-    ) -> Processed:
-        low, high = _pixel_range(options, self._images.size)
-        high = min(high, _LOW_DETAIL_ROWS * self._cell**2 if low_detail else adapter.MAX_PIXELS)
-        image = self._bounded(image)
-        height, width = self._fit(image.height, image.width, min(low, high), high)
-        pixels = self._resize(adapter.channels_first(np.asarray(image)), height, width)
-        layout = Layout("image", (1, height // self._patch, width // self._patch))
-        return Processed(layout, adapter.as_tiles([pixels]))
-
-    def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
-        # Up to this limit, a picture keeps its own size.
-        return {"max_pixels": min(budget, self._images.size.longest_edge, adapter.MAX_PIXELS)}
 
     def plan_frames(
         self,
@@ -67,7 +40,7 @@ class Qwen2Adapter(adapter.BaseAdapter):
         max_frames: int | None,
         tokens: int,
     ) -> FramePlan:
-        low, high = _pixel_range(options, self._videos.size)
+        low, high = pixel_range(options, self._videos.size)
         fitting = tokens // (2 * adapter.LABEL_TOKENS) * self._group
         cap = max_frames or min(self._videos.max_frames, fitting, adapter.MAX_FRAMES)
         rate = min(fps or self._videos.fps or adapter.DEFAULT_FPS, info.fps)
@@ -84,49 +57,6 @@ class Qwen2Adapter(adapter.BaseAdapter):
         grid = (len(tiles), *(side // self._patch for side in frames[0].shape[1:]))
         return Processed(Layout("video", grid, video.times, video.info.duration), tiles)
 
-    def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
-        if grid is None:
-            raise RequestError("an image embedding for this model needs its image_grid_thw")
-        return Layout("image", grid)
-
-    def tile_rows(self, layout: Layout) -> list[int]:
-        self._check_layout(layout, 3)
-        groups, height, width = layout.grid
-        expected = math.ceil(len(layout.times) / self._group) if layout.modality == "video" else 1
-        rows = height * width // self._merge**2
-        if groups != expected or height % self._merge or width % self._merge or not rows:
-            raise RequestError(
-                f"the grid must be ({expected}, height, width) in patches, with sides that are "
-                f"positive multiples of {self._merge}"
-            )
-        if groups * rows > 2 * self._context:
-            raise RequestError(f"{groups * rows} rows cannot fit a context of {self._context}")
-        return [rows] * groups
-
-    def expand(self, layout: Layout) -> str:
-        return _PADS[layout.modality] * (math.prod(layout.grid) // self._merge**2)
-
-    def positions(self, token_ids: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray | None:
-        if not layouts:
-            return None
-        slots = np.flatnonzero(np.isin(token_ids, list(self.placeholder_ids.values())))
-        positions = np.empty((3, len(token_ids)), np.int32)
-        filled = used_slots = position = 0
-        for run in (run for layout in layouts for run in self._runs(layout)):
-            start, length = slots[used_slots], run.shape[1]
-            positions[:, filled:start] = position + np.arange(start - filled)
-            position += start - filled
-            positions[:, start : start + length] = position + run
-            position += run.max() + 1
-            filled, used_slots = start + length, used_slots + length
-        positions[:, filled:] = position + np.arange(len(token_ids) - filled)
-        return positions
-
-    def _runs(self, layout: Layout) -> list[np.ndarray]:
-        """Positions from 0, [3, rows], for each unbroken run of an item's placeholders."""
-        groups, height, width = layout.grid
-        return [np.indices((groups, height // self._merge, width // self._merge)).reshape(3, -1)]
-
     def _sample(self, rate: float, cap: int, metadata: Any) -> Any:
         if cap < self._group:
             return [0]
@@ -136,11 +66,6 @@ class Qwen2Adapter(adapter.BaseAdapter):
             count = min(cap, wanted)
             return self._videos.sample_frames(metadata, num_frames=count - count % self._group)
         return numbers
-
-    def _fit(self, height: int, width: int, low: int, high: int) -> tuple[int, int]:
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
-        return smart_resize(height, width, self._cell, low, high)
 
     def _frame_size(
         self, info: VideoInfo, groups: int, low: int, high: int, frame_limit: int
@@ -190,21 +115,10 @@ class Qwen3Adapter(Qwen2Adapter):
 
         frames = groups * self._group
         high = min(high, frame_limit * frames)
-        try:
+        with refusing_slivers():
             return smart_resize(
                 frames, info.height, info.width, self._group, self._cell, min(low, high), high
             )
-        except ValueError as error:  # its rounding can take a sliver past the aspect limit
-            raise RequestError(str(error)) from error
-
-
-def _pixel_range(options: Mapping[str, Any], default: Any) -> tuple[int, int]:
-    given = {**options, **adapter.size_options(options, "shortest_edge", "longest_edge")}
-    high = adapter.int_option(given, "size.longest_edge", default.longest_edge, 1, _MAX_MAX_PIXELS)
-    high = adapter.int_option(given, "max_pixels", high, 1, _MAX_MAX_PIXELS)
-    limit = min(high, _MAX_MIN_PIXELS)
-    low = adapter.int_option(given, "size.shortest_edge", default.shortest_edge, 1, limit)
-    return adapter.int_option(given, "min_pixels", low, 1, limit), high
 
 
 _VISION = {"num_heads": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}

@@ -117,6 +117,9 @@ class Idefics3Adapter(adapter.BaseAdapter):
                 tilings.append(tiling.Tiling(options, tiles * side**2, kept))
         return tiling.choose(tilings, budget)
 
+    def page_edge(self, options: Mapping[str, Any]) -> int:
+        return self._read_options(options)[1]
+
     def infer_layout(self, shape: tuple[int, ...], grid: tuple[int, ...] | None) -> Layout:
         if grid is None and np.prod(shape[:-1]) != self._rows:
             raise RequestError(

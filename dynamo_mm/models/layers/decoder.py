@@ -10,6 +10,7 @@ import torch
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import CacheView
 from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Values
+from dynamo_mm.kernels.reference import normalize
 from dynamo_mm.models.caches import CacheGroup, group_layers
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
@@ -43,6 +44,7 @@ class DecoderSpec:
     head: str = "lm_head"
     embedding_scale: float = 1.0  # of text tokens only
     logit_cap: float = 0.0
+    headless: bool = False  # its `logits` are then the states after the final norm
     # A media row has so many more parts, which are added after each of the first layers.
     deep_inputs: int = 0
     # Placeholders whose unbroken runs see each other, in layers whose reach is two-way.
@@ -95,14 +97,16 @@ class LayeredDecoder:
         self._spec = spec
         if spec.wrap_source:
             weights.source = spec.wrap_source(weights.source)
-        tied = spec.tied and f"{spec.head}.weight" not in weights.source
-        self._head = weights.linear(
-            {spec.embedding if tied else spec.head: spec.vocab_size},
-            spec.hidden,
-            bias=False,
-            norm=spec.final_norm.load(weights, spec.hidden),
-        )
-        self._look_up: Callable[[torch.Tensor], torch.Tensor] = self._head.rows
+        tied = spec.tied and f"{spec.head}.weight" not in weights.source and not spec.headless
+        norm = spec.final_norm.load(weights, spec.hidden)
+        self._look_up: Callable[[torch.Tensor], torch.Tensor]
+        self._head: Callable[[torch.Tensor], torch.Tensor]
+        if spec.headless:
+            self._head = lambda hidden: normalize(hidden.float(), norm)
+        else:
+            outputs = {spec.embedding if tied else spec.head: spec.vocab_size}
+            head = weights.linear(outputs, spec.hidden, bias=False, norm=norm)
+            self._head, self._look_up = head.logits, head.rows
         if not tied:
             self._look_up = weights.embedding(spec.embedding, spec.vocab_size, spec.hidden)
         self._enter = spec.wrap_entry(weights, self._embed) if spec.wrap_entry else self._embed
@@ -149,7 +153,7 @@ class LayeredDecoder:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         if not len(hidden):
             return hidden.new_empty(0, self._spec.vocab_size, dtype=torch.float32)
-        logits, cap = self._head.logits(hidden), self._spec.logit_cap
+        logits, cap = self._head(hidden), self._spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def cross_scores(

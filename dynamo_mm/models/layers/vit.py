@@ -10,6 +10,7 @@ import torch
 from dynamo_mm.kernels import Kernels, Linear
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
+from dynamo_mm.models.layers.rotary import rotary_table
 from dynamo_mm.models.loading.weights import Weights, kernel_activation
 
 T = TypeVar("T")
@@ -75,6 +76,13 @@ def merge_order(height: int, width: int, merge: int) -> torch.Tensor:
     """
     grid = torch.arange(height * width).view(height // merge, merge, width // merge, merge)
     return grid.transpose(1, 2).flatten()
+
+
+def grid_rotary(height: int, width: int, merge: int, rates: torch.Tensor) -> torch.Tensor:
+    """In `merge_order`. Half of the channels turn by a patch's row, and half by its column."""
+    order = merge_order(height, width, merge)
+    places = torch.stack([order // width, order % width], dim=1)
+    return rotary_table((places[:, :, None] * rates).flatten(1))
 
 
 def with_class_token(

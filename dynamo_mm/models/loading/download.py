@@ -4,6 +4,7 @@ A model that is on disk is found without torch or transformers.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,19 +14,23 @@ from pathlib import Path
 from dynamo_mm.errors import StartupError
 
 _CONFIG, _WHOLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_MODULES = "modules.json"  # sentence-transformers' list of what follows the model
 # A model has only some of these.
 _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
     "merges.txt",
+    _MODULES,
     "normalizer.json",
     "preprocessor_config.json",
     "processor_config.json",
     "quant_config.json",
     "quantize_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tekken.json",
     "tokenizer.json",
@@ -33,6 +38,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "video_preprocessor_config.json",
     "vocab.json",
+    "vocab.txt",
 )
 _FILES_AT_ONCE = 8
 
@@ -78,6 +84,24 @@ def weight_files(directory: Path) -> list[Path]:
     return [directory / name for name in sorted(set(names))]
 
 
+def list_modules(directory: Path) -> list[tuple[str, Path]]:
+    """Each sentence-transformers module's class and folder, in order."""
+    path = directory / _MODULES
+    try:
+        entries = json.loads(path.read_bytes()) if path.exists() else []
+        return [(each["type"].rpartition(".")[2], directory / each["path"]) for each in entries]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"cannot read {path}: {error!r}") from error
+
+
+def _module_files(directory: Path) -> Iterator[Path]:
+    for kind, folder in list_modules(directory):
+        if kind in ("Pooling", "Dense", "LogitScore"):
+            yield folder / _CONFIG
+        if kind == "Dense":
+            yield folder / _WHOLE
+
+
 def _local_folder(name_or_dir: str, revision: str | None) -> Path | None:
     folder = Path(name_or_dir).expanduser()
     if not folder.is_dir():
@@ -90,12 +114,19 @@ def _local_folder(name_or_dir: str, revision: str | None) -> Path | None:
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
     config = try_to_load_from_cache(name, _CONFIG, revision=revision)
-    if isinstance(config, str) and _is_complete(Path(config).parent):
-        return Path(config).parent
-    return None
+    if not (isinstance(config, str) and _is_complete(Path(config).parent)):
+        return None
+    # transformers alone caches an embedder without the files that say how it pools.
+    architectures = json.loads(Path(config).read_bytes()).get("architectures") or ()
+    may_pool = (
+        any(re.search("(?<!LMHead)Model$", each) for each in architectures)
+        and not is_offline_mode()
+    )
+    is_unknown = try_to_load_from_cache(name, _MODULES, revision=revision) is None
+    return None if may_pool and is_unknown else Path(config).parent
 
 
 def _is_complete(folder: Path) -> bool:
@@ -104,7 +135,8 @@ def _is_complete(folder: Path) -> bool:
     takes_media = any(key in config for key in ("vision_config", "audio_config", "num_mel_bins"))
     if takes_media and not any(folder.glob("*processor_config.json")):
         return False
-    return all(path.exists() for path in [folder / "tokenizer_config.json", *weight_files(folder)])
+    needed = [folder / "tokenizer_config.json", *weight_files(folder), *_module_files(folder)]
+    return all(path.exists() for path in needed)
 
 
 def _fetch_settings(name: str, revision: str | None, settings_only: bool) -> Path:
@@ -118,6 +150,9 @@ def _fetch_settings(name: str, revision: str | None, settings_only: bool) -> Pat
     read_config(folder, settings_only=settings_only)
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         list(pool.map(partial(_fetch_if_there, name, folder.name), _SMALL_FILES))
+    for path in _module_files(folder):
+        if not _fetch_if_there(name, folder.name, file := path.relative_to(folder).as_posix()):
+            raise StartupError(f"model {name!r} lacks {file}, which its {_MODULES} needs")
     # Towers and decoders check the rest of the settings as they are built.
     open_model(folder, random_weights=True, settings_only=settings_only)
     return folder

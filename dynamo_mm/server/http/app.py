@@ -20,8 +20,9 @@ from dynamo_mm.server.http.playground import playground
 from dynamo_mm.server.http.routes.chat import CHAT
 from dynamo_mm.server.http.routes.completions import COMPLETIONS
 from dynamo_mm.server.http.routes.messages import MESSAGES, count_tokens
-from dynamo_mm.server.http.routes.openapi import OPEN_PATHS, openapi
+from dynamo_mm.server.http.routes.openapi import OPEN_PATHS, RERANK_PATHS, SCORE_PATHS, openapi
 from dynamo_mm.server.http.routes.operations import Operations, Resize
+from dynamo_mm.server.http.routes.pooling import EMBEDDINGS, RERANK, SCORE
 from dynamo_mm.server.http.routes.responses import RESPONSES, delete_response, get_response
 from dynamo_mm.server.http.routes.tokens import detokenize, tokenize
 from dynamo_mm.server.http.routes.transcriptions import listen
@@ -43,6 +44,7 @@ class Frontend:
         self._service = service = Service(config, model, backend)
         self.metrics = service.metrics
         self.store = service.store
+        self.task = service.task
         self._origins = Origins(config.allowed_origins)
         self._operations = operations = Operations(service, resize)
         self._running = 0
@@ -63,6 +65,9 @@ class Frontend:
                 web.post("/v1/messages/count_tokens", partial(count_tokens, service)),
                 web.post("/v1/audio/transcriptions", partial(listen, "transcribe", service)),
                 web.post("/v1/audio/translations", partial(listen, "translate", service)),
+                web.post("/v1/embeddings", partial(EMBEDDINGS.serve, service)),
+                *(web.post(path, partial(RERANK.serve, service)) for path in RERANK_PATHS),
+                *(web.post(path, partial(SCORE.serve, service)) for path in SCORE_PATHS),
                 web.post("/tokenize", partial(tokenize, service)),
                 web.post("/detokenize", partial(detokenize, service)),
                 web.post("/scale", operations.scale),

@@ -51,7 +51,7 @@ def anthropic_error_body(error: RequestError) -> dict[str, Any]:
 
 
 def _code(error: RequestError) -> str | None:
-    if str(error).startswith(CONTEXT_LENGTH_IS):
+    if str(error).removeprefix(f"{error.param}: ").startswith(CONTEXT_LENGTH_IS):
         return "context_length_exceeded"
     if error.status == 404 and error.param == "model":
         return "model_not_found"

@@ -61,6 +61,21 @@ class Vocabulary:
         return text
 
 
+class InputVocabulary(Vocabulary):
+    """For a model that writes nothing, whose tokens need not be strings of bytes."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.size = size
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
+        self._backend = tokenizer.backend_tokenizer
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return self._backend.decode(list(token_ids), skip_special_tokens=False)
+
+    def name(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
+
+
 def _whole_text(data: bytes) -> str | None:
     try:
         return data.decode()

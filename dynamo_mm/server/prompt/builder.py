@@ -1,7 +1,7 @@
 """Builds the prompt of a chat or of a plain completion."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -13,7 +13,7 @@ from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.offload import offload
-from dynamo_mm.protocol.request import MediaItem, Prompt, TileData
+from dynamo_mm.protocol.request import MediaItem, Prompt, TileSource
 from dynamo_mm.server.http.faults import too_long
 from dynamo_mm.server.output.markup import HERMES_CALLS, THINK_TAGS, Thinking
 from dynamo_mm.server.output.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ _INLINE_PARTS = 256
 @dataclass(frozen=True)
 class BuiltPrompt:
     prompt: Prompt
-    tiles: dict[bytes, TileData] = field(default_factory=dict)
+    tiles: dict[bytes, TileSource] = field(default_factory=dict)
     modalities: tuple[str, ...] = ()  # of each item
     thinking: Thinking = Thinking.NEVER
     media_seconds: float = 0.0
@@ -81,11 +81,22 @@ class PromptBuilder:
 
         return await offload(len(source) > _INLINE_CHARACTERS, build)
 
-    async def chat(self, request: ChatPrompt, salt: str, limit: int) -> BuiltPrompt:
-        template = self._template
-        if template is None:
+    def guard(self, value: Any) -> Any:
+        return self._encoder.guard(value)
+
+    async def chat(
+        self,
+        request: ChatPrompt,
+        salt: str,
+        limit: int,
+        render: Callable[[list[Turn]], str] | None = None,
+    ) -> BuiltPrompt:
+        """`render` takes the place of the template and its options."""
+        template, options = None if render else self._template, {}
+        if template:
+            options = {**self._template_defaults, **_template_options(request, template)}
+        elif not render:
             raise RequestError("This model has no chat template. Use /v1/completions.")
-        options = {**self._template_defaults, **_template_options(request, template)}
         pieces = sum(
             1 + len(m.tool_calls) + (len(m.content) if isinstance(m.content, list) else 0)
             for m in request.messages
@@ -114,14 +125,19 @@ class PromptBuilder:
             guard = self._encoder.guard
             self._fill(turns, prepared)
             try:
-                text = template.render(turns, guard(tools), **guard(options))
+                if template:
+                    text = template.render(turns, guard(tools), **guard(options))
+                elif render:
+                    text = render(turns)
             except RequestError as error:
                 raise RequestError(self._encoder.unguard(str(error)), param=error.param) from None
             return BuiltPrompt(
                 self._tokenize(text, items, salt, limit),
                 {data.key: data for item in items for data in item.data},
                 tuple(item.layout.modality for item in items),
-                Thinking.NEVER if request.continue_final_message else template.thinking(text),
+                template.thinking(text)
+                if template and not request.continue_final_message
+                else Thinking.NEVER,
                 media_seconds,
             )
 

@@ -186,6 +186,9 @@ class ModelCard(Reply):
     created: int
     owned_by: str
     max_model_len: int
+    task: Literal["generate", "transcribe", "embed", "rerank"]
+    page_format: str | None = None  # of an OCR model's answers
+    page_edge: int | None = None  # the long side, in pixels, at which pages are drawn
 
 
 class ModelList(Reply):

@@ -54,7 +54,7 @@ def test_a_large_body_passes_every_hop_up_to_the_limit(checkpoint, topology):
 
 @pytest.mark.parametrize(
     ("media", "owner", "step"),
-    [(image(), decoder, "decode_pages"), (clip(), Clip, "sample")],
+    [(image(), decoder, "decode_page"), (clip(), Clip, "sample")],
     ids=["image", "clip"],
 )
 def test_health_and_streams_answer_while_media_is_decoded(

@@ -61,7 +61,9 @@ async function* chunks(response) {
 const isVideo = (file) => file.type.startsWith("video/") || /\.mkv$/i.test(file.name);
 
 function preview({ file, url }) {
-  const media = element(isVideo(file) ? "video" : "img", "");
+  // A browser cannot show these as pictures.
+  const kind = /\.(pdf|tiff?)$/i.exec(file.name)?.[1].toUpperCase();
+  const media = kind ? element("div", "document", kind) : element(isVideo(file) ? "video" : "img", "");
   Object.assign(media, { src: url, alt: file.name, title: file.name, controls: true });
   const name = element("div", "file-name", file.name);
   name.title = file.name;
@@ -299,7 +301,7 @@ $("stop").onclick = (event) => {
 };
 $("new-chat").onclick = () => {
   running?.abort();
-  for (const media of $("chat").querySelectorAll("img, video")) URL.revokeObjectURL(media.src);
+  for (const media of $("chat").querySelectorAll("img, video, .document")) URL.revokeObjectURL(media.src);
   messages = [];
   sentFiles = [];
   $("chat").replaceChildren();

@@ -67,7 +67,7 @@ class Endpoint:
 
     async def _start(self, service: Service, run: Run, request: web.Request) -> Writer:
         """The body, which may be large, is let go when this returns."""
-        service.require_text_model()
+        service.require_task("generate")
         body = await read_body(request, self.body)
         run.streams = body.stream
         service.check_model(body)
@@ -112,7 +112,7 @@ class ChunkWriter(Writer):
         self._always_has_usage = options.stream_options.continuous_usage_stats
         self._has_ids = options.return_token_ids
         self._prompt_alternatives = options.prompt_logprobs
-        self.prompt_work = run.usage()["prompt_tokens"] if run.keeps_prompts else 0
+        self.prompt_work = run.prompt_tokens if run.keeps_prompts else 0
         self._envelope = {
             "id": run.id,
             "object": kinds[options.stream],

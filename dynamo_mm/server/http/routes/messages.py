@@ -156,7 +156,7 @@ async def _start(service: Service, run: Run, request: MessagesRequest, tenant: s
 
 
 async def count_tokens(service: Service, request: web.Request) -> web.Response:
-    service.require_text_model()
+    service.require_task("generate")
     body = await read_body(request, MessagesRequest)
     service.check_model(body)
     chat = await _as_chat(service, body)

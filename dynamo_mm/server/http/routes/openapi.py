@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from dynamo_mm.server.http.wire import ANTHROPIC_PATH, json_response
-from dynamo_mm.server.schema import plain, replies
+from dynamo_mm.server.schema import plain, pooling, replies
 from dynamo_mm.server.schema.chat import ChatRequest
 from dynamo_mm.server.schema.messages import MessagesRequest
 from dynamo_mm.server.schema.responses import ResponsesRequest
@@ -19,6 +19,8 @@ from dynamo_mm.server.schema.speech import TranscriptionRequest, TranscriptReply
 
 # These need no API key.
 OPEN_PATHS = frozenset({"/", "/live", "/health", "/metrics"})
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
+SCORE_PATHS = ("/score", "/v1/score")
 
 _Model = type[BaseModel] | None
 # By method and path: a summary, the body and the reply.
@@ -32,6 +34,15 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "post /v1/messages/count_tokens": ("Count its tokens", MessagesRequest, replies.InputTokens),
     "post /v1/audio/transcriptions": ("Transcribe speech", TranscriptionRequest, TranscriptReply),
     "post /v1/audio/translations": ("Put it into English", TranscriptionRequest, TranscriptReply),
+    "post /v1/embeddings": ("Embed texts or media", pooling.EmbeddingsRequest, pooling.Embeddings),
+    **{
+        f"post {path}": ("Rank documents", pooling.RerankRequest, pooling.Ranking)
+        for path in RERANK_PATHS
+    },
+    **{
+        f"post {path}": ("Score pairs", pooling.ScoreRequest, pooling.ScoreList)
+        for path in SCORE_PATHS
+    },
     "post /tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
     "post /detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
     "post /scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),

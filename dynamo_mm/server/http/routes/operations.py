@@ -81,7 +81,9 @@ class Operations:
             "object": "model",
             "created": self._started,
             "owned_by": "dynamo-mm",
-            "max_model_len": self._service.backend.max_seq_len,
+            "max_model_len": self._service.max_tokens,
+            "task": self._service.task,
+            **self._service.page_facts,
         }
 
 

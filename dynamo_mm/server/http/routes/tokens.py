@@ -24,10 +24,10 @@ async def tokenize(service: Service, request: web.Request) -> web.Response:
     service.check_model(body)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
-    context = service.backend.max_seq_len
+    context = service.max_tokens
     limit = counting_limit(service)
     if body.prompt is None:
-        service.require_text_model()
+        service.require_task("generate")
         built = await service.prompts.chat(body, "", limit)
     else:
         built = await service.prompts.plain(

@@ -35,9 +35,9 @@ async def listen(task: str, service: Service, request: web.Request) -> web.Strea
 async def _answer(
     task: str, service: Service, request: web.Request, run: Run, stream: web.StreamResponse
 ) -> web.StreamResponse:
+    service.require_task("transcribe")
     prompts = service.speech
-    if prompts is None:
-        raise RequestError(f"This model does not {task} files. Use /v1/chat/completions.")
+    assert prompts is not None
     fields, file = await read_form(request, service.config.media.max_file_size_mb)
     body = validate(TranscriptionRequest, fields)
     run.streams = body.stream

@@ -1,0 +1,1 @@
+"""From PDFs, scans and pictures to Markdown, page by page."""

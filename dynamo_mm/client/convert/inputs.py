@@ -1,0 +1,103 @@
+"""The files to convert, their pages, and where each one's Markdown goes."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from dynamo_mm.client.batch.folder import find_files
+from dynamo_mm.config.frontend import MediaPolicy
+from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.documents.choice import PageChoice
+from dynamo_mm.media.documents.files import Document, open_document
+from dynamo_mm.media.lanes import Checkpoint
+
+_MAX_PIXELS = MediaPolicy().max_image_pixels
+
+
+@dataclass
+class Input:
+    path: Path
+    output: Path
+    pages: list[int] = field(default_factory=lambda: [0])  # indexes
+    fault: str | None = None  # why it has none
+
+
+def find_inputs(sources: Sequence[Path], output: Path, choice: PageChoice) -> list[Input]:
+    """One file may go to a file. Otherwise `output` is a folder, laid out as the sources are."""
+    for source in sources:
+        if not (source.is_file() or source.is_dir()):
+            raise StartupError(f"{source} is not a file or a folder")
+    if goes_to_file(sources, output):
+        inputs = [Input(sources[0], output)]
+        if output.exists() and (not output.is_file() or output.samefile(sources[0])):
+            raise StartupError(f"the output must be a regular file, and not the input: {output}")
+    elif not output.is_dir() and (output.exists() or output.suffix.lower() == ".md"):
+        raise StartupError(f"the output for these inputs must be a folder, which {output} is not")
+    else:
+        inputs = _named(sources, output)
+    if not inputs:
+        raise StartupError(f"there is no PDF or image in {', '.join(map(str, sources))}")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(_count_pages, choice), inputs))
+    return inputs
+
+
+def goes_to_file(sources: Sequence[Path], output: Path) -> bool:
+    is_one = len(sources) == 1 and sources[0].is_file()
+    return is_one and bool(output.suffix) and not output.is_dir()
+
+
+def open_input(path: Path, checkpoint: Checkpoint = lambda: None) -> Document | Blob:
+    """A blob is a picture, which goes to the server as it is."""
+    try:
+        blob = Blob(path.open("rb"), path.stat().st_size, b"")
+    except OSError as error:
+        raise RequestError(f"The file cannot be read: {error.strerror}.") from None
+    if not blob.size:
+        raise RequestError("The file is empty.")
+    return open_document(blob, _MAX_PIXELS, checkpoint) or blob
+
+
+def picture_of(
+    opened: Document | Blob, index: int, edge: int, dpi: float | None, checkpoint: Checkpoint
+) -> bytes:
+    if isinstance(opened, Blob):
+        return opened.open().read()
+    file = io.BytesIO()
+    opened.draw(index, opened.size(index, edge, dpi), checkpoint).save(
+        file, "PNG", compress_level=1
+    )
+    return file.getvalue()
+
+
+def _named(sources: Sequence[Path], output: Path) -> list[Input]:
+    names: dict[Path, Path] = {}
+    for source in sources:
+        if source.is_file():
+            names[source] = Path(source.name)
+        else:
+            base = Path(source.resolve().name if sources[1:] else "")
+            paths, _ = find_files(source, ["image"])
+            names |= {path: base / path.relative_to(source) for path in paths}
+    # Not every file system tells capitals apart.
+    stems = Counter(str(name.with_suffix("")).casefold() for name in names.values())
+    inputs: dict[str, Input] = {}
+    for path, name in names.items():
+        stem = name.with_suffix("")
+        each = Input(path, output / f"{stem if stems[str(stem).casefold()] == 1 else name}.md")
+        if (other := inputs.setdefault(str(each.output).casefold(), each)) is not each:
+            raise StartupError(f"{other.path} and {path} would both be written to {each.output}")
+    return list(inputs.values())
+
+
+def _count_pages(choice: PageChoice, each: Input) -> None:
+    try:
+        opened = open_input(each.path)
+        each.pages = choice.indexes(1 if isinstance(opened, Blob) else len(opened.inches))
+    except RequestError as error:
+        each.fault = str(error)

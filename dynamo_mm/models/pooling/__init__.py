@@ -1,0 +1,1 @@
+"""Models that give a vector or a score in place of tokens."""

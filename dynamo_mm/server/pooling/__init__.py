@@ -1,0 +1,1 @@
+"""From texts and media to vectors and scores, for models that pool."""
