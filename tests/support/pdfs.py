@@ -29,7 +29,7 @@ def block(colour="red", box=(0, 0, 100, 50)):
 
 
 def coloured_pdf(pages):
-    return pdf_bytes(*(block(COLOURS[n % 5], (n // 5, 0, 100, 50)) for n in range(pages)))
+    return pdf_bytes(*(block(COLOURS[n % 5], (n // 5 * 9, 0, 100, 50)) for n in range(pages)))
 
 
 def endless(canvas):

@@ -6,6 +6,7 @@ import pytest
 import sentence_transformers as st
 import torch
 import transformers as tf
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from tokenizers.processors import TemplateProcessing
 
@@ -41,7 +42,8 @@ def _encoder(folder, model_class):
     pair = "<|im_start|> $A <|im_end|> $B:1 <|im_end|>:1"
     tokenizer = _with_ends(_tokenizer(), "<|im_start|> $A <|im_end|>", pair)
     is_bert = model_class.config_class is tf.BertConfig
-    tokenizer.model_input_names = ["input_ids", "attention_mask", *["token_type_ids"] * is_bert]
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * is_bert]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     tokenizer.model_max_length = 200
     settings = _text_config(tokenizer, max_position_embeddings=204, type_vocab_size=1 + is_bert)
     config = model_class.config_class(**settings | {"pad_token_id": 1, "num_labels": 1})
@@ -78,10 +80,12 @@ def _embedder(folder, source, *more, processing=None, **pooling):
 
 
 def _reranker(folder, source):
-    model = st.CrossEncoder(
-        str(source), device="cpu", processor_kwargs={"chat_template": PAIR_TEMPLATE}
+    first = modules.Transformer(
+        str(source),
+        transformer_task="text-generation",
+        processor_kwargs={"chat_template": PAIR_TEMPLATE},
     )
-    model[1].true_token_id, model[1].false_token_id = 5, 9
+    model = st.CrossEncoder(modules=[first, LogitScore(5, 9)], device="cpu")
     model.save(str(folder), create_model_card=False)
 
 

@@ -95,8 +95,9 @@ def test_the_real_embedder(dtype, within):
         vectors = client.embed(texts, truncate=True)
         close(vectors, st.SentenceTransformer(str(folder), device="cpu").encode(texts), within)
         alone = np.concatenate([client.embed([text], truncate=True) for text in texts])
-        is_native = "C++" in served.workers["aggregated-0"].engine.info.description
-        close(alone, vectors, 0 if is_native else within)
+        # Only our own kernels sum in an order that does not depend on the batch.
+        is_ours = dtype == "auto" and not torch.cuda.is_available()
+        close(alone, vectors, 0 if is_ours else within)
 
 
 @pytest.mark.parametrize(("dtype", "within"), [("float32", 1e-4), ("auto", 0.15)])
