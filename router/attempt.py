@@ -42,11 +42,13 @@ class Attempt:
         choices: Sequence[Choice],
         route: Route,
         relay: TileRelay,
+        trace: Trace,
         on_token: Callable[[Choice, Token], None],
         on_findings: Callable[[Findings], None],
         on_fault: Callable[[RequestError], None],
     ) -> None:
         self.relay = relay
+        self._trace = trace
         self._request_id = request_id
         self._prompt = replace(prompt, inspection=None)  # only the prompt's own job inspects it
         self._on_token = on_token
@@ -87,9 +89,9 @@ class Attempt:
                 Generate(job.id, request_id, prompt, None, output, decode_sampling=sampling)
             )
 
-    def describe(self, trace: Trace, submitted_at: float) -> None:
-        """Fill in the route and the stages. Call it at the first token."""
-        now = time.monotonic()
+    def describe(self, submitted_at: float) -> None:
+        """Fill in the trace's route and stages. Call it at the first token."""
+        now, trace = time.monotonic(), self._trace
         trace.prefill_worker_id = self._prompt_job.peer.id
         trace.decode_worker_id = self._leader.peer.id
         trace.encode_worker_ids = list(self.relay.encoders)
@@ -144,6 +146,12 @@ class Attempt:
                 self._started = event
             case messages.MediaReady() if job is self._prompt_job:
                 self._media_seconds = event.seconds
+            case messages.Drafted(_, source, drafted, accepted):
+                self._trace.drafted_tokens += drafted
+                self._trace.accepted_tokens += accepted
+                if source == "prediction":
+                    self._trace.accepted_prediction_tokens += accepted
+                    self._trace.rejected_prediction_tokens += drafted - accepted
             case messages.NeedTiles():
                 self.relay.supply(job, event.keys)
             case messages.Inspected():

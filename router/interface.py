@@ -18,6 +18,11 @@ class Trace:
     cached_tokens: int = 0
     cached_tiles: int = 0
     migrations: int = 0
+    # These grow until the end.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     # These four add up to the time from `submit` to the first token.
     queue_seconds: float = 0.0
     encode_seconds: float = 0.0

@@ -15,12 +15,15 @@ _ENCODED_ROW_COST = 4.0
 _OWN_WORK_WEIGHT = 2.0
 # A decode worker reads the KV that it lacks, which is far cheaper than computing it.
 _RECEIVED_TOKEN_COST = 0.25
+# Loading one pauses a worker's streams, and may push another out.
+_ADAPTER_COST = 256
 
 
 class Demand(NamedTuple):
     tokens: int
     block_hashes: Sequence[bytes]
     tiles: Sequence[Tile]  # distinct, and without those that came as embeddings
+    adapter: bytes = b""
 
 
 class Pick(NamedTuple):
@@ -48,6 +51,8 @@ class Policy:
             work = _RECEIVED_TOKEN_COST * tokens
         else:
             work = _OWN_WORK_WEIGHT * (tokens + _ENCODED_ROW_COST * rows)
+        if demand.adapter:
+            work = work - self._index.tile_rows([Tile(demand.adapter, _ADAPTER_COST)])[slots]
         best = self._cheapest(role, peers, work)
         return Pick(peers[best], int(tokens[best]), int(rows[best]))
 

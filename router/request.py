@@ -91,7 +91,9 @@ class Request:
             )
             choices = list(self._unfinished.values())
             listeners = self._on_token, self._on_findings, self._on_fault
-            self._attempt = Attempt(self._id, self._prompt, choices, route, relay, *listeners)
+            self._attempt = Attempt(
+                self._id, self._prompt, choices, route, relay, self.trace, *listeners
+            )
 
     def check_deadline(self, now: float) -> None:
         waited = now - self._progress_at
@@ -115,8 +117,11 @@ class Request:
         tokens, engine = self._prompt.length + len(output), peers[0].engine
         hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
         reuses = engine.shares_blocks and self._prompt.first_inspected != 0
-        demand = Demand(tokens, hashes if reuses else (), self._tiles_to_encode)
+        demand = Demand(
+            tokens, hashes if reuses else (), self._tiles_to_encode, self._prompt.adapter
+        )
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
+        keys += filter(None, [demand.adapter])
         decode = self._policy.for_prompt(role, peers, demand)
         if role != "decode" or (
             config.disaggregation_strategy == "decode_first"
@@ -130,7 +135,7 @@ class Request:
 
     def _on_token(self, choice: Choice, token: Token) -> None:
         if self.trace.decode_worker_id is None and self._attempt:
-            self._attempt.describe(self.trace, self._submitted_at)
+            self._attempt.describe(self._submitted_at)
         self._progress_at = time.monotonic()
         choice.output.append(token.token_id)
         self._arrived.append((choice.index, token))
@@ -142,7 +147,7 @@ class Request:
         self.findings = findings
         self._prompt = replace(self._prompt, inspection=None)
         if self._pooling and self._attempt:
-            self._attempt.describe(self.trace, self._submitted_at)
+            self._attempt.describe(self._submitted_at)
             self.close()
 
     def _on_fault(self, error: RequestError) -> None:

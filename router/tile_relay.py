@@ -35,6 +35,7 @@ class TileRelay:
         self.encoders: dict[str, None] = {}  # the ids of the workers that were sent pixels
         self.unplaced: list[Ask] = []  # they wait for a worker with a tower
         self._request_id = request_id
+        self._adapter = prompt.adapter
         self._data = data
         self._connections = connections
         self._policy = policy
@@ -50,7 +51,7 @@ class TileRelay:
             if self._asks[asker, key] > _MAX_ASKS:
                 self._on_fault(RequestError("An embedding could not be transferred.", 503))
                 return
-            if is_embedding(data):
+            if is_embedding(data) or key == self._adapter:
                 self._send(asker, data)
             elif asker.peer.engine.has_tower:
                 self.encoders[asker.peer.id] = None

@@ -16,3 +16,14 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(checkpoint):
     return cache(lambda family: ORACLES.get(family, Oracle)(checkpoint(family)))
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Engines in this process take drafts for nearly free, whatever the clock says."""
+    from dynamo_mm.engine.drafts.cost import StepCost
+
+    def observe(cost, drafted, seconds):
+        cost.share, cost.plain_seconds = 0.002, 1e-3
+
+    monkeypatch.setattr(StepCost, "observe", observe)

@@ -103,8 +103,9 @@ class WorkerActor(BaseActor):
         decoder, tower = parts_for(spec.role, spec.roles)
         if not decoder and not model.modalities:
             raise StartupError("this model takes only text, so it has no use for encode workers")
-        needs = Needs(decoder, tower and not spec.text_only, spec.host_bytes, spec.gpu_share)
-        return model, needs, device
+        samples = spec.role != "prefill" and not spec.rank
+        tower &= not spec.text_only
+        return model, Needs(decoder, tower, samples, spec.host_bytes, spec.gpu_share), device
 
     def _shares_cores(self, loaded: Loaded) -> bool:
         return self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)

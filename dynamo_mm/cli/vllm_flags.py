@@ -2,8 +2,6 @@
 
 _ONLY_TENSORS = "a model is divided only by --tensor-parallel-size"
 _COPY = "change that in a copy of the model's folder"
-_NO_LORA = "LoRA adapters are not supported"
-_NO_DRAFTS = "there is no speculative decoding"
 _NO_OFFLOAD = "weights and KV stay on the device; try --quantization int8"
 _HOSTS = "join hosts with `dynamo-mm head` and `join`, and give --ray-address"
 _PROXY = "put a proxy in front of the server for that"
@@ -23,6 +21,7 @@ DONE_ANYWAY = {
     "--async-scheduling": False,
     "--enable-auto-tool-choice": False,
     "--enable-prompt-tokens-details": False,
+    "--enable-tower-connector-lora": False,
     "--enable-request-id-headers": False,
     "--enable-log-requests": False,
     "--interleave-mm-strings": False,
@@ -50,6 +49,7 @@ NO_EFFECT = {
             "--enable-expert-parallel",
             "--enable-flashinfer-autotune",
             "--enable-server-load-tracking",
+            "--fully-sharded-loras",
             "--trust-remote-code",
             "--use-tqdm-on-load",
         ),
@@ -68,13 +68,16 @@ NO_EFFECT = {
             "--guided-decoding-backend",
             "--kernel-config",
             "--long-prefill-token-threshold",
+            "--lora-dtype",
             "--mamba-backend",
             "--mamba-cache-dtype",
             "--mamba-cache-mode",
             "--mamba-ssm-cache-dtype",
+            "--max-cpu-loras",
             "--max-cudagraph-capture-size",
             "--max-log-len",
             "--max-logprobs",
+            "--max-lora-rank",
             "--max-seq-len-to-capture",
             "--mm-encoder-attn-backend",
             "--mm-encoder-tp-mode",
@@ -121,8 +124,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "--hf-token": ((), "set HF_TOKEN"),
     "--download-dir": ((), "set HF_HUB_CACHE"),
     "--num-gpu-blocks-override": ((), "size the KV pool with --kv-cache-memory-bytes"),
-    **dict.fromkeys(("--enable-lora", "--lora-modules", "--max-lora-rank"), ((), _NO_LORA)),
-    **dict.fromkeys(("--speculative-config", "--spec-method", "--spec-model"), ((), _NO_DRAFTS)),
+    "--default-mm-loras": ((), "a request chooses its adapter by `model`"),
     **dict.fromkeys(("--logits-processors", "--middleware"), ((), _NO_PLUGINS)),
     **dict.fromkeys(("--uds", "--root-path", "--ssl-ca-certs", "--ssl-cert-reqs"), ((), _PROXY)),
     **dict.fromkeys(
@@ -139,3 +141,7 @@ TASKS = {
     "--runner": {"auto": None, "generate": "generate", "pooling": "pool"},
     "--convert": {"auto": None, "none": None, "embed": "embed", "classify": "rerank"},
 }
+
+DRAFTS = ("--speculative-config", "--spec-method")
+# Keys of the first that tune what sizes itself here.
+IDLE_DRAFT_KEYS = ("prompt_lookup_", "disable_", "draft_tensor_parallel_size", "enforce_eager")

@@ -10,10 +10,20 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dynamo_mm.cli.vllm_flags import DONE_ANYWAY, LIMITED, NO_EFFECT, SHORT, STORED_FORMATS, TASKS
+from dynamo_mm.cli.vllm_flags import (
+    DONE_ANYWAY,
+    DRAFTS,
+    IDLE_DRAFT_KEYS,
+    LIMITED,
+    NO_EFFECT,
+    SHORT,
+    STORED_FORMATS,
+    TASKS,
+)
+from dynamo_mm.config.engine import OWN_LAYER
 from dynamo_mm.config.engine_file import Entry, read_entries
 from dynamo_mm.config.flags import FLAGS
-from dynamo_mm.config.values import boolean, one_of, read_value, suggestion
+from dynamo_mm.config.values import boolean, json_object, one_of, read_value, suggestion
 from dynamo_mm.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +33,7 @@ _TAKES_VALUE = (
     {flag: not each.is_switch for flag, each in _OURS.items()}
     | DONE_ANYWAY
     | NO_EFFECT
-    | dict.fromkeys(LIMITED | TASKS, True)
+    | dict.fromkeys([*LIMITED, *TASKS, *DRAFTS], True)
 )
 
 
@@ -65,6 +75,11 @@ def rewrite(words: Sequence[str]) -> list[str]:
             task = TASKS[flag][read_value(flag, one_of(*TASKS[flag]), values[0])]
             if task:  # the later of two wins, and `pool` says least
                 ours.insert(0 if task == "pool" else len(ours), f"--task={task}")
+        elif flag in DRAFTS:
+            is_whole = flag == DRAFTS[0]
+            asked = read_value(flag, json_object, values[0]) if is_whole else {"method": values[0]}
+            ours += _draft_flags(flag, asked)
+            idle |= {f"{flag}.{key}": None for key in asked if key.startswith(IDLE_DRAFT_KEYS)}
         elif flag in LIMITED:
             _check(each)
         elif flag == "--served-model-name" and values[1:]:
@@ -76,6 +91,21 @@ def rewrite(words: Sequence[str]) -> list[str]:
     if idle:
         logger.warning("These flags have no effect here: %s", ", ".join(idle))
     return ours
+
+
+def _draft_flags(flag: str, asked: dict[str, Any]) -> Iterator[str]:
+    for key, value in asked.items():
+        if key == "num_speculative_tokens":
+            yield f"--max-draft-tokens={value}"
+        elif key == "method" and str(value).endswith(OWN_LAYER):
+            yield f"--draft-model={OWN_LAYER}"
+        elif key in ("method", "model") and value in ("ngram", "[ngram]", "suffix"):
+            yield "--drafts"
+        elif key == "model":
+            yield f"--draft-model={value}"
+        elif (key, value) != ("method", "draft_model") and not key.startswith(IDLE_DRAFT_KEYS):
+            advice = "drafts come from ngram, draft_model or mtp"
+            raise StartupError(f"{flag}: {key[:80]} cannot be {str(value)[:80]!r}: {advice}")
 
 
 def _grouped(words: Sequence[str]) -> Iterator[_Given]:

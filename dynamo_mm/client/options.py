@@ -49,6 +49,8 @@ class Options(TypedDict, total=False):
     mm_processor_kwargs: Mapping[str, Any]
     media_io_kwargs: Mapping[str, Any]
     video_pruning_rate: float
+    prediction: Mapping[str, Any]
+    model: str  # an adapter, or another of the server's models
     cache_salt: str
     nvext: Mapping[str, Any]
 

@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from dynamo_mm.config.setting import setting
-from dynamo_mm.config.values import boolean, fraction, not_negative, one_of, positive, whole
+from dynamo_mm.config.values import boolean, fraction, not_negative, one_of, positive, whole, word
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+MOST_DRAFTS = 31
+# A CPU's recurrent layers take so few tokens one by one, so that drafts round as decoding does.
+STEPPED_TOKENS = 8
+OWN_LAYER = "mtp"
 GRAPH_LIMIT = "cuda_graph_config.max_batch_size"
 
 
@@ -67,6 +71,27 @@ class EngineConfig:
         60.0, not_negative, "how long prompts may stall streams; 0 is no limit"
     )
     embedding_cache_gb: float = setting(1.0, positive, "media embeddings that a worker keeps")
+
+    drafts: bool = setting(True, boolean, "guess tokens from hints, repeats and grammars")
+    draft_model: str | None = setting(
+        None,
+        word,
+        "a smaller model that guesses tokens, or the checkpoint's own layer",
+        form=f"MODEL|{OWN_LAYER}",
+        flags=["--*", "--spec-model"],
+        keys=["speculative_config.speculative_model", "speculative_config.speculative_model_dir"],
+    )
+    max_draft_tokens: int = setting(
+        15,
+        whole(1, MOST_DRAFTS),
+        "guesses for one answer in one step",
+        flags=["--*", "--spec-tokens"],
+        keys=["speculative_config.max_draft_len", "speculative_config.num_nextn_predict_layers"],
+    )
+    enable_lora: bool = setting(False, boolean, "take LoRA adapters; the flags for them imply it")
+    max_loras: int = setting(
+        16, whole(1), "adapters that a worker holds at once", keys=["lora_config.*"]
+    )
 
     tokens_per_block: int = _kv_cache(
         32, whole(1), "tokens per block", flags=["--kv-block-size", "--block-size"]

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from dynamo_mm.config import engine_keys as keys
-from dynamo_mm.config.engine import GRAPH_LIMIT
-from dynamo_mm.config.values import Reader, boolean, suggestion, whole
+from dynamo_mm.config.engine import GRAPH_LIMIT, OWN_LAYER
+from dynamo_mm.config.values import Reader, boolean, one_of, suggestion, whole
 from dynamo_mm.errors import StartupError
 
 _GRAPH_FIELD = "cuda_graph_batch_sizes"
@@ -65,6 +65,8 @@ def read_engine_file(path: Path) -> EngineFile:
     for key, entry in entries.items():
         _apply(key, entry, result)
     _apply_graphs(entries, graphs_off, result.settings)
+    if kind := entries.get(keys.DRAFT_KIND):
+        _apply_draft_kind(kind, result.settings)
     return result
 
 
@@ -147,3 +149,13 @@ def _apply_graphs(entries: dict[str, Entry], off: bool, settings: dict[str, Any]
         settings[_GRAPH_FIELD] = tuple(sizes) or up_to
     if (switch and not switch.read(boolean)) or off:
         settings[_GRAPH_FIELD] = ()
+
+
+def _apply_draft_kind(entry: Entry, settings: dict[str, Any]) -> None:
+    kind = entry.read(one_of("AUTO", "NGram", "DraftTarget", "Draft_Target", "MTP"))
+    if kind.startswith("Draft") != ("draft_model" in settings):
+        raise entry.error("must be DraftTarget with a speculative_model, and only then")
+    if kind == "MTP":
+        settings["draft_model"] = OWN_LAYER
+    elif not kind.startswith("Draft"):
+        settings["drafts"] = True

@@ -7,6 +7,7 @@ from dynamo_mm.config.values import Reader, boolean, not_negative, whole
 GRAPHS = "cuda_graph_config"
 GRAPH_SIZES = f"{GRAPHS}.batch_sizes"
 GRAPH_SWITCH = "use_cuda_graph"
+DRAFT_KIND = "speculative_config.decoding_type"
 
 # Each key's field of EngineConfig, and the reader of its value.
 SETTINGS: dict[str, tuple[str, Reader]] = {
@@ -14,7 +15,13 @@ SETTINGS: dict[str, tuple[str, Reader]] = {
     "enable_overlap_scheduler": ("disable_overlap_scheduler", lambda text: not boolean(text)),
 }
 
-SECTIONS = ("kv_cache_config", "cache_transceiver_config", GRAPHS)
+SECTIONS = (
+    "kv_cache_config",
+    "cache_transceiver_config",
+    GRAPHS,
+    "speculative_config",
+    "lora_config",
+)
 # Its keys moved to the top level.
 OLD_SECTION = "pytorch_backend_config"
 OLD_NAMES = {
@@ -43,7 +50,6 @@ FIXED: dict[str, tuple[Reader, object, str]] = {
     "checkpoint_format": (str.lower, "hf", "checkpoints must be in the Hugging Face format"),
     "kv_cache_config.dtype": (str.lower, "auto", "the KV cache has the model's dtype; use auto"),
     "kv_cache_config.host_cache_size": (not_negative, 0, "KV is not offloaded to host memory"),
-    "enable_lora": (boolean, False, "LoRA adapters are not supported"),
     "force_dynamic_quantization": (boolean, False, "use `quantization: int8`"),
     "mm_encoder_only": (boolean, False, "start encode workers with --encode"),
 }
@@ -58,9 +64,9 @@ UNSUPPORTED = {
     "max_input_len": "limit the context with max_seq_len",
     "build_config": "put max_num_tokens, max_batch_size and max_seq_len at the top level",
     "quant_config": "use `quantization: int8`",
-    "lora_config": "LoRA adapters are not supported",
-    "speculative_config": "there is no speculative decoding",
-    "decoding_config": "there is no speculative decoding",
+    "lora_config.lora_dir": "name adapters with --lora-modules",
+    "decoding_config": "use speculative_config",
+    "speculative_config.use_relaxed_acceptance_for_thinking": "drafts never change an answer",
     "sparse_attention_config": "attention is always exact",
     "env_overrides": "set the variables where the server starts",
     "kv_connector_config": "KV is not offloaded to other stores",
@@ -97,6 +103,9 @@ IGNORED = frozenset(
         "kv_cache_config.event_buffer_max_size",
         "kv_cache_config.mamba_ssm_cache_dtype",
         "kv_cache_config.onboard_blocks",
+        "lora_config.lora_target_modules",
+        "lora_config.max_cpu_loras",
+        "lora_config.max_lora_rank",
         "moe_backend",
         "moe_config",
         "moe_load_balancer",
@@ -110,6 +119,11 @@ IGNORED = frozenset(
         "sampler_type",
         "scheduler_config",
         "skip_tokenizer_init",
+        "speculative_config.is_keep_all",
+        "speculative_config.is_public_pool",
+        "speculative_config.is_use_oldest",
+        "speculative_config.max_concurrency",
+        "speculative_config.max_matching_ngram_size",
         "stream_interval",
         "torch_compile_config",
         "torch_compile_enabled",
@@ -117,4 +131,6 @@ IGNORED = frozenset(
     }
 )
 
-KNOWN = frozenset({*SETTINGS, *SECTIONS, *FIXED, *UNSUPPORTED, *IGNORED, GRAPH_SIZES, GRAPH_SWITCH})
+KNOWN = frozenset(
+    {*SETTINGS, *SECTIONS, *FIXED, *UNSUPPORTED, *IGNORED, GRAPH_SIZES, GRAPH_SWITCH, DRAFT_KIND}
+)

@@ -32,6 +32,15 @@ class Grammar:
         self._matcher.consume_tokens(list(token_ids))
         self._check()
 
+    def lead_to_forced(self, guess: Sequence[int]) -> tuple[int, list[int]]:
+        """How much of a guess is allowed and comes before a forced run, and that run's tokens."""
+        forced, kept = self._matcher.compute_ff_tokens(), 0
+        if guess and not forced:
+            ahead = self._matcher.deep_copy()
+            while kept < len(guess) and not forced and ahead.try_consume_tokens([guess[kept]]):
+                forced, kept = ahead.compute_ff_tokens(), kept + 1
+        return kept, forced
+
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]

@@ -21,26 +21,26 @@ def logits_in_slices(decoder: Decoder, hidden: torch.Tensor) -> Iterator[torch.T
 
 
 class HeadPlan:
-    """`wanted` has, for each chunk, the tokens that are inspected and then its last."""
+    """`wanted` has, for each chunk, the tokens that are inspected and then those it samples at."""
 
     def __init__(self, chunks: Many[Chunk]) -> None:
         self.wanted: list[int] = []
-        self._ends: list[int] = []  # these are places in `wanted`
+        self.ends: list[int] = []  # these are places in `wanted`
         self._inspected: list[tuple[Sequence, int, range]] = []
         at = 0
-        for sequence, start, end, _ in chunks:
+        for sequence, start, end, _, draft in chunks:
             inspector = sequence.inspector
             if inspector and (rows := inspector.places(start, end)):
                 self._inspected.append((sequence, len(self.wanted), rows))
                 self.wanted += (inspector.tokens[rows.start : rows.stop] + at - start).tolist()
             at += end - start
-            if end == sequence.known and not sequence.pools:
-                self._ends.append(len(self.wanted))
-                self.wanted.append(at - 1)
+            if end >= sequence.known and not sequence.pools:
+                self.ends += range(len(self.wanted), len(self.wanted) + 1 + len(draft))
+                self.wanted += range(at - 1 - len(draft), at)
 
     def run(self, decoder: Decoder, hidden: torch.Tensor) -> torch.Tensor:
         """The logits of the chunks that end their sequences. Others go to the inspectors."""
-        kept, first, ends = [], 0, np.array(self._ends, np.int64)
+        kept, first, ends = [], 0, np.array(self.ends, np.int64)
         for logits in logits_in_slices(decoder, hidden):
             last = first + len(logits)
             for sequence, place, rows in self._inspected:

@@ -9,11 +9,13 @@ import torch
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.decode_graphs import DecodeGraphs, cuda_capture
+from dynamo_mm.engine.drafts.loading import DraftModel, load_draft_model, open_draft_model
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels, default_dtype, select_kernels
 from dynamo_mm.models.caches import CacheGroup, KvGroup
 from dynamo_mm.models.interface import Decoder, ModelShape, Tower
 from dynamo_mm.models.lone_sequence import LoneSequence
+from dynamo_mm.models.lora.bank import AdapterBank
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.codec import PROTOCOL_VERSION
 from dynamo_mm.protocol.status import EngineInfo
@@ -26,6 +28,7 @@ _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 class Needs:
     decoder: bool = True
     tower: bool = True
+    samples: bool = True  # as a prefill worker and a later rank do not
     host_bytes: int = 1 << 62  # this worker's share of the host's free memory
     gpu_share: float = 1.0  # of a GPU that it shares with other workers
     agree: Callable[[int], int] = int  # on the count of KV blocks, with its other ranks
@@ -43,6 +46,9 @@ class Loaded:
     max_seq_len: int
     graphs: DecodeGraphs | None
     overlap: bool  # plan the next step while this one runs
+    draft_model: DraftModel | None = None
+    decoder_bank: AdapterBank | None = None
+    tower_bank: AdapterBank | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -58,6 +64,8 @@ class Loaded:
             "cache_transceiver_config.backend": transport,
         }
         description = "; ".join(filter(None, (self.model.note, self.kernels.description)))
+        if self.draft_model:
+            description += f"; drafts by {config.draft_model}"
         if self.decoder:
             fingerprint["tokens_per_block"] = config.tokens_per_block
             fingerprint["KV layout"] = self.kernels.kv_layout
@@ -103,6 +111,10 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     with_tower = needs.tower and bool(model.modalities)
     weights = needs.decoder * model.weight_bytes("decoder", dtype, config.quantization)
     weights += with_tower * model.weight_bytes("tower", dtype, config.quantization)
+    draft = None
+    if config.draft_model and needs.decoder and needs.samples:
+        draft = open_draft_model(model, config.draft_model)
+        weights += draft.weight_bytes("decoder", dtype, config.quantization)
 
     on_gpu = device.type == "cuda"
     share = needs.gpu_share * (config.gpu_memory_utilization or 1)
@@ -117,14 +129,20 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     arena_bytes = bool(model.modalities) * int(config.embedding_cache_gb * memory.GIB)
     arena_bytes = min(arena_bytes, (needs.host_bytes if on_gpu else room) // 3)
     pages = arena_bytes // (math.prod(page) * dtype.itemsize)
-    room -= 0 if on_gpu else arena_bytes
+    draft_bytes = min(room // 8, room if on_gpu else memory.GIB // 2) if draft else 0
+    room -= draft_bytes + (0 if on_gpu else arena_bytes)
 
     plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, dtype)
     blocks = needs.agree(plan.count_blocks(room, device) if plan.caches else 0)
     max_seq_len = min(context, blocks * config.tokens_per_block) if shape.caches else context
 
-    decoder = model.load_decoder(kernels, config.quantization) if needs.decoder else None
-    tower = model.load_tower(kernels, config.quantization) if with_tower else None
+    decoder_bank, tower_bank = (
+        AdapterBank(kernels) if config.enable_lora and is_loaded else None
+        for is_loaded in (needs.decoder, with_tower)
+    )
+    how = kernels, config.quantization
+    decoder = model.load_decoder(*how, decoder_bank) if needs.decoder else None
+    tower = model.load_tower(*how, tower_bank) if with_tower else None
     # Other threads write to these, outside inference mode.
     with torch.inference_mode(False):
         pools = tuple(memory.allocate(p.shape, p.dtype, device) for p in plan.pools(blocks))
@@ -138,9 +156,13 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
         if kernels.capturable and decoder.capturable and sizes and not model.pooling:
             graphs = DecodeGraphs(decoder, pools, shape, sizes, max_seq_len, cuda_capture())
     overlap = on_gpu and not config.disable_overlap_scheduler
-    return Loaded(
+    loaded = Loaded(
         model, config, kernels, decoder, tower, pools, embeddings, max_seq_len, graphs, overlap
     )
+    if draft:
+        drafting = load_draft_model(draft, shape.vocab_size, config, kernels, draft_bytes)
+        loaded = replace(loaded, draft_model=drafting)
+    return replace(loaded, decoder_bank=decoder_bank, tower_bank=tower_bank)
 
 
 def _gpu_room(device: torch.device, share: float) -> int:

@@ -39,16 +39,25 @@ class Pacer:
             return math.inf if seconds == math.inf else _FIRST_ALLOWANCE
         return max(1.0, seconds / self._seconds_per_cost)
 
+    def prefill_seconds(self, chunks: Sequence[Chunk]) -> float:
+        return _cost([chunk for chunk in chunks if chunk.is_prefill]) * (
+            self._seconds_per_cost or 0
+        )
+
     def encode_seconds(self, seconds: float) -> float:
         return _IDLE_SLICE_SECONDS if seconds == math.inf else seconds
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        prefills = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+        prefills = [chunk for chunk in chunks if chunk.is_prefill]
         if not prefills:
             self._decode_seconds += _SMOOTHING * (seconds - self._decode_seconds)
             return
         if len(prefills) < len(chunks):
             seconds = max(seconds - self._decode_seconds, seconds / 4)
-        cost = sum((chunk.end - chunk.start) * token_cost(chunk.start) for chunk in prefills)
+        cost = _cost(prefills)
         previous = self._seconds_per_cost or seconds / cost
         self._seconds_per_cost = previous + _SMOOTHING * (seconds / cost - previous)
+
+
+def _cost(chunks: Sequence[Chunk]) -> float:
+    return sum((chunk.end - chunk.start) * token_cost(chunk.start) for chunk in chunks)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence as Many
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -35,6 +35,9 @@ class LaunchedStep:
     row_of: dict[str, int]  # by job
     exported: dict[str, torch.Tensor]  # by job, the logits that another worker samples from
     finished: torch.cuda.Event | None
+    # By job, a row for its last known token and for each of its draft's.
+    logits: dict[str, torch.Tensor] = field(default_factory=dict)
+    states: dict[str, torch.Tensor] = field(default_factory=dict)  # for an MTP layer
 
     def result(self) -> list[Token | None]:
         if self.finished is not None:
@@ -51,8 +54,9 @@ class ModelRunner:
         self._cache = cache
         self._arena = arena
         self._pooling_head = loaded.model.load_pooling_head() if loaded.decoder else None
-        self._graphs = loaded.graphs
-        self._noise = select_noise(self._device, loaded.model.shape.vocab_size)
+        self._keeps_states = loaded.draft_model is not None and loaded.draft_model.reads_states
+        self._graphs = None if self._keeps_states else loaded.graphs
+        self.noise = select_noise(self._device, loaded.model.shape.vocab_size)
 
     def launch(self, chunks: Many[Chunk], previous: LaunchedStep | None) -> LaunchedStep:
         """Changes no sequence's counts, and may be repeated."""
@@ -63,42 +67,47 @@ class ModelRunner:
         if previous is not None and previous.sampled is not None:
             last_tokens = np.cumsum(counts) - 1
             unread = [i for i, chunk in enumerate(chunks) if chunk.sequence.unread]
-            rows = np.array([previous.row_of[chunks[i].sequence.job] for i in unread], np.int64)
-            sampled_ids = previous.sampled.device_token_ids[self._to_device(rows)]
+            places = np.array([previous.row_of[chunks[i].sequence.job] for i in unread], np.int64)
+            sampled_ids = previous.sampled.device_token_ids[self._to_device(places)]
             token_ids[self._to_device(last_tokens[unread])] = sampled_ids
 
         sampling = [chunk for chunk in chunks if chunk.samples]
         contexts = [chunk.end for chunk in chunks]
         by_group = zip(*(chunk.sequence.tables for chunk in chunks), strict=True)
         tables = [[table.blocks for table in group] for group in by_group]
-        only_decodes = media is None and len(sampling) == len(token_ids)
-        if only_decodes and self._graphs and self._graphs.covers(len(chunks)):
+        adapters = [(chunk.sequence.adapter, chunk.end - chunk.start) for chunk in chunks]
+        adapters = adapters if any(key for key, _ in adapters) else []
+        is_plain = media is None and len(sampling) == len(token_ids) and not adapters
+        if is_plain and self._graphs and self._graphs.covers(len(chunks)):
             logits = self._graphs.run(token_ids, positions, contexts, tables)
         else:
             caches = view_caches(self._pools, counts, contexts, tables, self._visible_ends(chunks))
             head = HeadPlan(chunks)
             wanted = self._to_device(np.array(head.wanted, np.int64))
-            step = Step(token_ids, positions, media, caches, wanted)
-            logits = head.run(self._decoder, self._decoder.forward(step))
+            step = Step(token_ids, positions, media, caches, wanted, adapters)
+            hidden = self._decoder.forward(step)
+            logits = head.run(self._decoder, hidden)
 
-        exported = {}
-        ending = [chunk for chunk in chunks if chunk.end == chunk.sequence.known]
+        ending = [chunk for chunk in chunks if chunk.end >= chunk.sequence.known]
         for sequence, *_ in ending:
             if sequence.inspector:
                 self._conclude(sequence, sequence.inspector)
         ending = [chunk for chunk in ending if not chunk.sequence.pools]
-        if len(ending) > len(sampling):
-            exported = {
-                chunk.sequence.job: to_host(row)
-                for chunk, row in zip(ending, logits, strict=True)
-                if not chunk.samples
-            }
-            logits = logits[self._to_device(np.flatnonzero([chunk.samples for chunk in ending]))]
-        return self._sample(chunks, started, logits, exported)
+        rows = _by_job(ending, logits) if len(logits) > len(sampling) else {}
+        exported = {
+            c.sequence.job: to_host(rows[c.sequence.job][0]) for c in ending if not c.samples
+        }
+        if rows and sampling:
+            logits = torch.stack([rows[chunk.sequence.job][0] for chunk in sampling])
+        launched = self._sample(chunks, started, logits, exported)
+        launched.logits = rows
+        if self._keeps_states:
+            launched.states = _by_job(ending, hidden[self._to_device(np.array(head.ends, int))])
+        return launched
 
-    def sample_from(self, chunk: Chunk, logits: np.ndarray) -> LaunchedStep:
-        """For an empty chunk, whose logits another worker has computed."""
-        return self._sample([chunk], 0.0, self._to_device(logits[None].copy()), {})
+    def sample_from(self, chunks: Many[Chunk], logits: torch.Tensor) -> list[Token | None]:
+        """For chunks whose logits an earlier step, or another worker, has computed."""
+        return self._sample(chunks, 0.0, logits.to(self._device), {}).result()
 
     def _sample(
         self,
@@ -107,8 +116,8 @@ class ModelRunner:
         logits: torch.Tensor,
         exported: dict[str, torch.Tensor],
     ) -> LaunchedStep:
-        sampling = [chunk for chunk in chunks if chunk.samples]
-        sampled = sample(logits, sampling, self._noise) if sampling else None
+        sampling = [c.without_draft() if c.draft else c for c in chunks if c.samples]
+        sampled = sample(logits, sampling, self.noise) if sampling else None
         finished = (
             torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         )
@@ -145,7 +154,7 @@ class ModelRunner:
         token_ids, positions = inputs[0], inputs[1:]
         media_tokens, media_rows = [], []
         at = 0
-        for sequence, start, end, _ in chunks:
+        for sequence, start, end, _, draft in chunks:
             layout, length = sequence.layout, sequence.prompt_length
             if start < length:
                 part = slice(start, min(end, length))
@@ -162,6 +171,8 @@ class ModelRunner:
                     token_ids[at] = sequence.output[index - length]
                 positions[:, at] = index + layout.output_shift
                 at += 1
+            if draft:
+                token_ids[at - len(draft) : at] = draft
 
         media = None
         if any(map(len, media_rows)):
@@ -171,7 +182,7 @@ class ModelRunner:
         return on_device[0], on_device[1:], media
 
     def _visible_ends(self, chunks: Many[Chunk]) -> torch.Tensor | None:
-        if not any(c.sequence.layout.longest_whole_span and c.end - c.start > 1 for c in chunks):
+        if not any(c.sequence.layout.longest_whole_span and c.is_prefill for c in chunks):
             return None
         ends = [chunk.sequence.layout.visible_ends(chunk.start, chunk.end) for chunk in chunks]
         return self._to_device(np.concatenate(ends))
@@ -192,3 +203,8 @@ class ModelRunner:
 
     def _to_device(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         return to_device(values, self._device)
+
+
+def _by_job(chunks: Many[Chunk], rows: torch.Tensor) -> dict[str, torch.Tensor]:
+    parts = rows.split_with_sizes([1 + len(chunk.draft) for chunk in chunks])
+    return {chunk.sequence.job: part for chunk, part in zip(chunks, parts, strict=True)}

@@ -73,7 +73,7 @@ class Sampled:
 def sample(logits: torch.Tensor, chunks: Many[Chunk], noise: Noise) -> Sampled:
     """One row of float32 `logits` per chunk; they are overwritten."""
     rows, counts, any_rules, any_draws = [], {}, False, False
-    for row, (sequence, _, position, _) in enumerate(chunks):
+    for row, (sequence, _, position, *_) in enumerate(chunks):
         sampling = sequence.sampling
         assert sampling is not None
         rows.append(Row(sequence, sampling, position))

@@ -4,8 +4,9 @@ import bisect
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from collections.abc import Sequence as Many
 
-from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.engine import STEPPED_TOKENS, EngineConfig
 from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
 from dynamo_mm.engine.pacer import token_cost
 from dynamo_mm.engine.reporter import Reporter
@@ -39,7 +40,7 @@ class Scheduler:
     def schedule(self, prefill_allowance: float) -> list[Chunk]:
         """Every decode, then prefill up to the token budget and an allowance of `token_cost`."""
         chunks = self._schedule_decodes()
-        budget = self._config.max_num_tokens - len(chunks)
+        budget = self._config.max_num_tokens - sum(chunk.end - chunk.start for chunk in chunks)
         decodes = len(chunks)
         for sequence in self.running.values():
             if budget <= 0 or prefill_allowance <= 0:
@@ -79,12 +80,44 @@ class Scheduler:
 
     def advance(self, chunks: Iterable[Chunk]) -> None:
         """Count launched chunks as done, so that the next step can be planned while they run."""
-        for sequence, start, end, samples in chunks:
-            sequence.computed = end
+        for sequence, start, end, samples, draft in chunks:
+            sequence.computed, sequence.replays = end - len(draft), 0
             sequence.unread += samples
             self._reporter.counters["prompt_tokens_computed"] += max(
                 0, min(end, sequence.prompt_length) - start
             )
+
+    def draft_room(self, sequence: Sequence) -> int:
+        """How many tokens may be guessed behind the known ones of a sequence that decodes."""
+        if sequence.sampling is None or sequence.unread or sequence.replays or sequence.inspector:
+            return 0
+        left = sequence.sampling.max_tokens - len(sequence.output) - 1
+        if self._keeps_states:  # a step that passed a block's end would leave no snapshot there
+            left = min(left, -sequence.known % self._block_size, STEPPED_TOKENS - 1)
+        return min(left, self._config.max_draft_tokens) * bool(sequence.output)
+
+    def with_draft(self, chunk: Chunk, tokens: Many[int]) -> Chunk:
+        """A draft takes only blocks that are free, and is cut where they run out."""
+        sequence, draft = chunk.sequence, tuple(tokens)
+        while draft and not all(
+            group.can_grow(sequence, table, chunk.end + len(draft))
+            for group, table in self.tables(sequence)
+        ):
+            draft = draft[:-1]
+        return self._chunk(sequence, 1 + len(draft), draft)
+
+    def reject(self, chunk: Chunk) -> None:
+        """Call it once the right part of a draft has been taken, if that was not all."""
+        sequence = chunk.sequence
+        for group, table in self.tables(sequence):
+            group.rewind(sequence, table)
+        if self._keeps_states:
+            sequence.computed, sequence.replays = chunk.start, sequence.known - 1 - chunk.start
+
+    def prepare_again(self, chunk: Chunk) -> Chunk:
+        """The same without its draft, for a step that failed."""
+        count = chunk.end - chunk.start - len(chunk.draft)
+        return self._chunk(chunk.sequence, count) if chunk.draft else chunk
 
     def tables(self, sequence: Sequence) -> Iterator[tuple[Group, Table]]:
         return zip(self.groups, sequence.tables, strict=False)
@@ -111,7 +144,7 @@ class Scheduler:
         for group, table in self.tables(sequence):
             group.release(table)
         sequence.tables = []
-        sequence.computed = 0
+        sequence.computed = sequence.replays = 0
 
     def restart(self, sequence: Sequence) -> None:
         """Free its blocks and queue it first. It will compute whatever is no longer cached."""
@@ -120,9 +153,9 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def _schedule_decodes(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
+        chunks, budget = list[Chunk](), self._config.max_num_tokens
         for sequence in list(self.running.values()):
-            if len(chunks) == self._config.max_num_tokens:
+            if budget <= sequence.replays:
                 break
             if (
                 sequence.is_decoding
@@ -131,13 +164,15 @@ class Scheduler:
                 and self._media_limit(sequence) > sequence.computed
                 and self._grow(sequence)
             ):
-                chunks.append(self._chunk(sequence, 1))
-        return chunks
+                chunks.append(self._chunk(sequence, 1 + sequence.replays))
+                budget -= 1 + sequence.replays
+        # Neighbours share the reading of their adapter.
+        return sorted(chunks, key=lambda chunk: chunk.sequence.adapter)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find room for one more token, preempting younger sequences or at last this one."""
         for group, table in self.tables(sequence):
-            while not group.can_grow(sequence, table):
+            while not group.can_grow(sequence, table, sequence.known):
                 # Blocks under a read or a lease would not come free.
                 youngest_first = reversed(self.running.values())
                 victim = next(s for s in youngest_first if s.sampling and not s.awaits_kv)
@@ -169,12 +204,12 @@ class Scheduler:
                     return min(max(start, sequence.computed), sequence.known)
         return sequence.known
 
-    def _chunk(self, sequence: Sequence, count: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, count: int, draft: tuple[int, ...] = ()) -> Chunk:
         end = sequence.computed + count
         for group, table in self.tables(sequence):
             group.prepare(sequence, table, end)
-        samples = sequence.sampling is not None and end == sequence.known
-        return Chunk(sequence, sequence.computed, end, samples)
+        samples = sequence.sampling is not None and end >= sequence.known
+        return Chunk(sequence, sequence.computed, end, samples, draft)
 
     def _is_under_way(self, sequence: Sequence, block: int) -> bool:
         """Whether a running sequence is about to publish this block, so that waiting is free."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dynamo_mm.config.engine import MOST_DRAFTS
 from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.token_layout import TokenLayout
 from dynamo_mm.protocol.blocks import BlockHashes
@@ -48,6 +49,8 @@ class Sequence:
         self.prompt_ids = command.prompt.token_ids  # before pruning, so alike on every worker
         self.layout = TokenLayout(command.prompt, two_way_tokens)
         self.output = list(command.output)
+        self.hints = command.prompt.hints
+        self.adapter = command.prompt.adapter
         # The choices of one request share their prompt's blocks even when requests don't.
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
@@ -61,6 +64,7 @@ class Sequence:
         self.awaits_kv = command.expects_kv
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet
         self.computed = 0
+        self.replays = 0  # drafts that were right, in a step whose recurrent state was not
         self.tables: list[Table] = []  # by cache group, while it holds blocks
         self.resume_points: list[int] = []  # rising; a chunk ends at each, to leave a snapshot
         self.arena_rows: np.ndarray | None = None  # where each of the layout's rows is stored
@@ -75,7 +79,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.sampling is not None and self.known - self.computed == 1
+        return self.sampling is not None and self.known - self.computed == 1 + self.replays
 
     @property
     def is_at_limit(self) -> bool:
@@ -90,3 +94,12 @@ class Chunk(NamedTuple):
     start: int
     end: int
     samples: bool
+    draft: tuple[int, ...] = ()  # its last tokens, beyond those that are known
+
+    @property
+    def is_prefill(self) -> bool:
+        count = self.end - self.start
+        return count > (1 + MOST_DRAFTS if self.start >= self.sequence.prompt_length else 1)
+
+    def without_draft(self) -> "Chunk":
+        return Chunk(self.sequence, self.start, self.end - len(self.draft), self.samples)

@@ -1,6 +1,7 @@
 """Takes scheduled chunks through the model, and turns the results into tokens and offers."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from collections.abc import Sequence as Many
 import torch
 
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
+from dynamo_mm.engine.drafts.planner import DraftPlanner
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.runner import LaunchedStep, ModelRunner
@@ -31,6 +33,7 @@ class StepExecutor:
         scheduler: Scheduler,
         kv: KvExchange,
         pacer: Pacer,
+        drafts: DraftPlanner,
         reporter: Reporter,
         end: End,
         *,
@@ -41,6 +44,7 @@ class StepExecutor:
         self._scheduler = scheduler
         self._kv = kv
         self._pacer = pacer
+        self._drafts = drafts
         self._reporter = reporter
         self._end = end
         self._overlap = overlap
@@ -54,10 +58,10 @@ class StepExecutor:
             self._isolate(chunks, error)
             return
         self._scheduler.advance(chunks)
-        self._commit()
+        self.commit()
         self.in_flight = launch
-        if not self._overlap or any(needs_history(chunk.sequence) for chunk in chunks):
-            self._commit()
+        if not self._overlap or any(c.draft or needs_history(c.sequence) for c in chunks):
+            self.commit()
 
     def sample_received(self) -> bool:
         """Give a first token to each sequence whose KV has arrived. Returns whether any had."""
@@ -67,7 +71,7 @@ class StepExecutor:
                 continue
             chunk = Chunk(sequence, sequence.known, sequence.known, True)
             try:
-                (token,) = self._runner.sample_from(chunk, logits).result()
+                (token,) = self._runner.sample_from([chunk], torch.tensor(logits[None]))
             except Exception as error:
                 self._isolate([chunk], error)
             else:
@@ -80,8 +84,8 @@ class StepExecutor:
         if torch.cuda.is_initialized():
             # This raises if the fault has broken the device, and the worker is then replaced.
             torch.cuda.synchronize()
-        self._commit()
-        if len(chunks) > 1:
+        self.commit()
+        if len(chunks) > 1 or chunks[0].draft:
             self._run_each(chunks)
         elif isinstance(error, RequestError):
             self._end(chunks[0].sequence.job, error)
@@ -90,40 +94,82 @@ class StepExecutor:
             self._end(chunks[0].sequence.job, RequestError("The model failed on this input.", 500))
 
     def _run_each(self, chunks: Many[Chunk]) -> None:
-        self._commit()
+        self.commit()
         for chunk in chunks:
             if not chunk.sequence.ended:
-                self.run([chunk])
-                self._commit()
+                self.run([self._scheduler.prepare_again(chunk)])
+                self.commit()
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
         launch, self.in_flight = self.in_flight, None
         if launch is None:
             return
         tokens = iter(launch.result())
         now = time.perf_counter()
-        self._pacer.observe(launch.chunks, now - max(launch.started, self._last_commit))
+        seconds = now - max(launch.started, self._last_commit)
+        self._pacer.observe(launch.chunks, seconds - self._drafts.observe(launch.chunks, seconds))
         self._last_commit = now
         self._reporter.counters["steps"] += 1
-        for sequence, _, end, samples in launch.chunks:
+        for sequence, _, end, samples, draft in launch.chunks:
             token = next(tokens) if samples else None
             if sequence.ended:
                 continue
             if token is not None or not samples:
-                self._scheduler.publish(sequence, end)
+                self._scheduler.publish(sequence, end - len(draft))
             if sequence.inspector and end >= sequence.prompt_length:
                 assert sequence.inspector.findings is not None
                 self._reporter.events.append(Inspected(sequence.job, sequence.inspector.findings))
                 sequence.inspector = None
             if samples:
-                self._emit(sequence, token)
+                self._emit(sequence, token, launch.states.get(sequence.job))
             elif sequence.pools and not sequence.inspector:
                 self._end(sequence.job, None)
             elif sequence.sampling is None and not sequence.inspector:
                 logits = launch.exported.get(sequence.job)
                 self._kv.export(sequence, end, None if logits is None else logits.numpy())
+        self._verify(launch)
 
-    def _emit(self, sequence: Sequence, token: Token | None) -> None:
+    def _verify(self, launch: LaunchedStep) -> None:
+        """While a draft has been right, draw its next row just as a step of its own would."""
+        going = [chunk for chunk in launch.chunks if chunk.draft]
+        for row in itertools.count(1):
+            right = []
+            for chunk in going:
+                sequence, guessed = chunk.sequence, list(chunk.draft[row - 1 : row])
+                is_right = bool(guessed) and sequence.output[-1:] == guessed
+                if is_right and not sequence.ended:
+                    right.append(chunk)
+                    continue
+                self._drafts.conclude(chunk, row - 1 + is_right)
+                if guessed and not sequence.ended:
+                    self._scheduler.reject(chunk)
+            if not (going := right):
+                return
+            steps = [Chunk(c.sequence, c.start + row, c.start + row + 1, True) for c in going]
+            for step, token in zip(steps, self._draw(steps, launch, row), strict=True):
+                if not (sequence := step.sequence).ended:
+                    self._scheduler.advance([step])
+                    if token is not None:
+                        self._scheduler.publish(sequence, step.end)
+                    self._emit(sequence, token, launch.states.get(sequence.job), row)
+
+    def _draw(self, steps: list[Chunk], launch: LaunchedStep, row: int) -> list[Token | None]:
+        try:
+            logits = torch.stack([launch.logits[step.sequence.job][row] for step in steps])
+            return self._runner.sample_from(steps, logits)
+        except Exception as error:
+            if len(steps) > 1:
+                return [token for step in steps for token in self._draw([step], launch, row)]
+            self._isolate(steps, error)
+            return [None]
+
+    def _emit(
+        self,
+        sequence: Sequence,
+        token: Token | None,
+        states: torch.Tensor | None = None,
+        row: int = 0,
+    ) -> None:
         if token is None:
             reason = "The model gave no finite score for any token."
             self._end(sequence.job, RequestError(reason, 500))
@@ -132,6 +178,7 @@ class StepExecutor:
         assert sampling is not None
         sequence.unread -= 1
         sequence.output.append(token.token_id)
+        self._drafts.note(sequence, None if states is None else states[row])
         if token.token_id in sampling.stop_token_ids:
             token = dataclasses.replace(token, finish_reason="stop")
         elif len(sequence.output) >= sampling.max_tokens:

@@ -5,12 +5,16 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 
+from dynamo_mm.engine.adapters import AdapterCache
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import PendingReads
+from dynamo_mm.engine.drafts.model import ModelGuesser
+from dynamo_mm.engine.drafts.planner import DraftPlanner
 from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.pacer import Pacer
@@ -26,7 +30,7 @@ from dynamo_mm.engine.tiles.supply import TileSupply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
 from dynamo_mm.protocol.messages import Command, Failed, Generate, Report
-from dynamo_mm.protocol.request import Tile
+from dynamo_mm.protocol.request import Tile, TileData
 from dynamo_mm.protocol.status import WorkerStats
 from dynamo_mm.transfer.interface import EMBEDDINGS, TransportFactory, cache_regions
 
@@ -63,12 +67,16 @@ class TorchEngine:
         timeout = config.kv_transfer_timeout_ms / 1000
         reads = self._reads = PendingReads(transport, regions, timeout, self._inbox.put, reporter)
         self._kv = KvExchange(transport, reads, scheduler, config.tokens_per_block, reporter)
-        encoder = TileEncoder(loaded.tower, loaded.kernels.device) if loaded.tower else None
+        banks = [bank for bank in (loaded.decoder_bank, loaded.tower_bank) if bank]
+        self._adapters = AdapterCache(config.max_loras, banks, reporter, self._end)
+        tower, draft_model = loaded.tower, loaded.draft_model
+        encoder = TileEncoder(tower, loaded.tower_bank, loaded.kernels.device) if tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
         runner = ModelRunner(loaded, cache, arena)
-        self._executor = StepExecutor(
-            runner, scheduler, self._kv, self._pacer, reporter, self._end, overlap=loaded.overlap
-        )
+        guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
+        self._drafts = DraftPlanner(config, scheduler, guesser, reporter)
+        parts = runner, scheduler, self._kv, self._pacer, self._drafts, reporter
+        self._executor = StepExecutor(*parts, self._end, overlap=loaded.overlap)
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
@@ -89,13 +97,14 @@ class TorchEngine:
         self._only_reported = is_urgent and not self._only_reported
         self._cache.ask_for_missing()
         self._has_work = self._only_reported or self._compute()
+        self._has_work |= self._adapters.admit()
         return self._reporter.take_report()
 
     def stats(self) -> WorkerStats:
         tiles, scheduler = self._tiles, self._scheduler
         return WorkerStats(
             running=len(scheduler.running) + len(tiles.running),
-            waiting=len(scheduler.waiting) + len(tiles.waiting),
+            waiting=len(scheduler.waiting) + len(tiles.waiting) + len(self._adapters.waiting),
             leases=self._kv.leases + len(tiles.leased),
             kv_blocks_used=sum(group.pool.size - group.pool.free for group in self._groups),
             kv_blocks_total=sum(group.pool.size for group in self._groups),
@@ -107,7 +116,7 @@ class TorchEngine:
 
     def cached_keys(self) -> tuple[bytes, ...]:
         blocks = tuple(self._groups[0].pool.block_of) if self._groups else ()
-        return blocks + tuple(self._cache.entries)
+        return (*blocks, *self._cache.entries, *self._adapters.loaded)
 
     def close(self) -> None:
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
@@ -124,11 +133,13 @@ class TorchEngine:
             if streaming:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)
+        launched = self._executor.in_flight
+        if launched and self._drafts.is_promising(launched.chunks):
+            self._executor.commit()
         chunks = self._scheduler.schedule(self._pacer.prefill_allowance(spare))
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
-        was_in_flight = self._executor.in_flight is not None
-        self._executor.run(chunks)
-        return encoding or was_in_flight or bool(chunks) or known != len(self._scheduler.running)
+        self._executor.run(self._drafts.extend(chunks, spare - self._pacer.prefill_seconds(chunks)))
+        return encoding or bool(launched or chunks) or known != len(self._scheduler.running)
 
     def _take_in(self) -> None:
         taken, self._taken = self._taken, []
@@ -143,6 +154,7 @@ class TorchEngine:
                 self._end(work.job, _as_request_error(error))
         self._reads.expire()
         # Offers go first: they free another worker, and an export that is complete frees a slot.
+        self._adapters.admit()
         self._tiles.admit()
         while admitted := self._scheduler.admit():
             for sequence in admitted:
@@ -159,7 +171,10 @@ class TorchEngine:
             case messages.Encode():
                 self._request_of[command.job] = command.request
                 self._check_room([command.tile])
-                self._tiles.waiting[command.job] = command
+                start = partial(self._tiles.waiting.update, {command.job: command})
+                self._adapters.acquire(command.job, command.tile.adapter, start)
+            case messages.SupplyTile(_, TileData(key, adapter=bytes(content))):
+                self._adapters.take(key, content)
             case messages.SupplyTile() if command.job in self._request_of:
                 self._tiles.take_data(self._request_of[command.job], command.data)
             case messages.SupplyOffer() if command.job in self._request_of:
@@ -189,11 +204,15 @@ class TorchEngine:
                 "once, which the KV cache has no room for. Send less, or raise max_num_tokens."
             )
         self._sequences[command.job] = sequence
+        self._adapters.acquire(command.job, sequence.adapter, partial(self._queue, sequence))
+
+    def _queue(self, sequence: Sequence) -> None:
+        sampling = sequence.sampling
         if sampling is None or sampling.grammar is None:
             self._scheduler.waiting.append(sequence)
             return
         compiling = self._grammar_thread.submit(
-            self._grammars.compile, sampling.grammar, command.output
+            self._grammars.compile, sampling.grammar, sequence.output
         )
         compiling.add_done_callback(
             lambda done: self._inbox.put(lambda: self._queue_with_grammar(sequence, done))
@@ -220,6 +239,8 @@ class TorchEngine:
             return
         self._kv.forget(job)
         self._tiles.forget(job)
+        self._drafts.forget(job)
+        self._adapters.release(job)
         if sequence := self._sequences.pop(job, None):
             sequence.ended = True
             self._scheduler.remove(sequence)

@@ -12,6 +12,7 @@ from dynamo_mm.kernels import gathering
 from dynamo_mm.kernels.batch import AttentionBatch, Reach
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
+from dynamo_mm.kernels.low_rank import Packed, Selection, Update, add_updates, joined
 from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.weight import Weight
 
@@ -128,6 +129,35 @@ class PackedLinear(Linear):
         return y if self._bias is None else y.add_(self._bias)
 
 
+class AdaptedLinear(Linear):
+    """Any backend's layer, with the adapters' updates and then the activation in torch."""
+
+    def __init__(
+        self,
+        kernels: "Kernels",
+        weight: Weight,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+        place: tuple[Selection, int],
+    ) -> None:
+        self._base = kernels.linear(weight, bias, norm=norm)
+        self._activation = activation
+        self._norm = norm and norm.to(kernels.device, torch.float32)
+        self._kernels, self._outputs, self._place = kernels, weight.outputs, place
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        if not (self._place[0].runs or self._activation):
+            return self._base(x, residual)
+        y = add_updates(*self._place, self._base(x), lambda rows: self._normalize(x[rows]))
+        y = self._activate(y)
+        return y if residual is None else y.add_(residual)
+
+    def pack(self, updates: Sequence[Update]) -> Packed:
+        device, dtype = self._kernels.device, self._kernels.dtype
+        return Packed(tuple(part.to(device, dtype) for part in joined(updates, self._outputs)))
+
+
 @dataclass(eq=False)
 class PagedAttention:
     """Per-head norms, rotary, the write of K and V to the pool, and attention within a reach."""
@@ -220,6 +250,17 @@ class Kernels:
             activation,
             self._place(norm),
         )
+
+    def adaptable(
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+        place: tuple[Selection, int],
+    ) -> Linear:
+        """As `linear`, but `Adaptable`. `place` has its number among its selection's layers."""
+        return AdaptedLinear(self, weight, bias, activation, norm, place)
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return normalize(x, norm.to(self.device, torch.float32))

@@ -65,7 +65,9 @@ def _tiles_of(items: Items) -> list[TileData]:
 
 
 def _overhead(items: Items) -> int:
-    return sum(item.source_bytes + _BOOKKEEPING_BYTES * len(item.data) for item in items)
+    return sum(
+        item.source_bytes + len(item.text) + _BOOKKEEPING_BYTES * len(item.data) for item in items
+    )
 
 
 @dataclass

@@ -50,6 +50,7 @@ class PreparedMedia:
     dropped_rows: int
     planned_tokens: int | None = None  # the room that a clip's frames were chosen for
     source_bytes: int = 0  # of the file that pending tiles hold; on a document's first page
+    text: str = ""  # a page's text layer, which is only ever a draft
 
     async def loaded(self) -> list[TileData]:
         pending = (tile.load() for tile in self.data if isinstance(tile, PendingTile))

@@ -51,6 +51,7 @@ class Family:
     # Applies the changes that the family's processor makes to the checkpoint's chat template.
     adapt_template: Callable[[str], str] = str
     decoder: Callable[[ModelConfig], DecoderPlan] = llama.describe  # it refuses what it cannot run
+    predictor: Callable[[ModelConfig], DecoderPlan] | None = None  # its MTP layer
     respell: Callable[[Json], Json] = dict  # config.json, in the terms of `read_text_config`
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
     # Tells a config.json of this family from one of another that has the same model_type.

@@ -34,6 +34,8 @@ class Step:
     media: tuple[torch.Tensor, torch.Tensor] | None  # token indices, and their rows
     caches: Sequence[CacheView]  # one for each of the shape's groups; written to
     wanted: torch.Tensor  # int64 token indices, rising; may be empty
+    # For each run of tokens, its adapter's hash or b"", and its length. Empty if none has one.
+    adapters: Sequence[tuple[bytes, int]] = ()
 
 
 class Decoder(Protocol):

@@ -43,6 +43,8 @@ from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choo
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
+from dynamo_mm.models.lora.bank import AdapterBank
+from dynamo_mm.models.lora.peft_files import AdaptableLayers
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling
 from dynamo_mm.models.stop_tokens import find_stop_tokens
@@ -152,19 +154,42 @@ class Model:
         shard.shape = replace(self.shape, caches=tuple(own))
         return shard
 
+    def predictor(self) -> "Model":
+        """Its MTP layer, as a model of its own that is never sharded."""
+        family = self._family
+        if family.predictor is None:
+            raise StartupError(
+                f"drafting with an MTP layer is not supported for {family.architecture}"
+            )
+        return Model(self.config, replace(family, decoder=family.predictor), self._source)
+
     def weight_bytes(
         self, part: Literal["decoder", "tower"], dtype: torch.dtype, quantization: str | None = None
     ) -> int:
         """Found by a dry run of loading, which also checks every tensor's name and shape."""
-        weights = self._weights(part, Kernels(torch.device("meta"), dtype, "dry run"), quantization)
-        if part == "decoder":
-            self._plan.load(weights)
-        elif self._family.tower:
-            self._family.tower(self.config, weights)
+        weights = self._weights(part, _dry_run(dtype), quantization)
+        self._load(part, weights)
         return weights.bytes_loaded
 
-    def load_decoder(self, kernels: Kernels, quantization: str | None = None) -> Decoder:
-        return self._plan.load(self._weights("decoder", kernels, quantization))
+    def adaptable_layers(self) -> AdaptableLayers:
+        self._require_adaptable()
+        shapes, read = [], set[str]()
+        for part in ("decoder", "tower"):
+            kernels = _dry_run(torch.float32)
+            weights, bank = self._weights(part, kernels, None), AdapterBank(kernels)
+            tracer = weights.take_adapters(bank)
+            self._load(part, weights)
+            shapes.append(bank.shapes)
+            read |= tracer.layers_read
+        stored = self._source
+        return AdaptableLayers(
+            shapes[0], shapes[1], lambda layer: layer not in read and f"{layer}.weight" in stored
+        )
+
+    def load_decoder(
+        self, kernels: Kernels, quantization: str | None = None, bank: AdapterBank | None = None
+    ) -> Decoder:
+        return self._plan.load(self._weights("decoder", kernels, quantization, bank))
 
     def load_pooling_head(self) -> PoolingHead | None:
         if self.pooling is None:
@@ -172,10 +197,12 @@ class Model:
         width = self.shape.embedding_width if self._family.pooling else self.config.text.hidden_size
         return PoolingHead(self.pooling, self.config, self._source, self._family.classifier, width)
 
-    def load_tower(self, kernels: Kernels, quantization: str | None = None) -> Tower:
+    def load_tower(
+        self, kernels: Kernels, quantization: str | None = None, bank: AdapterBank | None = None
+    ) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._family.tower(self.config, self._weights("tower", kernels, quantization))
+        return self._family.tower(self.config, self._weights("tower", kernels, quantization, bank))
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -212,17 +239,35 @@ class Model:
     def load_speech_format(self) -> SpeechFormat | None:
         return self._family.speech(self.config) if self._family.speech else None
 
+    def _load(self, part: str, weights: Weights) -> None:
+        if part == "decoder":
+            self._plan.load(weights)
+        elif self._family.tower:
+            self._family.tower(self.config, weights)
+
     def _weights(
-        self, part: Literal["decoder", "tower"], kernels: Kernels, quantization: str | None
+        self, part: Any, kernels: Kernels, quantization: str | None, bank: AdapterBank | None = None
     ) -> Weights:
-        rounding = Rounding(quantization, part, self.config.text.hidden_size)
+        how = self._source, kernels, Rounding(quantization, part, self.config.text.hidden_size)
+        weights = Weights(*how)
         if self._ranks and part == "decoder" and self._plan.splits:
-            return ShardedWeights(self._source, kernels, rounding, self._ranks, self._plan.splits)
-        return Weights(self._source, kernels, rounding)
+            weights = ShardedWeights(*how, self._ranks, self._plan.splits)
+        if bank:
+            self._require_adaptable()
+            weights.take_adapters(bank)
+        return weights
+
+    def _require_adaptable(self) -> None:
+        if not isinstance(self._plan, DecoderSpec) or self._family.speech:
+            raise StartupError(f"LoRA adapters are not supported for {self._family.architecture}")
 
     def _unreadable(self, part: str, error: Exception) -> StartupError:
         cause = " ".join(str(error).split())
         return StartupError(f"cannot load the {part} in {self.directory}: {cause}")
+
+
+def _dry_run(dtype: torch.dtype) -> Kernels:
+    return Kernels(torch.device("meta"), dtype, "dry run")
 
 
 def _with_start_token(template: str, tokenizer: Any) -> str:

@@ -47,7 +47,7 @@ class BlockHashes:
         self._block_size = block_size
         self._prompt_length = prompt.length
         self._tokens = bytearray(cut_to_length(prompt, prompt.token_ids).astype("<i4").tobytes())
-        self._root = hashlib.sha256(repr((prompt.salt, scope)).encode()).digest()
+        self._root = hashlib.sha256(repr((prompt.salt, scope, prompt.adapter)).encode()).digest()
         # Placeholders are the same for every picture, so its identity enters where it starts.
         self._media: dict[int, bytes] = {}
         for item, start, _ in pruned_spans(prompt):

@@ -106,6 +106,14 @@ class Inspected:
 
 
 @message
+class Drafted:
+    job: str
+    source: str
+    drafted: int
+    accepted: int
+
+
+@message
 class Output:
     job: str
     token: Token
@@ -132,4 +140,6 @@ class Report:
 
 
 Command = Generate | Encode | SupplyTile | SupplyOffer | Offer | Cancel
-JobEvent = Started | NeedTiles | MediaReady | Offer | Received | Inspected | Output | Failed
+JobEvent = (
+    Started | NeedTiles | MediaReady | Offer | Received | Inspected | Drafted | Output | Failed
+)

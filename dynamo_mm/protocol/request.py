@@ -49,15 +49,26 @@ class Tile:
 
     key: bytes  # a hash of its content and the cache salt
     rows: int  # how many embedding rows it gives
+    adapter: bytes = b""  # one that changes the tower; its key then covers that too
 
 
 @message
 class TileData:
-    """A tile's content: exactly one of the two arrays."""
+    """A tile's content: exactly one of the last three."""
 
     key: bytes
     pixels: np.ndarray | None = None  # uint8 [frames, 3, height, width], or int16 [samples]
     embedding: np.ndarray | None = None  # float32 [rows, width]
+    adapter: bytes | None = None  # encoded `LowRank`s
+
+
+@message
+class LowRank:
+    """What an adapter adds to one stored layer's weight: `up @ down`, both float32."""
+
+    layer: str
+    down: np.ndarray
+    up: np.ndarray
 
 
 class PendingTile(NamedTuple):
@@ -130,6 +141,14 @@ Findings = Scores | np.ndarray
 
 
 @message
+class Hint:
+    """Text that the answer may follow. It changes only how soon the answer comes."""
+
+    source: str  # prediction or page
+    tokens: np.ndarray  # int32
+
+
+@message
 class Prompt:
     """Tokens, spans and positions are those before pruning: only a worker sees which rows go."""
 
@@ -138,6 +157,8 @@ class Prompt:
     positions: np.ndarray | None = None  # int32 [3, tokens] where they are not 0, 1, 2, ...
     salt: str = ""
     inspection: Inspection | None = None
+    hints: tuple[Hint, ...] = ()
+    adapter: bytes = b""  # the hash of a LoRA adapter, which is asked for as a tile is
 
     @property
     def first_inspected(self) -> int | None:

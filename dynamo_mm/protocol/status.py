@@ -20,6 +20,9 @@ class WorkerStats:
     prompt_tokens_cached: int = 0
     prompt_tokens_received: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    adapters_loaded: int = 0
     preemptions: int = 0
     tiles_encoded: int = 0
     embedding_cache_hits: int = 0

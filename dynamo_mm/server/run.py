@@ -20,6 +20,8 @@ from dynamo_mm.server.prompt.builder import BuiltPrompt
 _log = logging.getLogger("dynamo_mm.requests")
 
 HUNG_UP = 499
+_COUNTS = ("cached_tokens", "cached_tiles", "migrations", "drafted_tokens", "accepted_tokens")
+_PREDICTED = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 _ERROR_TYPES = {200: "", 404: "not_found", 429: "overload", HUNG_UP: "cancelled", 503: "overload"}
 
 
@@ -40,6 +42,7 @@ class Run:
         self.prompt_tokens = 0
         self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
+        self._has_prediction = False
         self._media_seconds = 0.0
         self._arrived = time.perf_counter()
         self._submitted = self._first_token = self._last_token = 0.0
@@ -65,6 +68,7 @@ class Run:
         now = time.perf_counter()
         self._generations.append(backend.submit(built.prompt, built.tiles, samplings))
         self.choices += choices
+        self._has_prediction = any(hint.source == "prediction" for hint in built.prompt.hints)
         if self.keeps_prompts:
             self._prompts.append(built.prompt)
         self._unfinished += len(choices)
@@ -147,12 +151,13 @@ class Run:
     def usage(self) -> dict[str, Any]:
         generated = sum(choice.tokens for choice in self.choices)
         reasoning = sum(choice.reasoning_tokens for choice in self.choices)
+        predicted = {name: self._total(name) for name in _PREDICTED if self._has_prediction}
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": self.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": self._total("cached_tokens")},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "completion_tokens_details": {"reasoning_tokens": reasoning, **predicted},
         }
 
     def extension(self, wanted: Sequence[str]) -> dict[str, Any]:
@@ -179,9 +184,7 @@ class Run:
             "total_time_ms": self._last_token - self._arrived,
         }
         timing = {name: round(value * 1000, 3) for name, value in seconds.items()}
-        timing |= {
-            name: self._total(name) for name in ("cached_tokens", "cached_tiles", "migrations")
-        }
+        timing |= {name: self._total(name) for name in _COUNTS}
         known = {"worker_id": route, "timing": timing}
         return {"nvext": {name: known[name] for name in wanted}}
 

@@ -110,6 +110,8 @@ class Service:
         sampling = await self._resolve(request, logprobs, constrained=bool(constraint or calls))
         context = self.backend.max_seq_len
         built = await self.prompts.chat(request, _salt(request, tenant), context)
+        prediction = request.prediction.text if request.prediction else ""
+        built = await self.prompts.with_hints(built, prediction, context)
         if constraint or calls:
             grammar = await asyncio.to_thread(
                 self._grammars.write, constraint, calls, built.thinking

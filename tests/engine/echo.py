@@ -60,35 +60,39 @@ class Decoder:
         values += 10_000 * positions
         if self._two_way and (ends := step.caches[0].batch.visible_ends) is not None:
             values += 100 * (ends.numpy() - positions - 1)
-        seen = {}
+        seen, wanted = {}, step.wanted.tolist()
         for group, (pool, batch) in zip(self._groups, step.caches, strict=True):
             for start, count, context, *table in batch.host_table.tolist():
                 own = values[start : start + count]
                 remember = _remember_state if group == STATE else _remember_kv
-                visible = remember(group, pool.numpy(), np.array(table), own, context)
-                seen.setdefault(start + count - 1, []).extend(visible)
+                ends = [row - start + 1 for row in wanted if start <= row < start + count]
+                visible = remember(group, pool.numpy(), np.array(table), own, context, ends)
+                for end, values_seen in zip(ends, visible, strict=True):
+                    seen.setdefault(start + end - 1, []).extend(values_seen)
         if (step.token_ids == POISON).any():  # once every cache has been changed
             raise RuntimeError("poisoned")
-        return torch.tensor([checksum(seen[row]) for row in step.wanted.tolist()], dtype=torch.long)
+        return torch.tensor([checksum(seen[row]) for row in wanted], dtype=torch.long)
 
     def logits(self, hidden):
         return torch.zeros(len(hidden), VOCABULARY).scatter_(1, hidden[:, None], 1)
 
 
-def _remember_state(group, pool, table, values, context):
+def _remember_state(group, pool, table, values, context, ends):
     source, target = table
     assert (source < 0) == (len(values) == context) and 0 <= target < len(pool) - 1
-    pool[target] = state = fold(0 if source < 0 else pool[source].item(), values)
-    return [state]
+    before = 0 if source < 0 else pool[source].item()
+    pool[target] = fold(before, values)
+    return [[fold(before, values[:end])] for end in ends]
 
 
-def _remember_kv(group, pool, table, values, context):
+def _remember_kv(group, pool, table, values, context, ends):
     places = np.arange(group.reach.first_key(context - len(values)), context)
     index, slots = np.divmod(places, pool.shape[-2])
     blocks, cells = table[index], pool[:, 0, 0, 0, :, 0]
     assert (blocks >= 0).all()
     cells[blocks[-len(values) :], slots[-len(values) :]] = values
-    return cells[blocks, slots][group.reach.first_key(context - 1) - context :]
+    stored, lengths = cells[blocks, slots], [context - len(values) + end for end in ends]
+    return [stored[(group.reach.first_key(n - 1) <= places) & (places < n)] for n in lengths]
 
 
 def tower(tiles):

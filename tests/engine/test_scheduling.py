@@ -1,16 +1,33 @@
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from dynamo_mm.protocol.messages import Cancel, Generate
-from dynamo_mm.protocol.request import Sampling
+from dynamo_mm.protocol.request import Hint, Sampling
 from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
 
-def submit(echo, job, pieces, count, **sampling):
+def submit(echo, job, pieces, count, predict=None, **sampling):
+    """`predict` makes a prediction of the right answer."""
     prompt, seen = make_prompt(pieces, echo.two_way)
+    right = expected(seen, count, echo.groups)
+    if predict:
+        prompt = replace(prompt, hints=(Hint("prediction", np.array(predict(right), np.int32)),))
     echo.engine.submit(Generate(job, job, prompt, Sampling(count, **sampling)))
-    return expected(seen, count, echo.groups)
+    return right
+
+
+def spoiled(rng, tokens):
+    """Right, partly right or wrong: tokens are changed, left out and put in."""
+    rate = rng.choice([0, 0.1, 0.3, 1])
+    edits = ([[], [rng.randrange(200)], [token, rng.randrange(200)]] for token in tokens)
+    return [
+        each
+        for token, edit in zip(tokens, edits, strict=True)
+        for each in (rng.choice(edit) if rng.random() < rate else [token])
+    ]
 
 
 def test_a_prompt_advances_in_useful_chunks_where_every_step_misses_the_gap_target(model):
@@ -33,7 +50,7 @@ def random_pieces(rng, earlier):
     return earlier[-1]
 
 
-def run_random_load(model, mix, seed):
+def run_random_load(model, mix, seed, predicts=False):
     rng = random.Random(seed)
     echo = Echo(
         model,
@@ -47,12 +64,14 @@ def run_random_load(model, mix, seed):
         max_batch_size=rng.choice([2, 16]),
         enable_chunked_prefill=rng.random() < 0.8,
         enable_block_reuse=rng.random() < 0.8,
+        token_gap_target_ms=0 if predicts else 60,
     )
     wanted, cancelled, earlier = {}, set(), [[1]]
     for job in map(str, range(25)):
         stop = tuple(rng.sample(range(200), rng.choice([0, 10])))
         pieces = random_pieces(rng, earlier)
-        tokens = submit(echo, job, pieces, rng.randint(1, 40), stop_token_ids=stop)
+        predict = (lambda right: spoiled(rng, right)) if predicts else None
+        tokens = submit(echo, job, pieces, rng.randint(1, 40), predict, stop_token_ids=stop)
         ends = [place + 1 for place, token in enumerate(tokens) if token in stop]
         wanted[job] = tokens[: min(ends, default=None)]
         for _ in range(rng.choice([0, 0, 1, 6])):
@@ -75,6 +94,31 @@ def test_any_mix_of_chunks_hits_preemptions_and_cancels_gives_the_right_tokens(m
     runs = [run_random_load(model, mix, seed) for seed in range(40 if mix == "full" else 18)]
     assert mix == "state" or sum(stats.preemptions for stats in runs)  # a state never grows
     assert sum(stats.prompt_tokens_cached for stats in runs)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_right_wrong_and_partly_right_drafts_change_no_token(model, mix, cheap_drafts):
+    runs = [run_random_load(model, mix, seed, predicts=True) for seed in range(18)]
+    assert mix == "state" or sum(stats.preemptions for stats in runs)
+    drafted, accepted = np.sum([(s.drafted_tokens, s.accepted_tokens) for s in runs], 0)
+    assert 500 < accepted < drafted - 500
+
+
+@pytest.mark.parametrize("mix", ["full", "all"])
+def test_a_draft_that_breaks_the_model_is_only_dropped(model, mix, cheap_drafts):
+    echo = Echo(model, MIXES[mix], kv_max_tokens=512)
+    right = submit(echo, "a", [1, 2], 20, lambda tokens: [*tokens[:9], POISON, *tokens[10:]])
+    echo.finish()
+    assert echo.tokens == {"a": right} and not echo.held()
+
+
+def test_a_prediction_is_found_again_after_each_kind_of_edit(model, cheap_drafts):
+    echo = Echo(model, kv_max_tokens=512)
+    right = submit(
+        echo, "a", [1], 160, lambda t: [*t[:30], 0, *t[31:70], *t[75:110], 0, 0, *t[110:]]
+    )
+    echo.finish()
+    assert echo.tokens["a"] == right and echo.engine.stats().steps < 25
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -108,7 +152,7 @@ def test_what_can_never_fit_is_refused_and_what_fits_in_turn_finishes(model):
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(model):
-    echo = Echo(model, kv_max_tokens=1024, max_num_tokens=16)
+    echo = Echo(model, kv_max_tokens=1024, max_num_tokens=16, drafts=False)
     submit(echo, "stream", [1], 800)
     echo.step()
     submit(echo, "long", [2] * 150, 1)

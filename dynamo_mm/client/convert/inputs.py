@@ -63,16 +63,15 @@ def open_input(path: Path, checkpoint: Checkpoint = lambda: None) -> Document | 
     return open_document(blob, _MAX_PIXELS, checkpoint) or blob
 
 
-def picture_of(
+def page_of(
     opened: Document | Blob, index: int, edge: int, dpi: float | None, checkpoint: Checkpoint
-) -> bytes:
+) -> tuple[bytes, str]:
+    """Its picture, and its text layer if it has one."""
     if isinstance(opened, Blob):
-        return opened.open().read()
-    file = io.BytesIO()
-    opened.draw(index, opened.size(index, edge, dpi), checkpoint).save(
-        file, "PNG", compress_level=1
-    )
-    return file.getvalue()
+        return opened.open().read(), ""
+    file, picture = io.BytesIO(), opened.draw(index, opened.size(index, edge, dpi), checkpoint)
+    picture.save(file, "PNG", compress_level=1)
+    return file.getvalue(), opened.texts([index], checkpoint)[0]
 
 
 def _named(sources: Sequence[Path], output: Path) -> list[Input]:

@@ -13,7 +13,7 @@ from dynamo_mm.client.batch.results import Results, open_results, whole_file, wr
 from dynamo_mm.client.batch.runner import Runner, model_card
 from dynamo_mm.client.batch.source import CustomId, Request, Source
 from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
-from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, picture_of
+from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, page_of
 from dynamo_mm.client.convert.reading import read_page
 from dynamo_mm.client.convert.recipes import choose_recipe
 from dynamo_mm.client.results import Conversion, Failure
@@ -112,8 +112,8 @@ class _Pages(Source):
 
     async def send(self, connection: Connection, request: Request) -> Reply:
         try:
-            picture = await self.lane.run(partial(self._draw, *self._pages[request.number]))
-            reading = await read_page(connection, picture, self._recipe, self._card)
+            page = await self.lane.run(partial(self._draw, *self._pages[request.number]))
+            reading = await read_page(connection, *page, self._recipe, self._card)
         except RequestError as error:
             if error.status in (UNREACHABLE, TIMED_OUT):
                 raise
@@ -130,9 +130,9 @@ class _Pages(Source):
             file.opened = None
             self._write(file)
 
-    def _draw(self, file: _File, page: int, checkpoint: Checkpoint) -> bytes:
+    def _draw(self, file: _File, page: int, checkpoint: Checkpoint) -> tuple[bytes, str]:
         opened = file.opened = file.opened or open_input(file.input.path, checkpoint)
-        return picture_of(opened, page, *self._size, checkpoint)
+        return page_of(opened, page, *self._size, checkpoint)
 
     def _write(self, file: _File) -> None:
         each = file.input

@@ -26,13 +26,15 @@ class Reading(NamedTuple):
 
 
 async def read_page(
-    connection: Connection, picture: bytes, recipe: Recipe, card: Mapping[str, Any]
+    connection: Connection, picture: bytes, layer: str, recipe: Recipe, card: Mapping[str, Any]
 ) -> Reading:
-    """`card` is the model's. Raises `RequestError`."""
+    """`layer` is the page's own text, and `card` the model's. Raises `RequestError`."""
     prompt: list[Any] = [Image(picture, "high"), *filter(None, [recipe.prompt])]
     options: Any = {"skip_special_tokens": not recipe.needs_special_tokens, "model": card["id"]}
     if (card.get("max_model_len") or 0) > 2 * _MOST_TOKENS:
         options["max_tokens"] = _MOST_TOKENS
+    if layer:
+        options["prediction"] = {"type": "content", "content": layer}
     readings = []
     for sampling in _TRIES:
         body = request_body(prompt, options | sampling, stream=True)

@@ -40,9 +40,15 @@ class Group(ABC):
     def prepare(self, sequence: Sequence, table: Table, end: int) -> None:
         """For a step from `computed` to `end`. It may be repeated."""
 
-    def can_grow(self, sequence: Sequence, table: Table) -> bool:
-        """Whether a token that was not known at admission can be prepared."""
+    def can_grow(self, sequence: Sequence, table: Table, end: int) -> bool:
+        """Whether tokens that were not known at admission can be prepared."""
         return True
+
+    def rewind(self, sequence: Sequence, table: Table) -> None:
+        """Give up the blocks that only rejected drafts needed."""
+        needed = self._count(sequence.known)
+        self.pool.release(table.blocks[needed:])
+        del table.blocks[needed:]
 
     def can_ever_hold(self, sequence: Sequence, tokens: int) -> bool:
         return True
@@ -102,12 +108,12 @@ class FullGroup(Group):
         self.pool.retain(cached)
         return Table(cached + self.pool.allocate(self._count(sequence.known) - hit), hit)
 
-    def can_grow(self, sequence: Sequence, table: Table) -> bool:
-        return self.pool.free > 0 or sequence.known <= len(table.blocks) * self.block_size
+    def can_grow(self, sequence: Sequence, table: Table, end: int) -> bool:
+        return self._count(end) - len(table.blocks) <= self.pool.free
 
     def prepare(self, sequence: Sequence, table: Table, end: int) -> None:
         if end > len(table.blocks) * self.block_size:
-            table.blocks += self.pool.allocate(1)
+            table.blocks += self.pool.allocate(self._count(end) - len(table.blocks))
 
 
 def window_blocks(reach: int, longest_chunk: int, block_size: int) -> int:
@@ -147,8 +153,8 @@ class WindowGroup(Group):
             table.blocks += self.pool.allocate(self._count(sequence.known) - len(table.blocks))
         return table
 
-    def can_grow(self, sequence: Sequence, table: Table) -> bool:
-        need = self._need(sequence, sequence.computed // self.block_size, sequence.known)
+    def can_grow(self, sequence: Sequence, table: Table, end: int) -> bool:
+        need = self._need(sequence, sequence.computed // self.block_size, end)
         return need <= table.claim or self.claimed + need - table.claim <= self.pool.size
 
     def can_ever_hold(self, sequence: Sequence, tokens: int) -> bool:
@@ -159,7 +165,7 @@ class WindowGroup(Group):
         for index in range(table.first, self._first_block(whole)):
             self.pool.release([table.blocks[index]])
             table.blocks[index], table.first = NO_BLOCK, index + 1
-        self._claim(table, self._need(sequence, whole, sequence.known))
+        self._claim(table, self._need(sequence, whole, max(end, sequence.known)))
         table.blocks += self.pool.allocate(self._count(end) - len(table.blocks))
 
     def _resumes_at(self, sequence: Sequence, hit: int) -> int:
@@ -213,6 +219,9 @@ class StateGroup(Group):
             self._replace_source(table, table.blocks[1])
             table.blocks[1:] = self.pool.allocate(1)
         table.tokens = sequence.computed, end
+
+    def rewind(self, sequence: Sequence, table: Table) -> None:
+        """The next step reads the same state again."""
 
     def publish(self, sequence: Sequence, table: Table, tokens: int) -> None:
         assert isinstance(table, _States)

@@ -45,6 +45,8 @@ class Follower:
                 self._loaded.graphs.run(
                     inputs[0], inputs[1:], order.context_lens, order.block_tables
                 )
+            case orders.ChangeAdapter(key, layers) if bank := self._loaded.decoder_bank:
+                bank.drop(key) if layers is None else bank.load(key, layers)
             case orders.OfferBlocks():
                 self._finish_steps()
                 self._answer(self._transport.offer(order.lease, order.region, order.blocks))
@@ -82,7 +84,7 @@ class Follower:
                 table.copy(), block_size_of(pool), device, visible_ends
             )
             caches.append(CacheView(pool, batch))
-        step = Step(token_ids, positions.view(-1, tokens), media, caches, wanted)
+        step = Step(token_ids, positions.view(-1, tokens), media, caches, wanted, order.adapters)
         deque(logits_in_slices(loaded.decoder, loaded.decoder.forward(step)), maxlen=0)
 
     def _receive(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:

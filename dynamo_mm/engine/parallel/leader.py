@@ -13,6 +13,7 @@ from dynamo_mm.engine.parallel.followers import Followers
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.interface import Step
 from dynamo_mm.protocol.messages import Report
+from dynamo_mm.protocol.request import LowRank
 from dynamo_mm.transfer.interface import Transport, TransportFactory
 from dynamo_mm.transfer.sharded import ShardedTransport
 
@@ -27,7 +28,8 @@ class LeaderEngine(TorchEngine):
             return ShardedTransport(connect, regions, 0, ranks.size, followers)
 
         steps: Any = _SharedSteps(loaded, ranks, followers)
-        loaded = replace(loaded, decoder=steps, graphs=steps if loaded.graphs else None)
+        graphs, bank = (steps if part else None for part in (loaded.graphs, loaded.decoder_bank))
+        loaded = replace(loaded, decoder=steps, graphs=graphs, decoder_bank=bank)
         super().__init__(loaded, connect_all, **options)
         description = f"{ranks.size} ranks over {ranks.name}; {self.info.description}"
         self.info = replace(self.info, description=description)
@@ -48,11 +50,12 @@ class LeaderEngine(TorchEngine):
 
 
 class _SharedSteps:
-    """Stands for both the decoder and its graphs."""
+    """Stands for the decoder, its graphs and its bank of adapters."""
 
     def __init__(self, loaded: Loaded, ranks: Collectives, followers: Followers) -> None:
         self._decoder: Any = loaded.decoder
         self._graphs: Any = loaded.graphs
+        self._bank: Any = loaded.decoder_bank
         self._dtype = loaded.kernels.dtype
         self._ranks = ranks
         self._followers = followers
@@ -63,9 +66,8 @@ class _SharedSteps:
             media, ends = step.media, step.caches[0].batch.visible_ends
             tables = tuple(batch.host_table for _, batch in step.caches)
             media_rows = None if media is None else len(media[0])
-            self._followers.tell(
-                orders.RunStep(tables, ends is not None, media_rows, len(step.wanted))
-            )
+            counts = ends is not None, media_rows, len(step.wanted)
+            self._followers.tell(orders.RunStep(tables, *counts, tuple(step.adapters)))
             integers = [step.token_ids, step.positions.flatten(), step.wanted, *(media or ())[:1]]
             self._ranks.broadcast(torch.cat(integers if ends is None else [*integers, ends]))
             if media is not None:
@@ -75,6 +77,14 @@ class _SharedSteps:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         with self._followers.in_step():
             return self._decoder.logits(hidden)
+
+    def load(self, key: bytes, adapter: Sequence[LowRank]) -> None:
+        self._bank.load(key, adapter)
+        self._followers.tell(orders.ChangeAdapter(key, tuple(adapter)))
+
+    def drop(self, key: bytes) -> None:
+        self._bank.drop(key)
+        self._followers.tell(orders.ChangeAdapter(key, None))
 
     def covers(self, count: int) -> bool:
         return self._graphs.covers(count)

@@ -15,6 +15,7 @@ import numpy as np
 
 from dynamo_mm.engine.parallel.collectives import Collectives
 from dynamo_mm.protocol import codec
+from dynamo_mm.protocol.request import LowRank
 
 
 @codec.message
@@ -23,6 +24,13 @@ class RunStep:
     has_visible_ends: bool
     media_rows: int | None
     wanted: int
+    adapters: tuple[tuple[bytes, int], ...]
+
+
+@codec.message
+class ChangeAdapter:
+    key: bytes
+    layers: tuple[LowRank, ...] | None  # None drops it
 
 
 @codec.message

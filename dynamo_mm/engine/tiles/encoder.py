@@ -10,6 +10,7 @@ import torch
 
 from dynamo_mm.engine.tiles.embedding_cache import Entry
 from dynamo_mm.models.interface import Tower
+from dynamo_mm.models.lora.bank import ALL_ROWS, AdapterBank
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +22,9 @@ Encoded = tuple[Entry, torch.Tensor | None]
 
 
 class TileEncoder:
-    def __init__(self, tower: Tower, device: torch.device) -> None:
+    def __init__(self, tower: Tower, bank: AdapterBank | None, device: torch.device) -> None:
         self._tower = tower
+        self._bank = bank
         self._batch_pixels = _BATCH_PIXELS[device.type]
         self._queues: dict[str, deque[Queued]] = {}  # by request, oldest first
         self._shortest_next = False
@@ -64,7 +66,7 @@ class TileEncoder:
         room = self._batch_pixels
         for request in requests:
             tiles = self._queues[request]
-            while tiles and (not batch or tiles[0][1].size <= room):
+            while tiles and (not batch or _joins(tiles[0], batch[0], room)):
                 batch.append(tiles.popleft())
                 room -= batch[-1][1].size
             if tiles:
@@ -75,6 +77,8 @@ class TileEncoder:
     def _encode(self, batch: list[Queued]) -> Generator[None, None, list[Encoded]]:
         nothing: list[Encoded] = [(entry, None) for entry, _ in batch]
         try:
+            if self._bank and any(entry.holders for entry, _ in batch):
+                self._bank.choose([(batch[0][0].tile.adapter, ALL_ROWS)])
             work = self._tower([pixels for _, pixels in batch])
             while any(entry.holders for entry, _ in batch):
                 next(work)
@@ -91,3 +95,7 @@ class TileEncoder:
                 alone += yield from self._encode([queued])
             return alone
         return nothing
+
+
+def _joins(queued: Queued, first: Queued, room: int) -> bool:
+    return queued[1].size <= room and queued[0].tile.adapter == first[0].tile.adapter

@@ -18,6 +18,7 @@ from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
 from dynamo_mm.kernels.cpu.replay import fuse
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
+from dynamo_mm.kernels.low_rank import Selection
 from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.reference import Kernels, Linear, Norm
 from dynamo_mm.kernels.weight import Weight
@@ -41,6 +42,21 @@ class NativeKernels(Kernels):
         self._native = instruction_sets()[instruction_set]
         self.prefers_int16 = instruction_set in ("AVX2", "AVX-512 VNNI")
         self._arena = HugePageArena()
+
+    def adaptable(
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        norm: Norm | None,
+        place: tuple[Selection, int],
+    ) -> Linear:
+        if not can_multiply(weight):
+            return super().adaptable(weight, bias, activation, norm, place)
+        linear = self.linear(weight, bias, activation=activation, norm=norm)
+        assert isinstance(linear, NativeLinear)
+        linear.adapt(*place)
+        return linear
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         x, norm = checked(x, x.shape, _BF16), norm.to(self.device, torch.float32)

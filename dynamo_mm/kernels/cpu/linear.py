@@ -1,6 +1,7 @@
 """A linear layer on the C++ kernels, and the packing of its weight into their panels."""
 
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels.cpu.arguments import address, checked, norm_arguments
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
+from dynamo_mm.kernels.low_rank import Packed, Selection, Update, joined
 from dynamo_mm.kernels.reference import ACTIVATIONS, GATED, Linear, Norm
 from dynamo_mm.kernels.weight import MIXED, Weight
 
@@ -80,6 +82,37 @@ class NativeLinear(Linear):
             address(self._bias),
             self.activation,
             *norm_arguments(norm, self._inputs),
+            0,
+            0,
+        )
+
+    def adapt(self, selection: Selection, number: int) -> None:
+        self._selection = selection
+        self.arguments = (*self.arguments[:-2], selection.header.ctypes.data, number)
+
+    def pack(self, updates: Sequence[Update]) -> Packed:
+        """A vector of outputs keeps only its own update's columns, so fused layers cost no more."""
+        lanes, panels = self._native.LANES, len(self._weight)
+        vectors = [self._slots[update.outputs] // lanes for update in updates]
+        owners = torch.cat([own.unique() for own in vectors])
+        if len(owners.unique()) < len(owners):
+            outputs = torch.arange(len(self._slots))
+            return self.pack([Update(outputs, *joined(updates, len(outputs)))])
+        rank = max(len(update.down) + len(update.down) % 2 for update in updates)
+        width = -(-rank * len(updates) // (2 * lanes)) * 2 * lanes
+        down = torch.zeros(width, self._inputs + self._inputs % 2, dtype=_BF16)
+        up = torch.zeros(panels * 2 * lanes, rank, dtype=_BF16)
+        starts = torch.zeros(2 * panels, dtype=torch.int32)
+        for number, (update, own) in enumerate(zip(updates, vectors, strict=True)):
+            starts[own] = start = number * rank
+            down[start : start + len(update.down), : self._inputs] = update.down
+            up[self._slots[update.outputs], : len(update.down)] = update.up.to(_BF16)
+        down, up = (
+            rows.view(torch.int32).unflatten(0, (-1, 2 * lanes)).transpose(1, 2).contiguous()
+            for rows in (down, up)
+        )
+        return Packed(
+            (down, up, starts), (address(down), address(up), address(starts), rank, width)
         )
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 
 from PIL import Image
@@ -20,6 +21,7 @@ from dynamo_mm.media.signatures import is_pdf, is_tiff
 Size = tuple[int, int]
 
 PDFIUM_SECONDS = 60
+_TEXT_SECONDS = 2  # a text only saves time, so it is not worth a longer wait
 _POLL_SECONDS = 0.1
 _POINTS_PER_INCH = 72
 
@@ -47,6 +49,10 @@ class Document(ABC):
 
     @abstractmethod
     def draw(self, index: int, size: Size, checkpoint: Checkpoint) -> Image.Image: ...
+
+    def texts(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[str]:
+        """What the file says that these pages say, which may be nothing or wrong."""
+        return [""] * len(indexes)
 
     def _usual_size(self, index: int, edge: int) -> Size:
         return self._scaled(index, edge / max(self.inches[index]))
@@ -83,7 +89,7 @@ class _Tiff(Document):
 class _Pdf(Document):
     def __init__(self, blob: Blob, max_pixels: int, checkpoint: Checkpoint) -> None:
         super().__init__(blob, max_pixels)
-        sizes = json.loads(self._run("The PDF", checkpoint, images.MAX_PAGES))
+        sizes = json.loads(self._run("The PDF", checkpoint, "measure", images.MAX_PAGES))
         self.inches = [
             (width / _POINTS_PER_INCH, height / _POINTS_PER_INCH) for width, height in sizes
         ]
@@ -92,14 +98,21 @@ class _Pdf(Document):
                 raise RequestError(f"Page {number} of the PDF has no size.")
 
     def draw(self, index: int, size: Size, checkpoint: Checkpoint) -> Image.Image:
-        pixels = self._run(f"Page {index + 1} of the PDF", checkpoint, index, *size)
+        pixels = self._run(f"Page {index + 1} of the PDF", checkpoint, "draw", index, *size)
         return Image.frombytes("RGB", size, pixels)
 
-    def _run(self, subject: str, checkpoint: Checkpoint, *job: int) -> bytes:
+    def texts(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[str]:
+        try:
+            return json.loads(self._run("The PDF", checkpoint, "read", *indexes))
+        except RequestError:
+            return super().texts(indexes, checkpoint)
+
+    def _run(self, subject: str, checkpoint: Checkpoint, verb: str, *job: int) -> bytes:
+        seconds = _TEXT_SECONDS if verb == "read" else PDFIUM_SECONDS
         # The process's own limit is a backstop, so it comes later.
-        numbers = map(str, (2 * math.ceil(PDFIUM_SECONDS), *job))
-        command = [sys.executable, "-P", pdfium_program.__file__, *numbers]
-        deadline, output = time.monotonic() + PDFIUM_SECONDS, None
+        numbers = map(str, (2 * math.ceil(seconds), *job))
+        command = [sys.executable, "-P", pdfium_program.__file__, verb, *numbers]
+        deadline, output = time.monotonic() + seconds, None
         with (
             self.blob.as_file() as file,
             # Its own session keeps a terminal's interrupt from looking like a crash.
@@ -115,7 +128,7 @@ class _Pdf(Document):
             finally:
                 process.kill()
         if output is None:
-            raise RequestError(f"{subject} could not be read within {PDFIUM_SECONDS} seconds.")
+            raise RequestError(f"{subject} could not be read within {seconds} seconds.")
         if process.returncode == pdfium_program.REFUSED:
             raise RequestError(f"{subject} {output.decode()}.")
         if process.returncode < 0:

@@ -99,7 +99,8 @@ class Pages:
                 self._item(_Page(document, turns, index, size, options, low_detail, key), shape)
             )
         items[0] = replace(items[0], source_bytes=content.blob.size)
-        return tuple(items)
+        texts = document.texts(indexes, checkpoint)
+        return tuple(replace(item, text=text) for item, text in zip(items, texts, strict=True))
 
     def _find_shape(self, size: Size, options: str, low_detail: bool) -> _Shape:
         """How a picture is cut depends only on its size."""

@@ -1,10 +1,11 @@
-"""Measures or draws the PDF on its standard input. It is run as a program, once for each job.
+"""Measures, draws or reads the PDF on its standard input, as a program that is run for each job.
 
 PDFium is not thread-safe, and a bad file can crash or hang it. A process of its own confines that,
 and costs little beside encoding a page. So that it starts quickly, it imports nothing of ours.
 
-    SECONDS MOST_PAGES              gives JSON: each page's width and height in points
-    SECONDS PAGE WIDTH HEIGHT       gives RGB bytes
+    measure SECONDS MOST_PAGES          gives JSON: each page's width and height in points
+    draw SECONDS PAGE WIDTH HEIGHT      gives RGB bytes
+    read SECONDS PAGE...                gives JSON: each page's text
 """
 
 import ctypes
@@ -14,17 +15,19 @@ import os
 import resource
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 REFUSED = 3  # the exit status with which the output is a reason
 MEMORY_BYTES = 4 << 30
+_MOST_CHARACTERS = 32_768  # of a page
 
 
 class _Refusal(Exception):
     pass
 
 
-def main(seconds: int, *job: int) -> int:
+def main(verb: str, seconds: int, *job: int) -> int:
     import pypdfium2
 
     # Mapped, since other processes share the file's position.
@@ -36,7 +39,8 @@ def main(seconds: int, *job: int) -> int:
             resource.setrlimit(kind, (limit, limit))
     try:
         document = _open(content)
-        output = _measure(document, content, *job) if len(job) == 1 else _draw(document, *job)
+        verbs: Any = {"measure": partial(_measure, content), "draw": _draw, "read": _read}
+        output = verbs[verb](document, *job)
     except (_Refusal, pypdfium2.PdfiumError) as error:
         reason = str(error) if isinstance(error, _Refusal) else "is damaged"
         sys.stdout.buffer.write(reason.encode())
@@ -58,7 +62,7 @@ def _open(content: Any) -> Any:
         raise _Refusal("has no pages" if is_empty else "is damaged or cut short") from None
 
 
-def _measure(document: Any, content: Any, most_pages: int) -> bytes:
+def _measure(content: Any, document: Any, most_pages: int) -> bytes:
     from pypdfium2 import raw
 
     # PDFium mends what it can, and would draw the pages that are missing as blank ones.
@@ -84,7 +88,14 @@ def _draw(document: Any, index: int, width: int, height: int) -> bytes:
     return bytes(bitmap.buffer)
 
 
+def _read(document: Any, *indexes: int) -> bytes:
+    texts = (document[index].get_textpage().get_text_range() for index in indexes)
+    # A model writes running text, so lines are joined. PDFium marks a hyphen that ends one.
+    joined = (" ".join(text[:_MOST_CHARACTERS].replace("\ufffe", "").split()) for text in texts)
+    return json.dumps(list(joined)).encode()
+
+
 if __name__ == "__main__":
-    status = main(*map(int, sys.argv[1:]))
+    status = main(sys.argv[1], *map(int, sys.argv[2:]))
     sys.stdout.buffer.flush()
     os._exit(status)  # closing a large document is slow

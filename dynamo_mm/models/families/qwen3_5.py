@@ -13,6 +13,7 @@ from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.layers.delta_net import DELTA_SPLITS, DeltaNet, SeparateProjections
 from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp
+from dynamo_mm.models.layers.predictor import PredictorSpec
 from dynamo_mm.models.layers.rotary import Rope
 from dynamo_mm.models.layers.specs import LayerSpec, NormSpec
 from dynamo_mm.models.loading.sharding import LLAMA_SPLITS
@@ -71,6 +72,17 @@ def describe(config: ModelConfig) -> DecoderSpec:
         splits={**LLAMA_SPLITS, **DELTA_SPLITS},
         wrap_source=partial(SeparateProjections, delta),
     )
+
+
+def _predictor(config: ModelConfig) -> PredictorSpec:
+    main, eps = describe(config), config.text.rms_norm_eps
+    rope = next(layer.rope for layer in main.layers if layer.rope)
+    token_norm, state_norm, final_norm = (
+        NormSpec(f"mtp.{name}", eps, offset=1.0)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    )
+    layer = _layer("mtp.layers.0", config.text, rope)
+    return PredictorSpec(main, layer, token_norm, state_norm, "mtp.fc", final_norm)
 
 
 def _layer_types(text: TextConfig) -> list[str]:
@@ -138,6 +150,7 @@ def _families(kind: str, prefix: str) -> dict[str, Family]:
         kind,
         text_defaults=TEXT_DEFAULTS,
         decoder=describe,
+        predictor=_predictor,
         respell=_without_tower,
     )
     with_tower = replace(
@@ -147,6 +160,7 @@ def _families(kind: str, prefix: str) -> dict[str, Family]:
         vision_defaults=qwen_vl.QWEN3_VL.vision_defaults | {"deepstack_visual_indexes": ()},
         text_defaults=TEXT_DEFAULTS,
         decoder=describe,
+        predictor=_predictor,
         respell=_without_deep_inputs,
     )
     return {kind: with_tower, f"{kind}_text": text_only}

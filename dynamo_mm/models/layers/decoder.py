@@ -95,6 +95,7 @@ class DecoderSpec:
 class LayeredDecoder:
     def __init__(self, spec: DecoderSpec, weights: Weights) -> None:
         self._spec = spec
+        self._bank = weights.bank
         if spec.wrap_source:
             weights.source = spec.wrap_source(weights.source)
         tied = spec.tied and f"{spec.head}.weight" not in weights.source and not spec.headless
@@ -105,7 +106,7 @@ class LayeredDecoder:
             self._head = lambda hidden: normalize(hidden.float(), norm)
         else:
             outputs = {spec.embedding if tied else spec.head: spec.vocab_size}
-            head = weights.linear(outputs, spec.hidden, bias=False, norm=norm)
+            head = weights.linear(outputs, spec.hidden, bias=False, norm=norm, adaptable=False)
             self._head, self._look_up = head.logits, head.rows
         if not tied:
             self._look_up = weights.embedding(spec.embedding, spec.vocab_size, spec.hidden)
@@ -130,6 +131,8 @@ class LayeredDecoder:
         self._for_wanted = weights.kernels.fuse(operations[cut:])
 
     def forward(self, step: Step) -> torch.Tensor:
+        if self._bank:
+            self._bank.choose(step.adapters)
         step, values = self._enter(step)
         if not len(step.token_ids):
             return values[STREAM]
@@ -146,6 +149,8 @@ class LayeredDecoder:
             return values[STREAM][:0]
         if is_narrowed:
             values = {name: value.index_select(0, step.wanted) for name, value in values.items()}
+            if self._bank:
+                self._bank.choose(step.adapters, step.wanted)
         for operation in self._for_wanted:
             operation.run(values, caches)
         return values[STREAM]

@@ -50,9 +50,11 @@ class DeltaNet(Part):
         both = torch.empty(
             2 * len(cut.part), site.hidden, dtype=kernels.dtype, device=kernels.device
         )
-        for part, rows in zip("ba", both.split_with_sizes([len(cut.part)] * 2), strict=True):
-            weights.source.read(f"{self.name}.in_proj_{part}.weight", rows, cut)
-        return weights.layer(f"{self.name}.in_proj_b", Weight.of(both), norm=site.norm, exact=True)
+        names = [f"{self.name}.in_proj_{part}" for part in "ba"]
+        for name, rows in zip(names, both.split_with_sizes([len(cut.part)] * 2), strict=True):
+            weights.source.read(f"{name}.weight", rows, cut)
+        origin = weights.origin(dict.fromkeys(names, count), site.hidden, cut)
+        return weights.layer(names[0], Weight.of(both), norm=site.norm, exact=True, origin=origin)
 
     def _load_rule(self, weights: Weights) -> DeltaRule:
         shape, heads = self.shape, weights.share(self.shape.key_heads)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from dynamo_mm.config.engine import STEPPED_TOKENS
 from dynamo_mm.kernels import CacheView
 from dynamo_mm.kernels.batch import HEADER_COLUMNS
 from dynamo_mm.kernels.operations import Operation, Values
@@ -45,8 +46,9 @@ class Scan(Operation):
                 state = (
                     states[target].zero_() if source < 0 else states[target].copy_(states[source])
                 )
-                for start in range(first, first + count, self.longest_run):
-                    run = slice(start, min(start + self.longest_run, first + count))
+                length = 1 if x.is_cpu and count <= STEPPED_TOKENS else self.longest_run
+                for start in range(first, first + count, length):
+                    run = slice(start, min(start + length, first + count))
                     out[run] = self.advance(x[None, run], state[None])[0]
         for at in range(0, len(singles), _SEQUENCES_AT_ONCE):
             self._decode(singles[at : at + _SEQUENCES_AT_ONCE].long(), x, states, out)

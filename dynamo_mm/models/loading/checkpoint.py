@@ -43,6 +43,10 @@ class Cut:
     whole: int  # the stored length of that axis
 
 
+def short_name(name: str) -> str:
+    return _WRAPPERS.sub("", _WRAPPERS.sub("", name))
+
+
 def whole_shape(out: torch.Tensor, cut: Cut | None) -> tuple[int, ...]:
     return tuple(cut.whole if cut and axis == cut.axis else n for axis, n in enumerate(out.shape))
 
@@ -184,7 +188,7 @@ class Checkpoint(TensorSource):
             for name in checked.offset_keys():
                 entry = header[name]
                 start, end = (file.tell() + offset for offset in entry["data_offsets"])
-                short = _WRAPPERS.sub("", _WRAPPERS.sub("", name))
+                short = short_name(name)
                 shape = tuple(entry["shape"])
                 self._tensors[short] = Stored(path, name, entry["dtype"], shape, start, end)
                 layer, _, part = short.rpartition(".")

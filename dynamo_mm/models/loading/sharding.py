@@ -81,8 +81,10 @@ class ShardedWeights(Weights):
             return super().layer(name, weight, *rest, **options)
         # Its groups draw on every rank's inputs, so ranks divide the columns as they are stored.
         share = share_of(weight.inputs, self._ranks)
-        part = super().layer(name, replace(weight, order=None).take_inputs(share), *rest, **options)
         columns = weight.order[share.start : share.stop].to(self.kernels.device, copy=True)
+        if (origin := options.get("origin")) and not columns.is_meta:
+            options["origin"] = replace(origin, columns=columns.cpu())
+        part = super().layer(name, replace(weight, order=None).take_inputs(share), *rest, **options)
         self.bytes_loaded += columns.nbytes
         return _Regathered(part, columns, weight.inputs, self._ranks)
 

@@ -1,6 +1,7 @@
 """Builds the kernels' layers from named tensors, one at a time."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from dynamo_mm.kernels.reference import ACTIVATIONS
 from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.rounding import Rounding
+from dynamo_mm.models.lora.bank import AdapterBank
+from dynamo_mm.models.lora.origins import Origin, Tracer
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -35,6 +38,27 @@ class Weights:
         self.kernels = kernels
         self._rounding = rounding
         self.bytes_loaded = 0
+        self.bank: AdapterBank | None = None
+
+    def take_adapters(self, bank: AdapterBank) -> Tracer:
+        """Call it before anything is loaded."""
+        self.bank = bank
+        self.source = self._tracer = Tracer(self.source)
+        return self._tracer
+
+    def origin(self, rows: Mapping[str, int], inputs: int, cut: Cut | None = None) -> Origin | None:
+        """For `layer`, of a matrix that is these layers' weights, one after another."""
+        if self.bank is None or any(".experts." in name for name in rows):
+            return None
+        parts, columns = [], slice(None)
+        for name, count in rows.items():
+            own = cut or self._cut(name, (count, inputs))
+            if own and own.axis:
+                columns, own = slice(own.part.start, own.part.stop), None
+            parts.append(
+                self._tracer.trace(self.source, name, len(own.part) if own else count, own)
+            )
+        return Origin(tuple(parts), inputs, columns)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
@@ -79,6 +103,7 @@ class Weights:
         activation: str | None = None,
         norm: Norm | None = None,
         scale: str | None = None,
+        adaptable: bool = True,
     ) -> Linear:
         """One product for all `outputs`, each a layer's name and width.
 
@@ -86,6 +111,7 @@ class Weights:
         `bias` may name the layers that have one. `scale` names a tensor with a factor per output.
         """
         matrices = self._matrices(outputs, inputs)
+        origin = self.origin(outputs, inputs[0]) if adaptable and len(inputs) == 1 else None
         offsets = None
         if bias:
             offsets = self._stack(outputs, "bias", only=outputs if bias is True else bias)
@@ -95,14 +121,18 @@ class Weights:
             if not factors.is_meta:  # arithmetic in a dry run would import torch's compiler
                 matrices[name] = matrices[name].scaled(factors)
                 offsets = None if offsets is None else offsets * factors
+                origin = origin and replace(origin, factors=factors)
         if len(matrices) == 1:
             ((name, matrix),) = matrices.items()
-            exact = len(inputs) > 1
-            return self.layer(name, matrix, offsets, activation=activation, norm=norm, exact=exact)
+            options: Any = {"activation": activation, "norm": norm, "exact": len(inputs) > 1}
+            return self.layer(name, matrix, offsets, origin=origin, **options)
         widths = [matrix.outputs for matrix in matrices.values()]
         biases = [None] * len(widths) if offsets is None else offsets.split_with_sizes(widths)
-        parts = zip(matrices.items(), biases, strict=True)
-        return _SideBySide([self.layer(*named, own, norm=norm) for named, own in parts], activation)
+        parts = [
+            self.layer(*named, own, norm=norm, origin=origin and origin.only(number))
+            for number, (named, own) in enumerate(zip(matrices.items(), biases, strict=True))
+        ]
+        return _SideBySide(parts, activation)
 
     def layer(
         self,
@@ -113,11 +143,14 @@ class Weights:
         activation: str | None = None,
         norm: Norm | None = None,
         exact: bool = False,
+        origin: Origin | None = None,
     ) -> Linear:
         """Where a matrix is rounded, unless `exact`, and counted. Its floats are then let go."""
         if not exact:
             weight = self._rounding(weight, name, norm, self.kernels)
         self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
+        if self.bank and origin:
+            return self.bank.add_layer(origin, weight, bias, activation, norm)
         return self.kernels.linear(weight, bias, activation=activation, norm=norm)
 
     def _rounded_table(

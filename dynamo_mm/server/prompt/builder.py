@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +13,7 @@ from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.offload import offload
-from dynamo_mm.protocol.request import MediaItem, Prompt, TileSource
+from dynamo_mm.protocol.request import Hint, MediaItem, Prompt, TileSource
 from dynamo_mm.server.http.faults import too_long
 from dynamo_mm.server.output.markup import HERMES_CALLS, THINK_TAGS, Thinking
 from dynamo_mm.server.output.vocabulary import Vocabulary
@@ -25,6 +25,7 @@ from dynamo_mm.server.schema.chat import ChatPrompt
 # About 3 ms of tokenizing. Shorter work costs less than handing it to a thread on a busy machine.
 _INLINE_CHARACTERS = 8192
 _INLINE_PARTS = 256
+_HINT_CHARACTERS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class BuiltPrompt:
     modalities: tuple[str, ...] = ()  # of each item
     thinking: Thinking = Thinking.NEVER
     media_seconds: float = 0.0
+    page_text: str = ""  # of its documents
 
 
 class PromptBuilder:
@@ -139,10 +141,27 @@ class PromptBuilder:
                 if template and not request.continue_final_message
                 else Thinking.NEVER,
                 media_seconds,
+                " ".join(item.text for item in items if item.text),
             )
 
         work = characters + 32 * pieces + 4 * sum(map(_rows, items))
         return await offload(work > _INLINE_CHARACTERS, build)
+
+    async def with_hints(self, built: BuiltPrompt, prediction: str, limit: int) -> BuiltPrompt:
+        """A hint is never refused. Its part beyond any answer is left out."""
+        given = {"prediction": prediction, "page": built.page_text}
+        texts = {s: text[: _HINT_CHARACTERS_PER_TOKEN * limit] for s, text in given.items() if text}
+
+        def hint(source: str) -> Hint:
+            ids = self._encoder.encode(texts[source], 2**31, add_special_tokens=False)
+            tokens = np.array(ids[: 2 * limit], np.int32)
+            return Hint(source, tokens[tokens < self._vocabulary.size])
+
+        if not texts:
+            return built
+        is_long = sum(map(len, texts.values())) > _INLINE_CHARACTERS
+        hints = await offload(is_long, lambda: tuple(map(hint, texts)))
+        return replace(built, prompt=replace(built.prompt, hints=hints))
 
     def _fill(self, turns: list[Turn], prepared: list[list[PreparedMedia]]) -> None:
         """Guard the turns' text, and give each item of their media a slot."""

@@ -148,6 +148,16 @@ class NamedToolChoice(Body):
     function: FunctionReference
 
 
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ChatPrompt(PromptOptions):
     """The fields that decide a chat's prompt tokens."""
 
@@ -171,4 +181,4 @@ class ChatRequest(ChatPrompt, GenerationOptions, HostedOptions):
     modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["medium"] = "medium"
     echo: Literal[False] = False
-    prediction: dict[str, Any] | None = None  # a hint for speed
+    prediction: Prediction | None = None

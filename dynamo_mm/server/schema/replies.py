@@ -36,7 +36,7 @@ class Usage(Reply):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[Literal["cached_tokens"], int]
-    completion_tokens_details: dict[Literal["reasoning_tokens"], int]
+    completion_tokens_details: dict[str, int]
 
 
 class Route(Reply):

@@ -88,8 +88,8 @@ void experts(const ExpertsJob& job) {
   for (long e = 0; e < job.count; ++e)
     if (const long count = starts[e + 1] - starts[e]) {
       bf16 *narrow = rows + starts[e] * hidden, *middle = wide + starts[e] * inner;
-      ups.push_back({job.ups[e], nullptr, job.activation, {}, narrow, count, middle});
-      downs.push_back({job.downs[e], nullptr, kNone, {}, middle, count, narrow});
+      ups.push_back({job.ups[e], nullptr, job.activation, {}, nullptr, 0, narrow, count, middle});
+      downs.push_back({job.downs[e], nullptr, kNone, {}, nullptr, 0, middle, count, narrow});
     }
   multiply_all(ups, job.threads);
   multiply_all(downs, job.threads);

@@ -33,11 +33,30 @@ struct Weights {
   const int64_t* order;     // or null
 };
 
+// What an adapter adds to one layer. Both matrices are panels of bfloat16.
+struct LowRank {
+  const int32_t *down, *up;  // null where it leaves the layer alone
+  const int32_t* starts;     // for each vector of outputs, the first of down's that it reads
+  long rank, width;          // how many a vector reads, and how many there are
+};
+
+// As in low_rank.py.
+struct Selection {
+  struct Run {
+    long first, end;
+    const LowRank* layers;
+  };
+  long count;
+  const Run* runs;
+};
+
 struct LinearJob {
   Weights weights;
   const float* bias;
   long activation;
   Norm norm;
+  const Selection* selection;  // or null
+  long layer;
   const bf16* x;
   long rows;
   void* out;

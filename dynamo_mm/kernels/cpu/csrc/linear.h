@@ -2,6 +2,7 @@
 #pragma once
 
 #include "inputs.h"
+#include "low_rank.h"
 
 // A block of prepared rows stays in L2 while the panels stream past it.
 constexpr long kBlockBytes = 256 << 10;
@@ -10,7 +11,8 @@ constexpr long kPrefetchBytes = 3072;
 // One thread's share of a LinearJob. A task is one panel for one block of rows.
 class LinearWorker {
  public:
-  explicit LinearWorker(const LinearJob& job) : job_(job), weights_(job.weights) {
+  explicit LinearWorker(const LinearJob& job, const Reduced* reduced = nullptr)
+      : job_(job), weights_(job.weights), reduced_(reduced) {
     // An odd number of cache lines, so that a tile's rows fall into different cache sets.
     stride_ = (ceil_div(prepared_words(weights_), 16) | 1) * 16;
     panel_outputs_ = job.activation >= kSwiglu ? kLanes : kPanel;
@@ -54,6 +56,9 @@ class LinearWorker {
         else
           multiply_floats<constant>(x, stride_, panel, pairs, ahead, sums);
       });
+      for (long r = 0; reduced_ && r < count; ++r)
+        if (const Reduced& own = reduced_[first + row + r]; own.update)
+          expand(own, index, sums + r * kPanel);
       finish(sums, first + row, count, index);
     }
   }
@@ -98,12 +103,13 @@ class LinearWorker {
 
   const LinearJob& job_;
   const Weights weights_;
+  const Reduced* reduced_;
   long stride_, panel_outputs_, panels_, block_rows_, prepared_ = -1;
   int32_t* x_ = nullptr;
 };
 
 void linear(const LinearJob& job) {
   if (job.rows == 0) return;
-  const LinearWorker worker(job);
+  const LinearWorker worker(job, reduce(job));
   parallel_for(worker.tasks(), job.threads, worker);
 }

@@ -46,7 +46,7 @@ PyObject* run(void (*kernel)(const Job&), const Job& job) {
 template <const InstructionSet& set>
 PyObject* linear(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.linear, {in.weights(), in, in, in.norm(), in, in, in, in, in, in});
+  return run(set.linear, {in.weights(), in, in, in.norm(), in, in, in, in, in, in, in, in});
 }
 
 template <const InstructionSet& set>

@@ -124,6 +124,8 @@ function trace({ usage, nvext: { timing, worker_id: route } }, finishReason) {
     timing.decode_ms > 0 && fact("speed", `${count(Math.round(speed))} tokens/s`),
     fact("cached", `${count(timing.cached_tokens)} of ${count(usage.prompt_tokens)} tokens`, "cached"),
     timing.cached_tiles > 0 && fact("cached tiles", count(timing.cached_tiles)),
+    timing.drafted_tokens > 0 &&
+      fact("drafts", `${count(timing.accepted_tokens)} of ${count(timing.drafted_tokens)} right`),
     timing.migrations > 0 && fact("moves", count(timing.migrations)),
     finishReason === "length" && fact("ended by", "the token limit"),
   );
