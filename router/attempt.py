@@ -138,12 +138,15 @@ class Attempt:
             return
         if job.cost or job.expected:
             job.peer.settle(job)
+        self.relay.note_token()
         self._on_token(choice, event.token)
 
     def _on_event(self, job: Job, event: JobEvent) -> None:
         match event:
             case messages.Started() if job is self._prompt_job:
                 self._started = event
+            case messages.Advanced():
+                self.relay.note_advance()
             case messages.MediaReady() if job is self._prompt_job:
                 self._media_seconds = event.seconds
             case messages.Drafted(_, source, drafted, accepted):

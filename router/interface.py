@@ -68,9 +68,15 @@ class Backend(Protocol):
     def workers(self) -> list[WorkerStatus]: ...
 
     def submit(
-        self, prompt: Prompt, tiles: Mapping[bytes, TileSource], choices: Sequence[Sampling]
+        self,
+        prompt: Prompt,
+        tiles: Mapping[bytes, TileSource],
+        choices: Sequence[Sampling],
+        written: Sequence[int] = (),
     ) -> Generation:
         """Start a request. `tiles` has the content of every tile that the prompt names.
+
+        Each choice goes on after the `written` tokens.
 
         A prompt that is pooled has no choices, and its generation ends with its findings.
 

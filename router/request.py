@@ -1,6 +1,7 @@
 """Drives a request to its end, moving it to other workers when one fails."""
 
 import asyncio
+import contextvars
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -13,7 +14,6 @@ from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.request import (
     Findings,
     Prompt,
-    Sampling,
     Tile,
     TileSource,
     Token,
@@ -31,7 +31,7 @@ class Request:
         self,
         prompt: Prompt,
         tiles: Mapping[bytes, TileSource],
-        choices: Sequence[Sampling],
+        choices: Sequence[Choice],
         config: RouterConfig,
         connections: WorkerConnections,
         policy: Policy,
@@ -39,6 +39,8 @@ class Request:
     ) -> None:
         self.trace = Trace()
         self.findings: Findings | None = None
+        self.standing = prompt.standing
+        self._context = contextvars.copy_context()
         self._id = secrets.token_hex(16)
         self._prompt = prompt
         self._tiles = tiles
@@ -46,7 +48,7 @@ class Request:
         self._connections = connections
         self._policy = policy
         self._on_close = on_close
-        self._unfinished = {index: Choice(index, each) for index, each in enumerate(choices)}
+        self._unfinished = {choice.index: choice for choice in choices}
         self._pooling = not choices  # until its findings come, or it is closed
         self._attempt: Attempt | None = None
         self._arrived: list[tuple[int, Token]] = []
@@ -87,7 +89,13 @@ class Request:
             self._attempt.relay.place()
         elif (self._unfinished or self._pooling) and (route := self._route()):
             relay = TileRelay(
-                self._id, self._prompt, self._tiles, self._connections, self._policy, self._on_fault
+                self._id,
+                self._prompt,
+                self._tiles,
+                self._connections,
+                self._policy,
+                self._on_fault,
+                self._context,
             )
             choices = list(self._unfinished.values())
             listeners = self._on_token, self._on_findings, self._on_fault
@@ -96,12 +104,17 @@ class Request:
             )
 
     def check_deadline(self, now: float) -> None:
-        waited = now - self._progress_at
+        advanced_at = self._attempt.relay.advanced_at if self._attempt else 0.0
+        waited = now - max(self._progress_at, advanced_at)
         if self._attempt is None or self._attempt.relay.unplaced:
             if waited > self._config.worker_wait_timeout:
-                self._fail(RequestError(f"No worker became ready in {waited:.0f} s.", 503))
+                self.fail(RequestError(f"No worker became ready in {waited:.0f} s.", 503))
         elif waited > self._config.queue_timeout:
-            self._fail(RequestError(f"The request got no token in {waited:.0f} s.", 503))
+            self.fail(RequestError(f"The request waited {waited:.0f} s for its turn.", 503))
+
+    @property
+    def has_begun(self) -> bool:
+        return self.trace.decode_worker_id is not None
 
     @cached_property
     def _tiles_to_encode(self) -> list[Tile]:
@@ -153,16 +166,16 @@ class Request:
     def _on_fault(self, error: RequestError) -> None:
         limit = self._config.migration_limit
         if error.status != 503:
-            self._fail(error)
+            self.fail(error)
         elif self.trace.migrations >= limit:
-            self._fail(RequestError(f"{error} The request has been moved {limit} times.", 503))
+            self.fail(RequestError(f"{error} The request has been moved {limit} times.", 503))
         else:
             self.trace.migrations += 1
             self._progress_at = time.monotonic()
             self._give_up_attempt()
             self.place()
 
-    def _fail(self, error: RequestError) -> None:
+    def fail(self, error: RequestError) -> None:
         self._error = error
         self.close()
 

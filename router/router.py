@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
 from dynamo_mm.protocol.request import Prompt, Sampling, TileSource
 from dynamo_mm.protocol.status import Member, WorkerStatus
+from dynamo_mm.router.attempt import Choice
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.policy import Policy
 from dynamo_mm.router.request import Request
@@ -45,14 +48,20 @@ class Router:
         return self._connections.statuses()
 
     def submit(
-        self, prompt: Prompt, tiles: Mapping[bytes, TileSource], choices: Sequence[Sampling]
+        self,
+        prompt: Prompt,
+        tiles: Mapping[bytes, TileSource],
+        choices: Sequence[Sampling],
+        written: Sequence[int] = (),
     ) -> Request:
         if len(self._requests) >= self._config.max_requests:
-            raise RequestError(
-                f"The server is full, with {len(self._requests)} requests. Try again shortly.", 429
-            )
+            reason = f"The server is full, with {len(self._requests)} requests. Try again shortly."
+            if (victim := self._to_shed(prompt.standing)) is None:
+                raise RequestError(reason, 429)
+            victim.fail(RequestError(reason, 429))
+        begun = [Choice(index, each, list(written)) for index, each in enumerate(choices)]
         request = Request(
-            prompt, tiles, choices, self._config, self._connections, self._policy, self._forget
+            prompt, tiles, begun, self._config, self._connections, self._policy, self._forget
         )
         self._requests[request] = None
         request.place()
@@ -60,7 +69,20 @@ class Router:
 
     async def close(self) -> None:
         self._watching.cancel()
+        for request in list(self._requests):
+            request.fail(RequestError("The model has stopped.", 503))
         await self._connections.close()
+
+    def _to_shed(self, own: Standing) -> Request | None:
+        """The newest that still waits, of a party that has more than its share of the places."""
+        counts = Counter(request.standing.party for request in self._requests)
+        fair = (counts[own.party] + 1) / own.share
+        for request in reversed(self._requests if len(counts) > (own.party in counts) else {}):
+            other = request.standing
+            is_over = other.party != own.party and (counts[other.party] - 1) / other.share >= fair
+            if is_over and not request.has_begun:
+                return request
+        return None
 
     def _forget(self, request: Request) -> None:
         self._requests.pop(request, None)

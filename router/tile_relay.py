@@ -1,13 +1,23 @@
 """Gets each tile that a worker asks for to it: as it came, or from a worker that has a tower."""
 
 import asyncio
+import contextvars
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.protocol.messages import Encode, Failed, JobEvent, NeedTiles, Offer, SupplyOffer
+from dynamo_mm.protocol.messages import (
+    Advanced,
+    Encode,
+    Failed,
+    JobEvent,
+    NeedTiles,
+    Offer,
+    SupplyOffer,
+)
 from dynamo_mm.protocol.request import PendingTile, Prompt, TileData, TileSource, is_embedding
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.peer import Job
@@ -30,7 +40,14 @@ class TileRelay:
         connections: WorkerConnections,
         policy: Policy,
         on_fault: Callable[[RequestError], None],
+        context: contextvars.Context,
     ) -> None:
+        """Pages are drawn in `context`, which says whose they are."""
+        self.advanced_at = (
+            0.0  # when a worker was last heard to be at the request's prompt or media
+        )
+        self._context = context
+        self._standing = prompt.standing
         self.tiles = {tile.key: tile for item in prompt.items for tile in item.tiles}
         self.encoders: dict[str, None] = {}  # the ids of the workers that were sent pixels
         self.unplaced: list[Ask] = []  # they wait for a worker with a tower
@@ -47,18 +64,25 @@ class TileRelay:
     def supply(self, asker: Job, keys: Sequence[bytes]) -> None:
         for key in keys:
             data = self._data[key]
-            self._asks[asker, key] += 1
-            if self._asks[asker, key] > _MAX_ASKS:
-                self._on_fault(RequestError("An embedding could not be transferred.", 503))
-                return
             if is_embedding(data) or key == self._adapter:
                 self._send(asker, data)
             elif asker.peer.engine.has_tower:
                 self.encoders[asker.peer.id] = None
                 self._send(asker, data)
-            else:
+            elif self._asks[asker, key] < _MAX_ASKS:
+                self._asks[asker, key] += 1
                 self.unplaced.append((asker, key))
+            else:
+                self._on_fault(RequestError("An embedding could not be transferred.", 503))
+                return
         self.place()
+
+    def note_advance(self) -> None:
+        self.advanced_at = time.monotonic()
+
+    def note_token(self) -> None:
+        """A later ask is for a preemption, and no sign of a failed read."""
+        self._asks.clear()
 
     def place(self) -> None:
         if not self.unplaced:
@@ -72,7 +96,7 @@ class TileRelay:
                 peer = self._policy.for_tile(peers, tile)
                 job = peer.open(partial(self._on_event, ask), self._on_loss, tile.rows, [tile.key])
                 self._sources[ask] = job
-                peer.send(Encode(job.id, self._request_id, tile))
+                peer.send(Encode(job.id, self._request_id, tile, self._standing))
 
     def release(self, asker: Job, key: bytes) -> None:
         if source := self._sources.pop((asker, key), None):
@@ -102,9 +126,10 @@ class TileRelay:
                 logger.error("A tile could not be made", exc_info=error)
                 self._on_fault(RequestError("The media could not be decoded.", 500))
             else:
+                self.note_advance()
                 asker.peer.supply(asker, task.result())
 
-        task = asyncio.create_task(data.load())
+        task = asyncio.create_task(data.load(), context=self._context.copy())
         self._loading.setdefault(asker, set()).add(task)
         task.add_done_callback(loaded)
 
@@ -117,7 +142,10 @@ class TileRelay:
         match event:
             case NeedTiles():
                 self.supply(job, event.keys)
+            case Advanced():
+                self.note_advance()
             case Offer():
+                self.note_advance()
                 job.peer.settle(job)
                 asker.peer.send(SupplyOffer(asker.id, key, event.handoff))
             case Failed():

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dynamo_mm.engine.interface import Engine
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, READ_BUFFER_BYTES, SECRET_BYTES, Link
 from dynamo_mm.protocol.messages import (
+    Advanced,
     Cancel,
     Command,
     Encode,
@@ -141,8 +142,10 @@ class WorkerServer:
 
     async def _beat(self) -> None:
         while time.monotonic() - self._last_turn < _STUCK_STEP_SECONDS:
+            advanced = self._engine.advanced()
             for link in self._links:
-                link.beat(Report(()), _LEASE_SECONDS)
+                own = (Advanced(job) for job in advanced if self._link_of.get(job) is link)
+                link.beat(Report(tuple(own)), _LEASE_SECONDS)
             await asyncio.sleep(HEARTBEAT_SECONDS)
         logger.error("A step has not ended in %.0f s", _STUCK_STEP_SECONDS)
         self._break()

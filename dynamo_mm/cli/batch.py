@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.cli.long_run import Server, add_server_flags, interruptible
-from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.values import not_negative, read_value, whole
 from dynamo_mm.errors import StartupError
 
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.client.batch.runner import Runner
 
     server = Server(args)
-    job = _folder_job(args, server.config) if args.input.is_dir() else _file_job(args)
+    job = _folder_job(args, server) if args.input.is_dir() else _file_job(args)
     with interruptible(), job as (source, results):
         if results.kept:
             print(f"Keeping {len(results.kept)} answers in {args.output}", file=sys.stderr)
@@ -74,15 +73,15 @@ def _file_job(args: argparse.Namespace) -> Iterator[tuple["Source", "Results"]]:
             raise StartupError(
                 f"--{name.replace('_', '-')} is for a folder, which {args.input} is not"
             )
+    if args.url and args.model:
+        raise StartupError("--model is for starting a server or for a folder: a line names its own")
     source = RequestFile(args.input)
     with open_results(args.output, set(source.ids)) as results:
         yield source, results
 
 
 @contextmanager
-def _folder_job(
-    args: argparse.Namespace, config: DeploymentConfig | None
-) -> Iterator[tuple["Source", "Results"]]:
+def _folder_job(args: argparse.Namespace, server: Server) -> Iterator[tuple["Source", "Results"]]:
     from dynamo_mm.client.batch.folder import Folder, Question, read_schema
     from dynamo_mm.client.batch.results import open_results
     from dynamo_mm.client.batch.table import journal_of, write_table
@@ -91,9 +90,13 @@ def _folder_job(
         raise StartupError("a folder needs --prompt, the question about each of its files")
     temperature = read_value("--temperature", not_negative, args.temperature or "0")
     max_tokens = read_value("--max-tokens", whole(1), args.max_tokens or _MAX_TOKENS)
-    schema, model = args.schema and read_schema(args.schema), config.model if config else ""
+    schema = args.schema and read_schema(args.schema)
+    model = server.config.model if server.config else server.asked_model or ""
     question = Question(args.prompt, schema, args.detail or "auto", temperature, model)
-    journal, folder = journal_of(args.output), Folder(args.input, question, max_tokens)
+    journal, folder = (
+        journal_of(args.output),
+        Folder(args.input, question, max_tokens, server.asked_model),
+    )
     if folder.others:
         print(f"Passing over {folder.others} files that are not media", file=sys.stderr)
     with open_results(journal, set(folder.ids), shared=True) as results:

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="a PDF or any media" if kind == "file" else "a file or a link; may be repeated",
         )
     remote.add_arguments(parser)
+    add("--model", metavar="NAME", help="a model or an adapter (default: the server's first)")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="low is the fastest")
     add("--pages", metavar="1-3,7", help="of each document (default: all)")
     add("--max-tokens", type=int, metavar="N", help="(default: until the model ends)")
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     content.append({"type": "text", "text": " ".join(args.question)})
     body = {
         "messages": [{"role": "user", "content": content}],
+        "model": args.model,
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
         "stream": True,

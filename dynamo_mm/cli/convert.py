@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     dpi = args.dpi and read_value("--dpi", positive, args.dpi)
     job = Job(args.inputs, args.output, args.prompt, PageChoice.read(args.pages, dpi, "--"))
     with interruptible():
-        done = server.run(job.run)
+        done = server.run(lambda connection, most: job.run(connection, most, server.asked_model))
     summary = f"{done.pages - len(done.failures)} of {done.pages} pages are in {args.output}."
     if done.failures:
         summary += " The same command tries the others again."

@@ -38,6 +38,7 @@ class Server:
         self._timeout = read_value("--timeout", positive, args.timeout)
         self._api_key = find_api_key(args.api_key)
         self._url = args.url
+        self.asked_model: str | None = args.url and args.model  # of those that it has
         self.config = _own_deployment(args, defaults)
 
     def run(self, work: Callable[["Connection", int], Awaitable[_T]]) -> _T:
@@ -64,7 +65,7 @@ def _own_deployment(args: argparse.Namespace, defaults: dict[str, str]) -> Deplo
             return config
         return replace(config, roles={name: _unpaced(role) for name, role in config.roles.items()})
     for name, each in FLAGS.items():
-        if name != "api_key" and getattr(args, name) is not None:
+        if name not in ("api_key", "model") and getattr(args, name) is not None:
             raise StartupError(f"{each.flag} is for starting a server, so it cannot go with --url")
     return None
 

@@ -23,6 +23,8 @@ COMMANDS = {
     "join": "add this host to a cluster",
     "status": "show the workers of a running server",
     "scale": "change how many workers a running server has",
+    "deploy": "add a model to a running server, or replace one, without downtime",
+    "remove": "take a model out of a running server",
 }
 _INTERRUPTED = 130
 

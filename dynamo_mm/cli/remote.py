@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import quote
 
 from dynamo_mm.client.connection import Connection
 from dynamo_mm.config.frontend import API_KEY_VARIABLE, find_api_key
@@ -39,19 +40,26 @@ async def connected(args: argparse.Namespace) -> AsyncIterator[Connection]:
         await connection.close()
 
 
-def ask_workers(args: argparse.Namespace, counts: Mapping[str, int] | None = None) -> list[Worker]:
-    """The workers as they are, or as they are after a resize to `counts`."""
-    return asyncio.run(_ask(args, counts))
+def ask_workers(
+    args: argparse.Namespace, method: str = "", path: str = "/workers", body: Any = None
+) -> list[Worker]:
+    """The workers as they are, or as they are after the change that is asked for."""
+    return asyncio.run(_ask(args, method, path, body and json.dumps(body).encode()))
+
+
+def model_path(name: str) -> str:
+    return f"/models/{quote(name, safe='')}"
 
 
 def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
-async def _ask(args: argparse.Namespace, counts: Mapping[str, int] | None) -> list[Worker]:
-    request = ("/scale", json.dumps(counts).encode()) if counts else ("/workers", None)
+async def _ask(
+    args: argparse.Namespace, method: str, path: str, body: bytes | None
+) -> list[Worker]:
     async with connected(args) as connection:
-        reply = await connection.call(*request)
+        reply = await connection.call(path, body, method)
         if reply.error:
             raise reply.error
     if not isinstance(reply.body.get("workers"), list):

@@ -14,6 +14,7 @@ _ROLES = {"workers": "aggregated", "encode": "encode", "prefill": "prefill", "de
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, role in _ROLES.items():
         parser.add_argument(f"--{flag}", metavar="N", help=f"{role} workers (default: as now)")
+    parser.add_argument("--model", metavar="NAME", help="which one, if the server has several")
     remote.add_arguments(parser)
 
 
@@ -25,5 +26,5 @@ def run(args: argparse.Namespace) -> int:
     }
     if not counts:
         raise StartupError("give a count with --workers, --encode, --prefill or --decode")
-    print(table(remote.ask_workers(args, counts)))
+    print(table(remote.ask_workers(args, "POST", "/scale", {**counts, "model": args.model})))
     return 0

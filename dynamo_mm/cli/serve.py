@@ -8,12 +8,13 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from dynamo_mm.cli import vllm_line
 from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.cluster.deployment import Deployment
-from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
+from dynamo_mm.config.models import read_server
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,12 @@ def rewrite(words: Sequence[str]) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = read_deployment(vars(args))
+    config = read_server(vars(args), [Path(file) for file in args.config])
     started = time.monotonic()
     # SIGINT too, which a shell's background jobs are born ignoring.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    logger.info("Serving %s", config.model)
+    logger.info("Serving %s", ", ".join(each.model for each in config.models))
     with Deployment(config) as deployment:
         with suppress(KeyboardInterrupt):
             print(
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _example(deployment: Deployment, config: FrontendConfig) -> str:
-    key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.api_key else ""
+    key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.needs_key else ""
     if deployment.task == "transcribe":
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
     content: object = "What is the capital of France?"

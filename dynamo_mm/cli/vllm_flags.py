@@ -111,7 +111,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "--kv-cache-dtype": (("auto",), "the KV cache has the model's dtype"),
     "--load-format": (("auto", "safetensors", "hf", "mistral"), "weights are read as safetensors"),
     "--generation-config": (("auto",), "defaults come from the model's generation_config.json"),
-    "--scheduling-policy": (("fcfs",), "requests are served in order"),
+    "--scheduling-policy": (("fcfs", "priority"), "a request's priority is always heeded"),
     "--logprobs-mode": (("raw_logprobs",), "logprobs are the model's own"),
     "--response-role": (("assistant",), "answers have the role assistant"),
     "--pooler-config": ((), "pooling comes from the model's sentence-transformers files"),

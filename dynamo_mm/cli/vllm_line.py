@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from dynamo_mm.cli.vllm_flags import (
     DONE_ANYWAY,
     DRAFTS,
@@ -21,8 +19,9 @@ from dynamo_mm.cli.vllm_flags import (
     TASKS,
 )
 from dynamo_mm.config.engine import OWN_LAYER
-from dynamo_mm.config.engine_file import Entry, read_entries
+from dynamo_mm.config.engine_file import read_entries
 from dynamo_mm.config.flags import FLAGS
+from dynamo_mm.config.models import SECTION
 from dynamo_mm.config.values import boolean, json_object, one_of, read_value, suggestion
 from dynamo_mm.errors import StartupError
 
@@ -51,9 +50,10 @@ class _Given(NamedTuple):
 
 
 def add_line_arguments(parser: argparse.ArgumentParser) -> None:
-    """For the help. `rewrite` leaves neither for the parser."""
+    """Of a file, `rewrite` leaves only its list of models to be read."""
     parser.usage = "%(prog)s [MODEL] [flags]"
-    parser.add_argument("--config", metavar="FILE", help="YAML of these flags, which override it")
+    help = "YAML of these flags, which override it, or of several models"
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help=help)
 
 
 def rewrite(words: Sequence[str]) -> list[str]:
@@ -63,7 +63,7 @@ def rewrite(words: Sequence[str]) -> list[str]:
     files = [Path(name) for each in typed if each.flag == "--config" for name in each.values]
     stored = [each for file in files for each in _read(file) if each.setting not in overridden]
     line = [*stored, *(each for each in typed if each.flag != "--config")]
-    ours: list[str] = []
+    ours = [f"--config={file}" for file in files]
     idle: dict[str, None] = {}
     for each in line:
         flag, values = each
@@ -179,6 +179,8 @@ def _check(given: _Given) -> None:
 def _read(file: Path) -> Iterator[_Given]:
     lines: dict[str, int] = {}
     for entry in read_entries(file):
+        if entry.name == SECTION:
+            continue
         given = _Given("--" + entry.name.replace("_", "-"), [])
         if given.positive not in _TAKES_VALUE:
             known = (flag[2:].replace("-", "_") for flag in _TAKES_VALUE)
@@ -192,18 +194,8 @@ def _read(file: Path) -> Iterator[_Given]:
         if given.flag in LIMITED and is_off:
             continue
         if _TAKES_VALUE[given.positive]:
-            yield _Given(given.flag, _texts(entry))
+            yield _Given(given.flag, entry.texts())
         elif entry.read(boolean) == (given.flag == given.positive):
             yield _Given(given.positive, [])
         elif given.positive in _OURS:
             yield _Given(f"--no-{given.positive[2:]}", [])
-
-
-def _texts(entry: Entry) -> list[str]:
-    if isinstance(entry.node, yaml.MappingNode):
-        try:
-            return [json.dumps(yaml.safe_load(yaml.serialize(entry.node)))]
-        except (yaml.YAMLError, TypeError, ValueError):
-            raise entry.error("must hold only what JSON can") from None
-    nodes = entry.node.value if isinstance(entry.node, yaml.SequenceNode) else [entry.node]
-    return [entry.read(str, node) for node in nodes]

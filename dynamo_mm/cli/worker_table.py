@@ -1,4 +1,4 @@
-"""The table that `status` and `scale` print."""
+"""The table of workers that the commands print."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,17 @@ _NUMBER_COLUMNS = ("RUNNING", "WAITING", "KV USED", "PREFIX HITS", "TILES", "TOK
 def table(workers: Sequence[Worker], earlier: Sequence[Worker] = (), seconds: float = 0.0) -> str:
     """With the workers of `seconds` ago, it has a column of speeds too."""
     before = {(worker["id"], worker["pid"]): worker["generated_tokens"] for worker in earlier}
-    rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, *["TOKENS/S"] * bool(seconds)]]
-    for worker in sorted(workers, key=_in_pipeline_order):
+    models = list(dict.fromkeys(worker.get("model") for worker in workers))
+    has_several = len(models) > 1
+    rows = [
+        [*["MODEL"] * has_several, *_TEXT_COLUMNS, *_NUMBER_COLUMNS, *["TOKENS/S"] * bool(seconds)]
+    ]
+    for worker in sorted(
+        workers, key=lambda w: (models.index(w.get("model")), _in_pipeline_order(w))
+    ):
         cached, tokens = worker["prompt_tokens_cached"], worker["generated_tokens"]
         row = [
+            *[worker.get("model")] * has_several,
             *(worker[name] or "-" for name in ("id", "state", "node", "transport")),
             worker["running"],
             worker["waiting"],
@@ -31,7 +38,7 @@ def table(workers: Sequence[Worker], earlier: Sequence[Worker] = (), seconds: fl
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.ljust(width) if column < len(_TEXT_COLUMNS) else cell.rjust(width)
+            cell.ljust(width) if column < has_several + len(_TEXT_COLUMNS) else cell.rjust(width)
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         for row in rows

@@ -153,6 +153,7 @@ class Client:
         pages: str | Sequence[int] | None = None,
         dpi: float | None = None,
         concurrency: int = 64,
+        model: str | None = None,
     ) -> Conversion:
         """As `dynamo-mm convert`. A page that fails is listed in the result, and raises nothing."""
         from dynamo_mm.client.convert.job import Job
@@ -161,7 +162,7 @@ class Client:
         given = [sources] if isinstance(sources, str | os.PathLike) else sources
         *paths, target = (Path(each).expanduser() for each in (*given, output))
         job = Job(paths, target, prompt, PageChoice.read(pages, dpi, ""))
-        return self._wait(job.run(self._connection, max(concurrency, 1)))
+        return self._wait(job.run(self._connection, max(concurrency, 1), model))
 
     def close(self) -> None:
         """Calls that are still running raise `RequestError`. Safe to repeat."""

@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from yarl import URL
 from dynamo_mm.errors import RequestError, StartupError
 
 UNREACHABLE, TIMED_OUT = 502, 504
+# Set in a task whose requests nobody waits for, so that a server lets others go first.
+IS_BATCH = ContextVar("is_batch", default=False)
 _CONNECT_SECONDS = 30
 _LONGEST_EVENT = 2**24
 
@@ -56,9 +59,9 @@ class Connection:
     async def close(self) -> None:
         await self._http.close()
 
-    async def call(self, path: str, body: bytes | None = None) -> Reply:
-        """A GET without a body, else a POST."""
-        async with self._open(path, body) as response:
+    async def call(self, path: str, body: bytes | None = None, method: str = "") -> Reply:
+        """Unless told otherwise, a GET without a body and a POST with one."""
+        async with self._open(path, body, method) as response:
             return await _reply(response)
 
     async def events(self, path: str, body: bytes) -> AsyncGenerator[Any]:
@@ -76,13 +79,16 @@ class Connection:
         raise RequestError(f"The answer from {self.url} was cut off.", UNREACHABLE)
 
     @asynccontextmanager
-    async def _open(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        seconds = self.timeout if body else _CONNECT_SECONDS
+    async def _open(
+        self, path: str, body: bytes | None, method: str = ""
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        seconds = self.timeout if body or method else _CONNECT_SECONDS
         try:
             async with self._http.request(
-                "POST" if body else "GET",
+                method or ("POST" if body else "GET"),
                 self.url + path,
                 data=body and io.BytesIO(body),  # sent in pieces, so that the loop stays free
+                headers={"X-Priority": "batch"} if IS_BATCH.get() else None,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:

@@ -6,13 +6,12 @@ import asyncio
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from dynamo_mm.cluster.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.cluster.ray import network, runtime
+from dynamo_mm.config.api_keys import read_api_keys
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.config.trtllm import TrtllmConfig
-from dynamo_mm.models.loading.download import fetch_model, pin_model
 
 if TYPE_CHECKING:
     from dynamo_mm.cluster.supervisor import Supervisor
@@ -36,13 +35,13 @@ class Deployment:
 
     @property
     def modalities(self) -> set[str]:
-        """The kinds of media that its workers encode."""
-        endpoints = [worker.endpoint for worker in list(self._started.result().workers)]
+        """The kinds of media that its first model's workers encode."""
+        endpoints = [worker.endpoint for worker in list(self._started.result().models[0].workers)]
         return {kind for endpoint in endpoints if endpoint for kind in endpoint.engine.modalities}
 
     @property
     def task(self) -> str:
-        return self._started.result().frontends[0].task
+        return self._started.result().models[0].task
 
     def __enter__(self) -> Self:
         config = self._config
@@ -50,7 +49,9 @@ class Deployment:
         network.check_port(config.frontend.host, config.frontend.port, "--host")
         if config.ray_address is None:
             config.frontend.tls_context()
-            self._config = _with_model_pinned(config)
+            if config.frontend.api_keys:
+                read_api_keys(config.frontend.api_keys)
+            self._config = with_models_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:
             self._started.result()
@@ -79,10 +80,11 @@ class Deployment:
     def _run(self) -> None:
         try:
             # TensorRT-LLM brings its own torch, and may need a runtime environment.
-            with runtime.connected(self._config.ray_address, quickly=not _is_trtllm(self._config)):
+            quickly = not any(map(is_trtllm, self._config.models))
+            with runtime.connected(self._config.ray_address, quickly=quickly):
                 # Only now, so that a wrong address or token is named before any download.
                 if self._config.ray_address is not None:
-                    self._config = _with_model_pinned(self._config)
+                    self._config = with_models_pinned(self._config)
                 asyncio.run(self._supervise())
         except BaseException as error:
             if self._started.done():
@@ -108,20 +110,6 @@ class Deployment:
         await supervisor.stop()
         if ended:
             living.result()
-
-
-def _is_trtllm(config: DeploymentConfig) -> bool:
-    return any(isinstance(role.engine, TrtllmConfig) for role in config.roles.values())
-
-
-def _with_model_pinned(config: DeploymentConfig) -> DeploymentConfig:
-    any_format = _is_trtllm(config)  # it reads the weights itself
-    if config.ray_address is None:
-        folder = fetch_model(config.model, config.revision, settings_only=any_format)
-        return replace(config, model=str(folder), revision=None)
-    # A cluster's other hosts have caches of their own, and each fetches a model by its name.
-    model, commit = pin_model(config.model, config.revision, settings_only=any_format)
-    return replace(config, model=model, revision=commit)
 
 
 async def _until(event: threading.Event) -> None:

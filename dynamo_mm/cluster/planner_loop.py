@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-from dynamo_mm.cluster.frontends import ManagedFrontend
 from dynamo_mm.cluster.planner import RoleLoad, RolePlan, Window, plan
 from dynamo_mm.cluster.restarter import PROBE_SECONDS
 from dynamo_mm.cluster.workers import WorkerPool
 from dynamo_mm.protocol.status import WorkerStats
+
+if TYPE_CHECKING:
+    from dynamo_mm.cluster.frontends import ManagedFrontend
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,7 @@ class PlannerLoop:
     def __init__(
         self,
         pool: WorkerPool,
-        frontends: Sequence[ManagedFrontend],
+        frontends: Sequence["ManagedFrontend"],
         aim: Callable[[str, int], None],
     ) -> None:
         """`aim` sets a role's size, without waiting for workers to start or drain."""
@@ -42,8 +45,8 @@ class PlannerLoop:
             for role, decided in plans.items():
                 if decided.size != sizes[role]:
                     logger.info(
-                        "Planner: %s from %d to %d (first token %.0f ms, token gap %.0f ms)",
-                        *(role, sizes[role], decided.size),
+                        "Planner: %s from %d to %d (%s: first token %.0f ms, token gap %.0f ms)",
+                        *(role, sizes[role], decided.size, config.name),
                         *(window.first_token * 1000, window.token_gap * 1000),
                     )
                     self._aim(role, decided.size)
@@ -95,7 +98,9 @@ class PlannerLoop:
 
     async def _increases(self) -> Mapping[str, float]:
         """Since the last call: the frontends' latency totals, and the work of each role."""
-        latencies = await asyncio.gather(*(each.latency_totals() for each in self._frontends))
+        latencies = await asyncio.gather(
+            *(each.latency_totals(self._pool.config.name) for each in self._frontends)
+        )
         totals = {
             name: figures or self._totals.get(name, {})
             for frontend, figures in zip(self._frontends, latencies, strict=True)

@@ -1,6 +1,7 @@
 """What a worker asks Ray for: its actors, and their GPUs, CPUs and labels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -24,10 +25,10 @@ def count_actors(role: RoleConfig) -> int:
     return 1 if isinstance(role.engine, TrtllmConfig) else role.ranks
 
 
-def plan_worker(config: DeploymentConfig, role: RoleConfig) -> ActorPlan:
-    gpus = 0.0 if role.devices is not None else _gpus_wanted(config, role)
+def plan_worker(models: Sequence[DeploymentConfig], role: RoleConfig) -> ActorPlan:
+    gpus = 0.0 if role.devices is not None else _gpus_wanted(models, role)
     # Ray's autoscaler adds a node only for an actor that asks for more than is free.
-    cpus = (role.threads or _TOKEN_CPUS) if config.ray_address else 0
+    cpus = (role.threads or _TOKEN_CPUS) if models[0].ray_address else 0
     if count_actors(role) > 1:
         return _plan_ranks(role, float(gpus > 0), cpus)
     options: dict[str, Any] = {"num_gpus": gpus, "num_cpus": cpus, "scheduling_strategy": "SPREAD"}
@@ -66,7 +67,7 @@ def _plan_ranks(role: RoleConfig, gpus: float, cpus: float) -> ActorPlan:
     return ActorPlan(actors, wants, group)
 
 
-def _gpus_wanted(config: DeploymentConfig, role: RoleConfig) -> float:
+def _gpus_wanted(models: Sequence[DeploymentConfig], role: RoleConfig) -> float:
     if role.gpus is not None:
         return role.gpus
     available = ray.cluster_resources().get("GPU", 0)
@@ -74,9 +75,10 @@ def _gpus_wanted(config: DeploymentConfig, role: RoleConfig) -> float:
     if isinstance(role.engine, TrtllmConfig) or (available and role.ranks > 1):
         return role.ranks
     # Ranks cannot share a GPU, so the other workers divide what is left.
-    groups = [each for each in config.roles.values() if each.ranks > 1 and each.gpus != 0]
+    roles = [each for model in models for each in model.roles.values()]
+    groups = [each for each in roles if each.ranks > 1 and each.gpus != 0]
     taken = sum(each.largest_count * each.ranks for each in groups)
     available = max(available - taken, available > 0)
-    workers = sum(each.largest_count for each in config.roles.values() if each.ranks == 1)
+    workers = sum(each.largest_count for each in roles if each.ranks == 1)
     # Ray counts in ten-thousandths, and a third that is rounded up would not fit three times.
     return math.floor(1e4 / math.ceil(workers / available)) / 1e4 if available else 0.0

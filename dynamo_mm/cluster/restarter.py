@@ -93,7 +93,7 @@ class Restarter:
                 ready_at = time.monotonic()
                 await self._watch()
             except Exception as error:
-                cause = _describe(error)
+                cause = describe(error)
             finally:
                 for actor in self.actors:
                     ray.kill(actor)
@@ -150,7 +150,7 @@ class Restarter:
             await asyncio.sleep(PROBE_SECONDS)
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     if isinstance(error, RayTaskError):
         if not isinstance(error.cause, StartupError):
             logger.error("%s", error)

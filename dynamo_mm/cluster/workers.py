@@ -1,9 +1,10 @@
 """Gives each worker its share of its host, and admits it only if it fits the others."""
 
 import asyncio
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dynamo_mm.cluster.resources import count_actors, listed_devices, plan_worker
@@ -22,10 +23,12 @@ _NEIGHBOUR_WAIT_SECONDS = 5.0
 
 @dataclass
 class WorkerPool:
-    """The workers of a deployment, and what they have in common."""
+    """The workers of a model, and what they have in common."""
 
     config: DeploymentConfig
+    company: Sequence[DeploymentConfig]  # the models that divide the GPUs, with this one
     on_change: Callable[[], None]
+    everyone: Callable[[], list["ManagedWorker"]]  # the workers of all models
     workers: list["ManagedWorker"] = field(default_factory=list)
     # By node, the most that was ever seen free: later our own workers have taken some of it.
     room: dict[str, int] = field(default_factory=dict)
@@ -43,6 +46,15 @@ class WorkerPool:
                 self.notes.add(note)
                 logger.warning("%s", note)
 
+    def promised_on(self, node: str) -> int:
+        """The bytes that other models' caches may still take."""
+        return sum(
+            other.endpoint.engine.cache_bytes
+            for other in self.everyone()
+            for place in other.restarter.placements
+            if other.endpoint and other not in self.workers and place.node_id == node
+        )
+
     async def count_actors_on(self, node: str) -> int:
         deadline = time.monotonic() + _NEIGHBOUR_WAIT_SECONDS
         while time.monotonic() < deadline and any(  # noqa: ASYNC110
@@ -58,9 +70,12 @@ class WorkerPool:
 
 class ManagedWorker:
     def __init__(self, pool: WorkerPool, role: str, number: int) -> None:
-        self.name = f"{role}-{number}"
+        taken = {worker.name for worker in pool.everyone()}
+        self.name: str = next(
+            name for n in itertools.count() if (name := f"{role}-{n}") not in taken
+        )
         self.role = role
-        self.number = number
+        self.number = number  # among those of its model and role
         self.config = pool.config.roles[role]
         self.retiring = False  # it is being removed for good
         self.stats = WorkerStats()
@@ -101,7 +116,7 @@ class ManagedWorker:
             await asyncio.sleep(PROBE_SECONDS / 10)
 
     def _plan(self) -> ActorPlan:
-        plan = plan_worker(self._pool.config, self.config)
+        plan = plan_worker(self._pool.company, self.config)
         self._gpus = plan.actors[0][1]["num_gpus"]
         return plan
 
@@ -126,7 +141,7 @@ class ManagedWorker:
         pool, config, place = self._pool, self._pool.config, self.restarter.placements[rank]
         node = place.node_id
         on_node = await pool.count_actors_on(node)
-        pool.room[node] = max(pool.room.get(node, 0), place.free_bytes)
+        pool.room[node] = max(pool.room.get(node, 0), place.free_bytes - pool.promised_on(node))
         devices = listed_devices(self.config, self.number, rank)
         on_same_devices = sum(
             listed_devices(other.config, other.number, actor) == devices

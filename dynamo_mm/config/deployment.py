@@ -1,12 +1,14 @@
-"""Everything that describes one deployment."""
+"""Everything that describes one model's deployment, and the server that it is part of."""
 
+import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.frontend import FrontendConfig, existing_folder
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.config.setting import setting
 from dynamo_mm.config.values import (
@@ -34,6 +36,26 @@ def _devices(text: str) -> str:
 def _task(text: str) -> str:
     in_vllm = {"embedding": "embed", "score": "rerank", "transcription": "generate"}
     return one_of("auto", "generate", "embed", "rerank", "pool")(in_vllm.get(text, text))
+
+
+def adapter_name(text: str) -> str:
+    is_name = text.strip() and text.isprintable() and len(text) <= 256
+    return text.strip() if is_name else refuse(text, "a name of up to 256 printable characters")
+
+
+def _adapters(text: str) -> dict[str, str]:
+    """vLLM takes NAME=PATH, or JSON with a name and a path."""
+    if text.lstrip().startswith("{"):
+        try:
+            pairs = [(each["name"] + "", each["path"] + "") for each in json.loads(f"[{text}]")]
+        except (ValueError, LookupError, TypeError):
+            refuse(text, 'NAME=PATH, or JSON as in {"name": "sql", "path": "adapters/sql"}')
+    else:
+        pairs = [item.partition("=")[::2] for item in re.split(r",(?=[^,=]+=)", text)]
+    if not all(path.strip() for _, path in pairs):
+        refuse(text, "NAME=PATH, as in sql=adapters/sql")
+    adapters = {adapter_name(name): path.strip() for name, path in pairs}
+    return adapters if len(adapters) == len(pairs) else refuse(text, "adapters of distinct names")
 
 
 _gpus = number("from 0 to 1, or a whole number", lambda n: 0 <= n <= 1 or (n > 1 and n % 1 == 0))
@@ -77,6 +99,12 @@ class DeploymentConfig:
     task: str = setting(
         "auto", _task, "auto follows the checkpoint", form="auto|generate|embed|rerank"
     )
+    lora_modules: Mapping[str, str] = setting(
+        {}, _adapters, "LoRA adapters: PEFT folders or Hub names", form="NAME=PATH", repeats=True
+    )
+    allowed_lora_path: Path | None = setting(
+        None, existing_folder, "a folder whose adapters may be loaded at run time", form="DIR"
+    )
     ray_address: str | None = setting(
         None, word, "a Ray cluster to run on (default: a private one on loopback)", form="HOST:PORT"
     )
@@ -88,6 +116,16 @@ class DeploymentConfig:
     planner_first_token_ms: float = setting(1000.0, positive, "the planner's target, as a mean")
     planner_token_gap_ms: float = setting(100.0, positive, "the planner's target, as a mean")
     planner_interval: float = setting(15.0, _one_or_more, "the time between its decisions")
+    # The other models that the server starts with. Their settings of the whole server are ours.
+    others: tuple["DeploymentConfig", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.frontend.served_model_name
+
+    @property
+    def models(self) -> tuple["DeploymentConfig", ...]:
+        return replace(self, others=()), *self.others
 
     @property
     def is_planned(self) -> bool:

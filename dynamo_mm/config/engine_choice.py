@@ -28,6 +28,13 @@ _OURS_ALONE = (
     "embedding_cache_gb",
     "video_pruning_rate",
     "gpu_memory_utilization",
+    "lora_modules",
+    "allowed_lora_path",
+    "enable_lora",
+    "max_loras",
+    "drafts",
+    "draft_model",
+    "max_draft_tokens",
 )
 
 

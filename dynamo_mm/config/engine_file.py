@@ -4,6 +4,7 @@ Values are read from the parser's nodes, as text. That gives every error its lin
 YAML 1.1's surprises: a repeated key wins silently, 016 is fourteen and 8e9 is a string.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +48,28 @@ class Entry:
             return reader(node.value)
         except ValueError as error:
             raise self.error(str(error)) from None
+
+    def texts(self) -> list[str]:
+        """A list's values or a single one. A mapping gives its JSON."""
+        if isinstance(self.node, yaml.MappingNode):
+            try:
+                return [json.dumps(yaml.safe_load(yaml.serialize(self.node)))]
+            except (yaml.YAMLError, TypeError, ValueError):
+                raise self.error("must hold only what JSON can") from None
+        nodes = self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node]
+        return [self.read(str, node) for node in nodes]
+
+    def items(self) -> list[tuple[str, list["Entry"]]]:
+        """Of a list of mappings: where each stands, and its entries."""
+        nodes = self.node.value
+        if not isinstance(self.node, yaml.SequenceNode) or not all(
+            isinstance(node, yaml.MappingNode) for node in nodes
+        ):
+            raise self.error("must be a list, with `- key: value` lines under it")
+        return [
+            (f"{self.place}, line {node.start_mark.line + 1}", list(_entries(node, self.place)))
+            for node in nodes
+        ]
 
 
 def read_engine_file(path: Path) -> EngineFile:

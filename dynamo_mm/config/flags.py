@@ -39,7 +39,12 @@ def read_deployment(texts: Mapping[str, Any]) -> DeploymentConfig:
         if not flag.per_role and texts.get(name) is not None
     }
     given.setdefault("served_model_name", given.get("model", DEFAULT_MODEL))
-    given["api_key"] = find_api_key(given.get("api_key"))
+    if "api_keys" not in given:
+        given["api_key"] = find_api_key(given.get("api_key"))
+    elif "api_key" in given:
+        raise StartupError("--api-key cannot go with --api-keys: list that key in the file")
+    if given.keys() & {"lora_modules", "allowed_lora_path"}:
+        given["enable_lora"] = True
     topology = Topology(**pick(Topology, given))
     given["text_only"] = topology.is_text_only(given.get("text_only", False))
     engines = EngineChoice(**pick(EngineChoice, given)).engines(given, topology)

@@ -26,19 +26,19 @@ def api_key_variable() -> str:
 
 def find_api_key(given: str | None) -> str | None:
     if given is not None:
-        return values.read_value("--api-key", _api_key, given)
+        return values.read_value("--api-key", read_api_key, given)
     text = os.environ.get(name := api_key_variable())
-    return values.read_value(name, _api_key, text) if text else None
+    return values.read_value(name, read_api_key, text) if text else None
 
 
-def _api_key(text: str) -> str:
+def read_api_key(text: str) -> str:
     """The key stays out of the message. A secret read from a file often ends in a newline."""
     if not re.fullmatch(r"[!-~]+", text.strip()):
         raise ValueError("must be visible ASCII characters, at least one, with no spaces")
     return text.strip()
 
 
-def _folder(text: str) -> Path | None:
+def existing_folder(text: str) -> Path | None:
     path = values.path(text)
     return path and (path.resolve() if path.is_dir() else refuse(text, "a folder that exists"))
 
@@ -98,7 +98,7 @@ class MediaPolicy:
     """Where media may come from and how large it may be."""
 
     allowed_local_media_path: Path | None = setting(
-        None, _folder, "a folder whose files requests may name (default: none)", form="DIR"
+        None, existing_folder, "a folder whose files requests may name (default: none)", form="DIR"
     )
     allowed_media_domains: tuple[str, ...] = setting(
         (), _domains, "what links may reach (default: any public host)", form="HOST", repeats=True
@@ -133,8 +133,17 @@ class FrontendConfig:
     host: str = setting("127.0.0.1", _host, "the address to listen on", form="HOST")
     port: int = setting(8000, whole(0, 65535), "0 picks a free one")
     api_key: str | None = setting(
-        None, _api_key, f"the bearer token (default: ${API_KEY_VARIABLE})", form="KEY", secret=True
+        None,
+        read_api_key,
+        f"the bearer token (default: ${API_KEY_VARIABLE})",
+        form="KEY",
+        secret=True,
     )
+    api_keys: Path | None = setting(
+        None, _file, "YAML of keys, with their tenants and limits", form="FILE"
+    )
+    max_connections: int = setting(16_384, whole(1), "that a frontend keeps open")
+    request_memory_mb: float = setting(2048, positive, "a frontend's bodies and decoded media")
     ssl_certfile: Path | None = setting(None, _file, "serve HTTPS with this PEM chain", form="FILE")
     ssl_keyfile: Path | None = setting(None, _file, "its key, unless it holds that", form="FILE")
     allowed_origins: tuple[str, ...] = setting(
@@ -155,6 +164,10 @@ class FrontendConfig:
     mm_processor_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
     media_io_kwargs: Mapping[str, Any] = setting({}, json_object, "defaults for requests")
     media: MediaPolicy = field(default_factory=MediaPolicy)
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.api_keys)
 
     @property
     def model_names(self) -> list[str]:

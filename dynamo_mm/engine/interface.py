@@ -1,5 +1,6 @@
 """What a worker needs of an engine."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 from dynamo_mm.protocol.messages import Command, Report
@@ -7,7 +8,7 @@ from dynamo_mm.protocol.status import EngineInfo, WorkerStats
 
 
 class Engine(Protocol):
-    """Any thread may call `submit` and `cached_keys`. One thread calls the rest."""
+    """Any thread may call `submit`, `advanced` and `cached_keys`. One thread calls the rest."""
 
     info: EngineInfo
 
@@ -20,6 +21,9 @@ class Engine(Protocol):
         """Do a bounded piece of work. A fault of one job is a `Failed` event, not an exception."""
 
     def stats(self) -> WorkerStats: ...
+
+    def advanced(self) -> Collection[str]:
+        """The jobs whose prompt or media is being worked on, or was since the last call."""
 
     def cached_keys(self) -> tuple[bytes, ...]:
         """Every block hash and tile key that is held, for a router that has just connected."""

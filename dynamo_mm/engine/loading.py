@@ -86,6 +86,7 @@ class Loaded:
             has_tower=self.tower is not None,
             modalities=self.model.modalities if self.tower else (),
             on_gpu=self.on_gpu,
+            cache_bytes=sum(pool.nbytes for pool in (*self.pools, self.embeddings) if pool.is_cpu),
             transport=transport,
             description=description,
             notes=() if self.on_gpu else tuple(f"{key} applies only on a GPU" for key in unused),

@@ -10,8 +10,9 @@ _ATTENTION_CROSSOVER = 4096
 _SMOOTHING = 0.3
 # With no stream to serve, the tower still pauses this often to let new requests in.
 _IDLE_SLICE_SECONDS = 0.1
-# Workers that share cores divide them between steps, so a step must not last long.
-_SHARED_STEP_SECONDS = 0.25
+# And a step lasts no longer, so that short work can pass and workers can divide their cores.
+_IDLE_STEP_SECONDS = 0.25
+_LEAST_IDLE_ALLOWANCE = 256.0  # smaller chunks would slow a lone prompt
 _FIRST_ALLOWANCE = 32.0
 
 
@@ -23,7 +24,8 @@ class Pacer:
     def __init__(self, gap_target_seconds: float, *, shares_cores: bool) -> None:
         """A target of 0 turns pacing off."""
         self._target = gap_target_seconds or math.inf
-        self._unhurried = _SHARED_STEP_SECONDS if shares_cores else math.inf
+        self._unhurried = _IDLE_STEP_SECONDS if shares_cores or gap_target_seconds else math.inf
+        self._least_idle_allowance = 1.0 if shares_cores else _LEAST_IDLE_ALLOWANCE
         self._decode_seconds = 0.0
         self._seconds_per_cost: float | None = None
 
@@ -34,18 +36,19 @@ class Pacer:
         # Where decoding alone misses the target, new requests still get half of the time.
         return max(self._target - self._decode_seconds, self._decode_seconds)
 
-    def prefill_allowance(self, seconds: float) -> float:
+    def prefill_allowance(self, seconds: float, *, streaming: bool) -> float:
+        least = 1.0 if streaming else self._least_idle_allowance
         if self._seconds_per_cost is None:
-            return math.inf if seconds == math.inf else _FIRST_ALLOWANCE
-        return max(1.0, seconds / self._seconds_per_cost)
+            return math.inf if seconds == math.inf else max(least, _FIRST_ALLOWANCE)
+        return max(least, seconds / self._seconds_per_cost)
 
     def prefill_seconds(self, chunks: Sequence[Chunk]) -> float:
         return _cost([chunk for chunk in chunks if chunk.is_prefill]) * (
             self._seconds_per_cost or 0
         )
 
-    def encode_seconds(self, seconds: float) -> float:
-        return _IDLE_SLICE_SECONDS if seconds == math.inf else seconds
+    def encode_seconds(self, seconds: float, *, streaming: bool) -> float:
+        return seconds if streaming and seconds < math.inf else _IDLE_SLICE_SECONDS
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
         prefills = [chunk for chunk in chunks if chunk.is_prefill]

@@ -11,8 +11,17 @@ class Reporter:
         self.counters: Counter[str] = Counter()  # by the names of `WorkerStats`' fields
         self.transfer_seconds = 0.0
         self.cache_changes: dict[bytes, bool] = {}  # whether each key is now held
+        self.working: set[str] = set()  # the jobs whose prompt or media this step works on
+        self.worked: set[str] = set()
+
+    def take_advanced(self) -> set[str]:
+        """Any thread may ask, also in the middle of a long step."""
+        worked, self.worked = self.worked, set()
+        return worked | self.working
 
     def take_report(self) -> Report:
+        self.worked.update(self.working)
+        self.working.clear()
         changes = self.cache_changes
         report = Report(
             tuple(self.events),

@@ -2,8 +2,7 @@
 
 import bisect
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
 
 from dynamo_mm.config.engine import STEPPED_TOKENS, EngineConfig
@@ -11,7 +10,9 @@ from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
 from dynamo_mm.engine.pacer import token_cost
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Chunk, Sequence, Table
+from dynamo_mm.engine.shares import Shares, size_class
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
+from dynamo_mm.protocol.fairness import FairQueue, Party
 from dynamo_mm.protocol.messages import Started
 
 # A shorter run of text ahead of a tile is not worth its own pass over the weights.
@@ -28,7 +29,8 @@ class Scheduler:
         embeddings: EmbeddingCache,
         reporter: Reporter,
     ) -> None:
-        self.waiting: deque[Sequence] = deque()
+        self.shares = Shares()
+        self.waiting = FairQueue[Sequence](self.shares.ledger)
         self.running: dict[str, Sequence] = {}  # oldest first
         self._config = config
         self._block_size = config.tokens_per_block
@@ -37,50 +39,81 @@ class Scheduler:
         self._embeddings = embeddings
         self._reporter = reporter
 
-    def schedule(self, prefill_allowance: float) -> list[Chunk]:
-        """Every decode, then prefill up to the token budget and an allowance of `token_cost`."""
-        chunks = self._schedule_decodes()
+    def queue(self, sequence: Sequence, *, first: bool = False) -> None:
+        self.waiting.add(sequence, sequence.standing, size_class(sequence), first=first)
+
+    def schedule(self, prefill_allowance: float, crowding: Container[Party] = ()) -> list[Chunk]:
+        """Every decode, then prefill up to the token budget and an allowance of `token_cost`.
+
+        The `crowding` parties sit this step out, unless nobody else has a prompt to compute.
+        """
+        prompts = [s for s in self.running.values() if not (s.awaits_kv or s.is_decoding)]
+        if not any(s.party not in crowding and self._can_prefill(s) for s in prompts if crowding):
+            crowding = ()
+        chunks = self._schedule_decodes(crowding)
         budget = self._config.max_num_tokens - sum(chunk.end - chunk.start for chunk in chunks)
         decodes = len(chunks)
-        for sequence in self.running.values():
+        for sequence in self.shares.prefill_order(prompts):
             if budget <= 0 or prefill_allowance <= 0:
                 break
-            if sequence.awaits_kv or sequence.is_decoding:
+            if sequence.party in crowding or sequence.job not in self.running:
                 continue
             cost = token_cost(sequence.computed)
             is_first = len(chunks) == decodes
             limit = int(min(budget, max(prefill_allowance / cost, _LEAST_CHUNK if is_first else 1)))
             if count := self._prefill_count(sequence, limit, is_first=is_first):
                 chunks.append(self._chunk(sequence, count))
+                self._reporter.working.add(sequence.job)
                 budget -= count
                 prefill_allowance -= count * cost
         return chunks
 
     def admit(self) -> list[Sequence]:
-        """Start waiting sequences, in order, each with room for all of its known tokens."""
+        """Start waiting sequences, in turn, each with room for all of its known tokens."""
         admitted: list[Sequence] = []
-        passed_over: list[Sequence] = []
-        while self.waiting and len(self.running) < self._config.max_batch_size:
-            sequence = self.waiting[0]
-            if sequence.unread:
+        passed: set[Sequence] = set()
+        while heads := list(self.waiting.heads(passed)):
+            # Behind one that has to wait, only those start that bring their own room.
+            if not any(self._try(each, passed, admitted, leads=each is heads[0]) for each in heads):
                 break
+        return [sequence for sequence in admitted if sequence.job in self.running]
+
+    def _try(
+        self, sequence: Sequence, passed: set[Sequence], admitted: list[Sequence], *, leads: bool
+    ) -> bool:
+        """Returns whether it was admitted or passed over."""
+        if sequence.unread:
+            return False
+        has_turn = leads and len(self.running) < self._config.max_batch_size
+        while has_turn or self._displace_for(sequence, passed):
+            has_turn = False
             hashes = sequence.hashes.extend(sequence.output)
             reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
             if sequence.inspector:
                 reusable = sequence.inspector.first // self._block_size * bool(self.groups)
             seen = self.groups[0].longest_hit(hashes, reusable) if reusable else 0
             if seen < reusable and self._is_under_way(sequence, seen):
-                passed_over.append(self.waiting.popleft())
-            elif self._reserve(sequence, common_hit(self.groups, hashes, seen), seen):
-                admitted.append(self.waiting.popleft())
-            else:
-                break
-        self.waiting.extendleft(reversed(passed_over))
-        return admitted
+                passed.add(sequence)
+                return True
+            if self._reserve(sequence, common_hit(self.groups, hashes, seen), seen):
+                self.waiting.take(sequence)
+                admitted.append(sequence)
+                return True
+        return False
+
+    def _displace_for(self, newcomer: Sequence, passed: set[Sequence]) -> bool:
+        if victim := self.shares.to_displace(newcomer, self.running.values()):
+            self.remove(victim)
+            self.queue(victim, first=True)
+            passed.add(victim)
+            self._reporter.counters["preemptions"] += 1
+        return victim is not None
 
     def advance(self, chunks: Iterable[Chunk]) -> None:
         """Count launched chunks as done, so that the next step can be planned while they run."""
-        for sequence, start, end, samples, draft in chunks:
+        for chunk in chunks:
+            sequence, start, end, samples, draft = chunk
+            self.shares.charge_chunk(chunk)
             sequence.computed, sequence.replays = end - len(draft), 0
             sequence.unread += samples
             self._reporter.counters["prompt_tokens_computed"] += max(
@@ -133,14 +166,12 @@ class Scheduler:
     def retire(self, sequence: Sequence) -> None:
         """Stop scheduling a running sequence, which keeps its KV blocks until `remove`."""
         del self.running[sequence.job]
-        self._embeddings.release(sequence.job)
-        sequence.arena_rows = None
+        self._release_tiles(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.job in self.running:
             self.retire(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        self.waiting.discard(sequence)
         for group, table in self.tables(sequence):
             group.release(table)
         sequence.tables = []
@@ -149,16 +180,31 @@ class Scheduler:
     def restart(self, sequence: Sequence) -> None:
         """Free its blocks and queue it first. It will compute whatever is no longer cached."""
         self.remove(sequence)
-        sequence.awaits_kv = False
-        self.waiting.appendleft(sequence)
+        sequence.awaits_kv = sequence.is_pinned = False
+        self.queue(sequence, first=True)
 
-    def _schedule_decodes(self) -> list[Chunk]:
+    def _release_tiles(self, sequence: Sequence) -> None:
+        self._embeddings.release(sequence.job)
+        sequence.arena_rows, sequence.holds_tiles = None, False
+
+    def _can_prefill(self, sequence: Sequence) -> bool:
+        return self._prefill_count(sequence, self._config.max_num_tokens, is_first=True) > 0
+
+    def _schedule_decodes(self, crowding: Container[Party]) -> list[Chunk]:
         chunks, budget = list[Chunk](), self._config.max_num_tokens
         for sequence in list(self.running.values()):
             if budget <= sequence.replays:
                 break
+            # Those still on their way are awaited, so that the cache has them after a preemption.
+            if (
+                sequence.holds_tiles
+                and sequence.computed >= sequence.prompt_length
+                and all(self._embeddings.is_ready(tile.key) for tile in sequence.layout.tiles)
+            ):
+                self._release_tiles(sequence)
             if (
                 sequence.is_decoding
+                and sequence.party not in crowding
                 and not (sequence.awaits_kv or sequence.is_at_limit)
                 and sequence.job in self.running
                 and self._media_limit(sequence) > sequence.computed
@@ -166,16 +212,17 @@ class Scheduler:
             ):
                 chunks.append(self._chunk(sequence, 1 + sequence.replays))
                 budget -= 1 + sequence.replays
+        chunks = [chunk for chunk in chunks if chunk.sequence.job in self.running]
         # Neighbours share the reading of their adapter.
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find room for one more token, preempting younger sequences or at last this one."""
+        """Find room for one more token, preempting other sequences or at last this one."""
         for group, table in self.tables(sequence):
             while not group.can_grow(sequence, table, sequence.known):
                 # Blocks under a read or a lease would not come free.
-                youngest_first = reversed(self.running.values())
-                victim = next(s for s in youngest_first if s.sampling and not s.awaits_kv)
+                free = (s for s in self.running.values() if s.sampling and not s.awaits_kv)
+                victim = self.shares.to_preempt(free)
                 self.restart(victim)
                 self._reporter.counters["preemptions"] += 1
                 if victim is sequence:
@@ -231,7 +278,7 @@ class Scheduler:
             return False
         size = self._block_size
         sequence.tables = [group.admit(sequence, hit) for group in self.groups]
-        sequence.computed = hit * size
+        sequence.computed, sequence.holds_tiles = hit * size, bool(sequence.layout.tiles)
         if self._keeps_states:
             # Where others part from it: after a shared opening, after each picture, and at its end.
             ends = (seen * size, *sequence.layout.item_ends, sequence.known - 1, sequence.known)

@@ -51,6 +51,8 @@ class Sequence:
         self.output = list(command.output)
         self.hints = command.prompt.hints
         self.adapter = command.prompt.adapter
+        self.standing = command.prompt.standing
+        self.party = self.standing.party
         # The choices of one request share their prompt's blocks even when requests don't.
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
@@ -62,6 +64,8 @@ class Sequence:
 
         self.started = self.ended = False
         self.awaits_kv = command.expects_kv
+        self.is_pinned = False  # while its KV is on its way to or from another worker
+        self.holds_tiles = False
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet
         self.computed = 0
         self.replays = 0  # drafts that were right, in a step whose recurrent state was not

@@ -69,6 +69,7 @@ class StepExecutor:
         for sequence, logits in received:
             if sequence.ended:
                 continue
+            sequence.is_pinned = False
             chunk = Chunk(sequence, sequence.known, sequence.known, True)
             try:
                 (token,) = self._runner.sample_from([chunk], torch.tensor(logits[None]))

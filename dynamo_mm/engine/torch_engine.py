@@ -25,7 +25,7 @@ from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.step_executor import StepExecutor
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
-from dynamo_mm.engine.tiles.encoder import TileEncoder
+from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.engine.tiles.supply import TileSupply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
@@ -54,7 +54,7 @@ class TorchEngine:
         self._grammar_thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
         self._taken: list[Work] = []
-        self._request_of: dict[str, str] = {}  # of every job
+        self._request_of: dict[str, Owner] = {}  # of every job
         self._sequences: dict[str, Sequence] = {}
         self._has_work = self._was_prefilling = self._only_reported = False
 
@@ -70,7 +70,8 @@ class TorchEngine:
         banks = [bank for bank in (loaded.decoder_bank, loaded.tower_bank) if bank]
         self._adapters = AdapterCache(config.max_loras, banks, reporter, self._end)
         tower, draft_model = loaded.tower, loaded.draft_model
-        encoder = TileEncoder(tower, loaded.tower_bank, loaded.kernels.device) if tower else None
+        how = loaded.tower_bank, loaded.kernels.device, scheduler.shares
+        encoder = TileEncoder(tower, *how, reporter) if tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
         runner = ModelRunner(loaded, cache, arena)
         guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
@@ -97,6 +98,8 @@ class TorchEngine:
         self._only_reported = is_urgent and not self._only_reported
         self._cache.ask_for_missing()
         self._has_work = self._only_reported or self._compute()
+        for job in self._kv.take_exported():
+            self._adapters.release(job)
         self._has_work |= self._adapters.admit()
         return self._reporter.take_report()
 
@@ -114,6 +117,9 @@ class TorchEngine:
             **self._reporter.counters,
         )
 
+    def advanced(self) -> set[str]:
+        return self._reporter.take_advanced()
+
     def cached_keys(self) -> tuple[bytes, ...]:
         blocks = tuple(self._groups[0].pool.block_of) if self._groups else ()
         return (*blocks, *self._cache.entries, *self._adapters.loaded)
@@ -124,19 +130,22 @@ class TorchEngine:
 
     def _compute(self) -> bool:
         """Return whether anything was done. The tower runs first, so no token waits behind it."""
-        streaming = any(s.output and s.is_decoding for s in self._scheduler.running.values())
+        running = self._scheduler.running.values()
+        crowding = self._scheduler.shares.crowding(running)
+        streaming = any(s.output and s.is_decoding and s.party not in crowding for s in running)
         spare = self._pacer.spare_seconds(streaming=streaming)
         if encoding := self._tiles.is_encoding:
             started = time.perf_counter()
             share = spare / 2 if self._was_prefilling else spare
-            self._tiles.encode(self._pacer.encode_seconds(share))
+            self._tiles.encode(self._pacer.encode_seconds(share, streaming=streaming))
             if streaming:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)
         launched = self._executor.in_flight
         if launched and self._drafts.is_promising(launched.chunks):
             self._executor.commit()
-        chunks = self._scheduler.schedule(self._pacer.prefill_allowance(spare))
+        allowance = self._pacer.prefill_allowance(spare, streaming=streaming)
+        chunks = self._scheduler.schedule(allowance, crowding)
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
         self._executor.run(self._drafts.extend(chunks, spare - self._pacer.prefill_seconds(chunks)))
         return encoding or bool(launched or chunks) or known != len(self._scheduler.running)
@@ -155,7 +164,7 @@ class TorchEngine:
         self._reads.expire()
         # Offers go first: they free another worker, and an export that is complete frees a slot.
         self._adapters.admit()
-        self._tiles.admit()
+        self._tiles.admit(self._scheduler.shares)
         while admitted := self._scheduler.admit():
             for sequence in admitted:
                 self._tiles.watch(sequence)
@@ -166,10 +175,10 @@ class TorchEngine:
     def _obey(self, command: Command) -> None:
         match command:
             case Generate():
-                self._request_of[command.job] = command.request
+                self._request_of[command.job] = Owner(command.request, command.prompt.standing)
                 self._start(command)
             case messages.Encode():
-                self._request_of[command.job] = command.request
+                self._request_of[command.job] = Owner(command.request, command.standing)
                 self._check_room([command.tile])
                 start = partial(self._tiles.waiting.update, {command.job: command})
                 self._adapters.acquire(command.job, command.tile.adapter, start)
@@ -209,7 +218,7 @@ class TorchEngine:
     def _queue(self, sequence: Sequence) -> None:
         sampling = sequence.sampling
         if sampling is None or sampling.grammar is None:
-            self._scheduler.waiting.append(sequence)
+            self._scheduler.queue(sequence)
             return
         compiling = self._grammar_thread.submit(
             self._grammars.compile, sampling.grammar, sequence.output
@@ -225,7 +234,7 @@ class TorchEngine:
             self._end(sequence.job, _as_request_error(error))
         else:
             sequence.grammar = compiled.result()
-            self._scheduler.waiting.append(sequence)
+            self._scheduler.queue(sequence)
 
     def _check_room(self, tiles: list[Tile]) -> None:
         if not self._cache.can_ever_hold(tiles):
@@ -237,6 +246,8 @@ class TorchEngine:
     def _end(self, job: str, error: RequestError | None) -> None:
         if self._request_of.pop(job, None) is None:
             return
+        self._reporter.worked.discard(job)
+        self._reporter.working.discard(job)
         self._kv.forget(job)
         self._tiles.forget(job)
         self._drafts.forget(job)

@@ -74,6 +74,13 @@ class _Cursor(io.RawIOBase):
         return self.read(max(0, self._blob.size - self._position))
 
 
+def check_file_size(size: int, limit_mb: float) -> None:
+    if size > limit_mb * MB:
+        raise RequestError(
+            f"The file is larger than the limit of {limit_mb:g} MB (--max-file-size-mb).", 413
+        )
+
+
 class BlobWriter:
     """Collects a blob piece by piece, up to the size limit."""
 
@@ -85,11 +92,7 @@ class BlobWriter:
         self._file: BinaryIO | None = None
 
     def expect(self, size: int) -> None:
-        if size > self._limit_mb * MB:
-            raise RequestError(
-                f"The file is larger than the limit of {self._limit_mb:g} MB (--max-file-size-mb).",
-                413,
-            )
+        check_file_size(size, self._limit_mb)
 
     def write(self, piece: bytes) -> None:
         self._size += len(piece)

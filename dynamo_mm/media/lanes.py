@@ -3,16 +3,21 @@
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.requester import requester
+from dynamo_mm.protocol.fairness import FairQueue, Ledger, Standing
 
 _T = TypeVar("_T")
 # A long job calls this often. It raises once nobody waits for the result.
 Checkpoint = Callable[[], None]
+_HALF_LIFE_SECONDS = 30
 
 
 class _Abandoned(Exception):
@@ -23,6 +28,10 @@ class Lane:
     def __init__(self, name: str, threads: int, seconds: float) -> None:
         self._pool = ThreadPoolExecutor(threads, f"media-{name}")
         self._seconds = seconds
+        self._lock = threading.Lock()
+        self._ledger = Ledger(_HALF_LIFE_SECONDS)
+        self._queue: FairQueue[Future[Any]] = FairQueue(self._ledger)
+        self._jobs: dict[Future[Any], tuple[Callable[[], Any], Standing]] = {}
 
     async def run(self, job: Callable[[Checkpoint], _T]) -> _T:
         over = threading.Event()
@@ -31,7 +40,11 @@ class Lane:
             if over.is_set():
                 raise _Abandoned
 
-        future = self._pool.submit(job, checkpoint)
+        future, standing = Future[_T](), requester().standing
+        with self._lock:
+            self._jobs[future] = partial(job, checkpoint), standing
+            self._queue.add(future, standing)
+        self._pool.submit(self._run_next)
         try:
             async with asyncio.timeout(self._seconds):
                 return await asyncio.wrap_future(future)
@@ -42,9 +55,32 @@ class Lane:
             raise RequestError(f"The media was not decoded within {limit}.") from None
         finally:
             over.set()
+            with self._lock:
+                self._queue.discard(future)
+                self._jobs.pop(future, None)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            for future in self._jobs:
+                future.cancel()
+
+    def _run_next(self) -> None:
+        with self._lock:
+            if (future := next(self._queue.heads(), None)) is None:
+                return
+            self._queue.take(future)
+            job, standing = self._jobs.pop(future)
+        if not future.set_running_or_notify_cancel():
+            return
+        started = time.monotonic()
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+        with self._lock:
+            self._ledger.charge(standing, time.monotonic() - started)
+        del future, job  # or a failure's traceback would hold the job's file until a collection
 
 
 class Lanes:

@@ -7,6 +7,7 @@ from dynamo_mm.config.frontend import MB, MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.media.tiles import tile_bytes
+from dynamo_mm.protocol.request import TileData
 
 
 def check_counts(counts: Counter[str], policy: MediaPolicy) -> None:
@@ -44,7 +45,9 @@ class Tally:
         self._keys: set[bytes] = set()
         self._tokens = self._bytes = 0
 
-    def add(self, items: Iterable[PreparedMedia]) -> None:
+    def add(self, items: Iterable[PreparedMedia]) -> int:
+        """Returns how many more bytes the request now holds."""
+        held = 0
         for item in items:
             self._counts[item.layout.modality] += 1
             self._tokens += sum(tile.rows for tile in item.tiles) - item.dropped_rows
@@ -52,6 +55,8 @@ class Tally:
                 if tile.key not in self._keys:
                     self._keys.add(tile.key)
                     self._bytes += tile_bytes(tile)
+                    held += tile_bytes(tile) * isinstance(tile, TileData)
         check_counts(self._counts, self._policy)
         check_tokens(self._tokens, self._max_tokens)
         check_bytes(self._bytes, self._policy)
+        return held

@@ -19,6 +19,7 @@ from dynamo_mm.media.lanes import Checkpoint, Lanes
 from dynamo_mm.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.media.options import Settings, resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.media.requester import requester
 from dynamo_mm.media.sources import Content, Sources
 from dynamo_mm.media.tiles import pruned
 from dynamo_mm.media.uuids import Uuids
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # Of one request, so that its many parts neither fill the queues nor outrun its limits.
 _PARTS_AT_ONCE = 8
 _MOST_UNEXPECTED_CLIPS = 64  # their files are held together
+_USUAL_BYTES = (16 * MB, 128 * MB)  # that a picture and a clip decode to
 
 
 class MediaPipeline:
@@ -100,8 +102,12 @@ class MediaPipeline:
 
             return decode_audio(file, rate, policy.max_audio_seconds, progress)
 
-        with _blaming(MediaPart("input_audio", None, param="file")):
-            return await self._lanes.for_audio(file.size).run(decode)
+        claim = requester().claim
+        async with claim.room(min(8 * file.size, _USUAL_BYTES[1])):
+            with _blaming(MediaPart("input_audio", None, param="file")):
+                samples = await self._lanes.for_audio(file.size).run(decode)
+            claim.hold_media(samples.nbytes)
+        return samples
 
     async def close(self) -> None:
         self._shared.cancel()
@@ -113,14 +119,14 @@ class MediaPipeline:
     ) -> list[list[PreparedMedia]]:
         decoder = self._admit(given)
         parts = _with_named_sources(given)
-        tally = Tally(self._config.media, max_tokens)
+        tally, claim = Tally(self._config.media, max_tokens), requester().claim
         results: list[list[PreparedMedia]] = [[] for _ in parts]
         # A clip's frames depend on how many clips there are, so those in image parts wait.
         unexpected_clips: list[tuple[list[int], Content]] = []
 
         def deliver(index: int, items: Items) -> None:
             results[index] = [pruned(item, settings.pruning_rate) for item in items]
-            tally.add(results[index])
+            claim.hold_media(tally.add(results[index]))
 
         async def load(group: list[int]) -> None:
             first = parts[group[0]]
@@ -142,7 +148,8 @@ class MediaPipeline:
             for index in loaded[0]:
                 with _blaming(parts[index]):
                     job = Job(parts[index], loaded[1], settings, max_tokens, clips)
-                    deliver(index, await self._process(job, decoder))
+                    async with claim.room(_USUAL_BYTES[job.part.kind == "video_url"]):
+                        deliver(index, await self._process(job, decoder))
 
         # These come first, before the request's other parts can push them out of the cache.
         for index, part in enumerate(parts):

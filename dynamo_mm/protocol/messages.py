@@ -4,6 +4,7 @@ A job is one attempt at one stage of a request. The router makes its id; clients
 """
 
 from dynamo_mm.protocol.codec import message
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Tile, TileData, Token
 from dynamo_mm.protocol.status import WorkerStats
 
@@ -30,6 +31,7 @@ class Encode:
     job: str
     request: str
     tile: Tile
+    standing: Standing = Standing()
 
 
 @message
@@ -73,6 +75,13 @@ class Started:
     queue_seconds: float
     cached_tokens: int
     cached_tiles: int
+
+
+@message
+class Advanced:
+    """The job's prompt or media was worked on since the last heartbeat."""
+
+    job: str
 
 
 @message
@@ -140,6 +149,5 @@ class Report:
 
 
 Command = Generate | Encode | SupplyTile | SupplyOffer | Offer | Cancel
-JobEvent = (
-    Started | NeedTiles | MediaReady | Offer | Received | Inspected | Drafted | Output | Failed
-)
+PromptEvent = Started | Advanced | NeedTiles | MediaReady | Offer | Received | Inspected
+JobEvent = PromptEvent | Drafted | Output | Failed

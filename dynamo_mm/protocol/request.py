@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dynamo_mm.protocol.codec import message
+from dynamo_mm.protocol.fairness import Standing
 
 
 @message
@@ -159,6 +160,7 @@ class Prompt:
     inspection: Inspection | None = None
     hints: tuple[Hint, ...] = ()
     adapter: bytes = b""  # the hash of a LoRA adapter, which is asked for as a tile is
+    standing: Standing = Standing()
 
     @property
     def first_inspected(self) -> int | None:

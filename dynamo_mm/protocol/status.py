@@ -72,6 +72,7 @@ class EngineInfo:
     notes: tuple[str, ...] = ()
     modalities: tuple[str, ...] = ()  # that its tower takes
     on_gpu: bool = False
+    cache_bytes: int = 0  # of its host's memory, which it takes only as its caches fill
 
 
 @message
@@ -90,3 +91,13 @@ class Member:
 
     status: WorkerStatus
     endpoint: Endpoint | None = None
+
+
+@message
+class ModelState:
+    """One start of a model, as the supervisor knows it. Its replacement has another number."""
+
+    number: int
+    members: tuple[Member, ...]
+    is_serving: bool  # it takes the requests for its names
+    identity: str

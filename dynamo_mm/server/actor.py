@@ -1,85 +1,154 @@
-"""The Ray actor around a frontend and its router. The supervisor imports it, without torch."""
+"""The Ray actor around a frontend and its routers. The supervisor imports it, without torch."""
 
 import asyncio
+import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.exceptions import ActorUnavailableError, RayActorError
 
+from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.hosting import BaseActor, importing
-from dynamo_mm.protocol.status import Member
+from dynamo_mm.protocol.status import ModelState
 from dynamo_mm.router.router import Router
 from dynamo_mm.server.deferred_imports import import_processors
+from dynamo_mm.server.orders import JOURNAL
+
+if TYPE_CHECKING:
+    from dynamo_mm.server.service import Service
+
+# For the journal, and for changes that may have to download a model and drain another.
+_ORDER_SECONDS = (30.0, 3 * 3600.0)
 
 
 class FrontendActor(BaseActor):
-    async def start(
-        self,
-        model: str,
-        revision: str | None,
-        task: str,
-        config: FrontendConfig,
-        routing: RouterConfig,
-    ) -> int:
-        """Listen, and return the port."""
-        self._router = Router(routing)
+    async def prepare(self, config: FrontendConfig) -> None:
+        self._models: dict[int, tuple[Service, Router]] = {}
         self._version = -1
-        self._resizes: asyncio.Queue[Mapping[str, int]] = asyncio.Queue()
-        self._outcomes: asyncio.Queue[tuple[str, int] | None] = asyncio.Queue()
-        self._one_resize = asyncio.Lock()
+        self._orders: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = asyncio.Queue()
+        self._outcomes: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
         with importing():
             import_processors()
 
-            from dynamo_mm.models.loading.download import fetch_model
-            from dynamo_mm.models.registry import open_model
+            from dynamo_mm.server.catalog import Catalog
             from dynamo_mm.server.http.app import Frontend
 
-            folder = fetch_model(model, revision, settings_only=True)
-            opened = open_model(folder, task=task, settings_only=True)
-            self._frontend = Frontend(config, opened, self._router, self._resize)
+            self._catalog = Catalog()
+            self._frontend = Frontend(config, self._catalog, self._order)
+
+    async def listen(self) -> int:
+        """Returns the port."""
         return await self._frontend.start()
 
-    async def set_members(
-        self, version: int, members: Sequence[Member], other_frontends: Sequence[Any]
+    async def open_model(self, number: int, config: DeploymentConfig) -> str:
+        """Returns its task. It takes requests once `set_states` says so."""
+        router = Router(config.router)
+        try:
+            service = await asyncio.to_thread(
+                _open_service, config, router, is_first=not self._models
+            )
+        except BaseException:
+            await router.close()
+            raise
+        self._models[number] = service, router
+        return service.task
+
+    async def drain_model(self, number: int, timeout: float) -> None:
+        if number in self._models:
+            await self._models[number][0].activity.wait_idle(timeout)
+
+    async def close_model(self, number: int) -> None:
+        service, router = self._models.pop(number)
+        await router.close()
+        await service.media.close()
+
+    async def put_adapter(self, number: int, name: str, config: bytes, weights: bytes) -> None:
+        service = self._models[number][0]
+        service.adapters[name] = await asyncio.to_thread(
+            service.open_adapter, name, config, weights
+        )
+
+    async def drop_adapter(self, number: int, name: str) -> None:
+        del self._models[number][0].adapters[name]
+
+    async def set_states(
+        self, version: int, states: Sequence[ModelState], other_frontends: Sequence[Any]
     ) -> None:
         # Ray does not keep the calls of an asynchronous actor in order.
-        if version > self._version:
-            self._version = version
-            self._router.set_members(members)
-            self._frontend.store.siblings = [partial(_ask, actor) for actor in other_frontends]
+        if version < self._version:
+            return
+        self._version = version
+        known = [
+            (state, *self._models[state.number]) for state in states if state.number in self._models
+        ]
+        for state, service, router in known:
+            service.identity = state.identity
+            router.set_members(state.members)
+        serving = [service for state, service, _ in known if state.is_serving]
+        self._catalog.set_services([service for _, service, _ in known], serving)
+        self._frontend.store.siblings = [partial(_ask, actor) for actor in other_frontends]
 
     async def stored(self, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
         return self._frontend.store.shelf.answer(question, tenant, ids)
 
-    async def task(self) -> str:
-        return self._frontend.task
+    async def probe(self) -> dict[int, int]:
+        """By model, how many workers it can send requests to."""
+        return {
+            number: sum(worker.state == "ready" for worker in router.workers())
+            for number, (_, router) in self._models.items()
+        }
 
-    async def probe(self) -> int:
-        """How many workers it can send requests to."""
-        return sum(worker.state == "ready" for worker in self._router.workers())
+    async def latency_totals(self, name: str) -> Mapping[str, float]:
+        services = [service for service in self._catalog.serving if service.name == name]
+        return self._catalog.metrics(services[0]).latency_totals() if services else {}
 
-    async def latency_totals(self) -> Mapping[str, float]:
-        return self._frontend.metrics.latency_totals()
+    async def next_order(self) -> tuple[int, str, tuple[Any, ...]]:
+        """The supervisor is no actor, so it asks for these and answers with `carried_out`."""
+        return await self._orders.get()
 
-    async def next_resize(self) -> Mapping[str, int]:
-        """The supervisor is no actor, so it asks for these and answers with `resized`."""
-        return await self._resizes.get()
-
-    async def resized(self, refusal: tuple[str, int] | None) -> None:
-        self._outcomes.put_nowait(refusal)
+    async def carried_out(
+        self, number: int, result: Any, refusal: tuple[str, int, str | None] | None
+    ) -> None:
+        if (outcome := self._outcomes.get(number)) is None or outcome.done():
+            return
+        if refusal:
+            outcome.set_exception(RequestError(refusal[0], refusal[1], param=refusal[2]))
+        else:
+            outcome.set_result(result)
 
     async def drain(self, timeout: float) -> None:
         await self._frontend.drain(timeout)
 
-    async def _resize(self, counts: Mapping[str, int]) -> None:
-        async with self._one_resize:
-            self._resizes.put_nowait(counts)
-            if refusal := await self._outcomes.get():
-                raise RequestError(*refusal)
+    async def _order(self, name: str, /, *arguments: Any) -> Any:
+        number = next(self._numbers)
+        self._outcomes[number] = asyncio.get_running_loop().create_future()
+        self._orders.put_nowait((number, name, arguments))
+        try:
+            return await asyncio.wait_for(
+                self._outcomes[number], _ORDER_SECONDS[name not in JOURNAL]
+            )
+        except TimeoutError:
+            raise RequestError("The supervisor did not answer.", 503) from None
+        finally:
+            del self._outcomes[number]
+
+
+def _open_service(config: DeploymentConfig, router: Router, *, is_first: bool) -> "Service":
+    # A later model is not frozen, so that it can be collected when it is replaced.
+    with importing() if is_first else nullcontext():
+        from dynamo_mm.models.loading.download import fetch_model
+        from dynamo_mm.models.registry import open_model
+        from dynamo_mm.server.service import Service
+
+        folder = fetch_model(config.model, config.revision, settings_only=True)
+        return Service(
+            config.frontend, open_model(folder, task=config.task, settings_only=True), router
+        )
 
 
 async def _ask(actor: Any, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:

@@ -1,25 +1,21 @@
 """Prometheus metrics, under NVIDIA Dynamo's names where it has them."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import (
     CounterMetricFamily,
-    GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
 )
 from prometheus_client.utils import floatToGoString
 
-from dynamo_mm.media.pipeline import MediaPipeline
-from dynamo_mm.protocol.status import GAUGES, WorkerStats
-from dynamo_mm.router.interface import Backend, Trace
+from dynamo_mm.router.interface import Trace
 
-_PREFIX = "dynamo_frontend_"
+PREFIX = "dynamo_frontend_"
 _SECONDS = (
     0.001,
     0.0025,
@@ -41,7 +37,7 @@ _SECONDS = (
 )
 _TOKENS = (0, *(2**power for power in range(3, 19)))
 _ITEMS = (0, 1, 2, 4, 8, 16, 32, 64)
-_STATES = ("starting", "ready", "unreachable", "draining", "dead")
+_MOST_TENANTS = 1024  # a header can name any number
 
 
 class TokenMeter:
@@ -60,13 +56,11 @@ class TokenMeter:
         self._seconds += seconds
 
     def collect(self) -> Iterator[Metric]:
-        tokens = CounterMetricFamily(
-            _PREFIX + "output_tokens", "Generated tokens", labels=["model"]
-        )
+        tokens = CounterMetricFamily(PREFIX + "output_tokens", "Generated tokens", labels=["model"])
         tokens.add_metric([self._model], self.tokens)
         yield tokens
         gaps = HistogramMetricFamily(
-            _PREFIX + "inter_token_latency_seconds", "Token gaps", labels=["model"]
+            PREFIX + "inter_token_latency_seconds", "Token gaps", labels=["model"]
         )
         bounds = map(floatToGoString, (*_SECONDS, "inf"))
         gaps.add_metric(
@@ -76,26 +70,33 @@ class TokenMeter:
 
 
 class Metrics:
-    def __init__(self, model: str, backend: Backend, media: MediaPipeline) -> None:
+    """Of the requests for one model."""
+
+    def __init__(self, model: str) -> None:
         self.registry = CollectorRegistry()
         self._model = model
-        self._backend = backend
-        self._media = media
-        self.registry.register(self)
+        self._tenants: set[str] = set()
         self.output = TokenMeter(model)
         self.registry.register(self.output)
 
         self._requests = Counter(
-            _PREFIX + "requests",
+            PREFIX + "requests",
             "Requests that have ended",
             ["model", "endpoint", "request_type", "status", "error_type"],
             registry=self.registry,
         )
         self._stages = Counter(
-            _PREFIX + "stage_seconds",
+            PREFIX + "stage_seconds",
             "Time before first tokens, by stage",
             ["model", "stage"],
             registry=self.registry,
+        )
+        self._tenant_requests, self._tenant_tokens = (
+            Counter(PREFIX + name, text, ["model", "tenant", label], registry=self.registry)
+            for name, text, label in (
+                ("tenant_requests", "Requests that have ended, by HTTP status", "status"),
+                ("tenant_tokens", "Prompt, cached and output tokens", "kind"),
+            )
         )
         self.migrations = self._add(Counter, "model_migration", "Moves to another worker")
         self.cancellations = self._add(Counter, "model_cancellation", "Requests that were hung up")
@@ -147,51 +148,17 @@ class Metrics:
         )
         self._requests.labels(self._model, endpoint, request_type, status, error_type).inc()
 
+    def count_usage(self, tenant: str, status: int, tokens: Mapping[str, int]) -> None:
+        if len(self._tenants) < _MOST_TENANTS:
+            self._tenants.add(tenant)
+        label = tenant[:128] if tenant in self._tenants else "(other)"
+        self._tenant_requests.labels(self._model, label, status).inc()
+        for kind, count in tokens.items():
+            self._tenant_tokens.labels(self._model, label, kind).inc(count)
+
     def _add(self, kind: Any, name: str, text: str, **options: Any) -> Any:
-        metric = kind(_PREFIX + name, text, ["model"], registry=self.registry, **options)
+        metric = kind(PREFIX + name, text, ["model"], registry=self.registry, **options)
         return metric.labels(self._model)
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Any:
         return self._add(Histogram, name, text, buckets=buckets)
-
-    def collect(self) -> Iterator[Metric]:
-        """The figures that others keep, read at each scrape."""
-        workers = self._backend.workers()
-        for name in (field.name for field in fields(WorkerStats)):
-            kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
-            family = kind(
-                f"dynamo_worker_{name}", name.replace("_", " "), labels=["worker", "role"]
-            )
-            for worker in workers:
-                family.add_metric([worker.id, worker.role], getattr(worker.stats, name))
-            yield family
-        states = GaugeMetricFamily(
-            "dynamo_worker_state", "1 for a worker's state", labels=["worker", "role", "state"]
-        )
-        for worker in workers:
-            for state in _STATES:
-                states.add_metric([worker.id, worker.role, state], worker.state == state)
-        yield states
-
-        blocks = sum(worker.stats.kv_blocks_total for worker in workers if worker.state == "ready")
-        for kind, name, text, value in (
-            (GaugeMetricFamily, "ready", "1 when a request can be served", self._backend.ready),
-            (GaugeMetricFamily, "model_total_kv_blocks", "KV blocks of ready workers", blocks),
-            (
-                GaugeMetricFamily,
-                "media_cache_bytes",
-                "Processed media held",
-                self._media.cache_bytes,
-            ),
-            (CounterMetricFamily, "pages_drawn", "Pages of documents", self._media.pages_drawn),
-            (CounterMetricFamily, "media_cache_hits", "Media found", self._media.cache_hits),
-            (
-                CounterMetricFamily,
-                "media_cache_misses",
-                "Media processed",
-                self._media.cache_misses,
-            ),
-        ):
-            family = kind(_PREFIX + name, text, labels=["model"])
-            family.add_metric([self._model], value)
-            yield family

@@ -5,17 +5,25 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.requester import requester
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation
-from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.output.choice import Choice, Delta
 from dynamo_mm.server.prompt.builder import BuiltPrompt
+
+if TYPE_CHECKING:
+    from dynamo_mm.server.catalog import Catalog
+    from dynamo_mm.server.schema.options import ModelRequest
+    from dynamo_mm.server.service import Service
 
 _log = logging.getLogger("dynamo_mm.requests")
 
@@ -24,18 +32,34 @@ _COUNTS = ("cached_tokens", "cached_tiles", "migrations", "drafted_tokens", "acc
 _PREDICTED = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 _ERROR_TYPES = {200: "", 404: "not_found", 429: "overload", HUNG_UP: "cancelled", 503: "overload"}
 
+Start = Callable[[Backend, BuiltPrompt, Sequence[Sampling]], Generation]
+
+
+def start_generation(
+    backend: Backend, built: BuiltPrompt, choices: Sequence[Sampling]
+) -> Generation:
+    return backend.submit(built.prompt, built.tiles, choices)
+
 
 class Run:
     """Its owner must call `end`, which frees everything that the request holds."""
 
-    def __init__(self, metrics: Metrics, endpoint: str, id_prefix: str, client_id: str) -> None:
+    def __init__(
+        self, catalog: "Catalog", caller: Caller, endpoint: str, id_prefix: str, client_id: str
+    ) -> None:
         self.id = id_prefix + secrets.token_hex(16)
         self.created = int(time.time())
+        self.caller = caller
+        self.model = ""  # the name that replies give
         self.streams = False
+        self.is_detached = False  # it outlives its connection, and another owner ends it
+        self.held = ExitStack()  # until its end
+        self.start: Start = start_generation
         self.choices: list[Choice] = []
         self.keeps_prompts = False  # for `prompt_of`
         self._prompts: list[Prompt] = []
-        self._metrics = metrics
+        self._catalog = catalog
+        self._metrics = metrics = catalog.metrics()
         self._endpoint = endpoint
         self._client_id = client_id
         self._generations: list[Generation] = []
@@ -57,6 +81,20 @@ class Run:
     def prompts(self) -> int:
         return len(self._generations)
 
+    def choose_model(self, request: "ModelRequest", tasks: Collection[str]) -> "Service":
+        """The request keeps this model and adapter, even if their names are given to others."""
+        service, self.model, self._adapter = self._catalog.choose(self.caller, request.model, tasks)
+        self.held.enter_context(service.activity.running())
+        self._standing = replace(self.caller.standing, priority=request.priority)
+        requester().standing = self._standing
+        if (metrics := self._catalog.metrics(service)) is not self._metrics:
+            self._metrics.inflight.dec()
+            self._metrics.queued.dec()
+            metrics.inflight.inc()
+            metrics.queued.inc()
+            self._metrics = metrics
+        return service
+
     def submit(
         self,
         backend: Backend,
@@ -66,7 +104,11 @@ class Run:
     ) -> None:
         """Start one prompt. Every prompt of a request has the same number of choices."""
         now = time.perf_counter()
-        self._generations.append(backend.submit(built.prompt, built.tiles, samplings))
+        built = replace(built, prompt=replace(built.prompt, standing=self._standing))
+        if self._adapter:
+            built = self._adapter.applied_to(built)
+        self._generations.append(self.start(backend, built, samplings))
+        self._spend(built.prompt.length)
         self.choices += choices
         self._has_prediction = any(hint.source == "prediction" for hint in built.prompt.hints)
         if self.keeps_prompts:
@@ -107,6 +149,7 @@ class Run:
                 self._note_first_token(now, generations[0])
             self._last_token = now
             meter.tokens += len(deltas)
+            self._spend(len(deltas))
             yield deltas
             if not self._unfinished:
                 return
@@ -125,6 +168,7 @@ class Run:
                 self._note_first_token(self._last_token, generation)
             self._completed_tokens += len(pairs)
             self._metrics.output.tokens += len(pairs)
+            self._spend(len(pairs))
             for index, token in pairs:
                 answers[index].append(token)
         if not all(tokens and tokens[-1].finish_reason for tokens in answers):
@@ -191,11 +235,14 @@ class Run:
     def end(self, status: int, reason: str = "") -> None:
         for generation in self._generations:
             generation.close()
+        self.held.close()
         metrics = self._metrics
         seconds = time.perf_counter() - self._arrived
         generated = self._completed_tokens + sum(choice.tokens for choice in self.choices)
         error_type = _ERROR_TYPES.get(status, "validation" if status < 500 else "internal")
         metrics.count_request(self._endpoint, self.streams, error_type)
+        used = {"prompt": self.prompt_tokens, "cached": self._total("cached_tokens")}
+        metrics.count_usage(self.caller.tenant, status, used | {"output": generated})
         metrics.inflight.dec()
         metrics.duration.observe(seconds)
         if self._submitted:
@@ -215,6 +262,10 @@ class Run:
         if _log.isEnabledFor(logging.INFO):
             self._write_log(status, reason, seconds, generated)
 
+    def _spend(self, tokens: int) -> None:
+        if self.caller.allowance:
+            self.caller.allowance.spend(tokens)
+
     def _note_first_token(self, now: float, generation: Generation) -> None:
         self._first_token = now
         self._metrics.queued.dec()
@@ -232,7 +283,8 @@ class Run:
                 f" decode={trace.decode_worker_id} migrations={self._total('migrations')}"
             )
         # Quoting keeps a client's text on this one line.
-        for name, text in (("request_id", self._client_id), ("error", reason)):
+        whose = {"model": self.model, "tenant": self.caller.tenant[:128]}
+        for name, text in (whose | {"request_id": self._client_id, "error": reason}).items():
             if text:
                 line += f" {name}={json.dumps(text)}"
         _log.info(line)

@@ -1,8 +1,10 @@
-"""Starts generations. The routes differ only in how they read requests and write replies."""
+"""Starts one model's generations. Routes differ only in how they read and word them."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.config.frontend import FrontendConfig
@@ -11,7 +13,8 @@ from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.offload import offload
 from dynamo_mm.protocol.request import Sampling, Scoring
 from dynamo_mm.router.interface import Backend
-from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.activity import Activity
+from dynamo_mm.server.adapters import Adapter, open_adapter
 from dynamo_mm.server.output.choice import Choice, EmptyChoice
 from dynamo_mm.server.output.markup import Thinking
 from dynamo_mm.server.output.reply import ReplyParser
@@ -23,20 +26,13 @@ from dynamo_mm.server.prompt.grammar import GrammarWriter, read_calls, read_cons
 from dynamo_mm.server.prompt.sampling import SamplingRules, for_choices
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.chat import ChatRequest
-from dynamo_mm.server.schema.options import GenerationOptions, ModelRequest
+from dynamo_mm.server.schema.options import GenerationOptions
 from dynamo_mm.server.schema.plain import CompletionRequest
 from dynamo_mm.server.speech.prompts import SpeechPrompts
-from dynamo_mm.server.store.lookup import Store
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
-_ROUTES = {
-    "generate": "/v1/chat/completions, /v1/responses, /v1/messages and /v1/completions",
-    "transcribe": "/v1/audio/transcriptions and /v1/audio/translations",
-    "embed": "/v1/embeddings, /v1/rerank and /score",
-    "rerank": "/v1/rerank and /score",
-}
 _MAX_SEQUENCES = 1024
 _MAX_PROMPT_LOGPROBS = 4_000_000
 
@@ -44,7 +40,13 @@ _MAX_PROMPT_LOGPROBS = 4_000_000
 class Service:
     def __init__(self, config: FrontendConfig, model: "Model", backend: Backend) -> None:
         self.config = config
+        self.name = config.served_model_name
         self.backend = backend
+        self.created = int(time.time())
+        self.identity = ""  # of its weights, as its workers tell it
+        self.activity = Activity()
+        self.adapters: dict[str, Adapter] = {}
+        self._adaptable_layers = cache(model.adaptable_layers)
         tokenizer = model.load_tokenizer()
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         adapter = model.load_adapter(tokenizer)
@@ -61,10 +63,8 @@ class Service:
             has_doctags = "<doctag>" in tokenizer.get_added_vocab()
             self.page_facts["page_format"] = "doctags" if has_doctags else model.page_format
             self.page_facts["page_edge"] = adapter.page_edge({})
-        self.store = Store(config)
         speech = model.load_speech_format()
         self.speech = SpeechPrompts(speech, tokenizer) if speech else None
-        self.metrics = Metrics(config.served_model_name, backend, self.media)
         self.task = model.pooling.task if model.pooling else "transcribe" if speech else "generate"
         self.pooler: Pooler | None = None
         if model.pooling:
@@ -79,28 +79,15 @@ class Service:
             model.generation_defaults,
         )
 
-    def check_model(self, request: ModelRequest) -> None:
-        if request.model and request.model not in self.config.model_names:
-            served = ", ".join(map(repr, self.config.model_names))
-            raise RequestError(
-                f"The model {request.model!r} does not exist. This server has {served}.",
-                404,
-                param="model",
-            )
+    def open_adapter(self, name: str, config: bytes, weights: bytes) -> Adapter:
+        """Slow. Raises `StartupError`."""
+        return open_adapter(name, config, weights, self._adaptable_layers())
 
     @property
     def max_tokens(self) -> int:
         return self.pooler.max_tokens if self.pooler else self.backend.max_seq_len
 
-    def require_task(self, *tasks: str) -> None:
-        if self.task not in tasks:
-            raise RequestError(
-                f"This model cannot serve this route. It serves {_ROUTES[self.task]}."
-            )
-
-    async def chat(
-        self, run: Run, request: ChatRequest, tenant: str, *, up_to_context: bool = False
-    ) -> None:
+    async def chat(self, run: Run, request: ChatRequest, *, up_to_context: bool = False) -> None:
         """With `up_to_context`, asking for more tokens than the context has left is no fault."""
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -109,7 +96,7 @@ class Service:
         logprobs = request.top_logprobs if request.logprobs else None
         sampling = await self._resolve(request, logprobs, constrained=bool(constraint or calls))
         context = self.backend.max_seq_len
-        built = await self.prompts.chat(request, _salt(request, tenant), context)
+        built = await self.prompts.chat(request, _salt(request, run), context)
         prediction = request.prediction.text if request.prediction else ""
         built = await self.prompts.with_hints(built, prediction, context)
         if constraint or calls:
@@ -132,7 +119,7 @@ class Service:
         run.submit(self.backend, _scored(built, request.prompt_logprobs), samplings, choices)
 
     async def complete(
-        self, run: Run, request: CompletionRequest, prompts: Sequence[str | list[int]], tenant: str
+        self, run: Run, request: CompletionRequest, prompts: Sequence[str | list[int]]
     ) -> None:
         count = request.n
         if len(prompts) * count > _MAX_SEQUENCES:
@@ -159,7 +146,7 @@ class Service:
                 await asyncio.sleep(0)  # many short prompts add up
             built = await self.prompts.plain(
                 prompt,
-                _salt(request, tenant),
+                _salt(request, run),
                 context,
                 add_special_tokens=request.add_special_tokens,
             )
@@ -193,5 +180,5 @@ def _scored(built: BuiltPrompt, alternatives: int | None) -> BuiltPrompt:
     return replace(built, prompt=replace(built.prompt, inspection=Scoring(alternatives)))
 
 
-def _salt(options: GenerationOptions, tenant: str) -> str:
-    return tenant or options.nvext.cache_salt or options.cache_salt or ""
+def _salt(options: GenerationOptions, run: Run) -> str:
+    return run.caller.salt(options.nvext.cache_salt or options.cache_salt)

@@ -4,14 +4,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.messages import Cancel, Generate
 from dynamo_mm.protocol.request import Hint, Sampling
 from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
 
-def submit(echo, job, pieces, count, predict=None, **sampling):
+def submit(echo, job, pieces, count, predict=None, standing=None, **sampling):
     """`predict` makes a prediction of the right answer."""
     prompt, seen = make_prompt(pieces, echo.two_way)
+    prompt = replace(prompt, standing=standing or Standing())
     right = expected(seen, count, echo.groups)
     if predict:
         prompt = replace(prompt, hints=(Hint("prediction", np.array(predict(right), np.int32)),))
@@ -50,6 +52,10 @@ def random_pieces(rng, earlier):
     return earlier[-1]
 
 
+def random_standing(rng):
+    return Standing(rng.choice("aaabc"), rng.choice([1, 4]), rng.randint(-1, 1), rng.random() < 0.2)
+
+
 def run_random_load(model, mix, seed, predicts=False):
     rng = random.Random(seed)
     echo = Echo(
@@ -71,7 +77,10 @@ def run_random_load(model, mix, seed, predicts=False):
         stop = tuple(rng.sample(range(200), rng.choice([0, 10])))
         pieces = random_pieces(rng, earlier)
         predict = (lambda right: spoiled(rng, right)) if predicts else None
-        tokens = submit(echo, job, pieces, rng.randint(1, 40), predict, stop_token_ids=stop)
+        standing = random_standing(random.Random(f"{seed} {job}")) if seed % 5 > 1 else None
+        tokens = submit(
+            echo, job, pieces, rng.randint(1, 40), predict, standing, stop_token_ids=stop
+        )
         ends = [place + 1 for place, token in enumerate(tokens) if token in stop]
         wanted[job] = tokens[: min(ends, default=None)]
         for _ in range(rng.choice([0, 0, 1, 6])):

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from dynamo_mm.cli.main import main
-from dynamo_mm.cluster.deployment import _with_model_pinned
+from dynamo_mm.cluster.pinning import with_models_pinned
 from dynamo_mm.config.flags import read_keywords
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.loading.download import fetch_model, pin_model
@@ -118,7 +118,7 @@ def test_a_clusters_hosts_get_the_commit_that_the_revision_had_at_the_start(
     hub.publish(source, "v1")
     wanted = contents(source)
     settings = {"model": NAME, "revision": "v1", "ray_address": "127.0.0.1:1"}
-    config = _with_model_pinned(read_keywords(settings))
+    config = with_models_pinned(read_keywords(settings))
     assert "model.safetensors" not in hub.asked
     retrain(source)
     hub.publish(source, "v1")

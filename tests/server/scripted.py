@@ -13,6 +13,7 @@ from dynamo_mm.protocol.status import WorkerStats, WorkerStatus
 from dynamo_mm.router.interface import Trace
 from dynamo_mm.server.http.app import Frontend
 from tests.server.client import Client
+from tests.support.frontend import lone_frontend
 
 HANG = object()
 
@@ -77,7 +78,7 @@ class ScriptedBackend:
     def workers(self):
         return [WorkerStatus("w0", "aggregated", "ready", stats=WorkerStats(kv_blocks_total=7))]
 
-    def submit(self, prompt, tiles, choices):
+    def submit(self, prompt, tiles, choices, written=()):
         if self.refusal:
             raise self.refusal
         self.generations.append(ScriptedGeneration(self, prompt, choices))
@@ -104,10 +105,12 @@ class Scripted:
 
 
 @contextmanager
-def scripted_server(directory, resize=None, **settings):
+def scripted_server(directory, administer=None, **settings):
     model = open_model(directory)
     backend = ScriptedBackend(model)
-    frontend = Frontend(FrontendConfig("tiny", **{"port": 0, **settings}), model, backend, resize)
+    frontend = lone_frontend(
+        FrontendConfig("tiny", **{"port": 0, **settings}), model, backend, administer
+    )
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()

@@ -28,7 +28,7 @@ GOOD_BODIES = {
 
 @pytest.fixture(scope="module")
 def spec(checkpoint):
-    async def resize(counts):
+    async def resize(order, counts=None, *more):
         """Any count will do."""
 
     # A text model fetches nothing, whatever link the fuzzer makes up.

@@ -75,7 +75,7 @@ def test_the_key_guards_all_but_the_page_the_probes_and_metrics(checkpoint):
 def test_only_a_local_program_or_the_key_may_scale(checkpoint, key):
     asked = []
 
-    async def resize(counts):
+    async def resize(order, counts=None, *more):
         if counts.get("decode") == 0:
             raise RequestError("At least one decode worker is needed.")
         asked.append(counts)

@@ -19,10 +19,10 @@ from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.status import Member, WorkerStatus
 from dynamo_mm.router.router import Router
-from dynamo_mm.server.http.app import Frontend
 from dynamo_mm.transfer.interface import NoTransport
 from dynamo_mm.workers.server import WorkerServer
 from dynamo_mm.workers.spec import parts_for
+from tests.support.frontend import lone_frontend
 from tests.support.waiting import wait_until
 
 TOPOLOGIES = {
@@ -157,7 +157,9 @@ def local_deployment(
             for _ in range(count):
                 deployment.add_worker(role)
         config = FrontendConfig(**{"served_model_name": "test", "port": 0} | (frontend or {}))
-        server = deployment.call(_do(Frontend, config, deployment.model, deployment.router))
+        server = deployment.frontend = deployment.call(
+            _do(lone_frontend, config, deployment.model, deployment.router)
+        )
         deployment.url = f"http://127.0.0.1:{deployment.call(server.start())}"
         try:
             with openai.OpenAI(

@@ -31,7 +31,7 @@ class Question:
     schema: dict[str, Any] | None
     detail: Any
     temperature: float
-    model: str  # empty for a running server's
+    model: str  # empty for a running server's first
 
 
 def read_schema(path: Path) -> dict[str, Any]:
@@ -78,7 +78,9 @@ def find_files(folder: Path, kinds: Collection[str]) -> tuple[list[Path], int]:
 class Folder(Source):
     unit = "file"
 
-    def __init__(self, folder: Path, question: Question, max_tokens: int) -> None:
+    def __init__(
+        self, folder: Path, question: Question, max_tokens: int, model: str | None = None
+    ) -> None:
         self._files, self.others = find_files(folder, _SUFFIXES)
         if not self._files:
             raise StartupError(f"{folder} holds no image, clip or recording")
@@ -88,6 +90,8 @@ class Folder(Source):
         ]
         self._question = question
         self._options = Options(max_tokens=max_tokens, temperature=question.temperature)
+        if model:
+            self._options["model"] = model
         if question.schema:
             self._options["guided_json"] = question.schema
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from dynamo_mm.client.batch.results import Results
 from dynamo_mm.client.batch.source import Request, Source
 from dynamo_mm.client.batch.window import Window
-from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
+from dynamo_mm.client.connection import IS_BATCH, TIMED_OUT, UNREACHABLE, Connection, Reply
 from dynamo_mm.errors import RequestError, StartupError
 
 OUTAGE_SECONDS = 60.0  # enough for a frontend or a worker to be replaced
@@ -20,13 +20,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _FAILURES_SHOWN = 20
 
 
-async def model_card(connection: Connection) -> dict[str, Any]:
-    """Of the first model that the server lists."""
+async def model_card(connection: Connection, name: str | None = None) -> dict[str, Any]:
+    """Of that model, or else of the one that suits pages best."""
     reply = await connection.call("/v1/models")
     _check_key(connection, reply)
     if error := reply.error:
         raise StartupError(f"{connection.url} lists no models: {error}")
-    return next(iter(reply.body.get("data") or ()), {"id": ""})
+    cards = [card for card in reply.body.get("data") or () if name in (None, card.get("id"))]
+    if name and not cards:
+        raise StartupError(f"{connection.url} has no model {name!r}")
+    return max(cards, key=_suitability, default={"id": ""})
+
+
+def _suitability(card: dict[str, Any]) -> tuple[bool, ...]:
+    return card.get("task") == "generate", bool(card.get("page_format")), "page_edge" in card
 
 
 def _check_key(connection: Connection, reply: Reply) -> None:
@@ -66,6 +73,7 @@ class Runner:
             self._progress.close()
 
     async def _answer(self, request: Request) -> None:
+        IS_BATCH.set(True)
         reply, error = None, None
         if request.fault:
             error = "invalid_line", request.fault

@@ -52,8 +52,8 @@ class Job:
         with writing(output):
             self._journal.parent.mkdir(parents=True, exist_ok=True)
 
-    async def run(self, connection: Connection, concurrency: int) -> Conversion:
-        card = await model_card(connection)
+    async def run(self, connection: Connection, concurrency: int, model: str | None) -> Conversion:
+        card = await model_card(connection, model)
         pages = _Pages(self._inputs, self._journal.parent, card, self._prompt, self._dpi)
         with (
             closing(pages.lane),

@@ -55,6 +55,7 @@ class KvExchange:
         self._reporter = reporter
         self._offered_tokens: dict[str, int] = {}
         self._imports: dict[str, _Import] = {}
+        self._exported: list[str] = []
         self.unsampled: list[tuple[Sequence, np.ndarray]] = []  # all their KV has arrived
 
     @property
@@ -77,14 +78,21 @@ class KvExchange:
                 source = self._transport.offer(job, cache_region(number), blocks)
                 parts.append(GroupHandoff(number, sent.start, sent.stop, source))
         if parts:
-            self._offered_tokens[job] = end
+            self._offered_tokens[job], sequence.is_pinned = end, True
             handoff = KvHandoff(end, tuple(parts), logits)
             self._reporter.events.append(Offer(job, codec.encode(handoff), last))
         if last:
             self._scheduler.retire(sequence)
+            self._exported.append(job)
+
+    def take_exported(self) -> list[str]:
+        """The jobs that have since offered all of their KV, and only keep it."""
+        exported, self._exported = self._exported, []
+        return exported
 
     def accept(self, sequence: Sequence, offer: Offer) -> None:
         if sequence.awaits_kv:
+            sequence.is_pinned = True
             self._imports.setdefault(sequence.job, _Import()).offers.append(offer)
             self.resume(sequence)
 

@@ -1,16 +1,21 @@
 """Runs the vision tower over queued tiles, a slice of time at a call."""
 
+import itertools
 import logging
 import time
 from collections import deque
 from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from dynamo_mm.engine.reporter import Reporter
+from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_cache import Entry
 from dynamo_mm.models.interface import Tower
 from dynamo_mm.models.lora.bank import ALL_ROWS, AdapterBank
+from dynamo_mm.protocol.fairness import OLDEST_TURN, Standing
 
 logger = logging.getLogger(__name__)
 
@@ -21,35 +26,53 @@ Queued = tuple[Entry, np.ndarray]
 Encoded = tuple[Entry, torch.Tensor | None]
 
 
+class Owner(NamedTuple):
+    request: str
+    standing: Standing
+
+
 class TileEncoder:
-    def __init__(self, tower: Tower, bank: AdapterBank | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        bank: AdapterBank | None,
+        device: torch.device,
+        shares: Shares,
+        reporter: Reporter,
+    ) -> None:
+        self._shares = shares
+        self._reporter = reporter
         self._tower = tower
         self._bank = bank
         self._batch_pixels = _BATCH_PIXELS[device.type]
-        self._queues: dict[str, deque[Queued]] = {}  # by request, oldest first
-        self._shortest_next = False
+        self._queues: dict[Owner, deque[Queued]] = {}  # oldest first
+        self._turns = itertools.cycle(range(OLDEST_TURN))
+        self._batch: list[Queued] = []
         self._work: Generator[None, None, list[Encoded]] | None = None
 
     @property
     def busy(self) -> bool:
         return self._work is not None or bool(self._queues)
 
-    def add(self, request: str, entry: Entry, pixels: np.ndarray) -> None:
-        self._queues.setdefault(request, deque()).append((entry, pixels))
+    def add(self, owner: Owner, entry: Entry, pixels: np.ndarray) -> None:
+        self._queues.setdefault(owner, deque()).append((entry, pixels))
 
     def run(self, seconds: float) -> list[Encoded]:
         """Work until a batch is done or the next piece would overrun `seconds`.
 
         A tile comes back without an embedding if it failed, or if nobody wants it any more.
         """
-        self._work = self._work or self._encode(self._take_batch())
+        if self._work is None:
+            self._batch = self._take_batch()
+            self._work = self._encode(self._batch)
+        self._reporter.working.update(job for entry, _ in self._batch for job in entry.holders)
         now = time.perf_counter()
         deadline, longest_piece = now + seconds, 0.0
         while True:
             try:
                 next(self._work)
             except StopIteration as finished:
-                self._work = None
+                self._work, self._batch = None, []
                 return finished.value
             before, now = now, time.perf_counter()
             longest_piece = max(longest_piece, now - before)
@@ -57,21 +80,24 @@ class TileEncoder:
                 return []
 
     def _take_batch(self) -> list[Queued]:
-        # Every other batch favours the least work, so a photo does not wait for a whole video.
-        self._shortest_next = not self._shortest_next
-        requests = list(self._queues)
-        if self._shortest_next:
-            requests.sort(key=lambda request: len(self._queues[request]))
+        is_oldest_turn = next(self._turns) == OLDEST_TURN - 1
+
+        def rank(owner: Owner) -> tuple[float, ...]:
+            # The least work goes first, so a photo does not wait for a whole video.
+            urgency = () if is_oldest_turn else (owner.standing.priority, len(self._queues[owner]))
+            return self._shares.used(owner.standing), *urgency
+
         batch: list[Queued] = []
         room = self._batch_pixels
-        for request in requests:
-            tiles = self._queues[request]
+        for owner in sorted(self._queues, key=rank):
+            tiles = self._queues[owner]
             while tiles and (not batch or _joins(tiles[0], batch[0], room)):
                 batch.append(tiles.popleft())
                 room -= batch[-1][1].size
+                self._shares.charge_tile(owner.standing, batch[-1][1].size)
             if tiles:
                 break
-            del self._queues[request]
+            del self._queues[owner]
         return batch
 
     def _encode(self, batch: list[Queued]) -> Generator[None, None, list[Encoded]]:

@@ -8,9 +8,10 @@ import torch
 from dynamo_mm.engine.cache.reads import PendingReads
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Sequence
+from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache, Entry
-from dynamo_mm.engine.tiles.encoder import TileEncoder
+from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.messages import Encode, MediaReady, Offer, Received, SupplyOffer
 from dynamo_mm.protocol.request import TileData
@@ -45,8 +46,8 @@ class TileSupply:
     def is_encoding(self) -> bool:
         return self._encoder is not None and self._encoder.busy
 
-    def admit(self) -> None:
-        for job, command in list(self.waiting.items()):
+    def admit(self, shares: Shares) -> None:
+        for job, command in sorted(self.waiting.items(), key=lambda e: shares.used(e[1].standing)):
             if self._cache.acquire(job, [command.tile]) is None:
                 break
             del self.waiting[job]
@@ -60,13 +61,13 @@ class TileSupply:
         if keys:
             self._missing[sequence.job] = sequence, keys
 
-    def take_data(self, request: str, data: TileData) -> None:
+    def take_data(self, owner: Owner, data: TileData) -> None:
         if (entry := self._cache.begin_fill(data.key)) is None:
             return
         if data.embedding is not None:
             self._store(entry, torch.tensor(data.embedding))
         elif self._encoder is not None and data.pixels is not None:
-            self._encoder.add(request, entry, data.pixels.copy())
+            self._encoder.add(owner, entry, data.pixels.copy())
         else:
             self._store(entry, None)
 

@@ -88,6 +88,10 @@ class TrtllmEngine:
         counters: dict[str, Any] = dict(self._context.counters)
         return WorkerStats(running=sum(running), waiting=running.count(False), **counters)
 
+    def advanced(self) -> tuple[str, ...]:
+        """The library does not tell a prompt that runs from one that waits."""
+        return ()
+
     def cached_keys(self) -> tuple[bytes, ...]:
         return ()
 

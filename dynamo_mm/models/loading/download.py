@@ -5,7 +5,7 @@ A model that is on disk is found without torch or transformers.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -73,6 +73,19 @@ def pin_model(
     with _explaining(name_or_dir, revision):
         folder = _cached(name_or_dir, revision)
         return name_or_dir, (folder or _fetch_settings(name_or_dir, revision, settings_only)).name
+
+
+def fetch_adapter(name_or_dir: str, files: Sequence[str]) -> Path:
+    """The folder that holds those of an adapter's files that exist. The first must."""
+    from huggingface_hub import hf_hub_download
+
+    if folder := _local_folder(name_or_dir, None):
+        return folder
+    with _explaining(name_or_dir, None):
+        folder = Path(hf_hub_download(name_or_dir, files[0])).parent
+        for file in files[1:]:
+            _fetch_if_there(name_or_dir, folder.name, file)
+        return folder
 
 
 def weight_files(directory: Path) -> list[Path]:

@@ -1,107 +1,124 @@
-"""The HTTP server: its routes, who may use them, and how it starts and ends."""
+"""The HTTP server: its routes, what every request passes through, and how it starts and ends."""
 
-import asyncio
-import hmac
-import os
-import socket
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from dynamo_mm.config.frontend import MB, FrontendConfig
-from dynamo_mm.errors import RequestError, StartupError
-from dynamo_mm.router.interface import Backend
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.memory import Claim, MemoryBudget
+from dynamo_mm.media.requester import REQUESTER, Requester
+from dynamo_mm.server.access.keys import Keys
+from dynamo_mm.server.activity import Activity
+from dynamo_mm.server.catalog import Catalog
+from dynamo_mm.server.http import listener
 from dynamo_mm.server.http.faults import as_request_error
 from dynamo_mm.server.http.origins import Origins
 from dynamo_mm.server.http.playground import playground
+from dynamo_mm.server.http.routes.administration import Administration
+from dynamo_mm.server.http.routes.background import Background
 from dynamo_mm.server.http.routes.chat import CHAT
 from dynamo_mm.server.http.routes.completions import COMPLETIONS
 from dynamo_mm.server.http.routes.messages import MESSAGES, count_tokens
 from dynamo_mm.server.http.routes.openapi import OPEN_PATHS, RERANK_PATHS, SCORE_PATHS, openapi
-from dynamo_mm.server.http.routes.operations import Operations, Resize
+from dynamo_mm.server.http.routes.operations import Operations
 from dynamo_mm.server.http.routes.pooling import EMBEDDINGS, RERANK, SCORE
-from dynamo_mm.server.http.routes.responses import RESPONSES, delete_response, get_response
+from dynamo_mm.server.http.routes.responses import Responses
 from dynamo_mm.server.http.routes.tokens import detokenize, tokenize
 from dynamo_mm.server.http.routes.transcriptions import listen
-from dynamo_mm.server.http.wire import CLIENT_TIMEOUT_SECONDS, error_response
-from dynamo_mm.server.service import Service
+from dynamo_mm.server.http.wire import CALLER, error_response
+from dynamo_mm.server.orders import Order
+from dynamo_mm.server.store.lookup import Store
 
-if TYPE_CHECKING:
-    from dynamo_mm.models.registry import Model
-
-_BACKLOG = 4096
 _CLOSE_SECONDS = 0.5
+# For a request's whole header, from the connection's start or its last reply. Load balancers
+# keep an idle connection for 60 s, and must be the ones to close it.
+_HEADER_SECONDS = 75.0
 
 
 class Frontend:
-    def __init__(
-        self, config: FrontendConfig, model: "Model", backend: Backend, resize: Resize | None = None
-    ) -> None:
+    def __init__(self, config: FrontendConfig, catalog: Catalog, order: Order) -> None:
+        """The catalog must have a model by `start`."""
         self._config = config
-        self._service = service = Service(config, model, backend)
-        self.metrics = service.metrics
-        self.store = service.store
-        self.task = service.task
+        self.catalog = catalog
+        self.store = Store(config, partial(order, "answer"))
+        self.memory = MemoryBudget(int(config.request_memory_mb * MB))
+        self._keys = Keys(config)
         self._origins = Origins(config.allowed_origins)
-        self._operations = operations = Operations(service, resize)
-        self._running = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._operations = Operations(catalog)
+        self._background = Background(catalog, self.memory, order)
+        self._activity = Activity()
         CHAT.body.model_rebuild()  # now, and not during the first request
         self._app = web.Application(
             middlewares=[self._admit], client_max_size=int(config.max_body_size_mb * MB)
         )
-        self._app.add_routes(
-            [
-                web.post("/v1/chat/completions", partial(CHAT.serve, service)),
-                web.post("/v1/completions", partial(COMPLETIONS.serve, service)),
-                web.post("/v1/responses", partial(RESPONSES.serve, service)),
-                web.get("/v1/responses/{response_id}", partial(get_response, service)),
-                web.delete("/v1/responses/{response_id}", partial(delete_response, service)),
-                web.post("/v1/messages", partial(MESSAGES.serve, service)),
-                web.post("/v1/messages/count_tokens", partial(count_tokens, service)),
-                web.post("/v1/audio/transcriptions", partial(listen, "transcribe", service)),
-                web.post("/v1/audio/translations", partial(listen, "translate", service)),
-                web.post("/v1/embeddings", partial(EMBEDDINGS.serve, service)),
-                *(web.post(path, partial(RERANK.serve, service)) for path in RERANK_PATHS),
-                *(web.post(path, partial(SCORE.serve, service)) for path in SCORE_PATHS),
-                web.post("/tokenize", partial(tokenize, service)),
-                web.post("/detokenize", partial(detokenize, service)),
-                web.post("/scale", operations.scale),
-                web.get("/", playground),
-                web.get("/v1/models", operations.models),
-                web.get("/v1/models/{model:.+}", operations.model),
-                web.get("/workers", operations.workers),
-                web.get("/live", operations.live),
-                web.get("/health", operations.health),
-                web.get("/metrics", operations.metrics),
-                web.get("/openapi.json", partial(openapi, bool(config.api_key))),
-            ]
-        )
+        self._app.add_routes(self._routes(order))
         if config.allowed_origins:
             self._app.on_response_prepare.append(self._origins.mark)
+        if config.api_keys:
+            self._app.on_response_prepare.append(_state_limits)
         self._runner = web.AppRunner(
-            self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_SECONDS
+            self._app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=_CLOSE_SECONDS,
+            keepalive_timeout=_HEADER_SECONDS,
         )
 
     async def start(self) -> int:
         """Listen, and return the port."""
-        tls = self._config.tls_context()
-        listener = _listen(self._config.host, self._config.port)
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
-        return listener.getsockname()[1]
+        assert self._runner.server is not None
+        self._listener = await listener.listen(self._config, self._runner.server)
+        self._background.start()
+        return self._listener.sockets[0].getsockname()[1]
 
     async def drain(self, timeout: float) -> None:
         """Refuse new requests, give the running ones `timeout` seconds, and close."""
-        self._operations.draining = True
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), timeout)
+        self._operations.draining, self._background.adopts = True, False
+        await self._activity.wait_idle(timeout)
+        self._listener.close()
+        await self._background.close()
         await self._runner.cleanup()
-        await self._service.media.close()
+        for service in self.catalog.services:
+            await service.media.close()
+
+    def _routes(self, order: Order) -> list[web.RouteDef]:
+        catalog, operations = self.catalog, self._operations
+        responses = Responses(catalog, self.store, self._background, order)
+        administration = Administration(self._config, operations, order)
+        return [
+            web.post("/v1/chat/completions", partial(CHAT.serve, catalog)),
+            web.post("/v1/completions", partial(COMPLETIONS.serve, catalog)),
+            web.post("/v1/responses", responses.create),
+            web.get("/v1/responses/{response_id}", responses.get),
+            web.delete("/v1/responses/{response_id}", responses.delete),
+            web.post("/v1/responses/{response_id}/cancel", responses.cancel),
+            web.post("/v1/messages", partial(MESSAGES.serve, catalog)),
+            web.post("/v1/messages/count_tokens", partial(count_tokens, catalog)),
+            web.post("/v1/audio/transcriptions", partial(listen, "transcribe", catalog)),
+            web.post("/v1/audio/translations", partial(listen, "translate", catalog)),
+            web.post("/v1/embeddings", partial(EMBEDDINGS.serve, catalog)),
+            *(web.post(path, partial(RERANK.serve, catalog)) for path in RERANK_PATHS),
+            *(web.post(path, partial(SCORE.serve, catalog)) for path in SCORE_PATHS),
+            web.post("/tokenize", partial(tokenize, catalog)),
+            web.post("/detokenize", partial(detokenize, catalog)),
+            web.post("/scale", administration.scale),
+            web.put("/models/{model:.+}", administration.put_model),
+            web.delete("/models/{model:.+}", administration.remove_model),
+            web.post("/v1/load_lora_adapter", administration.load_adapter),
+            web.post("/v1/unload_lora_adapter", administration.unload_adapter),
+            web.get("/", playground),
+            web.get("/v1/models", operations.models),
+            web.get("/v1/models/{model:.+}", operations.model),
+            web.get("/workers", operations.workers),
+            web.get("/live", operations.live),
+            web.get("/health", operations.health),
+            web.get("/metrics", operations.metrics),
+            web.get("/openapi.json", partial(openapi, self._config.needs_key)),
+        ]
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -109,19 +126,18 @@ class Frontend:
             if self._origins.is_preflight(request):
                 return self._origins.answer_preflight(request)
             if request.path not in OPEN_PATHS:
-                self._check_key(request)
-            if request.method != "POST":
+                request[CALLER] = self._keys.identify(request.headers)
+            if request.method not in ("POST", "PUT") or CALLER not in request:
                 return await handler(request)
             if self._operations.draining:
                 raise RequestError("The server is shutting down.", 503)
-            self._running += 1
-            self._idle.clear()
-            try:
+            with self._activity.running(), ExitStack() as held:
+                claim = Claim(self.memory, request[CALLER].tenant)
+                held.callback(claim.release)
+                held.callback(
+                    REQUESTER.reset, REQUESTER.set(Requester(request[CALLER].standing, claim))
+                )
                 return await handler(request)
-            finally:
-                self._running -= 1
-                if not self._running:
-                    self._idle.set()
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.raw_path[:200]}"
             response = error_response(request, RequestError(message, error.status))
@@ -131,31 +147,7 @@ class Frontend:
         except Exception as error:
             return error_response(request, as_request_error(error))
 
-    def _check_key(self, request: web.Request) -> None:
-        if key := self._config.api_key:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            # Anthropic's clients send the second.
-            offers = (
-                given if scheme.lower() == "bearer" else "",
-                request.headers.get("X-Api-Key", ""),
-            )
-            encoded = (offer.strip().encode(errors="surrogateescape") for offer in offers)
-            if not any(hmac.compare_digest(offer, key.encode()) for offer in encoded):
-                raise RequestError(
-                    "Send the API key as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.",
-                    401,
-                )
 
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise StartupError(f"Cannot listen on {host}, port {port}: {reason.lower()}.") from None
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Connections inherit this, which ends those whose client has stopped reading.
-        milliseconds = CLIENT_TIMEOUT_SECONDS * 1000
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    return listener
+async def _state_limits(request: web.Request, response: web.StreamResponse) -> None:
+    if (caller := request.get(CALLER)) and caller.allowance:
+        response.headers.update(caller.allowance.headers())

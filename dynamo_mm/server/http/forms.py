@@ -1,6 +1,5 @@
 """Reading a multipart form that holds one file, which never has to fit in memory."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob, BlobWriter
-from dynamo_mm.server.http.wire import CLIENT_TIMEOUT_SECONDS, body_stopped, check_body_size
+from dynamo_mm.server.http.wire import Upload, body_stopped, check_body_size
 
 _FILE = "file"
 _MOST_FIELDS = 64
@@ -20,21 +19,22 @@ async def read_form(request: web.Request, max_file_size_mb: float) -> tuple[dict
     """Fields named like `name[]` come as lists, and the file's field as an empty text."""
     if request.content_type != "multipart/form-data":
         raise RequestError("The body must be multipart/form-data, as `curl -F file=@NAME` sends.")
-    check_body_size(request, request.content_length or 0)
+    upload = Upload(request)
     fields: dict[str, Any] = {}
     blob = None
     try:
-        async for name, part in _parts(request):
+        async for name, part in _parts(request, upload):
             if name.removesuffix("[]") in fields and not name.endswith("[]"):
                 raise RequestError(f"{name} is given twice.", param=name)
+            chunks = _chunks(request, upload, part)
             if name == _FILE:
-                fields[name], blob = "", await _file(request, part, max_file_size_mb)
+                fields[name], blob = "", await _file(chunks, max_file_size_mb)
             elif name.endswith("[]"):
                 values = fields.get(name[:-2], [])
                 values = values if isinstance(values, list) else [values]
-                fields[name[:-2]] = [*values, await _text(request, part, name)]
+                fields[name[:-2]] = [*values, await _text(chunks, name)]
             else:
-                fields[name] = await _text(request, part, name)
+                fields[name] = await _text(chunks, name)
     except TimeoutError:
         raise body_stopped() from None
     # aiohttp's parser has no error class of its own.
@@ -45,10 +45,10 @@ async def read_form(request: web.Request, max_file_size_mb: float) -> tuple[dict
     return fields, blob
 
 
-async def _parts(request: web.Request) -> AsyncIterator[tuple[str, BodyPartReader]]:
+async def _parts(request: web.Request, upload: Upload) -> AsyncIterator[tuple[str, BodyPartReader]]:
     reader = await request.multipart()
     for _ in range(_MOST_FIELDS + 1):
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+        async with upload.deadline():
             part = await reader.next()
         if part is None:
             return
@@ -58,24 +58,26 @@ async def _parts(request: web.Request) -> AsyncIterator[tuple[str, BodyPartReade
     raise RequestError(f"The form has over {_MOST_FIELDS} fields.")
 
 
-async def _chunks(request: web.Request, part: BodyPartReader) -> AsyncIterator[bytes]:
+async def _chunks(
+    request: web.Request, upload: Upload, part: BodyPartReader
+) -> AsyncIterator[bytes]:
     while not part.at_eof():
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+        async with upload.deadline():
             chunk = await part.read_chunk(_MOST_FIELD_BYTES)
         check_body_size(request, request.content.total_bytes)
         yield chunk
 
 
-async def _file(request: web.Request, part: BodyPartReader, max_file_size_mb: float) -> Blob:
+async def _file(chunks: AsyncIterator[bytes], max_file_size_mb: float) -> Blob:
     writer = BlobWriter(max_file_size_mb)
-    async for chunk in _chunks(request, part):
+    async for chunk in chunks:
         writer.write(chunk)
     return writer.finish()
 
 
-async def _text(request: web.Request, part: BodyPartReader, name: str) -> str:
+async def _text(chunks: AsyncIterator[bytes], name: str) -> str:
     content = b""
-    async for chunk in _chunks(request, part):
+    async for chunk in chunks:
         content += chunk
         if len(content) > _MOST_FIELD_BYTES:
             raise RequestError(f"{name} is longer than {_MOST_FIELD_BYTES:,} bytes.", param=name)

@@ -20,7 +20,7 @@ class Origins:
         # A wildcard would not cover Authorization.
         wanted = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
-            "Access-Control-Allow-Methods": "GET, POST, DELETE",
+            "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
             "Access-Control-Allow-Headers": wanted if wanted.isascii() else "",
             "Access-Control-Max-Age": str(_PREFLIGHT_SECONDS),
         }

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import json
+import time
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -10,15 +11,21 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.requester import requester
 from dynamo_mm.offload import offload
+from dynamo_mm.server.access.allowance import OverLimitError
+from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.http.faults import anthropic_error_body, error_body
 from dynamo_mm.server.schema.base import Body, parse
 
 _BodyT = TypeVar("_BodyT", bound=Body)
 
 CLIENT_TIMEOUT_SECONDS = 60
+CALLER = web.RequestKey("caller", Caller)
 ANTHROPIC_PATH = "/v1/messages"
 _INLINE_BYTES = 128 * 1024
+_LEAST_BYTES_PER_SECOND = 16 * 1024
+_BODY_COPIES = 3  # its bytes, its parsed text and the decoded file
 # Media is one long string. A body of that size made of small values would take gigabytes.
 _MAX_JSON_VALUES = 2_000_000
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[{"))
@@ -26,13 +33,37 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[{"))
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class Upload:
+    """One body's memory and time. Waiting for memory does not count against its time."""
+
+    def __init__(self, request: web.Request) -> None:
+        check_body_size(request, request.content_length or 0)
+        self._content = request.content
+        self._started = time.monotonic()
+        self._room = _INLINE_BYTES
+        self._is_sized = request.content_length is not None and not request.headers.get(
+            "Content-Encoding"
+        )
+
+    async def make_room(self, size: int) -> None:
+        if size > self._room:
+            self._room, before = size if self._is_sized else 2 * size, time.monotonic()
+            await requester().claim.hold_body(_BODY_COPIES * self._room)
+            self._started += time.monotonic() - before
+
+    def deadline(self) -> asyncio.Timeout:
+        """For the next piece. A body may neither pause nor trickle."""
+        earned = self._content.total_bytes / _LEAST_BYTES_PER_SECOND
+        late = time.monotonic() - self._started - earned
+        return asyncio.timeout(CLIENT_TIMEOUT_SECONDS - max(0.0, late))
+
+
 async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
-    check_body_size(request, request.content_length or 0)
-    body = bytearray()
-    values = 0
+    upload, body, values = Upload(request), bytearray(), 0
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+            await upload.make_room(max(request.content_length or 0, len(body)))
+            async with upload.deadline():
                 chunk = await request.content.readany()
             body += chunk
             values += len(chunk.translate(None, _NOT_PUNCTUATION))
@@ -60,17 +91,12 @@ def check_body_size(request: web.Request, size: int) -> None:
 
 
 def body_stopped() -> RequestError:
-    return RequestError("The request body stopped arriving.", 408)
+    return RequestError("The request body stopped arriving, or came at under 16 KB/s.", 408)
 
 
 def client_id_of(request: web.Request) -> str:
     given = request.headers.get("X-Request-Id", "")[:200]
     return given if given.isascii() and given.isprintable() else ""
-
-
-def tenant_of(request: web.Request) -> str:
-    # A header may hold bytes that are no text.
-    return request.headers.get("X-Tenant-Id", "").encode(errors="backslashreplace").decode()
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:
@@ -81,7 +107,9 @@ def error_response(request: web.Request, error: RequestError) -> web.Response:
     word = anthropic_error_body if request.path.startswith(ANTHROPIC_PATH) else error_body
     response = json_response(word(error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(
+            error.retry_after if isinstance(error, OverLimitError) else 1
+        )
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

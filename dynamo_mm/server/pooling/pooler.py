@@ -41,7 +41,7 @@ class Pooler:
     def max_tokens(self) -> int:
         return min(self.prompts.max_tokens, self._backend.max_seq_len)
 
-    def wording(self, options: PoolingOptions, tenant: str, role: str | None = None) -> Wording:
+    def wording(self, options: PoolingOptions, run: Run, role: str | None = None) -> Wording:
         """`role` is query or document, for a checkpoint that has a prompt for it."""
         prompts, name = self._settings.prompts, options.prompt_name
         if name is not None and name not in prompts:
@@ -56,10 +56,10 @@ class Pooler:
         asked = options.truncate_prompt_tokens
         limit = min(asked, self.max_tokens) if asked and asked > 0 else self.max_tokens
         prompt = named if options.instruction is None else options.instruction
-        salt = tenant or options.cache_salt or ""
+        salt = run.caller.salt(options.cache_salt)
         return Wording(options, prompt, salt, limit, options.truncate or asked is not None)
 
-    async def embed(self, run: Run, request: EmbeddingsRequest, tenant: str) -> np.ndarray:
+    async def embed(self, run: Run, request: EmbeddingsRequest) -> np.ndarray:
         given = request.input
         if (given is None) == (not request.messages):
             raise RequestError("Send either input or messages.", param="input")
@@ -68,7 +68,7 @@ class Pooler:
             include={"add_generation_prompt", "continue_final_message"}, exclude_defaults=True
         )
         wording = replace(
-            self.wording(request, tenant, role),
+            self.wording(request, run, role),
             special_tokens=request.add_special_tokens,
             template_options=tuple(options.items()),
         )
@@ -87,7 +87,6 @@ class Pooler:
         self,
         run: Run,
         options: PoolingOptions,
-        tenant: str,
         queries: Sequence[Input],
         documents: Sequence[Input],
     ) -> np.ndarray:
@@ -95,7 +94,7 @@ class Pooler:
         name = "documents[{}]".format
         if self._settings.task == "rerank":
             pairs = list(zip(itertools.cycle(queries), documents))
-            scores = (await self._pool(run, pairs, self.wording(options, tenant), name))[:, 0]
+            scores = (await self._pool(run, pairs, self.wording(options, run), name))[:, 0]
             return (
                 np.exp(-np.logaddexp(0, -scores.astype(float)))
                 if self._settings.sigmoid
@@ -107,7 +106,7 @@ class Pooler:
             ("document", documents, name),
         ):
             pooled = await self._pool(
-                run, [[each] for each in inputs], self.wording(options, tenant, role), namer
+                run, [[each] for each in inputs], self.wording(options, run, role), namer
             )
             sides.append(_unit(self._vectors(pooled, None)))
         return (sides[0] * sides[1]).sum(1)

@@ -52,6 +52,7 @@ class StructuredOutputs(Body):
 
 class ModelRequest(Body):
     model: Label | None = None
+    priority: int = Field(0, ge=-(2**31), lt=2**31)  # as in vLLM, the lowest goes first
 
 
 class SamplingOptions(ModelRequest):

@@ -1,10 +1,10 @@
-"""The bodies of the completion, tokenizer and scaling routes."""
+"""The bodies of the completion, tokenizer and administration routes."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from dynamo_mm.server.schema.base import Body, Items, TokenId
+from dynamo_mm.server.schema.base import Body, Items, Label, TokenId
 from dynamo_mm.server.schema.chat import MAX_MESSAGES, ChatPrompt, Message
 from dynamo_mm.server.schema.options import GenerationOptions, ModelRequest, TopLogprobs
 
@@ -34,7 +34,27 @@ class DetokenizeRequest(ModelRequest):
 
 
 class ScaleRequest(Body):
+    model: Label | None = None
     aggregated: WorkerCount | None = None
     encode: WorkerCount | None = None
     prefill: WorkerCount | None = None
     decode: WorkerCount | None = None
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: Label
+    lora_int_id: int | None = None  # vLLM's own number for it
+
+
+class LoadAdapterRequest(Body):
+    lora_name: Label
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False  # replace an adapter of that name
+    model: Label | None = None  # its parent
+
+
+class ModelSettings(Body):
+    """Any of `serve`'s flags that belong to one model, as in a file of several models."""
+
+    model_config = ConfigDict(extra="allow")
+    model: Annotated[str, Field(min_length=1, max_length=4096)]

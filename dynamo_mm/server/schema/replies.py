@@ -187,6 +187,7 @@ class ModelCard(Reply):
     owned_by: str
     max_model_len: int
     task: Literal["generate", "transcribe", "embed", "rerank"]
+    parent: str | None = None  # of an adapter
     page_format: str | None = None  # of an OCR model's answers
     page_edge: int | None = None  # the long side, in pixels, at which pages are drawn
 
@@ -198,6 +199,7 @@ class ModelList(Reply):
 
 class Worker(Reply):
     id: str
+    model: str
     role: Literal["aggregated", "encode", "prefill", "decode"]
     state: Literal["starting", "ready", "unreachable", "draining", "dead"]
     node: str

@@ -154,7 +154,7 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
     include: Items[Label] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     truncation: Literal["disabled"] = "disabled"
-    background: Literal[False] = False
+    background: bool = False
 
     def as_chat(self, items: Sequence[WholeItem]) -> chat.ChatRequest:
         """`items` are the whole conversation, with what was stored of it."""

@@ -1,5 +1,6 @@
 """A request's whole conversation: the stored items that it names, and its own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -51,16 +52,21 @@ async def recall(store: Store, request: ResponsesRequest, tenant: str) -> Histor
         encoded = [e if isinstance(e, bytes) else _encoded(e) for e in entries] if fits else []
         if fits and sum(map(len, encoded)) < room:
             return History(chat, encoded)
-        if request.store:
+        if request.store or request.background:
             raise RequestError(
                 f"This server stores conversations of up to {room / MB:g} MB, half of "
-                "--response-store-mb. Set store to false.",
+                "--response-store-mb. Set store and background to false.",
                 param="store",
             )
         return History(chat, None)
 
     characters = sum(map(_characters, entries[:_INLINE_ITEMS]))
     return await offload(len(entries) > _INLINE_ITEMS or characters > _INLINE_CHARACTERS, build)
+
+
+def restore(request: ResponsesRequest, items: Sequence[bytes]) -> History:
+    """From what `recall` gave to store."""
+    return History(request.as_chat([_items().validate_json(item) for item in items]), list(items))
 
 
 @cache

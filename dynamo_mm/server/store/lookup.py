@@ -1,4 +1,4 @@
-"""Finds what was stored, in this frontend or in another of the deployment."""
+"""Finds what was stored, in this frontend, in another one, or in the journal."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,9 +15,10 @@ _ANSWER_SECONDS = 20.0
 
 
 class Store:
-    def __init__(self, config: FrontendConfig) -> None:
+    def __init__(self, config: FrontendConfig, journal: Sibling) -> None:
         self.shelf = Shelf(int(config.response_store_mb * MB), config.response_store_seconds)
         self.siblings: Sequence[Sibling] = ()
+        self._journal = journal
 
     async def find(
         self, question: str, tenant: str, ids: Sequence[str], param: str, status: int = 404
@@ -25,7 +26,8 @@ class Store:
         """As `Shelf.answer`, but an id that no frontend has is refused."""
         found = self.shelf.answer(question, tenant, ids)
         if missing := [key for key in ids if key not in found]:
-            asks = [asyncio.ensure_future(ask(question, tenant, missing)) for ask in self.siblings]
+            others = (self._journal, *self.siblings)
+            asks = [asyncio.ensure_future(ask(question, tenant, missing)) for ask in others]
             try:
                 for answer in asyncio.as_completed(asks, timeout=_ANSWER_SECONDS):
                     found |= await answer

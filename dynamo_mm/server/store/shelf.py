@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # What Python spends beside the bytes: on a response, and on each place where an item stands.
@@ -18,6 +18,7 @@ class Record:
     reply: bytes
     input: Sequence[bytes]  # with the earlier turns
     output: Mapping[str, bytes]  # by id
+    events: Sequence[str] = ()  # of a background response
 
     @property
     def items(self) -> list[bytes]:
@@ -25,8 +26,9 @@ class Record:
 
     @property
     def own_bytes(self) -> int:
-        places = len(self.input) + len(self.output)
-        return _RESPONSE_BYTES + len(self.reply) + _PLACE_BYTES * places
+        places = len(self.input) + len(self.output) + len(self.events)
+        text = len(self.reply) + sum(map(len, self.events))
+        return _RESPONSE_BYTES + text + _PLACE_BYTES * places
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Shelf:
         count = len(record.input)
         output = dict(zip(record.output, held[count:], strict=True))
         expiry = asyncio.get_running_loop().call_later(self._seconds, self.delete, name, record.id)
-        tenant.records[record.id] = Record(record.id, record.reply, held[:count], output), expiry
+        tenant.records[record.id] = replace(record, input=held[:count], output=output), expiry
         tenant.outputs |= output
         tenant.uses.update(held)
         tenant.bytes += added
@@ -86,7 +88,7 @@ class Shelf:
         return True
 
     def answer(self, question: str, name: str, ids: Sequence[str]) -> dict[str, Any]:
-        """For the ids that it has: an output `item`, or a response's `reply` or `items`.
+        """For the ids that it has: an output `item`, or a response's `reply`, `items` or `events`.
 
         `delete` gives True for each response that it removes.
         """

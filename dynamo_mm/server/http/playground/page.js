@@ -144,6 +144,7 @@ async function write(history, reply, answer, signal) {
   const [thought, text] = answer.children;
   const body = JSON.stringify({
     messages: history,
+    model: $("model").value,
     temperature: $("temperature").valueAsNumber,
     max_tokens: $("max-tokens").valueAsNumber || null,
     stream: true,
@@ -231,7 +232,8 @@ async function send() {
   $("failure").hidden = signal.aborted;
 }
 
-function workerCard(worker) {
+function workerCard(worker, _, workers) {
+  const hasCompany = workers.some((other) => other.model !== worker.model);
   const hasKv = worker.kv_blocks_total > 0;
   const [label, used, total] = hasKv
     ? ["KV blocks", worker.kv_blocks_used, worker.kv_blocks_total]
@@ -243,6 +245,7 @@ function workerCard(worker) {
     "div",
     `worker ${worker.role}`,
     element("div", "name", element("b", "", worker.id), state),
+    hasCompany && fact("model", worker.model),
     facts(fact("running", count(worker.running)), fact("waiting", count(worker.waiting))),
     fact(label, `${count(used)} of ${count(total)}`),
     element("div", "gauge", fill),
@@ -256,6 +259,16 @@ function workerCard(worker) {
   return card;
 }
 
+function showModels(cards) {
+  const chatting = cards.filter((card) => card.task === "generate");
+  const names = (chatting.length ? chatting : cards).map((card) => card.id);
+  const menu = $("model");
+  if (names.join("\n") === [...menu.options].map((option) => option.value).join("\n")) return;
+  const chosen = menu.value;
+  menu.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  menu.hidden = false;
+}
+
 async function refresh() {
   const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
   let health;
@@ -265,12 +278,9 @@ async function refresh() {
     const panel = element("div", "", ...workers.map(workerCard));
     if (panel.innerHTML !== $("workers").innerHTML) $("workers").replaceChildren(...panel.children);
     health = (await fetch("health", { signal })).ok ? "ready" : "not ready";
-    if (health === "ready") {
-      $("model").textContent ||= (await (await call("v1/models", { signal })).json()).data[0].id;
-    }
+    if (health === "ready") showModels((await (await call("v1/models", { signal })).json()).data);
   } catch (error) {
     $("workers").replaceChildren();
-    $("model").textContent = "";
     health = error instanceof Refusal && !$("unlock").hidden ? "locked" : "unreachable";
   }
   if ($("health").textContent !== health) $("health").textContent = health;

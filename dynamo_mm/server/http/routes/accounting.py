@@ -4,28 +4,29 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.faults import as_request_error
-from dynamo_mm.server.http.wire import ANTHROPIC_PATH, client_id_of, error_response
-from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.http.wire import ANTHROPIC_PATH, CALLER, client_id_of, error_response
 from dynamo_mm.server.run import HUNG_UP, Run
 
 
 async def serve_run(
     request: web.Request,
-    metrics: Metrics,
+    catalog: Catalog,
     endpoint: str,
     id_prefix: str,
     answer: Callable[[Run, web.StreamResponse], Awaitable[web.StreamResponse]],
 ) -> web.StreamResponse:
     """`answer` may start the stream that it is given. It then words its own failure there."""
     client_id = client_id_of(request)
-    run = Run(metrics, endpoint, id_prefix, client_id)
+    run = Run(catalog, request[CALLER], endpoint, id_prefix, client_id)
     headers = {"X-Request-Id": client_id or run.id}
     if request.path == ANTHROPIC_PATH:
         headers["Request-Id"] = headers["X-Request-Id"]
     stream = web.StreamResponse(headers=headers)
     status, reason = HUNG_UP, ""
     try:
+        run.held.enter_context(run.caller.admitted())
         response = await answer(run, stream)
         status = 200
     except ConnectionError:
@@ -35,7 +36,8 @@ async def serve_run(
         status, reason = error.status, str(error)
         response = stream if stream.prepared else error_response(request, error)
     finally:
-        run.end(status, reason)
+        if not run.is_detached:
+            run.end(status, reason)
     if response is not stream:
         response.headers.update(headers)
     return response

@@ -101,8 +101,8 @@ def _message(deltas: list[Delta]) -> dict[str, Any]:
     return message
 
 
-async def _start(service: Service, run: Run, request: ChatRequest, tenant: str) -> Writer:
-    await service.chat(run, request, tenant)
+async def _start(service: Service, run: Run, request: ChatRequest) -> Writer:
+    await service.chat(run, request)
     return _ChatWriter(service, run, request)
 
 

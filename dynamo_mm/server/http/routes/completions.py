@@ -85,13 +85,13 @@ class _CompletionWriter(ChunkWriter):
         }
 
 
-async def _start(service: Service, run: Run, request: CompletionRequest, tenant: str) -> Writer:
+async def _start(service: Service, run: Run, request: CompletionRequest) -> Writer:
     if request.max_tokens == 0 and not request.echo:
         raise RequestError("max_tokens can be 0 only with echo.", param="max_tokens")
     given: Any = request.prompt
     is_one = isinstance(given, str) or not given or isinstance(given[0], int)
     prompts = [given] if is_one else given
-    await service.complete(run, request, prompts, tenant)
+    await service.complete(run, request, prompts)
     echoes = []
     if request.echo:
         for prompt in prompts:

@@ -4,23 +4,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.requester import requester
 from dynamo_mm.offload import offload
 from dynamo_mm.protocol.request import Scores
+from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.events import EventStream, failure_event
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, read_body, tenant_of
+from dynamo_mm.server.http.wire import dumps, read_body
 from dynamo_mm.server.output.choice import Delta
 from dynamo_mm.server.output.logprobs import prompt_logprobs
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.options import GenerationOptions, SamplingOptions
 from dynamo_mm.server.service import Service
 
+GENERATE = ("generate",)
 _INLINE_TOKENS = 1024
+
+
+class Delivery(Protocol):
+    async def deliver(
+        self, run: Run, request: web.Request, stream: web.StreamResponse
+    ) -> web.StreamResponse: ...
 
 
 class Writer(ABC):
@@ -46,32 +55,37 @@ class Writer(ABC):
     def failure(self, error: RequestError) -> str:
         return failure_event(error)
 
+    async def deliver(
+        self, run: Run, request: web.Request, stream: web.StreamResponse
+    ) -> web.StreamResponse:
+        if not run.streams:
+            return await _whole(run, self)
+        async with EventStream(request, stream, self.failure) as events:
+            await _stream(events, run, self)
+        return stream
+
 
 @dataclass(frozen=True)
 class Endpoint:
     name: str
     id_prefix: str
     body: type[SamplingOptions]
-    start: Callable[[Service, Run, Any, str], Awaitable[Writer]]  # takes the body and the tenant
+    start: Callable[[Service, Run, Any], Awaitable[Delivery]]  # takes the body
 
-    async def serve(self, service: Service, request: web.Request) -> web.StreamResponse:
+    async def serve(self, catalog: Catalog, request: web.Request) -> web.StreamResponse:
         async def answer(run: Run, stream: web.StreamResponse) -> web.StreamResponse:
-            writer = await self._start(service, run, request)
-            if not run.streams:
-                return await _whole(run, writer)
-            async with EventStream(request, stream, writer.failure) as events:
-                await _stream(events, run, writer)
-            return stream
+            catalog.choose(run.caller, None, GENERATE)
+            writer = await self._start(run, request)
+            requester().claim.drop_body()
+            return await writer.deliver(run, request, stream)
 
-        return await serve_run(request, service.metrics, self.name, self.id_prefix, answer)
+        return await serve_run(request, catalog, self.name, self.id_prefix, answer)
 
-    async def _start(self, service: Service, run: Run, request: web.Request) -> Writer:
+    async def _start(self, run: Run, request: web.Request) -> Delivery:
         """The body, which may be large, is let go when this returns."""
-        service.require_task("generate")
         body = await read_body(request, self.body)
         run.streams = body.stream
-        service.check_model(body)
-        return await self.start(service, run, body, tenant_of(request))
+        return await self.start(run.choose_model(body, GENERATE), run, body)
 
 
 async def _whole(run: Run, writer: Writer) -> web.StreamResponse:
@@ -117,7 +131,7 @@ class ChunkWriter(Writer):
             "id": run.id,
             "object": kinds[options.stream],
             "created": run.created,
-            "model": service.config.served_model_name,
+            "model": run.model,
         }
         self._head = f'data: {dumps(self._envelope)[:-1]},"choices":['
 

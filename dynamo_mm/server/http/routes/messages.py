@@ -7,11 +7,12 @@ from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
+from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.events import named_event
 from dynamo_mm.server.http.faults import anthropic_error_body
-from dynamo_mm.server.http.routes.generating import Endpoint, Writer
-from dynamo_mm.server.http.routes.tokens import counting_limit
-from dynamo_mm.server.http.wire import json_response, read_body, tenant_of
+from dynamo_mm.server.http.routes.generating import GENERATE, Endpoint, Writer
+from dynamo_mm.server.http.routes.tokens import asking, counting_limit
+from dynamo_mm.server.http.wire import CALLER, json_response
 from dynamo_mm.server.output.choice import Delta
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.chat import ChatRequest
@@ -34,7 +35,7 @@ class _MessageWriter(Writer):
 
     def __init__(self, service: Service, run: Run, request: MessagesRequest) -> None:
         self._run = run
-        self._model = service.config.served_model_name
+        self._model = run.model
         self._extra_fields = request.nvext.extra_fields
         self._max_tokens = request.max_tokens
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")
@@ -149,18 +150,16 @@ async def _as_chat(service: Service, request: MessagesRequest) -> ChatRequest:
     )
 
 
-async def _start(service: Service, run: Run, request: MessagesRequest, tenant: str) -> Writer:
+async def _start(service: Service, run: Run, request: MessagesRequest) -> Writer:
     # Clients must send max_tokens, and send what Anthropic's own models could write.
-    await service.chat(run, await _as_chat(service, request), tenant, up_to_context=True)
+    await service.chat(run, await _as_chat(service, request), up_to_context=True)
     return _MessageWriter(service, run, request)
 
 
-async def count_tokens(service: Service, request: web.Request) -> web.Response:
-    service.require_task("generate")
-    body = await read_body(request, MessagesRequest)
-    service.check_model(body)
-    chat = await _as_chat(service, body)
-    built = await service.prompts.chat(chat, tenant_of(request), counting_limit(service))
+async def count_tokens(catalog: Catalog, request: web.Request) -> web.Response:
+    async with asking(catalog, request, MessagesRequest, GENERATE) as (service, body):
+        chat = await _as_chat(service, body)
+        built = await service.prompts.chat(chat, request[CALLER].salt(), counting_limit(service))
     return json_response({"input_tokens": built.prompt.length})
 
 

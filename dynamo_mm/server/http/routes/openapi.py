@@ -30,6 +30,7 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "post /v1/responses": ("Answer, and store that", ResponsesRequest, replies.Response),
     "get /v1/responses/{response_id}": ("Get a stored response", None, replies.Response),
     "delete /v1/responses/{response_id}": ("Delete a stored response", None, replies.Deleted),
+    "post /v1/responses/{response_id}/cancel": ("Cancel a background one", None, replies.Response),
     "post /v1/messages": ("Answer in Anthropic's form", MessagesRequest, replies.AnthropicMessage),
     "post /v1/messages/count_tokens": ("Count its tokens", MessagesRequest, replies.InputTokens),
     "post /v1/audio/transcriptions": ("Transcribe speech", TranscriptionRequest, TranscriptReply),
@@ -46,8 +47,12 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "post /tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
     "post /detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
     "post /scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),
-    "get /v1/models": ("List the served model's names", None, replies.ModelList),
-    "get /v1/models/{model}": ("Describe the served model", None, replies.ModelCard),
+    "put /models/{model}": ("Add or replace a model", plain.ModelSettings, replies.Workers),
+    "delete /models/{model}": ("Remove a model", None, replies.Workers),
+    "post /v1/load_lora_adapter": ("Load an adapter", plain.LoadAdapterRequest, None),
+    "post /v1/unload_lora_adapter": ("Unload an adapter", plain.UnloadAdapterRequest, None),
+    "get /v1/models": ("List the models and adapters", None, replies.ModelList),
+    "get /v1/models/{model}": ("Describe one of them", None, replies.ModelCard),
     "get /workers": ("List the workers with their live figures", None, replies.Workers),
     "get /live": ("Whether the frontend runs", None, replies.Status),
     "get /health": ("Whether a request can be served", None, replies.Status),
@@ -56,6 +61,7 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     "get /": ("The playground", None, None),
 }
 _TEXT_TYPES = {"/metrics": "text/plain", "/": "text/html"}
+_TEXT_TYPES |= dict.fromkeys(("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "text/plain")
 
 
 async def openapi(needs_key: bool, request: web.Request) -> web.Response:

@@ -9,8 +9,9 @@ from aiohttp import web
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
+from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, read_body, tenant_of
+from dynamo_mm.server.http.wire import dumps, read_body
 from dynamo_mm.server.pooling.pooler import Pooler
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.pooling import (
@@ -21,7 +22,6 @@ from dynamo_mm.server.schema.pooling import (
     RerankRequest,
     ScoreRequest,
 )
-from dynamo_mm.server.service import Service
 
 _INLINE_INPUTS = 16
 # Words the reply's list, which may be long.
@@ -33,27 +33,27 @@ class PoolingEndpoint:
     name: str
     tasks: tuple[str, ...]
     body: type[PoolingOptions]
-    answer: Callable[[Pooler, Run, Any, str], Awaitable[_Fields]]  # takes the body and the tenant
+    answer: Callable[[Pooler, Run, Any], Awaitable[_Fields]]  # takes the body
 
-    async def serve(self, service: Service, request: web.Request) -> web.StreamResponse:
+    async def serve(self, catalog: Catalog, request: web.Request) -> web.StreamResponse:
         async def answer(run: Run, _: web.StreamResponse) -> web.Response:
-            service.require_task(*self.tasks)
-            assert service.pooler is not None
+            catalog.choose(run.caller, None, self.tasks)
             body = await read_body(request, self.body)
-            service.check_model(body)
-            word = await self.answer(service.pooler, run, body, tenant_of(request))
+            pooler = run.choose_model(body, self.tasks).pooler
+            assert pooler is not None
+            word = await self.answer(pooler, run, body)
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), run.prompt_tokens)
-            head = {"id": run.id, "created": run.created, "model": service.config.served_model_name}
+            head = {"id": run.id, "created": run.created, "model": run.model}
             text = await offload(
                 run.prompts > _INLINE_INPUTS, lambda: dumps(head | word() | {"usage": usage})
             )
             return web.Response(body=text.encode(), content_type="application/json")
 
-        return await serve_run(request, service.metrics, self.name, f"{self.name}-", answer)
+        return await serve_run(request, catalog, self.name, f"{self.name}-", answer)
 
 
-async def _embed(pooler: Pooler, run: Run, request: EmbeddingsRequest, tenant: str) -> _Fields:
-    vectors = (await pooler.embed(run, request, tenant)).astype("<f4")
+async def _embed(pooler: Pooler, run: Run, request: EmbeddingsRequest) -> _Fields:
+    vectors = (await pooler.embed(run, request)).astype("<f4")
 
     def word() -> dict[str, Any]:
         as_text = request.encoding_format == "base64"
@@ -66,14 +66,14 @@ async def _embed(pooler: Pooler, run: Run, request: EmbeddingsRequest, tenant: s
     return word
 
 
-async def _rerank(pooler: Pooler, run: Run, request: RerankRequest, tenant: str) -> _Fields:
+async def _rerank(pooler: Pooler, run: Run, request: RerankRequest) -> _Fields:
     documents = request.documents
     if most := request.max_tokens_per_doc:
         documents = await offload(
             True, lambda: [_cut(pooler, each, most) for each in request.documents]
         )
         request.truncate = True
-    scores = (await pooler.score(run, request, tenant, [request.query], documents)).tolist()
+    scores = (await pooler.score(run, request, [request.query], documents)).tolist()
 
     def result(index: int) -> dict[str, Any]:
         fields = {"index": index, "relevance_score": scores[index]}
@@ -97,13 +97,13 @@ def _cut(pooler: Pooler, document: Input, tokens: int) -> Input:
     return Mixed(content=pooler.prompts.cut_parts(document.parts, tokens))
 
 
-async def _score(pooler: Pooler, run: Run, request: ScoreRequest, tenant: str) -> _Fields:
+async def _score(pooler: Pooler, run: Run, request: ScoreRequest) -> _Fields:
     queries, documents = (
         s if isinstance(s, list) else [s] for s in (request.queries, request.documents)
     )
     if len(queries) not in (1, len(documents)):
         raise RequestError("Send one query, or one for each document.", param="queries")
-    scores = (await pooler.score(run, request, tenant, queries, documents)).tolist()
+    scores = (await pooler.score(run, request, queries, documents)).tolist()
     data = [{"object": "score", "index": i, "score": score} for i, score in enumerate(scores)]
     return lambda: {"object": "list", "data": data}
 

@@ -1,225 +1,113 @@
-"""`POST /v1/responses`, and getting and deleting a stored response."""
+"""`POST /v1/responses`, and getting, following, cancelling and deleting a stored response."""
 
-import secrets
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.http.events import named_event
-from dynamo_mm.server.http.routes.generating import Endpoint, Writer
-from dynamo_mm.server.http.wire import dumps, json_response, tenant_of
-from dynamo_mm.server.output.choice import Delta
-from dynamo_mm.server.output.logprobs import chat_logprob
+from dynamo_mm.server.catalog import Catalog
+from dynamo_mm.server.http.events import EventStream
+from dynamo_mm.server.http.routes.background import Background
+from dynamo_mm.server.http.routes.generating import Delivery, Endpoint
+from dynamo_mm.server.http.routes.response_writer import ResponseWriter
+from dynamo_mm.server.http.wire import CALLER, json_response
+from dynamo_mm.server.orders import Order
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.responses import ResponsesRequest
 from dynamo_mm.server.service import Service
-from dynamo_mm.server.store.history import History, recall
-from dynamo_mm.server.store.shelf import Record
-
-_ECHOED = {
-    "instructions",
-    "max_output_tokens",
-    "metadata",
-    "parallel_tool_calls",
-    "previous_response_id",
-    "reasoning",
-    "temperature",
-    "text",
-    "tool_choice",
-    "tools",
-    "top_p",
-    "truncation",
-    "user",
-}
-# By item type: the prefix of its id, and the stem of its events' names.
-_ITEM_TYPES = {
-    "message": ("msg_", "output_text"),
-    "reasoning": ("rs_", "reasoning_text"),
-    "function_call": ("fc_", "function_call_arguments"),
-}
+from dynamo_mm.server.store.history import recall
+from dynamo_mm.server.store.lookup import Store
 
 
-class _ResponseWriter(Writer):
-    """Builds the output items, and for a stream the events that tell of each change."""
+@dataclass
+class Responses:
+    catalog: Catalog
+    store: Store
+    background: Background
+    order: Order
 
-    def __init__(
-        self, service: Service, run: Run, request: ResponsesRequest, history: History, tenant: str
-    ) -> None:
-        self._run = run
-        self._vocabulary = service.vocabulary
-        self._extra_fields = request.nvext.extra_fields
-        self._has_logprobs = history.chat.logprobs
-        self._to_store = history.to_store
-        self._put = partial(service.store.shelf.put, tenant)
-        self._output: list[dict[str, Any]] = []
-        self._response: dict[str, Any] = {
-            "id": run.id,
-            "object": "response",
-            "created_at": run.created,
-            "model": service.config.served_model_name,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": self._output,
-            "usage": None,
-            "store": history.to_store is not None,
-            **request.model_dump(include=_ECHOED, by_alias=True),
-        }
-        self._item: dict[str, Any] | None = None  # the one being written
-        self._pieces: list[str] = []
-        self._logprobs: list[dict[str, Any]] = []
-        self._logprobs_sent = 0
-        self._events: list[str] = []
-        self._sequence_number = 0
+    async def create(self, request: web.Request) -> web.StreamResponse:
+        endpoint = Endpoint("responses", "resp_", ResponsesRequest, self._start)
+        return await endpoint.serve(self.catalog, request)
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        self.events(deltas)
-        return self._response
+    async def get(self, request: web.Request) -> web.StreamResponse:
+        if request.query.get("stream", "false").lower() == "false":
+            return _json(await self._find("reply", request))
+        after = request.query.get("starting_after")
+        if after is not None and not (after.isascii() and after.isdigit() and len(after) < 19):
+            raise RequestError("starting_after must be an event's number.", param="starting_after")
+        first = 0 if after is None else int(after) + 1
+        if (
+            stream := await self.follow(request, web.StreamResponse(), _key(request), first)
+        ) is not None:
+            return stream
+        await self._find("reply", request)
+        raise RequestError("Only a background response can be streamed again.", param="stream")
 
-    def opening(self) -> str:
-        self._emit("response.created", response=self._response)
-        self._emit("response.in_progress", response=self._response)
-        return self._flush()
+    async def cancel(self, request: web.Request) -> web.Response:
+        if reply := await self.order("cancel", request[CALLER].tenant, _key(request)):
+            return _json(reply)
+        await self._find("reply", request)
+        raise RequestError("Only a background response can be cancelled.", param="response_id")
 
-    def events(self, deltas: list[Delta]) -> str:
-        for delta in deltas:
-            if self._has_logprobs:
-                self._logprobs.append(chat_logprob(self._vocabulary, delta.token))
-            if delta.reasoning:
-                self._append("reasoning", delta.reasoning)
-            if delta.content:
-                self._append("message", delta.content)
-            for call in delta.calls:
-                if call.id:
-                    self._open("function_call", call_id=call.id, name=call.name, arguments="")
-                if call.arguments:
-                    self._append("function_call", call.arguments)
-            if delta.finish_reason:
-                self._finish("incomplete" if delta.finish_reason == "length" else "completed")
-        return self._flush()
+    async def delete(self, request: web.Request) -> web.Response:
+        await self._find("delete", request)
+        return json_response({"id": _key(request), "object": "response", "deleted": True})
 
-    def closing(self) -> str:
-        self._emit(f"response.{self._response['status']}", response=self._response)
-        return self._flush()
+    async def _start(self, service: Service, run: Run, request: ResponsesRequest) -> Delivery:
+        if request.background and request.store is False:
+            raise RequestError("A background response has to be stored.", param="store")
+        history = await recall(self.store, request, run.caller.tenant)
+        if request.background:
+            return _Follower(self, await self.background.begin(service, run, request, history))
+        await service.chat(run, history.chat)
+        put = partial(self.store.shelf.put, run.caller.tenant)
+        return ResponseWriter(service, run, request, history, put)
 
-    def keep(self) -> None:
-        if self._to_store is not None:
-            output = {item["id"]: dumps(item).encode() for item in self._output}
-            self._put(Record(self._run.id, dumps(self._response).encode(), self._to_store, output))
+    async def _find(self, question: str, request: web.Request) -> Any:
+        key, tenant = _key(request), request[CALLER].tenant
+        return (await self.store.find(question, tenant, [key], "response_id"))[key]
 
-    def failure(self, error: RequestError) -> str:
-        fault = {"code": "server_error", "message": str(error)}
-        self._response.update(status="failed", error=fault)
-        # The official client raises only for an event that has an `error` field.
-        self._emit("error", **fault, param=error.param, error=fault)
-        return self.closing()
-
-    def _emit(self, kind: str, **fields: Any) -> None:
-        if self._run.streams:
-            event = {"type": kind, "sequence_number": self._sequence_number, **fields}
-            self._events.append(named_event(event))
-            self._sequence_number += 1
-
-    def _emit_for(self, item: dict[str, Any], kind: str, **fields: Any) -> None:
-        if item["type"] != "function_call":
-            fields["content_index"] = 0
-        index = len(self._output) - 1
-        self._emit(f"response.{kind}", item_id=item["id"], output_index=index, **fields)
-
-    def _flush(self) -> str:
-        text, self._events = "".join(self._events), []
-        return text
-
-    def _open(self, kind: str, **fields: Any) -> dict[str, Any]:
-        self._close("completed")
-        item_id = _ITEM_TYPES[kind][0] + secrets.token_hex(16)
-        self._item = item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
-        part = None
-        if kind == "message":
-            item.update(role="assistant", content=[])
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        elif kind == "reasoning":
-            item.update(summary=[], content=[])
-            part = {"type": "reasoning_text", "text": ""}
-        self._emit("response.output_item.added", output_index=len(self._output), item=item)
-        self._output.append(item)
-        if part:
-            item["content"].append(part)
-            self._emit_for(item, "content_part.added", part=part)
-        return item
-
-    def _append(self, kind: str, text: str) -> None:
-        item = self._item if self._item and self._item["type"] == kind else self._open(kind)
-        self._pieces.append(text)
-        fields = {"logprobs": self._logprobs[self._logprobs_sent :]} if kind == "message" else {}
-        if kind != "message":
-            self._logprobs.clear()  # only output text has a place for them
-        self._logprobs_sent = len(self._logprobs)
-        self._emit_for(item, f"{_ITEM_TYPES[kind][1]}.delta", delta=text, **fields)
-
-    def _close(self, status: str) -> None:
-        item, self._item = self._item, None
-        if item is None:
-            return
-        text, self._pieces = "".join(self._pieces), []
-        item["status"] = status
-        done = f"{_ITEM_TYPES[item['type']][1]}.done"
-        if item["type"] == "function_call":
-            item["arguments"] = text
-            self._emit_for(item, done, name=item["name"], arguments=text)
-        else:
-            fields: dict[str, Any] = {"text": text}
-            if item["type"] == "message":
-                fields["logprobs"], self._logprobs, self._logprobs_sent = self._logprobs, [], 0
-            item["content"][0].update(fields)
-            self._emit_for(item, done, **fields)
-            self._emit_for(item, "content_part.done", part=item["content"][0])
-        self._emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
-
-    def _finish(self, status: str) -> None:
-        if not self._output:
-            self._open("message")
-        self._close(status)
-        usage = self._run.usage()
-        self._response.update(
-            status=status,
-            incomplete_details={"reason": "max_output_tokens"} if status == "incomplete" else None,
-            usage={
-                "input_tokens": usage["prompt_tokens"],
-                "input_tokens_details": {**usage["prompt_tokens_details"], "cache_write_tokens": 0},
-                "output_tokens": usage["completion_tokens"],
-                "output_tokens_details": usage["completion_tokens_details"],
-                "total_tokens": usage["total_tokens"],
-            },
-            **self._run.extension(self._extra_fields),
-        )
+    async def follow(
+        self, request: web.Request, stream: web.StreamResponse, key: str, first: int
+    ) -> web.StreamResponse | None:
+        """None if the journal has no such response."""
+        events, is_last = EventStream(request, stream), False
+        try:
+            while not is_last and (
+                read := await self.order("read", request[CALLER].tenant, key, first)
+            ):
+                texts, is_last = read
+                first += len(texts)
+                await (events.end if is_last else events.write)("".join(texts))
+        except (ConnectionError, RequestError):
+            if not events.has_begun:
+                raise
+        if events.has_begun and not is_last and request.transport:
+            request.transport.abort()  # a stream that ended well would look whole
+        return stream if events.has_begun else None
 
 
-async def _start(service: Service, run: Run, request: ResponsesRequest, tenant: str) -> Writer:
-    history = await recall(service.store, request, tenant)
-    await service.chat(run, history.chat, tenant)
-    return _ResponseWriter(service, run, request, history, tenant)
+@dataclass
+class _Follower:
+    """Delivers a response that runs in the background."""
+
+    responses: Responses
+    reply: bytes
+
+    async def deliver(
+        self, run: Run, request: web.Request, stream: web.StreamResponse
+    ) -> web.StreamResponse:
+        if run.streams and await self.responses.follow(request, stream, run.id, 0) is not None:
+            return stream
+        return _json(self.reply)
 
 
-async def get_response(service: Service, request: web.Request) -> web.Response:
-    if request.query.get("stream", "false") != "false":
-        raise RequestError("A stored response cannot be streamed again.", param="stream")
-    return web.Response(
-        body=await _find("reply", service, request), content_type="application/json"
-    )
+def _key(request: web.Request) -> str:
+    return request.match_info["response_id"]
 
 
-async def delete_response(service: Service, request: web.Request) -> web.Response:
-    await _find("delete", service, request)
-    response_id = request.match_info["response_id"]
-    return json_response({"id": response_id, "object": "response", "deleted": True})
-
-
-async def _find(question: str, service: Service, request: web.Request) -> Any:
-    key = request.match_info["response_id"]
-    return (await service.store.find(question, tenant_of(request), [key], "response_id"))[key]
-
-
-RESPONSES = Endpoint("responses", "resp_", ResponsesRequest, _start)
+def _json(body: bytes) -> web.Response:
+    return web.Response(body=body, content_type="application/json")

@@ -1,14 +1,20 @@
 """`POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
 
-from typing import Any
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
-from dynamo_mm.server.http.wire import json_response, read_body
+from dynamo_mm.server.catalog import ANY_TASK, Catalog
+from dynamo_mm.server.http.wire import CALLER, json_response, read_body
+from dynamo_mm.server.schema.options import ModelRequest
 from dynamo_mm.server.schema.plain import DetokenizeRequest, TokenizeRequest
 from dynamo_mm.server.service import Service
+
+_BodyT = TypeVar("_BodyT", bound=ModelRequest)
 
 # Clients count tokens to learn whether a text fits, so it need not.
 _LEAST_TOKEN_LIMIT = 262_144
@@ -19,16 +25,32 @@ def counting_limit(service: Service) -> int:
     return max(2 * service.backend.max_seq_len, _LEAST_TOKEN_LIMIT)
 
 
-async def tokenize(service: Service, request: web.Request) -> web.Response:
-    body = await read_body(request, TokenizeRequest)
-    service.check_model(body)
+@asynccontextmanager
+async def asking(
+    catalog: Catalog, request: web.Request, kind: type[_BodyT], tasks: Collection[str] = ANY_TASK
+) -> AsyncIterator[tuple[Service, _BodyT]]:
+    """For a question about a model, which no worker has to answer."""
+    with request[CALLER].admitted():
+        body = await read_body(request, kind)
+        service = catalog.choose(request[CALLER], body.model, tasks).service
+        with service.activity.running():
+            yield service, body
+
+
+async def tokenize(catalog: Catalog, request: web.Request) -> web.Response:
+    async with asking(catalog, request, TokenizeRequest) as (service, body):
+        if body.messages:
+            catalog.choose(request[CALLER], body.model or service.name, ("generate",))
+        return await _tokenize(service, body, request[CALLER].salt())
+
+
+async def _tokenize(service: Service, body: TokenizeRequest, salt: str) -> web.Response:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
     context = service.max_tokens
     limit = counting_limit(service)
     if body.prompt is None:
-        service.require_task("generate")
-        built = await service.prompts.chat(body, "", limit)
+        built = await service.prompts.chat(body, salt, limit)
     else:
         built = await service.prompts.plain(
             body.prompt, "", limit, add_special_tokens=body.add_special_tokens
@@ -48,12 +70,10 @@ async def tokenize(service: Service, request: web.Request) -> web.Response:
     return await offload(len(tokens) > _INLINE_TOKENS, reply)
 
 
-async def detokenize(service: Service, request: web.Request) -> web.Response:
-    body = await read_body(request, DetokenizeRequest)
-    service.check_model(body)
-
+async def detokenize(catalog: Catalog, request: web.Request) -> web.Response:
     def reply() -> web.Response:
         service.vocabulary.check(body.tokens, "tokens")
         return json_response({"prompt": service.vocabulary.decode(body.tokens)})
 
-    return await offload(len(body.tokens) > _INLINE_TOKENS, reply)
+    async with asking(catalog, request, DetokenizeRequest) as (service, body):
+        return await offload(len(body.tokens) > _INLINE_TOKENS, reply)

@@ -10,40 +10,43 @@ from typing import Any
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.blob import check_file_size
 from dynamo_mm.offload import offload
+from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.events import EventStream
 from dynamo_mm.server.http.forms import read_form
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, json_response, tenant_of
+from dynamo_mm.server.http.wire import dumps, json_response
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.base import validate
 from dynamo_mm.server.schema.speech import Segment, TranscriptionRequest
-from dynamo_mm.server.service import Service
 from dynamo_mm.server.speech.transcription import Passage, Transcription
 
+_TASKS = ("transcribe",)
 _INLINE_SEGMENTS = 100
 
 
-async def listen(task: str, service: Service, request: web.Request) -> web.StreamResponse:
+async def listen(task: str, catalog: Catalog, request: web.Request) -> web.StreamResponse:
     """`task` is transcribe or translate."""
-    answer = partial(_answer, task, service, request)
-    return await serve_run(
-        request, service.metrics, request.path.split("/")[-1], "transcr-", answer
-    )
+    answer = partial(_answer, task, catalog, request)
+    return await serve_run(request, catalog, request.path.split("/")[-1], "transcr-", answer)
 
 
 async def _answer(
-    task: str, service: Service, request: web.Request, run: Run, stream: web.StreamResponse
+    task: str, catalog: Catalog, request: web.Request, run: Run, stream: web.StreamResponse
 ) -> web.StreamResponse:
-    service.require_task("transcribe")
-    prompts = service.speech
-    assert prompts is not None
-    fields, file = await read_form(request, service.config.media.max_file_size_mb)
+    catalog.choose(run.caller, None, _TASKS)
+    # The form may name its model after the file.
+    largest = max(s.config.media.max_file_size_mb for s in catalog.serving if s.task in _TASKS)
+    fields, file = await read_form(request, largest)
     body = validate(TranscriptionRequest, fields)
     run.streams = body.stream
-    service.check_model(body)
+    service = run.choose_model(body, _TASKS)
+    check_file_size(file.size, service.config.media.max_file_size_mb)
+    prompts = service.speech
+    assert prompts is not None
     _check_format(body)
-    salt = tenant_of(request) or body.cache_salt or ""
+    salt = run.caller.salt(body.cache_salt)
     vocabulary = service.vocabulary
     transcription = Transcription(prompts, vocabulary, service.backend, run, body, task, salt)
     samples = await service.media.decode_recording(file, prompts.form.sample_rate)

@@ -1,0 +1,22 @@
+"""Fixes which files a model's name stands for."""
+
+from dataclasses import replace
+
+from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.config.trtllm import TrtllmConfig
+from dynamo_mm.models.loading.download import fetch_model, pin_model
+
+
+def is_trtllm(config: DeploymentConfig) -> bool:
+    return any(isinstance(role.engine, TrtllmConfig) for role in config.roles.values())
+
+
+def with_models_pinned(config: DeploymentConfig) -> DeploymentConfig:
+    config = replace(config, others=tuple(map(with_models_pinned, config.others)))
+    any_format = is_trtllm(config)  # it reads the weights itself
+    if config.ray_address is None:
+        folder = fetch_model(config.model, config.revision, settings_only=any_format)
+        return replace(config, model=str(folder), revision=None)
+    # A cluster's other hosts have caches of their own, and each fetches a model by its name.
+    model, commit = pin_model(config.model, config.revision, settings_only=any_format)
+    return replace(config, model=model, revision=commit)

@@ -1,0 +1,89 @@
+"""Reads the file of API keys. No message holds a key."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dynamo_mm.config.engine_file import Entry, read_entries
+from dynamo_mm.config.frontend import read_api_key
+from dynamo_mm.config.values import Reader, boolean, number, whole
+from dynamo_mm.errors import StartupError
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    tenant: str
+    weight: float = 1.0
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrent_requests: int | None = None
+    models: tuple[str, ...] | None = None  # None allows all
+    admin: bool = False
+
+
+def digest_of(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def _digest(text: str) -> bytes:
+    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+        raise ValueError("must be 64 hexadecimal digits")
+    if (digest := bytes.fromhex(text)) == digest_of(""):
+        raise ValueError("is the hash of an empty key")
+    return digest
+
+
+def _tenant(text: str) -> str:
+    if not (text.strip() and text.isprintable() and len(text) <= 128):
+        raise ValueError("must be a name of up to 128 printable characters")
+    return text.strip()
+
+
+_READERS: dict[str, Reader] = {
+    "key": lambda text: digest_of(read_api_key(text)),
+    "sha256": _digest,
+    "tenant": _tenant,
+    "weight": number("a number from 0.001 to 1000", lambda value: 1e-3 <= value <= 1e3),
+    "requests_per_minute": whole(1),
+    "tokens_per_minute": whole(1),
+    "concurrent_requests": whole(1),
+    "models": str,
+    "admin": boolean,
+}
+
+
+def read_api_keys(path: Path) -> dict[bytes, ApiKey]:
+    """By the SHA-256 of each key."""
+    listed = list(read_entries(path))
+    if [entry.name for entry in listed] != ["keys"] or not (items := listed[0].items()):
+        raise StartupError(f"{path} must hold only `keys:`, and under it a list of keys")
+    keys: dict[bytes, ApiKey] = {}
+    for place, entries in items:
+        values = _values(entries, place)
+        digests = [values.pop(name) for name in ("key", "sha256") if name in values]
+        if len(digests) != 1 or "tenant" not in values:
+            raise StartupError(f"{place}: it needs a tenant, and either a key or its sha256")
+        if digests[0] in keys:
+            raise StartupError(f"{place}: this key is listed twice")
+        keys[digests[0]] = ApiKey(**values)
+    return keys
+
+
+def _values(entries: list[Entry], place: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for entry in entries:
+        if entry.name not in _READERS:  # it may be a key that was put in a name's place
+            raise StartupError(f"{place}: a key has only the fields {', '.join(_READERS)}")
+        if entry.name in values:
+            raise entry.error("is given twice")
+        if entry.is_null:
+            raise entry.error("has no value")
+        if entry.name == "models" and not isinstance(entry.node, yaml.MappingNode):
+            values["models"] = tuple(entry.texts())
+        else:
+            values[entry.name] = entry.read(_READERS[entry.name])
+    return values

@@ -1,0 +1,71 @@
+"""The models of a frontend, by the names that requests use."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.server.access.caller import Caller
+from dynamo_mm.server.adapters import Adapter
+from dynamo_mm.server.metrics import Metrics
+from dynamo_mm.server.service import Service
+
+_ROUTES = {
+    "generate": "/v1/chat/completions, /v1/responses, /v1/messages and /v1/completions",
+    "transcribe": "/v1/audio/transcriptions and /v1/audio/translations",
+    "embed": "/v1/embeddings, /v1/rerank and /score",
+    "rerank": "/v1/rerank and /score",
+}
+ANY_TASK = tuple(_ROUTES)
+_MOST_NAMED = 20
+
+
+class Target(NamedTuple):
+    service: Service
+    name: str  # that replies give
+    adapter: Adapter | None = None
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.services: list[Service] = []  # with those that are starting or being replaced
+        self.serving: list[Service] = []
+        self._metrics: dict[str, Metrics] = {}
+
+    def set_services(self, services: Sequence[Service], serving: Sequence[Service]) -> None:
+        """A name keeps its metrics when its model is replaced."""
+        self.services, self.serving = list(services), list(serving)
+        names = dict.fromkeys(service.name for service in (*serving, *services))
+        self._metrics = {name: self._metrics.get(name) or Metrics(name) for name in names}
+
+    def metrics(self, service: Service | None = None) -> Metrics:
+        """Requests count under the first model until they have named theirs."""
+        return self._metrics[service.name] if service else next(iter(self._metrics.values()))
+
+    def targets(self, caller: Caller) -> Iterator[tuple[str, Target]]:
+        for service in self.serving:
+            if caller.may_use(names := service.config.model_names):
+                yield from ((name, Target(service, service.name)) for name in names)
+            for name, adapter in service.adapters.items():
+                if caller.may_use([name]):
+                    yield name, Target(service, name, adapter)
+
+    def choose(self, caller: Caller, name: str | None, tasks: Collection[str] = ANY_TASK) -> Target:
+        """Without a name, the first model that can do one of the tasks."""
+        named = None
+        for each, target in self.targets(caller):
+            if each == name or not name:
+                if target.service.task in tasks:
+                    return target
+                named = named or target
+        if named:
+            routes = _ROUTES[named.service.task]
+            raise RequestError(f"This model cannot serve this route. It serves {routes}.")
+        if not self.serving:
+            raise RequestError("The server is still starting.", 503)
+        names = [repr(each) for each, _ in self.targets(caller)]
+        served = ", ".join(names[:_MOST_NAMED] + ["more"] * (len(names) > _MOST_NAMED))
+        raise RequestError(
+            f"The model {name!r} does not exist. This server has {served or 'none for this key'}.",
+            404,
+            param="model",
+        )

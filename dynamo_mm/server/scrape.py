@@ -1,0 +1,63 @@
+"""Gathers every model's metrics, with the figures that workers and caches keep themselves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from dynamo_mm.protocol.status import GAUGES, WorkerStats
+from dynamo_mm.server.catalog import Catalog
+from dynamo_mm.server.metrics import PREFIX
+from dynamo_mm.server.service import Service
+
+_STATES = ("starting", "ready", "unreachable", "draining", "dead")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+def take_snapshot(catalog: Catalog) -> Snapshot:
+    families = [family for service in catalog.services for family in _of_workers(service)]
+    for service in catalog.serving:
+        families += [*catalog.metrics(service).registry.collect(), *_of_model(service)]
+    merged: dict[str, Metric] = {}
+    for family in families:
+        if (first := merged.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return Snapshot(list(merged.values()))
+
+
+def _of_workers(service: Service) -> Iterator[Metric]:
+    workers, labels = service.backend.workers(), ["model", "worker", "role"]
+    for name in (field.name for field in fields(WorkerStats)):
+        kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
+        family = kind(f"dynamo_worker_{name}", name.replace("_", " "), labels=labels)
+        for worker in workers:
+            family.add_metric([service.name, worker.id, worker.role], getattr(worker.stats, name))
+        yield family
+    states = GaugeMetricFamily("dynamo_worker_state", "1 for its state", labels=[*labels, "state"])
+    for worker in workers:
+        for state in _STATES:
+            states.add_metric([service.name, worker.id, worker.role, state], worker.state == state)
+    yield states
+
+
+def _of_model(service: Service) -> Iterator[Metric]:
+    backend, media = service.backend, service.media
+    blocks = sum(each.stats.kv_blocks_total for each in backend.workers() if each.state == "ready")
+    for kind, name, text, value in (
+        (GaugeMetricFamily, "ready", "1 when a request can be served", backend.ready),
+        (GaugeMetricFamily, "model_total_kv_blocks", "KV blocks of ready workers", blocks),
+        (GaugeMetricFamily, "media_cache_bytes", "Processed media held", media.cache_bytes),
+        (CounterMetricFamily, "pages_drawn", "Pages of documents", media.pages_drawn),
+        (CounterMetricFamily, "media_cache_hits", "Media found", media.cache_hits),
+        (CounterMetricFamily, "media_cache_misses", "Media processed", media.cache_misses),
+    ):
+        family = kind(PREFIX + name, text, labels=["model"])
+        family.add_metric([service.name], value)
+        yield family
