@@ -93,6 +93,7 @@ class Model:
         self.config = config
         self._family = family
         self._source = source
+        self._task = task
         self._ranks: Ranks | None = None
         self.directory = config.directory
         self.modalities = family.modalities
@@ -172,7 +173,11 @@ class Model:
         return weights.bytes_loaded
 
     def adaptable_layers(self) -> AdaptableLayers:
+        """Also of a model that was opened for its settings only."""
         self._require_adaptable()
+        return open_model(self.directory, task=self._task)._trace_layers()
+
+    def _trace_layers(self) -> AdaptableLayers:
         shapes, read = [], set[str]()
         for part in ("decoder", "tower"):
             kernels = _dry_run(torch.float32)

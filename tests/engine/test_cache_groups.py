@@ -7,7 +7,7 @@ import pytest
 from dynamo_mm.protocol.messages import Cancel, Generate, Offer, Received
 from dynamo_mm.protocol.request import Sampling
 from tests.engine.echo import FULL, MIXES, STATE, WINDOW, Echo, expected, make_prompt
-from tests.engine.test_scheduling import random_pieces, submit
+from tests.engine.test_scheduling import predicting, random_pieces, spoiled, submit
 from tests.support.local import nixl_transport
 from tests.support.waiting import wait_until
 
@@ -96,10 +96,12 @@ def relay(prefill, decode, lost=()):
         decode.engine.submit(offer)
 
 
-def split(prefill, decode, job, pieces, count, moved=0):
+def split(prefill, decode, job, pieces, count, moved=0, predict=None):
     """A `moved` job has so many tokens from a worker that died."""
     prompt, seen = make_prompt(pieces, decode.two_way)
     tokens = expected(seen, count, decode.groups)
+    if predict:
+        prompt = predicting(prompt, predict(tokens))
     output = tuple(tokens[:moved])
     prefill.engine.submit(Generate(job, job, prompt, None, output))
     decode.engine.submit(Generate(job, job, prompt, Sampling(count), output, expects_kv=True))
@@ -116,7 +118,7 @@ def settle(prefill, decode, lost=()):
     assert not prefill.failures | decode.failures
 
 
-def run_random_split(connect, mix, seed):
+def run_random_split(connect, mix, seed, predicts=False):
     rng = random.Random(seed)
     prefill, decode = connect(
         mix,
@@ -126,12 +128,15 @@ def run_random_split(connect, mix, seed):
         kv_max_tokens=rng.choice([96, 128, 512]),
         max_num_tokens=rng.choice([3, 8, 64]),
         max_batch_size=rng.choice([2, 16]),
+        token_gap_target_ms=0 if predicts else 60,
     )
     wanted, lost, cancelled, earlier = {}, set(), set(), [[1]]
     for job in map(str, range(20)):
         count = rng.randint(1, 40)
         moved = rng.randrange(count) if rng.random() < 0.3 else 0
-        wanted[job] = split(prefill, decode, job, random_pieces(rng, earlier), count, moved)
+        pieces = random_pieces(rng, earlier)
+        predict = (lambda right: spoiled(rng, right)) if predicts else None
+        wanted[job] = split(prefill, decode, job, pieces, count, moved, predict)
         lost |= {job} if rng.random() < 0.15 else set()
         for _ in range(rng.choice([0, 1, 6])):
             relay(prefill, decode, lost)
@@ -151,6 +156,12 @@ def test_any_mix_of_hand_offs_moves_lost_leases_and_cancels_gives_the_right_toke
     runs = [run_random_split(connect, mix, seed) for seed in range(6)]
     for counter in ("prompt_tokens_received", "prompt_tokens_cached", "failed_reads"):
         assert sum(getattr(stats, counter) for stats in runs), counter
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_drafts_change_no_token_through_hand_offs_and_moves(connect, mix, cheap_drafts):
+    runs = [run_random_split(connect, mix, seed, predicts=True) for seed in range(4)]
+    assert 0 < sum(s.accepted_tokens for s in runs) < sum(s.drafted_tokens for s in runs)
 
 
 @pytest.mark.parametrize("mix", ["window", "state"])

@@ -10,13 +10,17 @@ from dynamo_mm.protocol.request import Hint, Sampling
 from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
 
+def predicting(prompt, tokens):
+    return replace(prompt, hints=(Hint("prediction", np.array(tokens, np.int32)),))
+
+
 def submit(echo, job, pieces, count, predict=None, standing=None, **sampling):
     """`predict` makes a prediction of the right answer."""
     prompt, seen = make_prompt(pieces, echo.two_way)
     prompt = replace(prompt, standing=standing or Standing())
     right = expected(seen, count, echo.groups)
     if predict:
-        prompt = replace(prompt, hints=(Hint("prediction", np.array(predict(right), np.int32)),))
+        prompt = predicting(prompt, predict(right))
     echo.engine.submit(Generate(job, job, prompt, Sampling(count, **sampling)))
     return right
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.support.asking import ask, paused, question
+from tests.support.asking import ask, cut_off, paused, question
 from tests.support.local import local_deployment
 from tests.support.waiting import wait_until
 
@@ -32,12 +32,6 @@ def undisturbed(folder):
 def background():
     with ThreadPoolExecutor(8) as pool:
         yield pool.submit
-
-
-def cut_off(deployment, worker):
-    """As `kill`, for a worker that is being held in a step."""
-    deployment.loop.call_soon_threadsafe(worker.server._hang_up)
-    wait_until(lambda: not worker.server.routers)
 
 
 def health(deployment):

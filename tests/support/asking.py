@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.media import image_url
+from tests.support.waiting import wait_until
 
 
 class Answer(NamedTuple):
@@ -76,3 +77,9 @@ def paused(worker, when=lambda stats: True):
     finally:
         worker.engine.step = step
         resumed.set()
+
+
+def cut_off(deployment, worker):
+    """As `kill`, for a worker that is being held in a step."""
+    deployment.loop.call_soon_threadsafe(worker.server._hang_up)
+    wait_until(lambda: not worker.server.routers)

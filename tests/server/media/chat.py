@@ -78,10 +78,10 @@ class Answer:
         )
 
 
-def request(deployment, *parts, max_tokens=8, stream=False, **fields):
+def request(deployment, *parts, max_tokens=8, stream=False, model="test", **fields):
     """One greedy user turn. `fields` are those that OpenAI's API lacks."""
     return deployment.client.chat.completions.create(
-        model="test",
+        model=model,
         messages=_messages([part.part if isinstance(part, Media) else part for part in parts]),
         max_tokens=max_tokens,
         temperature=0,
