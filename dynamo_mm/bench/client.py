@@ -8,7 +8,7 @@ import asyncio
 import gc
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 import aiohttp
@@ -26,6 +26,7 @@ MODEL_LIST_TIMEOUT_S = 10
 class _Exchange:
     body: bytes
     reply: Reply
+    headers: dict[str, str]
     times: list[float] = field(default_factory=list)
     reads: list[bytes] = field(default_factory=list)
 
@@ -45,7 +46,8 @@ class HttpServer:
         listed = uvloop.run(self._list_models())
         if not (model or listed):
             raise StartupError(f"{self._api}/models lists no model")
-        self.info = ServerInfo(label=label, address=url, model=model or listed[0])
+        self.info = ServerInfo(label=label, address=url, model=model or next(iter(listed)))
+        self._adapters = [name for name, parent in listed.items() if parent == self.info.model]
 
     def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
         by_user = [
@@ -70,14 +72,16 @@ class HttpServer:
             timeout=aiohttp.ClientTimeout(total=timeout_s),
         )
 
-    async def _list_models(self) -> list[str]:
+    async def _list_models(self) -> dict[str, str | None]:
+        """With the parent of each adapter."""
         url = f"{self._api}/models"
         try:
             async with self._open(MODEL_LIST_TIMEOUT_S) as http, http.get(url) as response:
                 if response.status != 200:
                     hint = " (check --api-key)" if response.status in (401, 403) else ""
                     raise StartupError(f"{url} answered {await _refusal(response)}{hint}")
-                return [str(model["id"]) for model in json.loads(await response.read())["data"]]
+                cards = json.loads(await response.read())["data"]
+                return {str(card["id"]): card.get("parent") for card in cards}
         except TimeoutError as error:
             raise StartupError(f"{url} did not answer in {MODEL_LIST_TIMEOUT_S} s") from error
         except aiohttp.ClientError as error:
@@ -94,8 +98,16 @@ class HttpServer:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **request.fields,
         }
-        return _Exchange(json.dumps(body).encode(), Reply(request.max_tokens, user.background))
+        if self._adapters and request.adapter is not None:
+            body["model"] = self._adapters[request.adapter % len(self._adapters)]
+        if request.revise:
+            (first,) = self.run(Plan([User([replace(request, revise=None)])]), lambda: None)
+            body["prediction"] = {"type": "content", "content": request.revise(first.text)}
+        reply = Reply(0 if request.may_end else request.max_tokens, user.background)
+        headers = {"X-Tenant-Id": user.tenant} if user.tenant else {}
+        return _Exchange(json.dumps(body).encode(), reply, headers)
 
     async def _send_all(
         self, plan: Plan, by_user: list[list[_Exchange]], on_reply: Callable[[], None]
@@ -116,7 +128,8 @@ class HttpServer:
         reply, times, reads = exchange.reply, exchange.times, exchange.reads
         reply.sent = perf_counter()
         try:
-            async with http.post(f"{self._api}/chat/completions", data=exchange.body) as response:
+            url = f"{self._api}/chat/completions"
+            async with http.post(url, data=exchange.body, headers=exchange.headers) as response:
                 if response.status != 200:
                     reply.error = await _refusal(response)
                 while data := await response.content.readany():

@@ -49,6 +49,13 @@ class Content:
         Image.fromarray(self._picture()).save(file, "JPEG", quality=85)
         return _media_part("image_url", "image/jpeg", file)
 
+    def as_new(self, picture: Image.Image) -> Part:
+        """One pixel is changed, so that no server finds the picture in a cache."""
+        picture, file = picture.convert("RGB"), io.BytesIO()
+        picture.putpixel((0, 0), tuple(self.random.integers(224, 256, 3).tolist()))
+        picture.save(file, "PNG", compress_level=1)
+        return _media_part("image_url", "image/png", file)
+
     def video(self) -> Part:
         """A picture that pans, so that no two frames are alike."""
         import av

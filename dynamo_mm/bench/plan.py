@@ -16,6 +16,14 @@ WARM_UP_ARRIVALS = 3
 class Request:
     messages: list[Message]
     max_tokens: int
+    fields: dict[str, Any] = field(default_factory=dict)  # more of the body
+    # Makes its `prediction` from the server's own answer, which is asked for beforehand.
+    revise: Callable[[str], str] | None = None
+    adapter: int | None = None  # counts round those that the server lists, if it has any
+
+    @property
+    def may_end(self) -> bool:
+        return self.fields.get("ignore_eos") is False
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class User:
     start_s: float = 0.0
     # Background users disturb the others, and stay out of the others' latency figures.
     background: bool = False
+    tenant: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ def _shorten(request: Request) -> Request:
 class Reply:
     """Times are seconds on `time.perf_counter`. With an error, the tokens are not used."""
 
-    max_tokens: int
+    max_tokens: int  # 0 where the answer may end before them
     background: bool = False
     sent: float = 0.0
     finished: float = 0.0
@@ -67,6 +76,7 @@ class Reply:
     token_times: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     output_tokens: int = 0
+    text: str = ""
 
 
 class Server(Protocol):

@@ -107,8 +107,8 @@ def _series_notes(series: Series) -> Iterator[str]:
         yield f"{per_chunk:.1f} tokens came per chunk, and gaps are between chunks"
     if background := series.median("background_first_token_p50_ms"):
         yield (
-            f"the images got their first token in {number(background)} ms, and "
-            f"{series.median('background_overlaps') or 0:g} of them arrived while the streams ran"
+            f"the background requests got their first token in {number(background)} ms, and "
+            f"{series.median('background_overlaps') or 0:g} of them arrived while the others ran"
         )
 
 

@@ -19,6 +19,7 @@ Headline = Literal[
     "goodput_per_s",
     "first_token_p50_ms",
     "first_token_mean_ms",
+    "first_token_p99_ms",
     "gap_p999_ms",
 ]
 

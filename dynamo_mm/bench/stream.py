@@ -42,6 +42,7 @@ def _read_chunks(chunks: Iterable[tuple[float, Any]], reply: Reply) -> str | Non
         for choice in chunk.get("choices") or ():
             if _carries_token(choice):
                 reply.token_times.append(arrived)
+                reply.text += choice["delta"].get("content") or ""
             if reason := choice.get("finish_reason"):
                 if reason not in ("length", "stop"):
                     return f"finish_reason was {one_line(reason)}"

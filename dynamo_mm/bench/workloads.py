@@ -1,9 +1,11 @@
 """The named workloads and the custom loads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
+from dynamo_mm.bench import jobs
 from dynamo_mm.bench.content import Content, Part
 from dynamo_mm.bench.plan import Message, Plan, Request, User
 from dynamo_mm.bench.results import Headline, SweepPoint, WorkloadInfo
@@ -96,6 +98,25 @@ def _conversation(content: Content) -> User:
     return User(requests)
 
 
+def _adapters(content: Content) -> Plan:
+    users = enumerate(_streams(content, 16, 128).users)
+    return Plan([User([replace(user.requests[0], adapter=number)]) for number, user in users])
+
+
+def _tenants(content: Content, heavy: str | None) -> Plan:
+    """`heavy` is the tenant of the burst, if there is one."""
+    light = [
+        User([_ask([content.text(PROMPT_WORDS)], 16)], 3 + 2 * number, tenant="light")
+        for number in range(12)
+    ]
+    burst = [
+        User([_ask([content.text(PROMPT_WORDS)], 32)], number / 50, background=True, tenant=heavy)
+        for number in range(150)
+        if heavy
+    ]
+    return Plan(light + burst)
+
+
 def _named(
     name: str, headline: Headline, plan: Callable[[Content], Plan], *, suits_baseline: bool = False
 ) -> Workload:
@@ -124,8 +145,23 @@ NAMED = {
         _named("video_1", "first_token_p50_ms", _video_1),
         # The mean, because a median hides the turns that went to a worker without the image.
         _named("chat", "first_token_mean_ms", _chat),
+        _named("questions", "decode_tokens_per_s", jobs.questions),
+        _named("prediction", "decode_tokens_per_s", jobs.prediction),
+        _named("useless_prediction", "decode_tokens_per_s", jobs.useless_prediction),
+        _named("receipt", "decode_tokens_per_s", jobs.receipt),
+        _named("adapters", "output_tokens_per_s", _adapters),
+        _named("tenants", "first_token_p99_ms", partial(_tenants, heavy="heavy")),
+        _named("tenants_idle", "first_token_p99_ms", partial(_tenants, heavy=None)),
+        _named("tenants_unfair", "first_token_p99_ms", partial(_tenants, heavy="light")),
     ]
 }
+OF_A_DOCUMENT = ("pages", "pages_in_turn")
+
+
+def of_document(name: str, document: Path, prompt: str) -> Workload:
+    in_turn = name == "pages_in_turn"
+    plan = partial(jobs.pages, document, prompt, in_turn=in_turn)
+    return _named(name, "decode_tokens_per_s" if in_turn else "requests_per_s", plan)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help="decode_1, decode_16, long_prompt, image_1, image_4, image_again, interference "
-        "(these seven are the default), mixed, video_1, chat",
+        "(these seven are the default), mixed, video_1, chat, questions, prediction, "
+        "useless_prediction, receipt, pages, pages_in_turn, adapters, tenants, tenants_idle, "
+        "tenants_unfair",
     )
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--url", metavar="[LABEL=]URL", help="the server to measure")
@@ -63,6 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_positive, default=600, metavar="S", help="per request (default 600)")
     add("--output", type=Path, metavar="FILE", help="write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+
+    add = parser.add_argument_group("pages").add_argument
+    add("--document", type=Path, metavar="FILE", help="the PDF or TIFF whose pages are read")
+    add(
+        "--page-prompt", default="Convert this page to docling.", metavar="TEXT", help="%(default)s"
+    )
 
     add = parser.add_argument_group("goodput targets").add_argument
     add("--first-token-ms", type=_positive, default=2000, metavar="MS", help="default 2000")
@@ -126,12 +134,19 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
     from dynamo_mm.bench.results import SweepPoint
-    from dynamo_mm.bench.workloads import NAMED, STANDARD, CustomLoad
+    from dynamo_mm.bench.workloads import NAMED, OF_A_DOCUMENT, STANDARD, CustomLoad, of_document
 
-    for name in args.workloads:
-        if name not in NAMED:
-            raise StartupError(f"Unknown workload {name!r}. Choose from {', '.join(NAMED)}")
-    named = [NAMED[name] for name in dict.fromkeys(args.workloads)]
+    named = []
+    for name in dict.fromkeys(args.workloads):
+        if name in NAMED:
+            named.append(NAMED[name])
+        elif name not in OF_A_DOCUMENT:
+            known = ", ".join([*NAMED, *OF_A_DOCUMENT])
+            raise StartupError(f"Unknown workload {name!r}. Choose from {known}")
+        elif args.document:
+            named.append(of_document(name, args.document, args.page_prompt))
+        else:
+            raise StartupError(f"The workload {name} needs --document")
     points = [SweepPoint(axis="rate", value=rate) for rate in args.rate or ()]
     points += [SweepPoint(axis="concurrency", value=count) for count in args.concurrency or ()]
     given = {name: value for name in _CUSTOM_FLAGS if (value := getattr(args, name)) is not None}

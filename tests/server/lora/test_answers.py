@@ -53,7 +53,10 @@ def tuned(checkpoint, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "family",
-    ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "llava", "internvl", "gemma3", "gemma4", "mistral3", "lighton_ocr", "paddleocr_vl", "glm_ocr"],
+    [
+        *("smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "llava", "internvl", "gemma3"),
+        *("gemma4", "mistral3", "lighton_ocr", "paddleocr_vl", "glm_ocr"),
+    ],
 )
 def test_an_adapter_of_every_linear_layer_of_a_family(checkpoint, tmp_path, family):
     write_adapter(checkpoint(family), tmp_path, targets=EVERY)

@@ -166,6 +166,7 @@ class Background:
         recipe: _Recipe = pickle.loads(orphan.recipe)  # a frontend of ours wrote it
         run = Run(self._catalog, recipe.caller, "responses", "", "")
         run.id, run.created = orphan.id, recipe.created
+        logger.info("%s was taken over after %d tokens", orphan.id, len(orphan.tokens))
         self._hold(run, orphan.turn, self._resume(run, recipe, orphan))
 
     async def _resume(self, run: Run, recipe: _Recipe, orphan: Orphan) -> None:

@@ -1,0 +1,113 @@
+"""Plans of real questions, receipts and pages, whose answers a server can draft."""
+
+import io
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from dynamo_mm.bench.content import Content, Part
+from dynamo_mm.bench.plan import Plan, Request, User
+from dynamo_mm.errors import RequestError, StartupError
+
+QUESTIONS = (
+    "Explain how vaccines train the immune system, and why some need a booster.",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "Write an email to a landlord about a broken heater that has not been repaired for a week.",
+    "What caused the fall of the Western Roman Empire? Give the main reasons.",
+)
+_ANSWER_TOKENS = 160
+_WORDS_PER_CHANGE = 30
+_RECEIPT_FIELDS = {
+    "merchant_name": "string",
+    "purchase_date": "string",
+    "payment_method": "string",
+    "subtotal_amount": "number",
+    "tax_amount": "number",
+    "total_amount": "number",
+}
+_PAGE_EDGE = 2048
+_PAGE_TOKENS = 3072
+_PAGES_AT_ONCE = 8
+
+
+def _asked(parts: list[Part], tokens: int, **fields: Any) -> Request:
+    return Request([{"role": "user", "content": parts}], tokens, {"ignore_eos": False, **fields})
+
+
+def _text(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def _predicted(text: str) -> dict[str, Any]:
+    return {"prediction": {"type": "content", "content": text}}
+
+
+def questions(content: Content) -> Plan:
+    return Plan([User([_asked([_text(each)], _ANSWER_TOKENS) for each in QUESTIONS])])
+
+
+def useless_prediction(content: Content) -> Plan:
+    useless = _predicted(content.words(_ANSWER_TOKENS))
+    return Plan([User([_asked([_text(each)], _ANSWER_TOKENS, **useless) for each in QUESTIONS])])
+
+
+def prediction(content: Content) -> Plan:
+    revise = partial(_with_words_changed, content.words(1))
+    plain = questions(content).users[0].requests
+    return Plan([User([Request(r.messages, r.max_tokens, r.fields, revise) for r in plain])])
+
+
+def _with_words_changed(word: str, text: str) -> str:
+    pieces = re.split(r"(\s+)", text)
+    for place in range(_WORDS_PER_CHANGE, len(pieces), 2 * _WORDS_PER_CHANGE):
+        pieces[place] = word
+    return "".join(pieces)
+
+
+def receipt(content: Content) -> Plan:
+    properties = {name: {"type": kind} for name, kind in _RECEIPT_FIELDS.items()}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    wanted = {"name": "receipt", "schema": schema | {"additionalProperties": False}}
+    form = {"type": "json_schema", "json_schema": wanted}
+    question = _text("Give the shop, the date, the payment method and the amounts as JSON.")
+    requests = [
+        _asked([content.as_new(_draw_receipt(content)), question], 160, response_format=form)
+        for _ in range(4)
+    ]
+    return Plan([User(requests)])
+
+
+def _draw_receipt(content: Content) -> Image.Image:
+    day, cents = content.random.integers((1, 300), (29, 9000)).tolist()
+    lines = [
+        f"{content.words(2).upper()} CAFE",
+        f"2026-03-{day:02}",
+        f"Subtotal   {cents / 100:.2f}",
+        f"Tax   {cents // 10 / 100:.2f}",
+        f"TOTAL   {(cents + cents // 10) / 100:.2f}",
+        "Paid by card",
+    ]
+    picture, font = Image.new("RGB", (512, 512), "white"), ImageFont.load_default(32)
+    ImageDraw.Draw(picture).multiline_text((30, 40), "\n".join(lines), "black", font, spacing=40)
+    return picture
+
+
+def pages(document: Path, prompt: str, content: Content, *, in_turn: bool) -> Plan:
+    """As `convert` asks: a page's picture, with its text layer as the prediction."""
+    from dynamo_mm.client.convert.inputs import open_input, page_of
+    from dynamo_mm.media.blob import Blob
+
+    try:
+        opened, users = open_input(document), []
+    except RequestError as error:
+        raise StartupError(f"{document}: {error}") from None
+    for index in range(1 if isinstance(opened, Blob) else len(opened.inches)):
+        picture, layer = page_of(opened, index, _PAGE_EDGE, None, lambda: None)
+        parts = [content.as_new(Image.open(io.BytesIO(picture))), _text(prompt)]
+        fields = {"cache_salt": content.words(8), "skip_special_tokens": False}
+        fields |= _predicted(layer) if layer else {}
+        users.append(User([_asked(parts, _PAGE_TOKENS, **fields)]))
+    return Plan(users, concurrency=1 if in_turn else _PAGES_AT_ONCE)
