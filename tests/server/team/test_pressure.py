@@ -122,7 +122,7 @@ def test_the_queue_timeout_ends_work_that_only_waits(checkpoint):
     with (
         local_deployment(checkpoint("llama"), router={"queue_timeout": 0.5}) as deployment,
         paused(deployment.workers["aggregated-0"]),
-        pytest.raises(openai.InternalServerError, match="queue-timeout"),
+        pytest.raises(openai.InternalServerError, match="for its turn"),
     ):
         ask(deployment, "Hi")
 
