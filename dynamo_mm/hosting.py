@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,8 @@ import psutil
 import ray
 from ray._private.utils import estimate_available_memory, get_num_cpus
 from ray._private.worker import global_worker
+
+from dynamo_mm import logs
 
 # On a machine this small, a core's second thread is still worth having.
 _FEW_CORES = 4
@@ -29,8 +30,7 @@ class Placement:
 class BaseActor:
     def __init__(self, name: str, log_level: int) -> None:
         self._name = name
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("dynamo_mm").setLevel(log_level)
+        logs.set_up_actor(name, log_level)
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the actor logs."""

@@ -89,6 +89,10 @@ class Attempt:
                 Generate(job.id, request_id, prompt, None, output, decode_sampling=sampling)
             )
 
+    @property
+    def decode_worker_id(self) -> str:
+        return self._leader.peer.id
+
     def describe(self, submitted_at: float) -> None:
         """Fill in the trace's route and stages. Call it at the first token."""
         now, trace = time.monotonic(), self._trace

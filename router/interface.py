@@ -1,11 +1,25 @@
 """What the frontend may ask of the router. Every call is made on the frontend's event loop."""
 
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, TileSource, Token
 from dynamo_mm.protocol.status import WorkerStatus
+
+
+@dataclass
+class Move:
+    """Its times are those of `time.perf_counter`: of the fault, and of the next token."""
+
+    cause: str
+    began: float
+    ended: float | None = None
+    worker_id: str = ""
+
+    def arrive(self, worker_id: str) -> None:
+        self.ended, self.worker_id = time.perf_counter(), worker_id
 
 
 @dataclass
@@ -17,8 +31,8 @@ class Trace:
     encode_worker_ids: list[str] = field(default_factory=list)
     cached_tokens: int = 0
     cached_tiles: int = 0
-    migrations: int = 0
     # These grow until the end.
+    moves: list[Move] = field(default_factory=list)
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     accepted_prediction_tokens: int = 0
@@ -28,6 +42,10 @@ class Trace:
     encode_seconds: float = 0.0
     prefill_seconds: float = 0.0
     transfer_seconds: float = 0.0
+
+    @property
+    def migrations(self) -> int:
+        return len(self.moves)
 
 
 class Generation(Protocol):

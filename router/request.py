@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from functools import cached_property
 
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
+from dynamo_mm.logs import REQUEST_ID, about
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.request import (
     Findings,
@@ -21,9 +23,11 @@ from dynamo_mm.protocol.request import (
 )
 from dynamo_mm.router.attempt import Attempt, Choice, Route
 from dynamo_mm.router.connections import WorkerConnections
-from dynamo_mm.router.interface import Trace
+from dynamo_mm.router.interface import Move, Trace
 from dynamo_mm.router.policy import Demand, Policy
 from dynamo_mm.router.tile_relay import TileRelay
+
+logger = logging.getLogger(__name__)
 
 
 class Request:
@@ -41,7 +45,8 @@ class Request:
         self.findings: Findings | None = None
         self.standing = prompt.standing
         self._context = contextvars.copy_context()
-        self._id = secrets.token_hex(16)
+        self._log_id = REQUEST_ID.get()
+        self._id = f"{self._log_id}/{secrets.token_hex(8)}"  # one client's request may be several
         self._prompt = prompt
         self._tiles = tiles
         self._config = config
@@ -150,6 +155,8 @@ class Request:
         if self.trace.decode_worker_id is None and self._attempt:
             self._attempt.describe(self._submitted_at)
         self._progress_at = time.monotonic()
+        if self.trace.moves and self._attempt and not self.trace.moves[-1].worker_id:
+            self.trace.moves[-1].arrive(self._attempt.decode_worker_id)
         choice.output.append(token.token_id)
         self._arrived.append((choice.index, token))
         self._changed.set()
@@ -170,7 +177,8 @@ class Request:
         elif self.trace.migrations >= limit:
             self.fail(RequestError(f"{error} The request has been moved {limit} times.", 503))
         else:
-            self.trace.migrations += 1
+            logger.info("The request moves: %s", error, extra=about(self._log_id))
+            self.trace.moves.append(Move(str(error), time.perf_counter()))
             self._progress_at = time.monotonic()
             self._give_up_attempt()
             self.place()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from dynamo_mm.engine.interface import Engine
+from dynamo_mm.logs import about
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, READ_BUFFER_BYTES, SECRET_BYTES, Link
 from dynamo_mm.protocol.messages import (
     Advanced,
@@ -42,6 +43,7 @@ class WorkerServer:
         self._secret = secrets.token_bytes(SECRET_BYTES)
         self._links: set[Link] = set()
         self._link_of: dict[str, Link] = {}  # by job
+        self._request_of: dict[str, str] = {}
         self._last_turn = time.monotonic()
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
@@ -111,7 +113,7 @@ class WorkerServer:
             if link := self._link_of.get(event.job):
                 events[link].append(event)
                 if type(event) is Failed or (type(event) is Output and event.token.finish_reason):
-                    del self._link_of[event.job]
+                    self._end(event.job, event if type(event) is Failed else None)
         for link, own in events.items():
             if own or changed:
                 link.send(dataclasses.replace(report, events=tuple(own), stats=stats))
@@ -136,9 +138,19 @@ class WorkerServer:
     def _pass_on(self, command: Command, link: Link) -> None:
         if isinstance(command, Generate | Encode):
             self._link_of[command.job] = link
-        elif isinstance(command, Cancel):
-            self._link_of.pop(command.job, None)
+            request = self._request_of[command.job] = command.request.partition("/")[0]
+            logger.debug("A job has come: %s", type(command).__name__, extra=about(request))
+        elif isinstance(command, Cancel) and command.job in self._link_of:
+            self._end(command.job)
         self._engine.submit(command)
+
+    def _end(self, job: str, fault: Failed | None = None) -> None:
+        del self._link_of[job]
+        extra = about(self._request_of.pop(job))
+        if fault and fault.status >= 500:
+            logger.warning("A job has failed: %s", fault.reason, extra=extra)
+        else:
+            logger.debug("A job has ended", extra=extra)
 
     async def _beat(self) -> None:
         while time.monotonic() - self._last_turn < _STUCK_STEP_SECONDS:

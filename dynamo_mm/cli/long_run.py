@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import logging
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from dynamo_mm import logs
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.flags import FLAGS, for_own_client, read_deployment
 from dynamo_mm.config.frontend import find_api_key
@@ -79,7 +79,7 @@ def _start(config: DeploymentConfig, stack: ExitStack) -> str:
     from dynamo_mm.cluster.deployment import Deployment
 
     # Actors take this level, and a line for each request would bury the progress bar.
-    logging.getLogger("dynamo_mm").setLevel(logging.WARNING)
+    logs.set_up(config.log_level or "warning", config.log_format)
     print(f"Starting {config.model}", file=sys.stderr)
     return stack.enter_context(Deployment(config)).url
 

@@ -1,12 +1,14 @@
 """Reads the command line and runs one command."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import Any
 
+from dynamo_mm import logs
+from dynamo_mm.cli.flags import read_flags
+from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.errors import RequestError, StartupError
 
 # Each names a module here that has `add_arguments(parser)` and `run(args)`, and may
@@ -27,6 +29,7 @@ COMMANDS = {
     "remove": "take a model out of a running server",
 }
 _INTERRUPTED = 130
+_LOG_FLAGS = FLAGS["log_level"], FLAGS["log_format"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,12 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in argv[:1]:
             module = import_module(f"dynamo_mm.cli.{name}")
             module.add_arguments(command)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("dynamo_mm").setLevel(logging.INFO)
+    logs.set_up()
     try:
         if hasattr(module, "rewrite"):
             argv = [argv[0], *module.rewrite(argv[1:])]
         args = parser.parse_args(argv)
+        if "log_level" in args:
+            given = read_flags(args, _LOG_FLAGS)
+            logs.set_up(given.get("log_level", "info"), given.get("log_format", "text"))
         return module.run(args)
     except (StartupError, RequestError) as error:
         print(f"dynamo-mm: {error}", file=sys.stderr)

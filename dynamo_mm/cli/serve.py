@@ -51,12 +51,12 @@ def run(args: argparse.Namespace) -> int:
     logger.info("Serving %s", ", ".join(each.model for each in config.models))
     with Deployment(config) as deployment:
         with suppress(KeyboardInterrupt):
-            print(
-                f"\nReady in {time.monotonic() - started:.0f} s at {deployment.url}\n"
-                f"Open that in a browser, or paste this:\n\n"
-                f"{_example(deployment, config.frontend)}\n",
-                flush=True,
-            )
+            ready = f"Ready in {time.monotonic() - started:.0f} s at {deployment.url}"
+            if config.log_format == "json":
+                logger.info("%s", ready)
+            else:
+                example = _example(deployment, config.frontend)
+                print(f"\n{ready}\nOpen that in a browser, or paste this:\n\n{example}\n", flush=True)
             while True:
                 time.sleep(3600)
         logger.info("Finishing the running requests. Interrupt again to stop at once.")

@@ -113,6 +113,10 @@ class DeploymentConfig:
         {}, label, "put one frontend on each of N nodes with this label", form="KEY=VALUE"
     )
     drain_timeout: float = setting(30.0, not_negative, "how long a stop waits for requests")
+    log_level: str | None = setting(
+        None, ("debug", "info", "warning", "error"), "the least that is logged (default: info)"
+    )
+    log_format: str = setting("text", ("text", "json"), "json writes one object on each line")
     planner_first_token_ms: float = setting(1000.0, positive, "the planner's target, as a mean")
     planner_token_gap_ms: float = setting(100.0, positive, "the planner's target, as a mean")
     planner_interval: float = setting(15.0, _one_or_more, "the time between its decisions")

@@ -11,6 +11,7 @@ from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy, find_api_key
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.config.setting import pick, settings_of
 from dynamo_mm.config.topology import Topology
+from dynamo_mm.config.tracing import otel_variables
 from dynamo_mm.config.values import suggestion
 from dynamo_mm.errors import StartupError
 
@@ -61,6 +62,7 @@ def read_deployment(texts: Mapping[str, Any]) -> DeploymentConfig:
     if "frontend_labels" in given and not is_reachable:
         raise StartupError("--frontend-labels needs --ray-address and --host 0.0.0.0")
     given["media"] = MediaPolicy(**pick(MediaPolicy, given))
+    given["otel_variables"] = otel_variables(given.get("otlp_traces_endpoint"))
     given["frontend"] = FrontendConfig(**pick(FrontendConfig, given))
     if "ssl_keyfile" in given and "ssl_certfile" not in given:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
@@ -85,6 +87,8 @@ def read_keywords(keywords: Mapping[str, Any]) -> DeploymentConfig:
             texts[flag.name] = _texts(value, "=" if name == "labels" else ":")
         else:
             texts[flag.name] = json.dumps(value) if isinstance(value, dict) else str(value)
+    for name in texts.keys() & {"log_level", "log_format"}:
+        raise TypeError(f"LLM has no setting {name}: it logs through the `logging` module")
     return for_own_client(read_deployment(texts))
 
 

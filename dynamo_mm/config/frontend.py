@@ -69,6 +69,13 @@ def _origins(text: str) -> tuple[str, ...]:
     return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins if o)
 
 
+def _collector(text: str) -> str:
+    """vLLM's examples write grpc:// or no scheme, and mean no TLS."""
+    if not (found := re.fullmatch(r"(?:(https?|grpc)://)?([\w.:\[\]-]+(/[^\s/]\S*|/)?)", text)):
+        refuse(text, "a collector's address, as in http://127.0.0.1:4317")
+    return f"{'https' if found[1] == 'https' else 'http'}://{found[2]}"
+
+
 def _file(text: str) -> Path:
     return Path(values.word(text)).expanduser().absolute()
 
@@ -151,6 +158,11 @@ class FrontendConfig:
     )
     response_store_mb: float = setting(512, values.not_negative, "responses that a frontend keeps")
     response_store_seconds: float = setting(24 * 3600, positive, "how long it keeps one")
+    otlp_traces_endpoint: str | None = setting(
+        None, _collector, "an OpenTelemetry collector for traces", form="URL"
+    )
+    # Those of the starting process, for frontends on other hosts. They may hold a secret.
+    otel_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     text_only: bool = setting(
         False, boolean, "the same as --modality text", flags=["--*", "--language-model-only"]
     )

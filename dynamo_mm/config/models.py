@@ -20,6 +20,7 @@ SERVER_WIDE = frozenset(
         *("response_store_mb", "response_store_seconds"),
         *("allowed_local_media_path", "allowed_media_domains"),
         *("ray_address", "frontends", "frontend_labels", "drain_timeout"),
+        *("log_level", "log_format", "otlp_traces_endpoint", "otel_variables"),
     }
 )
 # By a flag's name without its dashes.

@@ -39,6 +39,10 @@ class FrontendActor(BaseActor):
             from dynamo_mm.server.http.app import Frontend
 
             self._catalog = Catalog()
+            if config.otel_variables:
+                from dynamo_mm.server.tracing import Tracer
+
+                self._catalog.tracer = Tracer(config.otel_variables)
             self._frontend = Frontend(config, self._catalog, self._order)
 
     async def listen(self) -> int:
@@ -123,6 +127,8 @@ class FrontendActor(BaseActor):
 
     async def drain(self, timeout: float) -> None:
         await self._frontend.drain(timeout)
+        if self._catalog.tracer:
+            await self._catalog.tracer.close()
 
     async def _order(self, name: str, /, *arguments: Any) -> Any:
         number = next(self._numbers)

@@ -1,13 +1,16 @@
 """The models of a frontend, by the names that requests use."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.adapters import Adapter
 from dynamo_mm.server.metrics import Metrics
 from dynamo_mm.server.service import Service
+
+if TYPE_CHECKING:
+    from dynamo_mm.server.tracing import Tracer
 
 _ROUTES = {
     "generate": "/v1/chat/completions, /v1/responses, /v1/messages and /v1/completions",
@@ -27,6 +30,7 @@ class Target(NamedTuple):
 
 class Catalog:
     def __init__(self) -> None:
+        self.tracer: Tracer | None = None
         self.services: list[Service] = []  # with those that are starting or being replaced
         self.serving: list[Service] = []
         self._metrics: dict[str, Metrics] = {}

@@ -1,7 +1,6 @@
 """One generating request, from its arrival to its line in the log."""
 
 import asyncio
-import json
 import logging
 import secrets
 import time
@@ -13,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.logs import REQUEST_ID
 from dynamo_mm.media.requester import requester
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
-from dynamo_mm.router.interface import Backend, Generation
+from dynamo_mm.router.interface import Backend, Generation, Trace
 from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.output.choice import Choice, Delta
 from dynamo_mm.server.prompt.builder import BuiltPrompt
+from dynamo_mm.server.summary import Summary, log
 
 if TYPE_CHECKING:
     from dynamo_mm.server.catalog import Catalog
     from dynamo_mm.server.schema.options import ModelRequest
     from dynamo_mm.server.service import Service
-
-_log = logging.getLogger("dynamo_mm.requests")
 
 HUNG_UP = 499
 _COUNTS = ("cached_tokens", "cached_tiles", "migrations", "drafted_tokens", "accepted_tokens")
@@ -67,6 +66,7 @@ class Run:
         self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
         self._has_prediction = False
+        self._sampling: Sampling | None = None
         self._media_seconds = 0.0
         self._arrived = time.perf_counter()
         self._submitted = self._first_token = self._last_token = 0.0
@@ -83,6 +83,7 @@ class Run:
 
     def choose_model(self, request: "ModelRequest", tasks: Collection[str]) -> "Service":
         """The request keeps this model and adapter, even if their names are given to others."""
+        REQUEST_ID.set(self.id)
         service, self.model, self._adapter = self._catalog.choose(self.caller, request.model, tasks)
         self.held.enter_context(service.activity.running())
         self._standing = replace(self.caller.standing, priority=request.priority)
@@ -117,7 +118,7 @@ class Run:
         self.prompt_tokens += built.prompt.length
         self._media_seconds += built.media_seconds
         if not self._submitted:
-            self._submitted = now
+            self._submitted, self._sampling = now, next(iter(samplings), None)
             self._metrics.active.inc()
             self._metrics.images.observe(built.modalities.count("image"))
             self._metrics.videos.observe(built.modalities.count("video"))
@@ -214,20 +215,12 @@ class Run:
             "decode_worker_id": trace.decode_worker_id,
             "encode_worker_ids": trace.encode_worker_ids,
         }
-        worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
         seconds = {
-            "fetch_ms": self._media_seconds,
-            "tokenize_ms": self._submitted - self._arrived - self._media_seconds,
-            # This takes in the token's wait for our own loop, so that the stages add up.
-            "queue_ms": max(0.0, self._first_token - self._submitted - worked),
-            "encode_ms": trace.encode_seconds,
-            "prefill_ms": trace.prefill_seconds,
-            "transfer_ms": trace.transfer_seconds,
-            "decode_ms": self._last_token - self._first_token,
-            "ttft_ms": self._first_token - self._arrived,
-            "total_time_ms": self._last_token - self._arrived,
+            **self._stages(),
+            "ttft": self._first_token - self._arrived,
+            "total_time": self._last_token - self._arrived,
         }
-        timing = {name: round(value * 1000, 3) for name, value in seconds.items()}
+        timing = {f"{name}_ms": round(value * 1000, 3) for name, value in seconds.items()}
         timing |= {name: self._total(name) for name in _COUNTS}
         known = {"worker_id": route, "timing": timing}
         return {"nvext": {name: known[name] for name in wanted}}
@@ -242,7 +235,8 @@ class Run:
         error_type = _ERROR_TYPES.get(status, "validation" if status < 500 else "internal")
         metrics.count_request(self._endpoint, self.streams, error_type)
         used = {"prompt": self.prompt_tokens, "cached": self._total("cached_tokens")}
-        metrics.count_usage(self.caller.tenant, status, used | {"output": generated})
+        used["output"] = generated
+        metrics.count_usage(self.caller.tenant, status, used)
         metrics.inflight.dec()
         metrics.duration.observe(seconds)
         if self._submitted:
@@ -259,8 +253,11 @@ class Run:
         elif error_type == "cancelled":
             metrics.cancellations.inc()
             metrics.disconnected.inc()
-        if _log.isEnabledFor(logging.INFO):
-            self._write_log(status, reason, seconds, generated)
+        if (tracer := self._catalog.tracer) or log.isEnabledFor(logging.INFO):
+            summary = self._summary(status, reason, seconds, used)
+            summary.write_log()
+            if tracer:
+                tracer.record(summary)
 
     def _spend(self, tokens: int) -> None:
         if self.caller.allowance:
@@ -272,22 +269,44 @@ class Run:
         self._metrics.first_token.observe(now - self._arrived)
         self._metrics.count_stages(generation.trace)
 
-    def _write_log(self, status: int, reason: str, seconds: float, generated: int) -> None:
-        line = f"{self.id} status={status} total_ms={seconds * 1000:.0f}"
-        if self._first_token:
-            trace = self._generations[0].trace
-            line += (
-                f" ttft_ms={(self._first_token - self._arrived) * 1000:.0f}"
-                f" prompt_tokens={self.prompt_tokens} cached_tokens={self._total('cached_tokens')}"
-                f" completion_tokens={generated} prefill={trace.prefill_worker_id}"
-                f" decode={trace.decode_worker_id} migrations={self._total('migrations')}"
-            )
-        # Quoting keeps a client's text on this one line.
-        whose = {"model": self.model, "tenant": self.caller.tenant[:128]}
-        for name, text in (whose | {"request_id": self._client_id, "error": reason}).items():
-            if text:
-                line += f" {name}={json.dumps(text)}"
-        _log.info(line)
+    def _stages(self) -> dict[str, float]:
+        """Seconds, of the first prompt. A request that ends early has the stages that it began."""
+        now = time.perf_counter()
+        prepared = (self._submitted or now) - self._arrived
+        stages = {"fetch": self._media_seconds, "tokenize": prepared - self._media_seconds}
+        if not self._first_token:
+            return stages | {"queue": now - (self._submitted or now)}
+        trace = self._generations[0].trace
+        worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
+        return stages | {
+            # This takes in the token's wait for our own loop, so that the stages add up.
+            "queue": max(0.0, self._first_token - self._submitted - worked),
+            "encode": trace.encode_seconds,
+            "prefill": trace.prefill_seconds,
+            "transfer": trace.transfer_seconds,
+            "decode": self._last_token - self._first_token,
+        }
+
+    def _summary(self, status: int, reason: str, seconds: float, tokens: dict[str, int]) -> Summary:
+        traces = [generation.trace for generation in self._generations]
+        return Summary(
+            id=self.id,
+            client_id=self._client_id,
+            endpoint=self._endpoint,
+            model=self.model,
+            caller=self.caller,
+            status=status,
+            reason=reason,
+            arrived=self._arrived,
+            seconds=seconds,
+            first_token_seconds=self._first_token - self._arrived if self._first_token else None,
+            stages=self._stages(),
+            route=traces[0] if traces else Trace(),
+            moves=[move for trace in traces for move in trace.moves],
+            tokens=tokens,
+            sampling=self._sampling,
+            finish_reasons=[choice.finish_reason for choice in self.choices if choice.finish_reason],
+        )
 
     def _total(self, name: str) -> int:
         return sum(getattr(generation.trace, name) for generation in self._generations)

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dynamo_mm import logs
 from dynamo_mm.cluster.ray import network, quick_start, spawning
 from dynamo_mm.config import node as ports
 from dynamo_mm.config.node import NodeConfig
@@ -177,16 +178,14 @@ def _configure(rewrite: quick_start.Rewrite = list, *, is_private: bool = False)
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     # At Ray's default of 15, one busy program on the host leaves an actor 3% of a core.
     os.environ.setdefault("RAY_worker_niceness", "0")
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     os.environ.setdefault("RAY_enable_metrics_collection", "0")
     # The first try comes before the scheduler listens, and the next would come a second later.
     os.environ.setdefault("RAY_raylet_client_connect_timeout_milliseconds", "50")
     os.environ.setdefault("RAY_raylet_client_num_connect_attempts", "200")
 
     import ray
-    from ray._private import node, ray_constants, services, utils
+    from ray._private import node, ray_constants, services, utils, worker
 
     # For a program that imported Ray before us.
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -199,6 +198,7 @@ def _configure(rewrite: quick_start.Rewrite = list, *, is_private: bool = False)
     node.Node.start_monitor = lambda *_, **__: None
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
     utils.get_dashboard_dependency_error = lambda: ImportError("the dashboard is off")
+    worker.print_to_stdstream = logs.relay
     if sys.platform == "linux":
         services.ConsolePopen = lambda command, **more: spawning.spawn(rewrite(command), **more)
     return ray

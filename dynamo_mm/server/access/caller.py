@@ -13,6 +13,7 @@ from dynamo_mm.server.access.allowance import Allowance
 class Caller:
     standing: Standing
     allowance: Allowance | None = None  # where a file of keys says who it is
+    trace_headers: tuple[tuple[str, str], ...] = ()  # W3C's, of the trace that it continues
 
     @property
     def tenant(self) -> str:

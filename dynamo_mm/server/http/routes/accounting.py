@@ -1,6 +1,7 @@
 """Ends every request that uses the model in one way: freed, counted, logged and named."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -18,8 +19,11 @@ async def serve_run(
     answer: Callable[[Run, web.StreamResponse], Awaitable[web.StreamResponse]],
 ) -> web.StreamResponse:
     """`answer` may start the stream that it is given. It then words its own failure there."""
-    client_id = client_id_of(request)
-    run = Run(catalog, request[CALLER], endpoint, id_prefix, client_id)
+    client_id, caller = client_id_of(request), request[CALLER]
+    if catalog.tracer:
+        given = ((name, request.headers.get(name, "")) for name in ("traceparent", "tracestate"))
+        caller = replace(caller, trace_headers=tuple(pair for pair in given if pair[1]))
+    run = Run(catalog, caller, endpoint, id_prefix, client_id)
     headers = {"X-Request-Id": client_id or run.id}
     if request.path == ANTHROPIC_PATH:
         headers["Request-Id"] = headers["X-Request-Id"]
