@@ -93,7 +93,7 @@ def undisturbed(stage):
 def follow(clients, model, drop_after=None, midway=None, asked=LASTING):
     """A background response's events. Whenever its stream breaks, the next client goes on."""
     events, turn = [], 0
-    while not (events and events[-1].type == "response.completed"):
+    while not (events and events[-1].type in ("response.completed", "response.incomplete")):
         responses, turn = clients[turn % len(clients)].responses, turn + 1
         assert turn < 20, events[-1:]
         with suppress(*CUT_OFF):
