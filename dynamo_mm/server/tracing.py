@@ -25,7 +25,7 @@ from dynamo_mm.server.summary import Summary
 _NAME = "dynamo-mm"
 _FLUSH_SECONDS = 2.0
 _OPERATIONS = {
-    **dict.fromkeys(("chat_completions", "responses", "anthropic_messages"), "chat"),
+    **dict.fromkeys(("chat_completions", "responses", "messages"), "chat"),
     "completions": "text_completion",
 }
 

@@ -37,6 +37,7 @@ class Choice:
         self.tokens = 0
         self.reasoning_tokens = 0
         self.finished = False
+        self.finish_reason: str | None = None
         self.stop_string: str | None = None  # the one that ended it
         self._index = index
         self._bytes = vocabulary.bytes
@@ -66,7 +67,7 @@ class Choice:
             if stop:
                 finish, self.stop_string = "stop", stop
                 text += stop if self._keeps_stop else ""
-        self.finished = finish is not None
+        self.finished, self.finish_reason = finish is not None, finish
         parser = self._parser
         if parser is None:
             return Delta(self._index, token, text, finish)
