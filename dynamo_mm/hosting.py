@@ -1,10 +1,11 @@
 """What all of our Ray actors do to their process. It is imported only once Ray has started."""
 
+import asyncio
 import ctypes
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,18 @@ class BaseActor:
         # Ray's figure heeds a container's limit.
         free = estimate_available_memory()
         return Placement(node_id, ray.util.get_node_ip_address(), os.getpid(), free)
+
+    def announce_readiness(self, broken: asyncio.Event) -> None:
+        """For a container's probe: the file is fresh for as long as this worker is well."""
+
+        async def touch(path: Path) -> None:
+            while not broken.is_set():
+                with suppress(OSError):  # the probe then fails, as it should
+                    path.touch()  # noqa: ASYNC240
+                await asyncio.sleep(1)
+
+        if name := os.environ.get("DYNAMO_MM_READY_FILE"):
+            self._announcing = asyncio.create_task(touch(Path(name)))
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from dynamo_mm.hosting import (
     usable_cores,
 )
 from dynamo_mm.protocol.status import Endpoint, WorkerStats
+from dynamo_mm.workers.network import choose_nccl_interface, network_in_use
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
 
 if TYPE_CHECKING:
@@ -46,9 +48,14 @@ class WorkerActor(BaseActor):
 
         self._server = WorkerServer(self._load, cores)
         endpoint = await self._server.start(ray.util.get_node_ip_address())
+        self.announce_readiness(self._server.broken)
         return_freed_memory()
         # A full collection would otherwise walk all that was imported, in the middle of a stream.
         gc.freeze()
+        if endpoint.engine.transport:
+            endpoint = replace(endpoint, network=network_in_use(endpoint.engine.transport))
+            if endpoint.network == "tcp" and endpoint.engine.on_gpu and not self._is_alone:
+                logger.warning("No RDMA device is in use, so KV goes between hosts over TCP")
         return endpoint, self._threads
 
     async def probe(self) -> tuple[WorkerStats, int]:
@@ -63,7 +70,9 @@ class WorkerActor(BaseActor):
     def _prepare(self, spec: WorkerSpec) -> CoreShare | None:
         """Call this before torch is imported or, in a forked process, used."""
         self._spec = spec
-        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        self._is_alone = ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback
+        choose_nccl_interface(address)
+        if self._is_alone:
             # UCX has no authentication, and would otherwise listen on every interface.
             os.environ["UCX_NET_DEVICES"] = "lo"
         if spec.devices is not None:

@@ -3,41 +3,41 @@ groups:
   - name: dynamo-mm
     rules:
       - alert: DynamoMmCannotServe
-        expr: max(dynamo_frontend_ready) == 0 or absent(dynamo_frontend_ready)
+        expr: max by (job, model) (dynamo_frontend_ready) == 0 or absent(dynamo_frontend_ready)
         for: 2m
         labels: {severity: critical}
         annotations: {summary: No frontend can serve a request.}
       - alert: DynamoMmWorkerIsDown
-        expr: max by (worker) (dynamo_worker_state{state="ready"}) == 0
+        expr: max by (job, worker) (dynamo_worker_state{state="ready"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.worker }} has not been ready for 15 minutes."}
       - alert: DynamoMmRequestsFail
         expr: >
-          sum(rate(dynamo_frontend_requests_total{error_type="internal"}[5m]))
-          / sum(rate(dynamo_frontend_requests_total[5m])) > 0.01
+          sum by (job, model) (rate(dynamo_frontend_requests_total{error_type="internal"}[5m]))
+          / sum by (job, model) (rate(dynamo_frontend_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations: {summary: Over 1% of requests fail through the server's fault.}
       - alert: DynamoMmIsOverloaded
-        expr: sum(rate(dynamo_frontend_model_rejection_total[5m])) > 0
+        expr: sum by (job, model) (rate(dynamo_frontend_model_rejection_total[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations: {summary: Requests get 429 or 503. Add workers.}
       - alert: DynamoMmFirstTokensAreSlow
         expr: >
           histogram_quantile(0.95,
-          sum by (le) (rate(dynamo_frontend_time_to_first_token_seconds_bucket[5m]))) > 5
+          sum by (job, model, le) (rate(dynamo_frontend_time_to_first_token_seconds_bucket[5m]))) > 5
         for: 15m
         labels: {severity: warning}
         annotations: {summary: One request in 20 waits over 5 s for its first token.}
       - alert: DynamoMmKvPoolIsTooSmall
-        expr: max by (worker) (rate(dynamo_worker_preemptions_total[5m])) > 0.1
+        expr: max by (job, worker) (rate(dynamo_worker_preemptions_total[5m])) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.worker }} keeps preempting requests."}
       - alert: DynamoMmTransfersFail
-        expr: max by (worker) (rate(dynamo_worker_failed_reads_total[5m])) > 0
+        expr: max by (job, worker) (rate(dynamo_worker_failed_reads_total[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.worker }} cannot read from its peers."}

@@ -102,6 +102,7 @@ class ManagedWorker:
             pid=place.pid if place else 0,
             threads=self._threads,
             transport=endpoint.engine.transport if endpoint else "",
+            network=endpoint.network if endpoint else "",
         )
         return Member(status, endpoint)
 

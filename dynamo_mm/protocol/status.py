@@ -55,6 +55,7 @@ class WorkerStatus:
     pid: int = 0
     threads: int = 0
     transport: str = ""  # nixl or ray; empty where nothing is transferred
+    network: str = ""  # rdma or tcp: what the transport has between hosts
     stats: WorkerStats = WorkerStats()
 
 
@@ -83,6 +84,7 @@ class Endpoint:
     port: int
     secret: bytes
     engine: EngineInfo
+    network: str = ""
 
 
 @message

@@ -2,7 +2,11 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  - disruption-budget.yaml
   - model-cache.yaml
   - network-policy.yaml
   - ray-cluster.yaml
   - service.yaml
+  - secret.yaml
+configurations:
+  - name-references.yaml

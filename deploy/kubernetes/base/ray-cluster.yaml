@@ -7,6 +7,8 @@ metadata:
     ray.io/overwrite-container-cmd: "true"
 spec:
   rayVersion: 2.61.0
+  # Without it, a new image or argument restarts nothing.
+  upgradeStrategy: {type: Recreate}
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -120,7 +122,8 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: dynamo-mm, key: hf-token, optional: true}
-              # These ask the node. The supervisor watches the actors on it, and replaces them.
+                - {name: DYNAMO_MM_READY_FILE, value: /tmp/worker-is-ready}
+              # These two ask the node. The supervisor watches the actors on it, and replaces them.
               startupProbe: &node-has-started
                 tcpSocket: {port: 6380}
                 periodSeconds: 2
@@ -128,8 +131,12 @@ spec:
               livenessProbe: &node-is-alive
                 tcpSocket: {port: 6380}
                 failureThreshold: 6
+              # A worker touches the file each second, for as long as it is loaded and well.
               readinessProbe:
-                tcpSocket: {port: 6380}
+                exec:
+                  command: [sh, -c, 'find "$DYNAMO_MM_READY_FILE" -newermt "5 seconds ago" | grep -q .']
+                periodSeconds: 5
+                failureThreshold: 2
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {memory: 16Gi}

@@ -11,3 +11,6 @@ patches:
       - {op: add, path: /spec/headGroupSpec/template/spec/containers/0/args/-, value: --decode=1}
       - {op: replace, path: /spec/workerGroupSpecs/0/replicas, value: 3}
       - {op: replace, path: /spec/workerGroupSpecs/0/minReplicas, value: 3}
+  - target: {kind: PodDisruptionBudget, name: dynamo-mm-workers}
+    patch: |-
+      - {op: replace, path: /spec/minAvailable, value: 2}

@@ -10,3 +10,6 @@ patches:
       - {op: add, path: /spec/headGroupSpec/template/spec/containers/0/args/-, value: --decode=1}
       - {op: replace, path: /spec/workerGroupSpecs/0/replicas, value: 2}
       - {op: replace, path: /spec/workerGroupSpecs/0/minReplicas, value: 2}
+  - target: {kind: PodDisruptionBudget, name: dynamo-mm-workers}
+    patch: |-
+      - {op: replace, path: /spec/minAvailable, value: 1}
