@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,11 +43,11 @@ class BaseActor:
         free = estimate_available_memory()
         return Placement(node_id, ray.util.get_node_ip_address(), os.getpid(), free)
 
-    def announce_readiness(self, broken: asyncio.Event) -> None:
+    def announce_readiness(self, is_well: Callable[[], bool]) -> None:
         """For a container's probe: the file is fresh for as long as this worker is well."""
 
         async def touch(path: Path) -> None:
-            while not broken.is_set():
+            while is_well():
                 with suppress(OSError):  # the probe then fails, as it should
                     path.touch()  # noqa: ASYNC240
                 await asyncio.sleep(1)

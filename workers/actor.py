@@ -48,7 +48,7 @@ class WorkerActor(BaseActor):
 
         self._server = WorkerServer(self._load, cores)
         endpoint = await self._server.start(ray.util.get_node_ip_address())
-        self.announce_readiness(self._server.broken)
+        self.announce_readiness(lambda: not self._server.broken.is_set())
         return_freed_memory()
         # A full collection would otherwise walk all that was imported, in the middle of a stream.
         gc.freeze()

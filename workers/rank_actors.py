@@ -77,6 +77,7 @@ class FollowerActor(_RankActor):
         self._thread = threading.Thread(target=self._work, args=(cores, ready), daemon=True)
         self._thread.start()
         await asyncio.wrap_future(ready)
+        self.announce_readiness(self._thread.is_alive)
         return_freed_memory()
 
     async def alive(self) -> None:

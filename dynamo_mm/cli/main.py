@@ -19,6 +19,7 @@ COMMANDS = {
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "convert": "turn PDFs, scans and pictures into Markdown",
     "encode": "write the embeddings of images, videos or audio to a file",
+    "check": "try this installation on a small model, aggregated and split",
     "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",
     "head": "start a cluster that other hosts can join",

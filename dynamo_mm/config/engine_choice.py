@@ -28,13 +28,7 @@ _OURS_ALONE = (
     "embedding_cache_gb",
     "video_pruning_rate",
     "gpu_memory_utilization",
-    "lora_modules",
-    "allowed_lora_path",
-    "enable_lora",
-    "max_loras",
     "drafts",
-    "draft_model",
-    "max_draft_tokens",
 )
 
 
@@ -95,6 +89,10 @@ class EngineChoice:
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine trtllm")
         names = [name for name in _SETTINGS if name in given and name not in _OURS_ALONE]
         flags = {_SETTINGS[name].keys[0]: given[name] for name in names}
+        if flags.pop("enable_lora", False):
+            # It has no default for these.
+            most = flags.setdefault("lora_config.max_loras", EngineConfig.max_loras)
+            flags["lora_config.max_cpu_loras"] = most
         if flags.pop("enforce_eager", False):
             flags[GRAPHS] = None
         values = dict.fromkeys(topology.counts, flags)

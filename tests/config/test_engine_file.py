@@ -121,7 +121,7 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("kv_cache_dtype: fp8", "kv_cache_dtype cannot be 'fp8'"),
         ("kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
         ("cache_transceiver_config: {backend: MPI}", "backend must be one of"),
-        ("speculative_config: {decoding_type: MTP}", "speculative_config is not supported"),
+        ("speculative_config: {decoding_type: Eagle}", "decoding_type"),
         ("kv_cache_config:\n\tmax_tokens: 1", "line 2: not valid YAML"),
         ("dtype:\xa0auto\nmax_batch_size: 4", "no-break spaces"),
         ("max_batch_size:4", "a space after each colon"),

@@ -22,7 +22,8 @@ def test_no_flags_give_one_aggregated_worker_with_the_defaults(configure):
 def test_every_setting_has_a_flag():
     configs = (DeploymentConfig, RoleConfig, FrontendConfig, MediaPolicy, RouterConfig)
     names = {field.name for config in configs for field in fields(config)}
-    assert names - FLAGS.keys() == {"frontend", "roles", "router", "media", "count", "engine"}
+    parts = {"frontend", "roles", "router", "media", "count", "engine", "others", "otel_variables"}
+    assert names - FLAGS.keys() == parts
 
 
 def test_flags_reach_their_settings(configure, tmp_path):

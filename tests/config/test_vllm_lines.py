@@ -87,8 +87,8 @@ def test_no_flag_has_two_meanings():
     [
         ("m -pp 2", "--pipeline-parallel-size cannot be '2'"),
         ("m --kv-cache-dtype fp8", "--kv-cache-dtype"),
-        ("m --enable-lora", "--enable-lora is not supported"),
-        ("m --speculative-config.method mtp", "--speculative-config is not supported"),
+        ("m --default-mm-loras {}", "--default-mm-loras is not supported"),
+        ("m --speculative-config.method eagle", "eagle"),
         ("m -q bitsandbytes", "--quantization"),
         ("m --max-model-len 4x", "whole number"),
         ("m n", "already named"),

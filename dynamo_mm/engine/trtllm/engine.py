@@ -9,9 +9,11 @@ from typing import Any
 
 from tensorrt_llm import LLM
 
+from dynamo_mm.engine.trtllm.adapters import AdapterFolders
 from dynamo_mm.engine.trtllm.arguments import complete_arguments, family_of
+from dynamo_mm.engine.trtllm.faults import LibraryError
 from dynamo_mm.engine.trtllm.inputs import InputBuilder, PreparedInputs
-from dynamo_mm.engine.trtllm.job import Job, JobContext, LibraryError
+from dynamo_mm.engine.trtllm.job import Job, JobContext
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol import messages
@@ -32,10 +34,10 @@ class TrtllmEngine:
                 f"--engine trtllm only generates; this model is to {model.pooling.task}"
             )
         family = family_of(model)
-        arguments, notes = complete_arguments(model, family, given, role)
         try:
+            arguments, notes = complete_arguments(model, family, given, role)
             llm = self._llm = LLM(model=str(model.directory), **arguments)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
             cause = " ".join(str(error).split())
             raise StartupError(f"TensorRT-LLM refused its settings: {cause}") from error
         llm.input_processor = PreparedInputs(llm.tokenizer)
@@ -64,8 +66,9 @@ class TrtllmEngine:
         self._fault: LibraryError | None = None
         self._closing = False
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+        adapters = AdapterFolders(arguments.get("lora_config"))
         self._context = JobContext(
-            llm, arguments, InputBuilder(model, family), Counter(), self._emit
+            llm, arguments, InputBuilder(model, family), adapters, Counter(), self._emit
         )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="trtllm", daemon=True)
@@ -99,6 +102,7 @@ class TrtllmEngine:
         asyncio.run_coroutine_threadsafe(self._cancel_jobs(), self._loop).result(_CLOSE_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._llm.shutdown()
+        self._context.adapters.close()
 
     def _obey(self, command: Command) -> None:
         if self._closing:

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tensorrt_llm import llmapi
 
 from dynamo_mm.engine.trtllm import sampling as sampling_rules
+from dynamo_mm.engine.trtllm.adapters import AdapterFolders
+from dynamo_mm.engine.trtllm.faults import LibraryError, explain, refusal
 from dynamo_mm.engine.trtllm.handoff import Handoff
 from dynamo_mm.engine.trtllm.inputs import InputBuilder
 from dynamo_mm.errors import RequestError
@@ -21,10 +23,6 @@ from dynamo_mm.protocol.request import TileData
 logger = logging.getLogger(__name__)
 
 
-class LibraryError(Exception):
-    """TensorRT-LLM has failed as a whole, and not for one request."""
-
-
 @dataclass(frozen=True)
 class JobContext:
     """What all jobs of an engine share."""
@@ -32,6 +30,7 @@ class JobContext:
     llm: Any
     arguments: Mapping[str, Any]  # of `LLM`
     inputs: InputBuilder
+    adapters: AdapterFolders
     counters: Counter[str]
     emit: Callable[[JobEvent], None]
 
@@ -45,11 +44,15 @@ class Job:
         self._sampling = sampling
         self._context = context
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._adapter: asyncio.Queue[bytes] = asyncio.Queue()  # an offer may come before it
         self._reader = sampling_rules.TokenReader(command, sampling)
         self._receiving = self._cancelled = False
 
     def take(self, content: TileData | Offer) -> None:
-        self._inbox.put_nowait(content)
+        if isinstance(content, TileData) and content.adapter:
+            self._adapter.put_nowait(content.adapter)
+        else:
+            self._inbox.put_nowait(content)
 
     def may_cancel(self) -> bool:
         """An abort during a KV transfer can hang both engines, so that one is put off."""
@@ -60,6 +63,10 @@ class Job:
         """Raises `RequestError` or `LibraryError`."""
         command = self._command
         sampling_rules.check(command, self._sampling, self._context.arguments)
+        adapters = self._context.adapters
+        if (key := command.prompt.adapter) and key not in adapters.requests:
+            self._context.emit(messages.NeedTiles(command.job, (key,)))
+            await asyncio.to_thread(adapters.write, key, await self._adapter.get())
         if command.sampling is None:
             self._context.emit(Offer(command.job, (await self._prefill()).encode()))
             return
@@ -136,16 +143,17 @@ class Job:
         self, inputs: dict[str, Any], role: Any, stream: bool
     ) -> AsyncIterator[Any]:
         """A result can be awaited only if it was made on the thread of a running loop."""
-        with self._faults_translated():
+        async with self._faults_translated():
             try:
-                params = sampling_rules.sampling_params(self._command, self._sampling)
                 result = self._context.llm.generate_async(
-                    **inputs, sampling_params=params, streaming=stream, disaggregated_params=role
+                    **inputs,
+                    sampling_params=sampling_rules.sampling_params(self._command, self._sampling),
+                    lora_request=self._context.adapters.requests.get(self._command.prompt.adapter),
+                    streaming=stream,
+                    disaggregated_params=role,
                 )
-            except ValueError as error:
-                raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
-            except llmapi.RequestError:
-                raise
+            except (ValueError, llmapi.RequestError) as error:
+                raise refusal(error) from None
             except RuntimeError as error:
                 raise LibraryError from error
             self.running = True
@@ -155,21 +163,19 @@ class Job:
                 if not result.finished:
                     result.abort()
 
-    @contextlib.contextmanager
-    def _faults_translated(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _faults_translated(self) -> AsyncIterator[None]:
         try:
             yield
         except (RequestError, LibraryError):
             raise
-        except (llmapi.RequestError, TimeoutError) as error:
-            if self._receiving:
+        except Exception as error:
+            if self._receiving and isinstance(error, llmapi.RequestError | TimeoutError):
                 self._context.counters["failed_reads"] += 1
                 raise RequestError("The KV cache could not be transferred.", 503) from error
-            raise RequestError(f"TensorRT-LLM failed on this request: {error}", 500) from error
-        except Exception as error:
-            # If the fault has stopped the library, the next submission shows it.
-            logger.exception("TensorRT-LLM failed")
-            raise RequestError("TensorRT-LLM failed.", 503) from error
+            if not isinstance(error, llmapi.RequestError):
+                logger.exception("TensorRT-LLM failed")
+            raise await explain(error, self._context.llm) from error
 
     def _report_start(self, result: Any) -> None:
         cached, counters = result.cached_tokens, self._context.counters

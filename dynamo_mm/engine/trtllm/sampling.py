@@ -40,7 +40,7 @@ def check(command: Generate, sampling: Sampling, arguments: Mapping[str, Any]) -
     if arguments["guided_decoding_backend"] != "llguidance":
         raise RequestError(
             "TensorRT-LLM cannot honour response_format, guided options or tools unless "
-            "guided_decoding_backend is llguidance."
+            "guided_decoding_backend is llguidance, which version 1.2 has only for models of text."
         )
     if command.output:
         raise RequestError("A worker was lost, and a structured answer cannot be resumed.", 500)

@@ -25,8 +25,9 @@ from tests.support.local import TOPOLOGIES
 
 pytestmark = pytest.mark.usefixtures("cheap_drafts")
 
-DRAFTING = {"token_gap_target_ms": 0}
-PLAIN = {"drafts": False}
+# Only the C++ kernels give the same bits in any batch.
+DRAFTING = {"dtype": "bfloat16", "token_gap_target_ms": 0}
+PLAIN = {"dtype": "bfloat16", "drafts": False}
 # A prediction is text, and a random model's bytes seldom are.
 LETTERS = {"guided_regex": "[A-Z0-9]{80}", "max_tokens": 80}
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 3}

@@ -143,7 +143,7 @@ def test_an_edit_takes_effect_and_a_bad_one_is_logged_without_its_keys(team, cap
         team.file.write_text(text)
         assert team.of("new").text() == "ok"
         assert "The earlier keys stay in use" in caplog.text and "sk-" not in caplog.text
-    assert "tenant=red" in caplog.text
+    assert 'tenant="red"' in caplog.text
     assert team.client.metric("dynamo_frontend_tenant_requests_total", tenant="red") == 5
     assert team.client.metric("dynamo_frontend_tenant_tokens_total", tenant="red") > 5
     assert b"sk-" not in team.client.raw("/metrics").body

@@ -62,7 +62,13 @@ def test_uploads_wait_their_turn_and_all_succeed(checkpoint, monkeypatch):
     with scripted_server(checkpoint("smolvlm"), request_memory_mb=16) as server:
         budget, used = server.frontend.memory, []
         count = budget._count
-        monkeypatch.setattr(budget, "_count", lambda *a: (count(*a), used.append(budget.used)))
+
+        def counting(*change):
+            count(*change)
+            largest = max((claim.held for claim in budget._holders), default=0)
+            used.append(budget.used - largest)  # one request may go beyond it
+
+        monkeypatch.setattr(budget, "_count", counting)
         bodies = [
             json.dumps({"messages": user([image_part(picture(seed, (600, 500)))])}).encode()
             for seed in range(24)
@@ -71,7 +77,7 @@ def test_uploads_wait_their_turn_and_all_succeed(checkpoint, monkeypatch):
         replies = together(lambda body: server.client.raw("/v1/chat/completions", body), bodies)
         assert {reply.status for reply in replies} == {200}
         wait_until(lambda: not budget.used)
-        assert budget.capacity / 2 < max(used) <= 1.5 * budget.capacity
+        assert budget.capacity / 2 < max(used) <= budget.capacity
 
 
 @pytest.mark.parametrize("seed", range(20))

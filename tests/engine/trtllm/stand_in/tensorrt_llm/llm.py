@@ -20,6 +20,12 @@ class LLM:
         self.args = TorchLlmArgs(model=model, **arguments)
         self.input_processor = _Retokenizer(tf.AutoTokenizer.from_pretrained(model))
         self.model = Model(model)
+        if self.args.guided_decoding_backend and self.model.has_tower:
+            raise AttributeError("the model has no attribute 'vocab_size_padded'")
+        if self.args.speculative_config:
+            assert self.args.sampler_type != "TRTLLMSampler" and self.args.disable_overlap_scheduler
+        self._adapted = {None: self.model}
+        self.has_failed = False  # its executor, which then fails every request
         # For tests: every result, and gates that hold up transfers and steps.
         self.results = []
         self.may_transfer, self.may_step = threading.Event(), threading.Event()
@@ -42,6 +48,7 @@ class LLM:
         inputs,
         sampling_params,
         *,
+        lora_request=None,
         streaming=False,
         disaggregated_params=None,
         cache_salt=None,
@@ -61,7 +68,7 @@ class LLM:
         assert type(token_ids) is list
         too_long = len(token_ids) > self.args.max_num_tokens
         if too_long and not self.args.enable_chunked_prefill and role != "generation_only":
-            raise ValueError(
+            raise RequestError(
                 f"the prompt should not exceed max_num_tokens ({self.args.max_num_tokens})"
             )
         if role:
@@ -69,7 +76,11 @@ class LLM:
         result = RequestOutput(streaming, bool(params.logprobs))
         result.transferring = role == "generation_only"
         self.results.append(result)
-        request = (token_ids, extra, params, disaggregated_params, (cache_salt or "").encode())
+        if (task := lora_request and lora_request.lora_int_id) not in self._adapted:
+            assert self.args.lora_config
+            self._adapted[task] = Model(self.args.model, lora_request.lora_path)
+        salt = (cache_salt or "").encode()
+        request = (token_ids, extra, params, disaggregated_params, salt, task)
         threading.Thread(target=self._serve, args=(result, *request), daemon=True).start()
         return result
 
@@ -93,10 +104,13 @@ class LLM:
                 result.respond(RequestError(repr(error)))
 
     @torch.inference_mode()
-    def _responses(self, result, token_ids, extra, params, split, salt):
+    def _responses(self, result, token_ids, extra, params, split, salt, task):
+        if len(token_ids) >= (self.args.max_seq_len or 1 << 30):
+            raise ValueError("default_max_tokens must be greater than 0")
+        model = self._adapted[task]
         data, role = extra.get("multimodal_data", {}), split and split.request_type
         sampler = Sampler(self, params, token_ids)
-        key = (tuple(token_ids), repr(extra.get("multimodal_input")), salt)
+        key = (tuple(token_ids), repr(extra.get("multimodal_input")), salt, task)
         reused = self._prefixes.get(key) if self.args.kv_cache_config.enable_block_reuse else None
         result.cached_tokens = len(token_ids) - 1 if reused else 0
         if role == "generation_only":
@@ -109,13 +123,15 @@ class LLM:
         else:
             self._check_spans(token_ids, extra)
             with self._one_step:
-                state = reused or self.model.prefill(token_ids, data)
+                state = reused or model.prefill(token_ids, data)
         self._prefixes[key] = state
         logits, cache = copy.deepcopy(state)
         token, entry = sampler.pick(logits)
         if role == "generation_only":
             (token,), entry = split.first_gen_tokens, None
         while True:
+            if self.has_failed:
+                raise RuntimeError("CUDA error: an illegal memory access was encountered")
             reason = sampler.accept(token)
             shown = [] if sampler.hides(token) else [token]
             if role == "context_only" and reason != "stop":
@@ -130,7 +146,7 @@ class LLM:
             if reason:
                 return
             with self._one_step:
-                logits = self.model.decode(token, cache, len(sampler.tokens) - 1, data)
+                logits = model.decode(token, cache, len(sampler.tokens) - 1, data)
             token, entry = sampler.pick(logits)
 
     def _check_spans(self, token_ids, extra):

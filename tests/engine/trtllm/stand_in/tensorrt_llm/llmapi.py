@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, DirectoryPath, Field, InstanceOf
 
 
 class RequestError(RuntimeError):
@@ -39,6 +39,25 @@ class MoeConfig(_Strict):
     max_num_tokens: int | None = None
 
 
+class LoraConfig(_Strict):
+    lora_target_modules: list[str] = Field(min_length=1)
+    max_lora_rank: int = 64
+    max_loras: int | None = None
+    max_cpu_loras: int | None = None
+
+
+class DecodingBaseConfig(_Strict):
+    max_draft_len: int = Field(gt=0)
+
+
+class NGramDecodingConfig(DecodingBaseConfig):
+    max_matching_ngram_size: int = 2
+
+
+class DraftTargetDecodingConfig(DecodingBaseConfig):
+    speculative_model_dir: DirectoryPath
+
+
 class TorchLlmArgs(_Strict):
     model: str
     backend: Literal["pytorch"] | None = None
@@ -61,6 +80,8 @@ class TorchLlmArgs(_Strict):
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     moe_config: MoeConfig = MoeConfig()
     cache_transceiver_config: CacheTransceiverConfig | None = None
+    lora_config: LoraConfig | None = None
+    speculative_config: InstanceOf[DecodingBaseConfig] | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,14 +7,18 @@ import transformers as tf
 
 
 class Model:
-    def __init__(self, directory):
+    def __init__(self, directory, adapter=None):
         config = tf.AutoConfig.from_pretrained(directory)
         vars(config).pop("quantization_config", None)
         self.kind = config.model_type
         self.vocab_size = config.get_text_config().vocab_size
-        has_tower = hasattr(config, "vision_config")
+        self.has_tower = has_tower = hasattr(config, "vision_config")
         model_class = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
         self._whole = model_class.from_pretrained(directory, config=config, dtype=torch.float32)
+        if adapter:
+            import peft
+
+            self._whole = peft.PeftModel.from_pretrained(self._whole, adapter).merge_and_unload()
         self._skips_tower = os.environ.get("TLLM_MULTIMODAL_DISAGGREGATED") == "1"
         self._has_three_axes = self.kind.endswith("_vl")
         self._text = self._whole.get_decoder()

@@ -1,0 +1,76 @@
+"""`dynamo-mm check`: try an installation from end to end, aggregated and split."""
+
+import argparse
+import logging
+from typing import TYPE_CHECKING, Any
+
+from dynamo_mm.cli.flags import add_deployment_flags
+from dynamo_mm.config.flags import FLAGS, for_own_client, read_deployment
+from dynamo_mm.errors import RequestError, StartupError
+
+if TYPE_CHECKING:
+    from dynamo_mm.client.client import Client
+
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # both engines serve it
+_TOPOLOGIES = {
+    "aggregated": {"workers": "1"},
+    "P/D": {"prefill": "1", "decode": "1", "disaggregation_strategy": "prefill_first"},
+}
+_QUESTION, _ANSWER = "What is the capital of France?", "Paris"
+_GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": 32}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [the flags of serve]"
+    parser.epilog = f"Without --model, it runs {_SMALL_MODEL}."
+    add_deployment_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if any check failed."""
+    from dynamo_mm.client.client import Client
+    from dynamo_mm.cluster.deployment import Deployment
+
+    given = {name: text for name, text in vars(args).items() if text is not None}
+    for name in given.keys() & {"workers", "prefill", "decode"}:
+        raise StartupError(f"{FLAGS[name].flag} does not apply: check tries both topologies")
+    if "log_level" not in given:
+        logging.getLogger("dynamo_mm").setLevel(logging.WARNING)
+    passed = True
+    for title, topology in _TOPOLOGIES.items():
+        texts = {"model": _SMALL_MODEL, "port": "0", **given, **topology}
+        config = for_own_client(read_deployment(texts))
+        try:
+            with Deployment(config) as deployment:
+                client = Client(deployment.url, api_key=config.frontend.api_key)
+                faults = _ask(client, "decode" in topology, "image" in deployment.modalities)
+                client.close()
+        except (StartupError, RequestError) as error:
+            faults = {"serving": str(error)}
+        for name, fault in faults.items():
+            print(f"{title}, {name}: {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+            passed &= not fault
+    return int(not passed)
+
+
+def _ask(client: "Client", is_split: bool, takes_images: bool) -> dict[str, str | None]:
+    """By check, what is wrong."""
+    from PIL import Image
+
+    def lacking(word: str, text: str) -> str | None:
+        return None if word.lower() in text.lower() else f"{text!r} does not say {word}"
+
+    whole = client.generate(_QUESTION, nvext={"extra_fields": ["worker_id", "timing"]}, **_GREEDY)
+    faults = {
+        "an answer": lacking(_ANSWER, whole.text),
+        "a stream": lacking(_ANSWER, "".join(client.stream(_QUESTION, **_GREEDY))),
+    }
+    if is_split:
+        route, timing = (whole.response["nvext"][name] for name in ("worker_id", "timing"))
+        is_direct = route["prefill_worker_id"] != route["decode_worker_id"]
+        faults["the hand-off"] = None if is_direct and not timing["migrations"] else "it was not made"
+    if takes_images:
+        picture = Image.new("RGB", (256, 256), "red")
+        seen = client.generate(picture, "What color is this image?", **_GREEDY)
+        faults["an image"] = lacking("red", seen.text)
+    return faults
