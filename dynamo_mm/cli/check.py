@@ -68,7 +68,9 @@ def _ask(client: "Client", is_split: bool, takes_images: bool) -> dict[str, str 
     if is_split:
         route, timing = (whole.response["nvext"][name] for name in ("worker_id", "timing"))
         is_direct = route["prefill_worker_id"] != route["decode_worker_id"]
-        faults["the hand-off"] = None if is_direct and not timing["migrations"] else "it was not made"
+        faults["the hand-off"] = (
+            None if is_direct and not timing["migrations"] else "it was not made"
+        )
     if takes_images:
         picture = Image.new("RGB", (256, 256), "red")
         seen = client.generate(picture, "What color is this image?", **_GREEDY)

@@ -56,7 +56,9 @@ def run(args: argparse.Namespace) -> int:
                 logger.info("%s", ready)
             else:
                 example = _example(deployment, config.frontend)
-                print(f"\n{ready}\nOpen that in a browser, or paste this:\n\n{example}\n", flush=True)
+                print(
+                    f"\n{ready}\nOpen that in a browser, or paste this:\n\n{example}\n", flush=True
+                )
             while True:
                 time.sleep(3600)
         logger.info("Finishing the running requests. Interrupt again to stop at once.")

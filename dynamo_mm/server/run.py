@@ -305,7 +305,9 @@ class Run:
             moves=[move for trace in traces for move in trace.moves],
             tokens=tokens,
             sampling=self._sampling,
-            finish_reasons=[choice.finish_reason for choice in self.choices if choice.finish_reason],
+            finish_reasons=[
+                choice.finish_reason for choice in self.choices if choice.finish_reason
+            ],
         )
 
     def _total(self, name: str) -> int:

@@ -46,7 +46,9 @@ class AdapterFolders:
             raise RequestError(f"The adapter's rank of {rank} is over lora_config.max_lora_rank.")
         for name in targets:
             if _MODULES.get(name) not in self._config["lora_target_modules"]:
-                raise RequestError(f"The adapter's {name} is not in lora_config.lora_target_modules.")
+                raise RequestError(
+                    f"The adapter's {name} is not in lora_config.lora_target_modules."
+                )
         # It knows no patterns of ranks and alphas. With one rank and that alpha, nothing is scaled.
         tensors, pad = {}, torch.nn.functional.pad
         for layer in layers:

@@ -31,7 +31,8 @@ async def explain(error: Exception, llm: Any) -> Exception:
         return refusal(error)
     try:
         probe = llm.generate_async(
-            {"prompt_token_ids": [0]}, sampling_params=SamplingParams(max_tokens=1, detokenize=False)
+            {"prompt_token_ids": [0]},
+            sampling_params=SamplingParams(max_tokens=1, detokenize=False),
         )
         await asyncio.wait_for(probe.aresult(), _PROBE_SECONDS)
     except Exception:
