@@ -24,6 +24,7 @@ from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.models.loading.download import fetch_model
 from tests.cluster.hosts.network import TOKEN, isolated_network
 from tests.support.local import TOPOLOGIES
+from tests.support.waiting import wait_until
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
 ROLES = {"aggregated": "aggregated", "pd": "split", "epd": "epd"}
@@ -77,7 +78,7 @@ def parse(module, words):
 def test_objects_and_pods_fit_the_kubernetes_schemas(overlay):
     pods = [{"apiVersion": "v1", "kind": "Pod"} | group["template"] for group in groups(overlay)]
     objects = [*render(overlay)[1], *pods]
-    assert len(objects) == 7
+    assert len(objects) == 9
     for each in objects:
         named = each | {"metadata": {"name": "pod"} | each.get("metadata", {})}
         kubernetes_validate.validate(named, KUBERNETES, strict=True)
@@ -99,12 +100,40 @@ def test_every_actor_has_a_pod_that_fits_it(overlay):
     counts = {name: role.count for name, role in config.roles.items()}
     assert counts == TOPOLOGIES[ROLES[overlay.partition("/")[2]]]
     assert [g["replicas"] for g in groups(overlay)[1:]] == [sum(counts.values()), config.frontends]
+    budgets = [each for each in render(overlay)[1] if each["kind"] == "PodDisruptionBudget"]
+    assert [each["spec"]["minAvailable"] for each in budgets] == [1, sum(counts.values()) - 1]
     assert config.frontend_labels == frontend.labels
     for role in config.roles.values():
         assert (role.labels, role.threads, role.gpus) == (worker.labels, worker.cpus, worker.gpus)
 
 
-def test_the_containers_commands_serve_pass_their_probes_and_stop():
+def prefixed(folder, prefix, overlay, *components):
+    """An overlay of a user's own."""
+    folder.mkdir()
+    paths = [os.path.relpath(FOLDER / each, folder) for each in (overlay, *components)]
+    text = yaml.dump({"namePrefix": prefix, "resources": paths[:1], "components": paths[1:]})
+    (folder / "kustomization.yaml").write_text(text)
+    return folder
+
+
+def test_a_prefix_reaches_every_name(tmp_path):
+    own = prefixed(tmp_path / "own", "green-", "gpu/pd", "components/monitoring", "components/rdma")
+    cluster, others = render(own)
+    for each in (cluster, *others):
+        if each["kind"] != "PrometheusRule":
+            names = re.findall(r'"(?:name|claimName|ray.io/cluster)": "(.*?)"', json.dumps(each))
+            assert not [name for name in names if name.startswith("dynamo-mm")]
+    assert "PodMonitor" in {each["kind"] for each in others}
+    worker = container(groups(own)[1])
+    assert len(worker["resources"]["limits"]) == 3
+    assert "IPC_LOCK" in worker["securityContext"]["capabilities"]["add"]
+
+
+def test_the_containers_commands_serve_pass_their_probes_and_stop(tmp_path):
+    def passes(probe, host):
+        variables = os.environ | {"DYNAMO_MM_READY_FILE": str(tmp_path / host.ip)}
+        return subprocess.run(probe["exec"]["command"], env=variables).returncode == 0
+
     fetch_model(DEFAULT_MODEL)
     with isolated_network() as network:
         pods = []
@@ -112,6 +141,8 @@ def test_the_containers_commands_serve_pass_their_probes_and_stop():
             for _ in range(group.get("replicas", 1)):
                 host = network.add_host()
                 command, variables = as_started(group, host.ip, (pods[0][1] if pods else host).ip)
+                if "DYNAMO_MM_READY_FILE" in variables:  # these hosts share one disk
+                    variables["DYNAMO_MM_READY_FILE"] = str(tmp_path / host.ip)
                 pods.append((group, host, host.start(*command, HF_HOME=HF_HOME, **variables)))
                 if len(pods) == 1:
                     pods[0][2].wait_to_say("The head is at")
@@ -122,6 +153,8 @@ def test_the_containers_commands_serve_pass_their_probes_and_stop():
                 probe = container(group)[f"{kind}Probe"]
                 if "httpGet" in probe:
                     assert client.http(host.ip, f"GET {probe['httpGet']['path']}")[0] == 200
+                elif "exec" in probe:
+                    assert passes(probe, host)
                 else:
                     assert probe["tcpSocket"]["port"] in host.listening_ports()
         messages = [{"role": "user", "content": "What is the capital of France?"}]
@@ -131,3 +164,5 @@ def test_the_containers_commands_serve_pass_their_probes_and_stop():
         assert "Paris" in client.http(frontend.ip, route, body, key=SECRETS["api-key"])[1]
         head.terminate()
         assert head.finish() == 0
+        group, host, _ = pods[1]
+        wait_until(lambda: not passes(container(group)["readinessProbe"], host))

@@ -1,5 +1,7 @@
 """Adapters that `peft` writes, and the oracle that applies them."""
 
+import re
+
 import peft
 import torch
 
@@ -16,7 +18,7 @@ def write_adapter(model_dir, folder, seed=0, targets=DECODER, **settings):
         targets = [
             name
             for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear) and "lm_head" not in name
+            if isinstance(module, torch.nn.Linear) and not re.search("lm_head|router", name)
         ]
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | settings)
     model, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(seed)

@@ -43,7 +43,9 @@ class Server(Program):
             return None
 
     def workers(self, role=None):
-        with urllib.request.urlopen(f"{self.url}/workers", timeout=30) as response:
+        headers = {"X-Api-Key": self.client.api_key}
+        request = urllib.request.Request(f"{self.url}/workers", headers=headers)
+        with urllib.request.urlopen(request, timeout=30) as response:
             return [row for row in json.load(response)["workers"] if role in (None, row["role"])]
 
     def by_id(self):

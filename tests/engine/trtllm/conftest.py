@@ -70,10 +70,9 @@ def url(source, kind="image_url", **fields):
 
 def create(deployment, *parts, extra=None, **options):
     return deployment.client.chat.completions.create(
-        model="test",
         messages=[{"role": "user", "content": list(parts) or "Hello"}],
         extra_body={"ignore_eos": True} | (extra or {}),
-        **{"max_tokens": 12, "temperature": 0} | options,
+        **{"model": "test", "max_tokens": 12, "temperature": 0} | options,
     )
 
 

@@ -78,11 +78,39 @@ def test_requests_move_off_a_library_that_has_stopped(serving, ours):
         worker.kill()
 
 
+@only_on_stand_in
+def test_a_failed_executor_moves_its_request_and_ends_its_worker(serving, ours):
+    with serving("llama") as deployment, ThreadPoolExecutor(1) as pool:
+        worker, first = deployment.workers["aggregated-0"], library(deployment, "aggregated-0")
+        first.may_step.clear()
+        moved = pool.submit(answer, deployment)
+        wait_until(lambda: deployment.stats()["aggregated"]["generated_tokens"])
+        first.has_failed = True
+        first.may_step.set()
+        wait_until(worker.server.broken.is_set)
+        deployment.add_worker("aggregated")
+        assert moved.result() == answer(ours("llama"))
+        worker.kill()
+
+
+@only_on_stand_in
+@pytest.mark.parametrize("limit", ["max_num_tokens", "max_seq_len"])
+def test_a_prompt_that_the_library_finds_too_long_gets_a_400(serving, limit):
+    with serving("llama") as deployment:
+        setattr(library(deployment, "aggregated-0").args, limit, 64)
+        with pytest.raises(openai.BadRequestError, match="TensorRT-LLM refused"):
+            create(deployment, text("long " * 80))
+        assert answer(deployment)[2] == 12
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
         ("llama", {"token_gap_target_ms": 5}, "invalid argument: token_gap_target_ms"),
         ("llama", {"kv_cache_config": {"free_gpu_memory_fraction": 2}}, "free_gpu_memory_fraction"),
+        (FAMILY, {"guided_decoding_backend": "llguidance"}, "vocab_size_padded"),
+        (FAMILY, {"lora_config": {}}, "only for models of text"),
+        ("llama", {"speculative_config": {"decoding_type": "Eagle"}}, "not by Eagle"),
         ("smolvlm", {}, "does not serve the model type smolvlm; it serves llama"),
     ],
 )

@@ -66,7 +66,8 @@ def test_every_token_has_its_logprob(deployment, ours):
     assert got == pytest.approx(wanted, abs=2e-3)
 
 
-def test_a_schema_is_enforced(deployment):
+def test_a_schema_is_enforced(trtllm, topology):
+    deployment = trtllm("llama", topology)
     schema = {
         "type": "object",
         "properties": {"ok": {"type": "boolean"}},
@@ -85,6 +86,7 @@ def assert_refused(deployment, name, *parts, **options):
 
 
 def test_what_it_would_ignore_is_refused_by_name(deployment):
+    assert_refused(deployment, "only for models of text", response_format={"type": "json_object"})
     assert_refused(deployment, "logit_bias", logit_bias={"5": 10})
     for name, value in {"allowed_token_ids": [5], "bad_words": ["a"], "prompt_logprobs": 0}.items():
         assert_refused(deployment, name, extra={name: value})
@@ -93,10 +95,10 @@ def test_what_it_would_ignore_is_refused_by_name(deployment):
 
 def test_other_settings_change_what_is_refused(serving, ours):
     settings = {"guided_decoding_backend": "xgrammar", "max_num_tokens": 64}
-    with serving(FAMILY, sampler_type="TorchSampler", **settings) as deployment:
+    with serving("llama", sampler_type="TorchSampler", **settings) as deployment:
         got, wanted = (
             create(on, logprobs=True, top_logprobs=3).choices[0].logprobs.content[-1].top_logprobs
-            for on in (deployment, ours(FAMILY))
+            for on in (deployment, ours("llama"))
         )
         assert [entry.bytes for entry in got] == [entry.bytes for entry in wanted]
         assert_refused(deployment, "presence_penalty", presence_penalty=1)

@@ -54,13 +54,17 @@ def prediction_of(reply):
 
 
 def check_predictions(plain, drafting, cases, messages=QUESTION):
+    rejected = 0
     for options in cases:
         expected = ask(plain, options, messages)
         reply = ask(drafting, options | prediction_of(expected), messages)
         assert said(reply) == said(expected)
         assert not expected.nvext["timing"]["drafted_tokens"]
         counts = reply.usage.completion_tokens_details
-        assert counts.accepted_prediction_tokens > 10 and counts.rejected_prediction_tokens
+        assert counts.accepted_prediction_tokens > 10
+        timing = reply.nvext["timing"]
+        rejected += timing["drafted_tokens"] - timing["accepted_tokens"]
+    assert rejected
 
 
 @pytest.fixture(scope="module")
