@@ -24,6 +24,6 @@ def cheap_drafts(monkeypatch):
     from dynamo_mm.engine.drafts.cost import StepCost
 
     def observe(cost, drafted, seconds):
-        cost.share, cost.plain_seconds = 0.002, 1e-3
+        cost.share, cost.plain_seconds = 0.002, 1.0
 
     monkeypatch.setattr(StepCost, "observe", observe)

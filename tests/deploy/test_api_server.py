@@ -68,7 +68,7 @@ def kubectl(tmp_path_factory):
     with listening(store, "etcd", *etcd), listening(port, "kube-apiserver", *api):
         wait_until(lambda: run("get", "--raw", "/readyz", check=False).returncode == 0)
         run("create", "-f", "-", given=definition())
-        run("wait", "--for=condition=established", "crd/rayclusters.ray.io")
+        wait_until(lambda: run("get", "rayclusters", check=False).returncode == 0)
         yield run
 
 

@@ -86,7 +86,8 @@ def assert_refused(deployment, name, *parts, **options):
 
 
 def test_what_it_would_ignore_is_refused_by_name(deployment):
-    assert_refused(deployment, "only for models of text", response_format={"type": "json_object"})
+    structured = {"response_format": {"type": "json_object"}, "extra": {"ignore_eos": False}}
+    assert_refused(deployment, "only for models of text", **structured)
     assert_refused(deployment, "logit_bias", logit_bias={"5": 10})
     for name, value in {"allowed_token_ids": [5], "bad_words": ["a"], "prompt_logprobs": 0}.items():
         assert_refused(deployment, name, extra={name: value})

@@ -182,9 +182,9 @@ def test_a_checkpoints_own_layer_drafts(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(Scheduler, "with_draft", noting)
     replies = []
     for engine in (PLAIN, DRAFTING | PLAIN | {"draft_model": "mtp"}):
-        with serving(tmp_path, "aggregated", engine=engine) as api:
+        with serving(tmp_path, "aggregated", engine=engine | {"dtype": "float32"}) as api:
             replies.append(ask(api, options, user("Tell me more.")))
-    assert said(replies[0]) == said(replies[1])
+    assert replies[0].choices[0].token_ids == replies[1].choices[0].token_ids
     prompt = replies[0].prompt_token_ids
     ids = prompt + replies[0].choices[0].token_ids
     assert len(drafts) > 3

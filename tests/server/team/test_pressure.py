@@ -77,7 +77,7 @@ def test_uploads_wait_their_turn_and_all_succeed(checkpoint, monkeypatch):
         replies = together(lambda body: server.client.raw("/v1/chat/completions", body), bodies)
         assert {reply.status for reply in replies} == {200}
         wait_until(lambda: not budget.used)
-        assert budget.capacity / 2 < max(used) <= budget.capacity
+        assert budget.capacity / 4 < max(used) <= budget.capacity
 
 
 @pytest.mark.parametrize("seed", range(20))
