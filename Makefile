@@ -5,6 +5,7 @@ SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
 SERVER_TESTS := $(addprefix tests/,cluster deploy parallel)
 TEST_FOLDERS := $(patsubst %/,%,$(wildcard tests/[a-z]*/))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
+QUICK_TESTS := $(addprefix tests/,config router engine/test_scheduler.py engine/test_fairness.py)
 
 # What a server imports as it starts.
 START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.server.http.app, \
@@ -13,7 +14,10 @@ START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.server
 # Compiling every installed module would take minutes, so each is compiled when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve lint test test-servers test-others
+# Without a GPU, torch's CPU build saves most of the install. Where it cannot be had, PyPI's is used.
+TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
+
+.PHONY: install serve lint quick test test-servers test-others
 
 install: .venv/installed
 
@@ -26,6 +30,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+quick: lint
+	$(BIN)/pytest -q $(QUICK_TESTS)
+
 test: install
 	$(MAKE) --jobs 2 --keep-going test-servers lint test-others
 
@@ -37,6 +44,10 @@ test-others: install
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv --upgrade-deps .venv
+ifneq ($(TORCH_INDEX),)
+	$(BIN)/pip install --no-compile --retries 0 --index-url $(TORCH_INDEX) torch torchvision \
+		|| echo "Installing torch from PyPI instead"
+endif
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	$(BIN)/python -c 'import $(START_UP)'
 	touch $@

@@ -1,64 +1,56 @@
-"""The tables of docs/configuration.md say what the settings declare."""
+"""The manual says what the settings declare, and its links lead somewhere."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.config.engine_keys import KNOWN, SETTINGS
+from dynamo_mm.config.api_keys import read_api_keys
+from dynamo_mm.config.engine_keys import SETTINGS
 from dynamo_mm.config.flags import FLAGS
+from dynamo_mm.config.models import read_server
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.config.setting import settings_of
-from dynamo_mm.config.topology import Topology
+from tests.config import settings_page
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "configuration.md").read_text(encoding="utf-8")
-
-
-def rows_under(heading):
-    tables = re.findall(rf"^\| {re.escape(heading)} \|.*\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
-    lines = "".join(tables).replace("`", "").splitlines()
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+ROOT = Path(__file__).parents[2]
 
 
-KEY_ROWS = {key: row[1:] for row in rows_under("Key") for key in row[0].split(", ")}
-FLAG_DEFAULTS = {
-    flag: row[1] for row in (*KEY_ROWS.values(), *rows_under("Flag")) for flag in row[0].split(", ")
-}
-DECLARED_FLAGS = {flag for each in FLAGS.values() for flag in each.flags}
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
 
 
-def assert_default(each, text):
-    """A default of nothing is described in words."""
-    if each.default not in (None, (), {}):
-        assert each.reader(text) == each.default
+def test_the_page_of_settings_is_current():
+    assert read("docs/settings.md") == settings_page.page()
 
 
-def test_every_flag_and_key_is_documented():
-    keys = {key for each in settings_of(EngineConfig) for key in each.keys}
-    assert DECLARED_FLAGS | keys | SETTINGS.keys() <= set(re.findall(r"[\w.-]+", PAGE))
-
-
-def test_every_documented_flag_and_key_exists():
-    assert set(re.findall(r"(?<![\w-])--\w[\w-]*", PAGE)) <= DECLARED_FLAGS | {"--config"}
-    assert KEY_ROWS.keys() <= KNOWN
-
-
-@pytest.mark.parametrize("name", sorted(FLAGS.keys() - {s.name for s in settings_of(Topology)}))
-def test_a_flags_row_has_its_default(name):
-    each = FLAGS[name]
-    if not name.endswith("_engine_args"):  # the page opens with these
-        assert_default(each, FLAG_DEFAULTS[each.flag])
-
-
-@pytest.mark.parametrize("each", list(settings_of(EngineConfig)), ids=lambda each: each.name)
-def test_a_keys_row_has_its_flag_and_default(each):
-    flag, default, _ = KEY_ROWS[each.keys[0]]
-    assert flag == ", ".join(each.flags)
-    assert_default(each, default)
+def test_every_flag_and_key_is_documented_and_every_documented_flag_exists():
+    text = read("docs/settings.md") + read("docs/configuration.md")
+    declared = {flag for each in FLAGS.values() for flag in each.flags}
+    assert SETTINGS.keys() <= set(re.findall(r"[\w.-]+", text))
+    assert set(re.findall(r"(?<![\w-])--\w[\w-]*", text)) == declared | {"--config"}
 
 
 def test_a_nodes_flags_are_documented():
-    words = set(re.findall(r"[\w-]+", (DOCS / "cluster.md").read_text(encoding="utf-8")))
+    words = set(re.findall(r"[\w-]+", read("docs/cluster.md")))
     assert {each.flag for each in settings_of(NodeConfig)} <= words
+
+
+def test_the_files_of_a_teams_server_can_be_read(tmp_path):
+    for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", read("docs/team.md"), re.DOTALL):
+        (tmp_path / name).write_text(text)
+    config = read_server({}, [tmp_path / "server.yaml"])
+    assert [model.name for model in config.models] == ["vision", "search"]
+    assert len(read_api_keys(tmp_path / "keys.yaml")) == 2
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", read(target).lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles}, path

@@ -151,7 +151,9 @@ class VisionTower(vit.PatchTower):
         merge = vision["pooling_kernel_size"]
         super().__init__(config, kernels, vit.HALF_STATISTICS, patch, merge, settings={})
         name, places = "vision_tower.patch_embedder", vision["position_embedding_size"]
-        self._embed = weights.linear({f"{name}.input_proj": width}, 3 * patch**2, bias=False)
+        self._embed = weights.linear(
+            {f"{name}.input_proj": width}, 3 * patch**2, bias=False, exact=True
+        )
         self._position_table = weights.tensor(f"{name}.position_embedding_table", 2, places, width)
         theta = (vision.get("rope_parameters") or {}).get("rope_theta", 100.0)
         self._rates = frequencies(theta, vision["head_dim"] // 2).to(kernels.device)

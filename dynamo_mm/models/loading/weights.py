@@ -104,6 +104,7 @@ class Weights:
         norm: Norm | None = None,
         scale: str | None = None,
         adaptable: bool = True,
+        exact: bool = False,
     ) -> Linear:
         """One product for all `outputs`, each a layer's name and width.
 
@@ -124,7 +125,8 @@ class Weights:
                 origin = origin and replace(origin, factors=factors)
         if len(matrices) == 1:
             ((name, matrix),) = matrices.items()
-            options: Any = {"activation": activation, "norm": norm, "exact": len(inputs) > 1}
+            exact |= len(inputs) > 1
+            options: Any = {"activation": activation, "norm": norm, "exact": exact}
             return self.layer(name, matrix, offsets, origin=origin, **options)
         widths = [matrix.outputs for matrix in matrices.values()]
         biases = [None] * len(widths) if offsets is None else offsets.split_with_sizes(widths)
