@@ -5,7 +5,7 @@ SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
 SERVER_TESTS := $(addprefix tests/,cluster deploy parallel)
 TEST_FOLDERS := $(patsubst %/,%,$(wildcard tests/[a-z]*/))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
-QUICK_TESTS := $(addprefix tests/,config router engine/test_scheduler.py engine/test_fairness.py)
+QUICK_TESTS := $(addprefix tests/,config router engine/test_scheduling.py engine/test_block_pool.py)
 
 # What a server imports as it starts.
 START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.server.http.app, \

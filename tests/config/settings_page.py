@@ -12,8 +12,8 @@ _OPENING = """# Settings
 
 <!-- Written by `python -m tests.config.settings_page`. -->
 
-[configuration.md](configuration.md) says how these combine. Those marked * belong to the whole server, and
-the rest to [each model](team.md#several-models).
+[configuration.md](configuration.md) says how these combine. Those marked * belong to the whole
+server, and the rest to [each model](team.md#several-models).
 """
 
 
