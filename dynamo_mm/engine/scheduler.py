@@ -85,7 +85,9 @@ class Scheduler:
         if sequence.unread:
             return False
         has_turn = leads and len(self.running) < self._config.max_batch_size
-        while has_turn or self._displace_for(sequence, passed):
+        # It gets one try. If that made no room, the next would only undo the others' work again.
+        may_displace = not sequence.has_displaced
+        while has_turn or (may_displace and self._displace_for(sequence, passed)):
             has_turn = False
             hashes = sequence.hashes.extend(sequence.output)
             reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
@@ -106,6 +108,7 @@ class Scheduler:
             self.remove(victim)
             self.queue(victim, first=True)
             passed.add(victim)
+            newcomer.has_displaced = True
             self._reporter.counters["preemptions"] += 1
         return victim is not None
 

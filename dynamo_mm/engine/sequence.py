@@ -63,6 +63,7 @@ class Sequence:
         self.arrived = time.monotonic()
 
         self.started = self.ended = False
+        self.has_displaced = False  # another one, to make room for itself
         self.awaits_kv = command.expects_kv
         self.is_pinned = False  # while its KV is on its way to or from another worker
         self.holds_tiles = False

@@ -33,18 +33,22 @@ def take_snapshot(catalog: Catalog) -> Snapshot:
 
 
 def _of_workers(service: Service) -> Iterator[Metric]:
-    workers, labels = service.backend.workers(), ["model", "worker", "role"]
+    workers, labels = service.backend.workers(), ["worker", "role"]
     for name in (field.name for field in fields(WorkerStats)):
         kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
         family = kind(f"dynamo_worker_{name}", name.replace("_", " "), labels=labels)
         for worker in workers:
-            family.add_metric([service.name, worker.id, worker.role], getattr(worker.stats, name))
+            family.add_metric([worker.id, worker.role], getattr(worker.stats, name))
         yield family
     states = GaugeMetricFamily("dynamo_worker_state", "1 for its state", labels=[*labels, "state"])
     for worker in workers:
         for state in _STATES:
-            states.add_metric([service.name, worker.id, worker.role, state], worker.state == state)
+            states.add_metric([worker.id, worker.role, state], worker.state == state)
     yield states
+    models = GaugeMetricFamily("dynamo_worker_model", "1 for its model", labels=[*labels, "model"])
+    for worker in workers:
+        models.add_metric([worker.id, worker.role, service.name], 1)
+    yield models
 
 
 def _of_model(service: Service) -> Iterator[Metric]:

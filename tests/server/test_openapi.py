@@ -23,6 +23,9 @@ GOOD_BODIES = {
     "/tokenize": {"prompt": "?", "return_token_strs": True},
     "/detokenize": {"tokens": [1]},
     "/scale": {"decode": 1},
+    "/models/{model}": {"model": "a/b"},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "a"},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
 }
 
 
@@ -43,9 +46,13 @@ def test_every_route_is_described_and_answers_as_described(spec):
     served = {(r.resource.canonical, r.method.lower()) for r in routes if r.method != "HEAD"}
     paths = schema.raw_schema["paths"]
     assert served == {(path, method) for path in paths for method in paths[path]}
-    # Those need other models, whose own tests hold them to the spec.
-    for path, method in (r for r in served if not re.search("audio|embed|rerank|score", r[0])):
-        fields = {"body": GOOD_BODIES[path]} if method == "post" else {}
+    # Those need other models or a supervisor, and have tests of their own.
+    for path, method in (
+        r for r in served if not re.search("audio|embed|rerank|score|cancel", r[0])
+    ):
+        fields = (
+            {"body": GOOD_BODIES[path]} if method in ("post", "put") and path in GOOD_BODIES else {}
+        )
         if "{model}" in path:
             fields["path_parameters"] = {"model": "tiny"}
         elif "{response_id}" in path:

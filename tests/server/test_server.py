@@ -166,7 +166,8 @@ def test_each_request_logs_one_line_with_its_id(scripted, caplog):
 
 
 def test_the_manual_names_every_metric_and_route(scripted):
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "api.md").read_text() + (docs / "operations.md").read_text()
     exported = scripted.client.raw("/metrics").body.decode()
     names = re.findall(r"# TYPE dynamo_(?:frontend|worker)_(\w+)", exported)
     assert "requests_total" in names

@@ -1,5 +1,6 @@
 """The HTTP server: its routes, what every request passes through, and how it starts and ends."""
 
+import asyncio
 from contextlib import ExitStack
 from functools import partial
 
@@ -59,6 +60,7 @@ class Frontend:
             self._app.on_response_prepare.append(self._origins.mark)
         if config.api_keys:
             self._app.on_response_prepare.append(_state_limits)
+        self._listener: asyncio.Server | None = None
         self._runner = web.AppRunner(
             self._app,
             handler_cancellation=True,
@@ -79,7 +81,8 @@ class Frontend:
         """Refuse new requests, give the running ones `timeout` seconds, and close."""
         self._operations.draining, self._background.adopts = True, False
         await self._activity.wait_idle(timeout)
-        self._listener.close()
+        if self._listener:
+            self._listener.close()
         await self._background.close()
         await self._runner.cleanup()
         for service in self.catalog.services:
