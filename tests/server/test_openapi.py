@@ -77,7 +77,7 @@ def test_no_generated_body_gives_a_server_error(spec, path, mode):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(spec[0][path]["post"].as_strategy(generation_mode=mode))
+    @given(spec[0][path]["put" if "{" in path else "post"].as_strategy(generation_mode=mode))
     def check(case):
         case.call_and_validate(checks=CHECKS, timeout=120)
         if isinstance(body := case.body, dict):

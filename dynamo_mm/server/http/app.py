@@ -83,7 +83,7 @@ class Frontend:
         await self._activity.wait_idle(timeout)
         if self._listener:
             self._listener.close()
-        await self._background.close()
+            await self._background.close()
         await self._runner.cleanup()
         for service in self.catalog.services:
             await service.media.close()
