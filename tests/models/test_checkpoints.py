@@ -187,7 +187,7 @@ def test_both_generations_of_tensor_names(family, nested, copy, checkpoint):
     ("changes", "cause"),
     [
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "T5.*not a dec"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "count of labels is 2"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"layer_types": ["sliding_attention"] * 3, "sliding_window": 64}, "sliding_attention"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),

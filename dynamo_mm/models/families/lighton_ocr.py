@@ -43,8 +43,7 @@ LIGHTON_OCR = Family(
     _Tower,
     _Adapter,
     defaults={"spatial_merge_size": 2, "image_token_id": 151655, "tie_word_embeddings": True},
-    vision_defaults=pixtral.VISION_DEFAULTS
-    | {"image_size": 1540, "patch_size": 14, "hidden_act": "silu"},
+    vision_defaults=pixtral.VISION_DEFAULTS,
     respell=lambda config: config | _FIXED,
     other_names=(_FIRST_NAME,),
     claims=lambda config: _FIRST_NAME in (config.get("architectures") or ()),
