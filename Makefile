@@ -45,8 +45,9 @@ test-others: install
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv --upgrade-deps .venv
 ifneq ($(TORCH_INDEX),)
-	$(BIN)/pip install --no-compile --retries 0 --index-url $(TORCH_INDEX) torch torchvision \
-		|| echo "Installing torch from PyPI instead"
+# From that index alone: another's torchvision would not load beside its torch.
+	PIP_CONFIG_FILE=/dev/null $(BIN)/pip --isolated install --no-compile --retries 0 \
+		--index-url $(TORCH_INDEX) torch torchvision || echo "Installing torch from PyPI instead"
 endif
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	$(BIN)/python -c 'import $(START_UP)'
