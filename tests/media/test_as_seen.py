@@ -121,7 +121,7 @@ def test_every_page_is_an_item_but_no_thumbnail_is(start):
     assert client.pixels(content) == singles
     assert client.pixels(content, media_io_kwargs={"document": {"pages": "3,1"}}) == singles[::-2]
     start(limit_mm_per_prompt={"image": 2}).refusal(content, match="limit-mm-per-prompt")
-    with pytest.raises(RequestError, match="Page 3.*cut short"):  # once a worker asks for it
+    with pytest.raises(RequestError, match=r"Page 3.*cut short"):  # once a worker asks for it
         client.pixels(content[:-100])
 
 
