@@ -27,9 +27,8 @@ def family_of(model: Model) -> Family:
         raise StartupError(
             f"--engine trtllm does not serve the model type {kind}; it serves {', '.join(FAMILIES)}"
         )
-    if (
-        form := (model.config.top.get("quantization_config") or {}).get("quant_method")
-    ) in _UNREAD_FORMATS:
+    form = (model.config.top.get("quantization_config") or {}).get("quant_method")
+    if form in _UNREAD_FORMATS:
         raise StartupError(f"--engine trtllm cannot read {form} checkpoints; --engine torch can")
     return FAMILIES[kind]
 

@@ -28,8 +28,6 @@ _ONLY = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
-# PEFT names the layers of a loaded model, and transformers renames these as it loads them.
-_RENAMED = {"projector.": "mlp_AR."}
 
 
 class AdaptableLayers(NamedTuple):
@@ -59,9 +57,10 @@ def read_adapter(config: bytes, weights: bytes, model: AdaptableLayers) -> PeftA
     shapes, layers, idle = {**model.decoder, **model.tower}, dict[str, LowRank](), []
     for name, (down, up) in sorted(pairs.items()):
         layer = short_name(name)
-        for loaded, stored in _RENAMED.items():
-            if layer not in shapes and layer.replace(loaded, stored, 1) in shapes:
-                layer = layer.replace(loaded, stored, 1)
+        # PEFT names a loaded model's layers, and transformers renames PaddleOCR-VL's projector.
+        stored = layer.replace("projector.", "mlp_AR.", 1)
+        if layer not in shapes and stored in shapes:
+            layer = stored
         if layer not in shapes and model.is_idle(layer):
             idle.append(name)
             continue
