@@ -7,7 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from dynamo_mm.cluster.resources import count_actors, listed_devices, plan_worker
+from dynamo_mm.cluster.resources import (
+    check_own_host,
+    count_actors,
+    gpus_per_actor,
+    listed_devices,
+    plan_worker,
+)
 from dynamo_mm.cluster.restarter import PROBE_SECONDS, ActorPlan, Restarter
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.errors import StartupError
@@ -81,6 +87,7 @@ class ManagedWorker:
         self.stats = WorkerStats()
         self.endpoint: Endpoint | None = None
         self._pool = pool
+        self._gpus = 0.0  # of each of its actors
         self._routers = self._threads = 0
         silence_limit = pool.config.router.worker_silence_timeout
         self.restarter = Restarter(
@@ -117,9 +124,14 @@ class ManagedWorker:
             await asyncio.sleep(PROBE_SECONDS / 10)
 
     def _plan(self) -> ActorPlan:
-        plan = plan_worker(self._pool.company, self.config)
-        self._gpus = plan.actors[0][1]["num_gpus"]
-        return plan
+        pool = self._pool
+        gpus = gpus_per_actor(pool.company, self.config)
+        if pool.config.ray_address is None:
+            others = [each for each in pool.everyone() if each is not self and not each.retiring]
+            taken = [each._gpus for each in others for _ in range(count_actors(each.config))]
+            check_own_host(self.config, gpus, taken)
+        self._gpus = gpus
+        return plan_worker(pool.config, self.config, gpus)
 
     def _on_probe(self, answer: tuple[WorkerStats, int]) -> None:
         self.stats, self._routers = answer

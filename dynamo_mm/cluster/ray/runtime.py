@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -124,6 +124,12 @@ def leaving_nodes() -> set[str]:
     from ray._private.state import state
 
     return set(state.get_draining_nodes())
+
+
+def has_node_with(labels: Mapping[str, str]) -> bool:
+    ray: Any = sys.modules["ray"]
+    matches = ray._raylet.node_labels_match_selector
+    return any(matches(node["Labels"], dict(labels)) for node in ray.nodes())
 
 
 def _temp_parent() -> str:

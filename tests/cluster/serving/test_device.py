@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dynamo_mm.cluster.resources import fits_on
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.errors import StartupError
 from dynamo_mm.workers import trtllm_actor
@@ -49,3 +50,19 @@ def test_every_kind_of_actor_refuses_before_it_looks_for_the_model(
     )
     with pytest.raises(StartupError, match="it was given a GPU"):
         getattr(actor, load)()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "shares", "fits"),
+    [
+        (0, [0.0, 0.0], True),
+        (1, [0.3333] * 3, True),
+        (1, [0.1] * 10, True),
+        (2, [0.4, 0.4, 0.6, 0.6], True),
+        (2, [0.6] * 3, False),
+        (4, [0.5, 3, 0.5], True),
+        (4, [0.5, 4], False),
+    ],
+)
+def test_shares_fit_only_where_each_has_one_gpu(gpus, shares, fits):
+    assert fits_on(gpus, shares) == fits

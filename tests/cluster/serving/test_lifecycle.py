@@ -1,5 +1,6 @@
 """Starting, refusing to start, and stopping."""
 
+import json
 import os
 import re
 import shutil
@@ -48,6 +49,31 @@ def assert_nothing_is_left(server, processes):
 
 def test_a_missing_model_is_named(tmp_path):
     assert str(tmp_path / "absent") in refusal(serve_command(tmp_path / "absent"))
+
+
+def test_the_cause_is_json_too_when_the_log_is(tmp_path):
+    command = serve_command(tmp_path / "absent", "--log-format", "json")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
+    *_, cause = map(json.loads, done.stderr.splitlines())
+    assert (done.returncode, cause["level"]) == (1, "error")
+    assert str(tmp_path / "absent") in cause["message"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "cause"),
+    [
+        (0, "--gpus 2 --tensor-parallel-size 2", "too few GPUs: it needs 2, and this host has 0."),
+        (
+            2,
+            "--gpus 0.6 --workers 3",
+            "needs 0.6, and this host has 2, where other workers take 1.2.",
+        ),
+        (0, "--labels zone=a", "no host has its --labels"),
+    ],
+)
+def test_what_one_host_can_never_give_is_not_waited_for(model, monkeypatch, gpus, flags, cause):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"GPU": gpus}))
+    assert cause in refusal(serve_command(model, *flags.split()))
 
 
 def test_a_pool_larger_than_the_memory_is_refused(model, tmp_path):
