@@ -1,6 +1,7 @@
 """Reads the command line and runs one command."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -10,6 +11,8 @@ from dynamo_mm import logs
 from dynamo_mm.cli.flags import read_flags
 from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
 
 # Each names a module here that has `add_arguments(parser)` and `run(args)`, and may
 # have `rewrite(words)`.
@@ -45,16 +48,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"dynamo_mm.cli.{name}")
             module.add_arguments(command)
     logs.set_up()
+    log_format = "text"
     try:
         if hasattr(module, "rewrite"):
             argv = [argv[0], *module.rewrite(argv[1:])]
         args = parser.parse_args(argv)
         if "log_level" in args:
             given = read_flags(args, _LOG_FLAGS)
-            logs.set_up(given.get("log_level", "info"), given.get("log_format", "text"))
+            log_format = given.get("log_format", log_format)
+            logs.set_up(given.get("log_level", "info"), log_format)
         return module.run(args)
     except (StartupError, RequestError) as error:
-        print(f"dynamo-mm: {error}", file=sys.stderr)
+        if log_format == "json":
+            logger.error("%s", error)
+        else:
+            print(f"dynamo-mm: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
