@@ -133,10 +133,10 @@ class Run:
             deltas = []
             for index, token in pairs:
                 choice = choices[index]
-                if choice.finished:
+                if choice.finish_reason:
                     continue
                 deltas.append(choice.feed(token))
-                if choice.finished:
+                if choice.finish_reason:
                     self._unfinished -= 1
                     if token.finish_reason is None:
                         generations[index // each].stop(index % each)

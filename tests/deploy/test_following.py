@@ -34,7 +34,7 @@ def traced(client, picture, max_tokens=8, **options):
         messages=question("A private question", picture),
         max_tokens=max_tokens,
         extra_headers={"traceparent": f"00-{trace_id}-{PARENT}-01"},
-        extra_body={"ignore_eos": True},
+        extra_body={"ignore_eos": "tools" not in options},
         **options,
     )
 
@@ -83,6 +83,24 @@ def test_a_trace_continues_the_clients_through_every_stage(server, collector):
     assert {name: attributes(root)[name] for name in expected} == expected
     assert "ours" in {attributes(resource)["service.name"] for resource, _ in collector.spans}
     assert "private" not in str(collector.spans)
+
+
+def test_a_trace_ends_for_the_reason_that_the_client_got(server, collector):
+    tools = [
+        {
+            "type": "function",
+            "function": {
+                "name": "f",
+                "parameters": {"type": "object", "additionalProperties": False},
+            },
+        }
+    ]
+    trace_id, reply = traced(
+        server.client, 9, 200, tools=tools, tool_choice="required", parallel_tool_calls=False
+    )
+    root = spans_of(collector, trace_id)["chat test"]
+    (reason,) = attributes(root)["gen_ai.response.finish_reasons"].values
+    assert reason.string_value == reply.choices[0].finish_reason == "tool_calls"
 
 
 def test_a_crash_shows_its_cause_and_the_move(server, collector):

@@ -36,7 +36,6 @@ class Choice:
     ) -> None:
         self.tokens = 0
         self.reasoning_tokens = 0
-        self.finished = False
         self.finish_reason: str | None = None
         self.stop_string: str | None = None  # the one that ended it
         self._index = index
@@ -67,15 +66,15 @@ class Choice:
             if stop:
                 finish, self.stop_string = "stop", stop
                 text += stop if self._keeps_stop else ""
-        self.finished, self.finish_reason = finish is not None, finish
+        self.finish_reason = finish
         parser = self._parser
         if parser is None:
             return Delta(self._index, token, text, finish)
         was_reasoning = parser.is_reasoning
-        reply = parser.feed(text, self.finished)
+        reply = parser.feed(text, finish is not None)
         self.reasoning_tokens += was_reasoning or parser.is_reasoning
         if finish == "stop" and parser.has_whole_calls:
-            finish = "tool_calls"
+            finish = self.finish_reason = "tool_calls"
         return Delta(self._index, token, reply.content, finish, reply.reasoning, reply.calls)
 
 
@@ -83,5 +82,5 @@ class EmptyChoice(Choice):
     """For a request that wants no answer. Workers always give a token, which is dropped."""
 
     def feed(self, token: Token) -> Delta:
-        self.finished = True
-        return Delta(self._index, token, "", "length")
+        self.finish_reason = "length"
+        return Delta(self._index, token, "", self.finish_reason)
