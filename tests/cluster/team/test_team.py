@@ -32,10 +32,7 @@ def command(stage, *words):
 
 
 def names(stage, frontend=0):
-    return {
-        card.id: card.model_extra.get("parent")
-        for card in stage.clients["red", frontend].models.list()
-    }
+    return {card.id: card.parent for card in stage.clients["red", frontend].models.list()}
 
 
 def test_each_model_has_its_own_workers_and_figures(stage):

@@ -60,6 +60,6 @@ def _card(name: str, target: Target) -> dict[str, Any]:
         "owned_by": "dynamo-mm",
         "max_model_len": service.max_tokens,
         "task": service.task,
-        **({"parent": service.name} if target.adapter else {}),
+        "parent": service.name if target.adapter else None,
         **service.page_facts,
     }
