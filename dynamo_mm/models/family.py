@@ -53,6 +53,8 @@ class Family:
     decoder: Callable[[ModelConfig], DecoderPlan] = llama.describe  # it refuses what it cannot run
     predictor: Callable[[ModelConfig], DecoderPlan] | None = None  # its MTP layer
     respell: Callable[[Json], Json] = dict  # config.json, in the terms of `read_text_config`
+    # A layer's name in the published checkpoints, where transformers renames it as it loads.
+    stored_name: Callable[[str], str] = str
     other_names: tuple[str, ...] = ()  # that checkpoints give as model_type and architecture
     # Tells a config.json of this family from one of another that has the same model_type.
     claims: Callable[[Json], bool] = lambda config: False

@@ -188,7 +188,10 @@ class Model:
             read |= tracer.layers_read
         stored = self._source
         return AdaptableLayers(
-            shapes[0], shapes[1], lambda layer: layer not in read and f"{layer}.weight" in stored
+            shapes[0],
+            shapes[1],
+            lambda layer: layer not in read and f"{layer}.weight" in stored,
+            self._family.stored_name,
         )
 
     def load_decoder(

@@ -95,6 +95,7 @@ PADDLEOCR_VL = Family(
     ("image",),
     _Tower,
     _Adapter,
+    stored_name=lambda layer: layer.replace("projector.", "mlp_AR.", 1),
     defaults={"image_token_id": 100295, "tie_word_embeddings": True},
     vision_defaults={
         "hidden_size": 1152,

@@ -36,6 +36,7 @@ class AdaptableLayers(NamedTuple):
     decoder: Mapping[str, tuple[int, int]]
     tower: Mapping[str, tuple[int, int]]
     is_idle: Callable[[str], bool]  # the checkpoint has such a layer, and no answer depends on it
+    stored_name: Callable[[str], str]
 
 
 class PeftAdapter(NamedTuple):
@@ -57,10 +58,9 @@ def read_adapter(config: bytes, weights: bytes, model: AdaptableLayers) -> PeftA
     shapes, layers, idle = {**model.decoder, **model.tower}, dict[str, LowRank](), []
     for name, (down, up) in sorted(pairs.items()):
         layer = short_name(name)
-        # PEFT names a loaded model's layers, and transformers renames PaddleOCR-VL's projector.
-        stored = layer.replace("projector.", "mlp_AR.", 1)
-        if layer not in shapes and stored in shapes:
-            layer = stored
+        # PEFT names a loaded model's layers.
+        if layer not in shapes and model.stored_name(layer) in shapes:
+            layer = model.stored_name(layer)
         if layer not in shapes and model.is_idle(layer):
             idle.append(name)
             continue
