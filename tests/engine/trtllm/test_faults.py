@@ -1,9 +1,12 @@
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.models.registry import open_model
 from tests.engine.trtllm.conftest import answer, create, only_on_stand_in, text, url
 from tests.support.media import image_url
 from tests.support.waiting import wait_until
@@ -117,3 +120,15 @@ def test_a_prompt_that_the_library_finds_too_long_gets_a_400(serving, limit):
 def test_a_start_that_cannot_work_names_its_cause(serving, family, settings, cause):
     with pytest.raises(StartupError, match=cause), serving(family, **settings):
         pass
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_format_that_only_our_engine_reads_is_refused(serving, checkpoint, tmp_path, method):
+    from dynamo_mm.engine.trtllm.engine import TrtllmEngine
+
+    shutil.copytree(checkpoint("llama"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=f"cannot read {method} checkpoints"):
+        TrtllmEngine(open_model(tmp_path, settings_only=True), {}, "aggregated")
