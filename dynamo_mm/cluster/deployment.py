@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Self
 
 from dynamo_mm.cluster.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.cluster.ray import network, runtime
+from dynamo_mm.cluster.ray.worker_python import check_worker_python
 from dynamo_mm.config.api_keys import read_api_keys
 from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.config.trtllm import TrtllmConfig
 
 if TYPE_CHECKING:
     from dynamo_mm.cluster.supervisor import Supervisor
@@ -51,6 +53,10 @@ class Deployment:
             config.frontend.tls_context()
             if config.frontend.api_keys:
                 read_api_keys(config.frontend.api_keys)
+            for model in config.models:
+                engine = next(iter(model.roles.values())).engine
+                if isinstance(engine, TrtllmConfig):
+                    check_worker_python(engine.runtime_env)
             self._config = with_models_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:

@@ -6,10 +6,12 @@ import sys
 from types import SimpleNamespace
 
 import openai
+import pytest
 
 from dynamo_mm.cli import serve
 from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.flags import read_deployment
+from dynamo_mm.errors import StartupError
 from tests.engine.trtllm.conftest import STAND_IN, answer, only_on_stand_in, url
 from tests.support.media import image_url
 
@@ -37,3 +39,21 @@ def test_a_worker_runs_in_its_own_environment_on_a_checkpoint_that_only_it_reads
     ):
         part = url(image_url())
         assert answer(SimpleNamespace(client=client), part) == answer(ours("qwen2_5_vl"), part)
+
+
+@pytest.mark.parametrize(
+    ("runtime_env", "cause"),
+    [
+        ({"py_executable": "absent-python"}, "absent-python: not found"),
+        ({"py_executable": f"{sys.executable} -IS"}, "No module named 'ray'"),
+        ({"py_executable": "$MINE", "env_vars": {"MINE": "false"}}, "exit status 1"),
+        ({"py_executable": sys.executable, "env_vars": ["A=1"]}, "env_vars must be an object"),
+    ],
+)
+def test_a_python_that_cannot_run_a_worker_is_refused_before_any_download(runtime_env, cause):
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    flags = ["--model", "/absent", "--engine", "trtllm", "--port", "0"]
+    args = parser.parse_args([*flags, "--runtime-env", json.dumps(runtime_env)])
+    with pytest.raises(StartupError, match=cause), Deployment(read_deployment(vars(args))):
+        pass
