@@ -101,6 +101,13 @@ def test_rope_in_the_older_spelling(changes, copy):
     assert_matches(Driver(directory), Oracle(directory), QUESTION)
 
 
+def test_a_folder_with_weights_in_another_format_says_so(copy):
+    directory = copy("llama")
+    (directory / "model.safetensors").rename(directory / "model.gguf")
+    with pytest.raises(StartupError, match="has no weights in safetensors files"):
+        open_model(directory)
+
+
 def test_llama_with_biases_in_shards(copy):
     directory = copy("llama", attention_bias=True, mlp_bias=True)
     model = AutoModelForCausalLM.from_pretrained(directory)

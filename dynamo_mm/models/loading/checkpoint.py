@@ -116,6 +116,10 @@ class Checkpoint(TensorSource):
         self._directory = directory
         self._tensors: dict[str, Stored] = {}
         self._parts: dict[str, set[str]] = {}
+        if not any(directory.glob("*.safetensors*")):
+            raise StartupError(
+                f"{directory} has no weights in safetensors files, such as model.safetensors"
+            )
         try:
             for path in weight_files(directory):
                 self._index(path)
