@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dynamo_mm.models.loading.download import fetch_model
 from tests.models.driver import Driver, Prompt, user
 from tests.support.oracle import Oracle
 
@@ -59,10 +60,9 @@ def cases(driver, paths):
 
 
 def main(model, *files):
-    exact = Driver(Path(model))
-    others = {
-        q or "bfloat16": Driver(Path(model), torch.bfloat16, q) for q in (None, "int8", "int4")
-    }
+    folder = fetch_model(model)
+    exact = Driver(folder)
+    others = {q or "bfloat16": Driver(folder, torch.bfloat16, q) for q in (None, "int8", "int4")}
     first = first_logprobs(exact)
     for name, driver in others.items():
         print(f"| {name} | first token | {first_token_error(first, first_logprobs(driver)):.3f} |")
