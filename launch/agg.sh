@@ -4,5 +4,5 @@
 set -euo pipefail
 source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/common.sh"
 
-pass --extra-engine-args "${AGG_ENGINE_ARGS:-$configs/agg.yaml}"
+pass --extra-engine-args "${AGG_ENGINE_ARGS:-${configs:+$configs/agg.yaml}}"
 serve "$@"

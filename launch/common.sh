@@ -3,6 +3,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 configs=$root/engine_configs/multimodal
 flags=()
+# A shipped file for one role would override the user's own file for all.
+if [[ " $* " == *\ --extra[-_]engine[-_]args[\ =]* ]]; then configs=; fi
 
 # pass FLAG VALUE
 pass() {
@@ -12,7 +14,7 @@ pass() {
 # role NAME ENGINE_ARGS CUDA_VISIBLE_DEVICES
 role() {
     pass "--$1" 1
-    pass "--$1-engine-args" "${2:-$configs/$1.yaml}"
+    pass "--$1-engine-args" "${2:-${configs:+$configs/$1.yaml}}"
     pass --devices "${3:+$1:$3}"
 }
 

@@ -1,4 +1,4 @@
-"""Gives each role its engine: a role's file overrides the common one, which overrides flags."""
+"""Gives each role its engine: flags override a role's file, which overrides the common one."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ class EngineChoice:
     runtime_env: Mapping[str, Any] = setting(
         {}, json_object, "Ray's runtime environment for trtllm workers", form="JSON"
     )
-    extra_engine_args: Path | None = setting(None, path, "YAML for all workers; it overrides flags")
+    extra_engine_args: Path | None = setting(None, path, "YAML for all workers; flags override it")
     encode_engine_args: Path | None = setting(None, path, "YAML on top of that, for this role")
     prefill_engine_args: Path | None = setting(None, path, "YAML on top of that, for this role")
     decode_engine_args: Path | None = setting(None, path, "YAML on top of that, for this role")
@@ -51,21 +51,19 @@ class EngineChoice:
             return self._trtllm_engines(given, topology)
         if "runtime_env" in given:
             raise StartupError("--runtime-env needs --engine trtllm")
-        flags = pick(EngineConfig, given)
+        flags, defaults = pick(EngineConfig, given), {}
         if space := os.environ.get(_VLLM_KV_SPACE):
-            flags.setdefault(
-                "kv_max_bytes", int(read_value(_VLLM_KV_SPACE, not_negative, space) * 2**30) or None
-            )
-        values = {role: dict(flags) for role in topology.counts}
+            size = read_value(_VLLM_KV_SPACE, not_negative, space)
+            defaults["kv_max_bytes"] = int(size * 2**30) or None
+        if flags.get("kv_max_bytes"):  # or the smaller of the two would apply
+            flags["kv_max_tokens"] = None
+        values = dict.fromkeys(topology.counts, defaults | flags)
         ignored: dict[str, None] = {}
         for source, roles in self._files(topology):
             file = read_engine_file(source)
             ignored |= dict.fromkeys(file.ignored)
-            for name, value in file.settings.items():
-                if flags.get(name, value) != value:
-                    logger.warning("%s overrides %s with %s", source, _SETTINGS[name].flag, value)
             for role in roles:
-                values[role] |= file.settings
+                values[role] |= file.settings | flags
         # The vision tower is never divided.
         values.get("encode", {}).pop("tensor_parallel_size", None)
         engines = {role: EngineConfig(**each) for role, each in values.items()}
@@ -89,19 +87,22 @@ class EngineChoice:
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine trtllm")
         names = [name for name in _SETTINGS if name in given and name not in _OURS_ALONE]
         flags = {_SETTINGS[name].keys[0]: given[name] for name in names}
+        defaults = {}
         if flags.pop("enable_lora", False):
             # It has no default for these.
-            most = flags.setdefault("lora_config.max_loras", EngineConfig.max_loras)
-            flags["lora_config.max_cpu_loras"] = most
+            most = given.get("max_loras", EngineConfig.max_loras)
+            defaults = {"lora_config.max_loras": most, "lora_config.max_cpu_loras": most}
         if flags.pop("enforce_eager", False):
             flags[GRAPHS] = None
-        values = dict.fromkeys(topology.counts, flags)
-        for source, roles in self._files(topology):
-            file = trtllm.read_trtllm_file(source)
-            off = tuple(f"{key}." for key, value in file.items() if value is None)
+        if given.get("kv_max_bytes"):
+            flags["kv_cache_config.max_tokens"] = None
+        layers = [(trtllm.read_trtllm_file(file), roles) for file, roles in self._files(topology)]
+        values: dict[str, dict[str, Any]] = dict.fromkeys(topology.counts, defaults)
+        for layer, roles in [*layers, (flags, list(values))]:
+            off = tuple(f"{key}." for key, value in layer.items() if value is None)
             for role in roles:
                 kept = {key: old for key, old in values[role].items() if not key.startswith(off)}
-                values[role] = kept | file
+                values[role] = kept | layer
         return {
             role: trtllm.TrtllmConfig(
                 tensor_parallel_size=math.prod(each.get(key, 1) for key in trtllm.RANK_KEYS),

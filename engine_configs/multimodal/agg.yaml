@@ -1,5 +1,5 @@
 # An aggregated worker: it encodes, prefills and decodes. The keys are in docs/configuration.md.
-# A key set here overrides the same flag.
+# A flag overrides the same key here.
 
 # An upper bound. While answers are streaming, steps are cut to meet token_gap_target_ms.
 max_num_tokens: 2048

@@ -1,5 +1,5 @@
 # A decode worker: it reads a prompt's KV blocks from a prefill worker and streams the answer.
-# The keys are in docs/configuration.md. A key set here overrides the same flag.
+# The keys are in docs/configuration.md. A flag overrides the same key here.
 
 # Room beside the streams for short prompts, and for recomputing after a failed read.
 max_num_tokens: 1024

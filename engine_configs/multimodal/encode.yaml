@@ -1,5 +1,5 @@
 # An encode worker: it runs the vision tower and lends the embeddings to other workers.
-# The keys are in docs/configuration.md. A key set here overrides the same flag.
+# The keys are in docs/configuration.md. A flag overrides the same key here.
 
 # Embeddings are kept by content, so an image that comes again is not encoded again.
 embedding_cache_gb: 1

@@ -1,5 +1,5 @@
 # A prefill worker: it computes prompts and lends their KV blocks to a decode worker.
-# The keys are in docs/configuration.md. A key set here overrides the same flag.
+# The keys are in docs/configuration.md. A flag overrides the same key here.
 
 # No stream waits on this worker's steps, so they can be long.
 max_num_tokens: 4096

@@ -77,20 +77,30 @@ def test_a_placement_for_one_role_beats_one_for_all(configure):
     }
 
 
-def test_a_roles_file_beats_the_common_file_which_beats_flags(configure, write, caplog):
+def test_flags_beat_a_roles_file_which_beats_the_common_file(configure, write, caplog):
     common = write("max_batch_size: 2\nmax_num_tokens: 20\nprint_iter_log: true", "all.yaml")
     decode = write("max_num_tokens: 30\nprint_iter_log: true", "decode.yaml")
     roles = configure(
         *("--prefill", 1, "--max-batch-size", 1, "--max-seq-len", 99),
         *("--decode-engine-args", decode, "--extra-engine-args", common),
     ).roles
-    shared = {"max_batch_size": 2, "max_seq_len": 99}
+    shared = {"max_batch_size": 1, "max_seq_len": 99}
     assert roles["prefill"].engine == EngineConfig(max_num_tokens=20, **shared)
     assert roles["decode"].engine == EngineConfig(max_num_tokens=30, **shared)
-    assert caplog.messages == [
-        f"{common} overrides --max-batch-size with 2",
-        "These keys do not apply to this engine: print_iter_log",
-    ]
+    assert caplog.messages == ["These keys do not apply to this engine: print_iter_log"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "expected"),
+    [
+        ("--quantization none", "quantization: int8", {}),
+        ("--enable-prefix-caching", "kv_cache_config: {enable_block_reuse: false}", {}),
+        ("--kv-cache-memory-bytes 99", "kv_cache_config: {max_tokens: 5}", {"kv_max_bytes": 99}),
+    ],
+)
+def test_a_flag_beats_a_file_however_that_puts_it(configure, write, flags, content, expected):
+    roles = configure(*flags.split(), "--extra-engine-args", write(content)).roles
+    assert roles["aggregated"].engine == EngineConfig(**expected)
 
 
 @pytest.mark.parametrize(

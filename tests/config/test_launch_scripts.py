@@ -97,6 +97,17 @@ def test_arguments_override_variables(launch, configure):
     assert (config.frontend.port, config.roles["decode"].count) == (9, 3)
 
 
+@pytest.mark.parametrize("script", ["agg.sh", "disagg.sh", "epd_disagg.sh"])
+def test_what_is_typed_beats_the_shipped_files(launch, configure, write, script):
+    for typed in (
+        ["--max-num-seqs", "8"],
+        ["--extra-engine-args", write("max_batch_size: 8")],
+        ["--config", write("max-num-seqs: 8", "flags.yaml")],
+    ):
+        roles = configure(*launch(script, *typed)[1]).roles
+        assert {role.engine.max_batch_size for role in roles.values()} == {8}
+
+
 def test_the_checkouts_environment_comes_before_the_path(launch, checkout, tmp_path):
     assert launch("agg.sh")[0] == checkout / ".venv/bin/dynamo-mm"
     shutil.rmtree(checkout / ".venv")

@@ -51,12 +51,12 @@ def test_old_spellings_become_arguments_that_it_takes(serving, tmp_path):
     decode.write_text("use_cuda_graph: false\nkv_cache_config: {max_tokens: 99}")
     roles = configure(
         *("--prefill", 1, "--extra-engine-args", common, "--decode-engine-args", decode),
-        *("--tensor-parallel-size", 8, "--kv-block-size", 64),
+        *("--tensor-parallel-size", 4, "--kv-block-size", 64),
     ).roles
     cache = {"tokens_per_block": 64, "dtype": "fp8", "enable_block_reuse": False}
     expected = {
         "backend": "pytorch",
-        "tensor_parallel_size": 2,
+        "tensor_parallel_size": 4,
         "pipeline_parallel_size": 2,
         "disable_overlap_scheduler": True,
         "print_iter_log": True,
@@ -68,9 +68,11 @@ def test_old_spellings_become_arguments_that_it_takes(serving, tmp_path):
     assert roles["prefill"].engine.arguments == expected
     changed = {"cuda_graph_config": None, "kv_cache_config": cache | {"max_tokens": 99}}
     assert roles["decode"].engine.arguments == expected | changed
-    assert roles["decode"].ranks == 4
+    assert roles["decode"].ranks == 8
     for role in roles.values():
         assert_accepted(role.engine.arguments)
+    (eager,) = configure("--enforce-eager", "--extra-engine-args", common).roles.values()
+    assert eager.engine.arguments["cuda_graph_config"] is None
 
 
 @pytest.mark.parametrize(
