@@ -1,4 +1,4 @@
-"""Constrained decoding on llguidance."""
+"""Constrained decoding: grammars on llguidance, and bad words."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dynamo_mm.engine.bad_words import BadWords, Spellings
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.registry import Model
+from dynamo_mm.protocol.request import Sampling
 
 # It is imported on first use, so that the engine also runs where it is not installed.
 if TYPE_CHECKING:
@@ -47,7 +49,10 @@ class Grammar:
             raise RequestError(f"The output format cannot be followed: {cause}")
 
 
-class GrammarCompiler:
+Constraints = tuple[Grammar | None, BadWords | None]
+
+
+class ConstraintCompiler:
     """Slow, above all the first time, so it is called off the engine's thread."""
 
     def __init__(self, model: Model) -> None:
@@ -60,11 +65,23 @@ class GrammarCompiler:
         tokenizer = self._model.load_tokenizer()
         return llguidance.hf.from_tokenizer(
             tokenizer,
-            n_vocab=self._model.shape.vocab_size,
+            n_vocab=max(self._model.shape.vocab_size, len(tokenizer)),  # Gemma 3 1B's is larger
             eos_token=list(self._model.stop_token_ids(tokenizer)) or None,
         )
 
-    def compile(self, grammar: str, output: Sequence[int]) -> Grammar:
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        tokenizer = self._model.load_tokenizer()
+        end_token = min(self._model.stop_token_ids(tokenizer), default=0)
+        return Spellings(tokenizer, self._model.shape.vocab_size, end_token)
+
+    def compile(self, sampling: Sampling, output: Sequence[int]) -> Constraints:
+        return (
+            None if sampling.grammar is None else self._grammar(sampling.grammar, output),
+            self._spellings.bar(sampling.bad_words) if sampling.bad_words else None,
+        )
+
+    def _grammar(self, grammar: str, output: Sequence[int]) -> Grammar:
         import llguidance
 
         compiled = Grammar(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))

@@ -110,12 +110,16 @@ def _forbid(logits: torch.Tensor, rows: Many[Row]) -> None:
     masks, barred = {}, _Entries(logits)
     for row, (sequence, sampling, position) in enumerate(rows):
         may_stop = position - sequence.prompt_length >= sampling.min_tokens
-        if sampling.bad_words:
-            barred.add(row, _completing(sampling.bad_words, sequence.output), -math.inf)
         if sampling.allowed_token_ids:
             masks[row] = np.ones(logits.shape[1], np.bool_)
             masks[row][sequence.allowed_ids] = False
-        if sequence.grammar is not None:
+        if (words := sequence.bad_words) is not None:
+            forbidden = masks[row] = words.forbidden(sequence.output) | masks.get(row, False)
+            forbidden[list(sampling.stop_token_ids)] |= not may_stop
+            sequence.is_cornered = bool(forbidden.all())
+            if sequence.is_cornered:
+                forbidden[words.end_token] = False
+        elif sequence.grammar is not None:
             forbidden = sequence.grammar.forbidden()
             if not may_stop:
                 complete = forbidden.copy()
@@ -130,9 +134,3 @@ def _forbid(logits: torch.Tensor, rows: Many[Row]) -> None:
             part.masked_fill_(to_device(np.array(list(masks.values())), part.device), -math.inf)
     if barred:
         logits.put_(*barred.on_device())
-
-
-def _completing(words: Many[tuple[int, ...]], output: list[int]) -> list[int]:
-    """The tokens that would end one of the words."""
-    endings = {length: tuple(output[len(output) + 1 - length :]) for length in {*map(len, words)}}
-    return [word[-1] for word in words if word[:-1] == endings[len(word)]]

@@ -20,7 +20,7 @@ def needs_history(sequence: Sequence) -> bool:
     return sequence.sampling is not None and (
         sequence.grammar is not None
         or sequence.sampling.transcript is not None
-        or any(len(word) > 1 for word in sequence.sampling.bad_words)
+        or sequence.bad_words is not None
         or logit_rules.has_penalties(sequence.sampling)
     )
 
@@ -80,7 +80,7 @@ def sample(logits: torch.Tensor, chunks: Many[Chunk], noise: Noise) -> Sampled:
         if sampling.logprobs is not None:
             counts[row] = sampling.logprobs
         any_rules |= bool(sampling.logit_bias or sampling.min_tokens or needs_history(sequence))
-        any_rules |= bool(sampling.allowed_token_ids or sampling.bad_words)
+        any_rules |= bool(sampling.allowed_token_ids)
         any_draws |= sampling.temperature >= GREEDY_TEMPERATURE
 
     logprobs = _Logprobs(logits, counts) if counts else None

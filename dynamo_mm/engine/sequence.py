@@ -16,6 +16,7 @@ from dynamo_mm.protocol.messages import Generate
 from dynamo_mm.protocol.request import Pooling
 
 if TYPE_CHECKING:
+    from dynamo_mm.engine.bad_words import BadWords
     from dynamo_mm.engine.grammar import Grammar
 
 
@@ -57,6 +58,8 @@ class Sequence:
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None
+        self.bad_words: BadWords | None = None
+        self.is_cornered = False  # they leave it no next token, so it ends
         # Until its findings have been reported.
         self.inspector = Inspector(command.prompt) if command.prompt.inspection else None
         self.pools = isinstance(command.prompt.inspection, Pooling)

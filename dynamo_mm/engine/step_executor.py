@@ -180,7 +180,7 @@ class StepExecutor:
         sequence.unread -= 1
         sequence.output.append(token.token_id)
         self._drafts.note(sequence, None if states is None else states[row])
-        if token.token_id in sampling.stop_token_ids:
+        if token.token_id in sampling.stop_token_ids or sequence.is_cornered:
             token = dataclasses.replace(token, finish_reason="stop")
         elif len(sequence.output) >= sampling.max_tokens:
             token = dataclasses.replace(token, finish_reason="length")

@@ -15,7 +15,7 @@ from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import PendingReads
 from dynamo_mm.engine.drafts.model import ModelGuesser
 from dynamo_mm.engine.drafts.planner import DraftPlanner
-from dynamo_mm.engine.grammar import Grammar, GrammarCompiler
+from dynamo_mm.engine.grammar import ConstraintCompiler, Constraints
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
@@ -50,7 +50,7 @@ class TorchEngine:
         self.info = loaded.describe(transport.name)
         self._config = config
         self._two_way_tokens = loaded.model.shape.two_way_tokens
-        self._grammars = GrammarCompiler(loaded.model)
+        self._constraints = ConstraintCompiler(loaded.model)
         self._grammar_thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
         self._taken: list[Work] = []
@@ -217,23 +217,23 @@ class TorchEngine:
 
     def _queue(self, sequence: Sequence) -> None:
         sampling = sequence.sampling
-        if sampling is None or sampling.grammar is None:
+        if sampling is None or (sampling.grammar is None and not sampling.bad_words):
             self._scheduler.queue(sequence)
             return
         compiling = self._grammar_thread.submit(
-            self._grammars.compile, sampling.grammar, sequence.output
+            self._constraints.compile, sampling, sequence.output
         )
         compiling.add_done_callback(
-            lambda done: self._inbox.put(lambda: self._queue_with_grammar(sequence, done))
+            lambda done: self._inbox.put(lambda: self._queue_constrained(sequence, done))
         )
 
-    def _queue_with_grammar(self, sequence: Sequence, compiled: Future[Grammar]) -> None:
+    def _queue_constrained(self, sequence: Sequence, compiled: Future[Constraints]) -> None:
         if sequence.ended:
             return
         if error := compiled.exception():
             self._end(sequence.job, _as_request_error(error))
         else:
-            sequence.grammar = compiled.result()
+            sequence.grammar, sequence.bad_words = compiled.result()
             self._scheduler.queue(sequence)
 
     def _check_room(self, tiles: list[Tile]) -> None:

@@ -41,7 +41,7 @@ class Sampling:
     seed_given: bool = False  # by the client
     transcript: TranscriptRules | None = None
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
-    bad_words: tuple[tuple[int, ...], ...] = ()  # the output never gets the last token of one
+    bad_words: tuple[str, ...] = ()
 
 
 @message

@@ -73,10 +73,7 @@ class Service:
             return
         self._grammars = GrammarWriter(self.vocabulary, self.prompts.thought_format)
         self._rules = SamplingRules(
-            self.vocabulary,
-            self.prompts.tokens_of,
-            model.stop_token_ids(tokenizer),
-            model.generation_defaults,
+            self.vocabulary, model.stop_token_ids(tokenizer), model.generation_defaults
         )
 
     def open_adapter(self, name: str, config: bytes, weights: bytes) -> Adapter:
@@ -169,7 +166,7 @@ class Service:
         self, options: GenerationOptions, logprobs: int | None, *, constrained: bool
     ) -> Sampling:
         return await offload(
-            bool(options.bad_words or options.allowed_token_ids),
+            bool(options.allowed_token_ids),
             lambda: self._rules.resolve(options, logprobs, constrained=constrained),
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import llguidance.hf
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.models.token_bytes import token_bytes
 from dynamo_mm.server.output.markup import TAGS
 
 
@@ -18,12 +19,8 @@ class Vocabulary:
         # Slices only speed up masks, which workers compute.
         self.grammar_tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=count, slices=[])
         added = tokenizer.added_tokens_decoder
-        # llguidance marks special tokens with the byte 0xFF, so it loses the token for that byte.
-        decode = self.grammar_tokenizer.decode_bytes
-        self.bytes = [decode([token]) or b"\xff" for token in range(len(tokenizer))]
+        self.bytes = token_bytes(tokenizer, self.grammar_tokenizer.decode_bytes)
         self.bytes += [b""] * (count - len(tokenizer))
-        for token_id, token in added.items():
-            self.bytes[token_id] = token.content.encode()
         # None marks a token that holds part of a character.
         self.texts = [_whole_text(data) for data in self.bytes]
         self.texts_without_special = self.texts.copy()

@@ -66,9 +66,6 @@ class PromptBuilder:
         for name in template_defaults.keys() - variables - {"enable_thinking"}:
             raise StartupError(f"--default-chat-template-kwargs: the template never reads {name}")
 
-    def tokens_of(self, word: str) -> list[int]:
-        return self._encoder.encode(word, len(word), add_special_tokens=False)
-
     async def plain(
         self, source: str | list[int], salt: str, limit: int, *, add_special_tokens: bool
     ) -> BuiltPrompt:

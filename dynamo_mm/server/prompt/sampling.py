@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +19,8 @@ _LEAST_TEMPERATURE = 1e-5
 
 class SamplingRules:
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        tokenize: Callable[[str], list[int]],
-        end_tokens: Iterable[int],
-        defaults: Mapping[str, Any],
+        self, vocabulary: Vocabulary, end_tokens: Iterable[int], defaults: Mapping[str, Any]
     ) -> None:
-        self._tokenize = tokenize
         self._vocabulary = vocabulary
         self._end_tokens = tuple(end_tokens)
         self._defaults = {name: defaults.get(name, value) for name, value in _DEFAULTS.items()}
@@ -54,11 +49,12 @@ class SamplingRules:
             raise RequestError("stop_token_ids leaves no token to write.", param="stop_token_ids")
         allowed = tuple(dict.fromkeys(options.allowed_token_ids or ()))
         self._vocabulary.check(allowed, "allowed_token_ids")
-        bad_words = self._spellings(options.bad_words)
-        barred = {word[-1] for word in bad_words}.union(stop_tokens if options.min_tokens else ())
-        if barred.issuperset(allowed) if allowed else len(barred) >= self._vocabulary.size:
-            param = "bad_words" if bad_words else "min_tokens"
-            raise RequestError(f"{param} could leave no allowed token to write.", param=param)
+        bad_words = dict.fromkeys(word.lstrip() for word in options.bad_words)
+        texts = self._vocabulary.texts
+        usable = {token for token in allowed if (texts[token] or "").lstrip() not in bad_words}
+        if allowed and not usable.difference(stop_tokens if options.min_tokens else ()):
+            param = "min_tokens" if usable else "bad_words"
+            raise RequestError(f"{param} leaves no allowed token to write.", param=param)
         values: dict[str, Any] = {
             name: default if (given := getattr(options, name)) is None else given
             for name, default in self._defaults.items()
@@ -80,16 +76,9 @@ class SamplingRules:
             stop_token_ids=tuple(stop_tokens),
             logprobs=logprobs,
             allowed_token_ids=allowed,
-            bad_words=bad_words,
+            bad_words=tuple(bad_words),
             **values,
         )
-
-    def _spellings(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
-        """A word has other tokens after a space."""
-        texts = [space + word.lstrip() for word in words for space in ("", " ")]
-        spellings = dict.fromkeys(tuple(self._tokenize(text)) for text in texts)
-        size = self._vocabulary.size
-        return tuple(ids for ids in spellings if ids and max(ids) < size)
 
 
 def for_choices(

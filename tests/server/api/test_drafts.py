@@ -117,6 +117,24 @@ def test_drafts_go_on_after_a_workers_death(checkpoint, plain):
         assert reply.nvext["timing"]["migrations"] == 1 and spare.engine.stats().accepted_tokens
 
 
+def test_a_bad_word_is_barred_among_drafts_and_across_a_move(checkpoint, plain):
+    a, b = plain.raw("/tokenize", {"prompt": "a b"}).json()["tokens"][::2]
+    options = {"logit_bias": {a: 100, b: 50}, "bad_words": ["a" * 40], "max_tokens": 100}
+    options["prediction"] = {"type": "content", "content": "a" * 100}
+    with serving(checkpoint(FAMILY), "split", engine=DRAFTING) as api, ThreadPoolExecutor() as pool:
+        worker = api.deployment.workers["decode-0"]
+        with paused(worker, lambda stats: stats.accepted_tokens > 2) as reached:
+            reply = pool.submit(ask, api, options)
+            assert reached.wait(30)
+            cut_off(api.deployment, worker)
+        assert worker.engine.stats().generated_tokens < 39
+        worker.kill()
+        api.deployment.add_worker("decode")
+        reply = reply.result()
+    assert reply.choices[0].message.content == (("a" * 39 + "b") * 3)[:100]
+    assert reply.nvext["timing"]["migrations"] == 1
+
+
 @pytest.mark.parametrize("topology", ["aggregated", "split"])
 def test_a_model_drafts_for_another(checkpoint, topology):
     asked = user("Tell me more.")

@@ -142,3 +142,20 @@ def test_only_allowed_tokens_are_written_and_no_bad_word(api, temperature):
     biased = {"logit_bias": {a: 100, b: 50}, **options}
     assert api.text(QUESTION, bad_words=["a"], **biased) == "b" * 12
     assert api.text(QUESTION, bad_words=["aaa"], **biased) == "aab" * 4
+
+
+def test_a_bad_word_is_barred_in_tokens_that_the_tokenizer_would_not_choose(api):
+    (_,), (i,), (n,) = (
+        api.raw("/tokenize", {"prompt": text}).json()["tokens"] for text in ("in", "i", "n")
+    )
+    # The penalty makes the two letters take turns.
+    options = {"logit_bias": {i: 100, n: 100}, "frequency_penalty": 2, "max_tokens": 24}
+    assert "in" in api.text(QUESTION, **options)
+    assert "in" not in api.text(QUESTION, bad_words=["in"], **options)
+
+
+@pytest.mark.parametrize("more", [{}, {"min_tokens": 6}, {"ignore_eos": True}])
+def test_an_answer_that_bad_words_leave_no_token_stops(api, more):
+    options = {"allowed_token_ids": api.raw("/tokenize", {"prompt": "a"}).json()["tokens"], **more}
+    (choice,) = api.chat(QUESTION, bad_words=["aaaa"], max_tokens=9, **options).choices
+    assert (choice.message.content, choice.finish_reason) == ("aaa", "stop")
