@@ -137,7 +137,7 @@ class Client:
         documents: Iterable[Part | Sequence[Part]],
         **options: Any,
     ) -> list[float]:
-        """How well each document answers the query, by a reranker or by an embedder's cosine."""
+        """How well each document answers the query, by a reranker or an embedder's similarity."""
         if isinstance(documents, str):
             raise TypeError("give a list of documents")
         pairs = {"queries": pooled_input(query), "documents": list(map(pooled_input, documents))}
