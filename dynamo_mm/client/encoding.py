@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.images import in_srgb
 
 _CHANNELS = (1, 3, 4)
 _LOSSLESS = {"qp": "0", "g": "1", "preset": "ultrafast"}
-_TIFF_MODES = ("L", "RGB", "RGBA", "CMYK", "I;16", "I;16B", "I", "F")
 
 
 def is_array(value: Any) -> bool:
@@ -24,11 +24,9 @@ def is_array(value: Any) -> bool:
 def image_file(picture: Any) -> bytes:
     """An uncompressed TIFF, which takes a copy to write and a copy to read."""
     image = _image(picture)
-    seen = {key: value for key in ("icc_profile", "dpi") if (value := image.info.get(key))}
-    if image.has_transparency_data and not image.mode.startswith("I"):
-        image = image.convert("RGBA")
-    elif image.mode not in _TIFF_MODES:
-        image = image.convert("RGB")
+    seen = {"dpi": dpi} if (dpi := image.info.get("dpi")) else {}
+    is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
+    image = in_srgb(image).convert("L") if is_grey else in_srgb(image)
     image.info.clear()  # it may ask for the lossy compression that its own file had
     buffer = io.BytesIO()
     image.save(buffer, "TIFF", **seen)
@@ -52,7 +50,7 @@ def video_file(frames: Iterable[Any], fps: float | None) -> bytes:
         stream: Any = container.add_stream("libx264rgb", rate=rate, options=_LOSSLESS)
         stream.pix_fmt = "rgb24"
         for picture in frames:
-            image = _image(picture).convert("RGB")
+            image = in_srgb(_image(picture))
             if size is None:
                 size = stream.width, stream.height = image.size
             if image.size != size:

@@ -1,10 +1,14 @@
 """Brings colours from the space that a file names into the one that models were trained on."""
 
 import io
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageFilter
+
+from dynamo_mm.media import profiles
 
 # Code points of ITU-T H.273, which clips and HEIC photos use.
 _PQ, _HLG = 16, 18
@@ -18,18 +22,56 @@ _HLG_PEAK_NITS = 1000
 _KNEE = 0.8  # of white. Brighter light is compressed, so that highlights keep some detail
 _GAMMA = 2.4
 _TABLE_SIDE = 52  # so that its points lie on whole 8-bit values
+_SRGB_ERROR = 4  # levels, by which sRGB's many profiles differ in their rounding
+_MOST_BYTES_KEPT = 2**17
+
+Conversion = Callable[[Image.Image], Image.Image]
 
 
-def by_profile(image: Image.Image, profile: bytes) -> Image.Image:
-    """An RGB, grey or CMYK image in sRGB. A profile that is damaged or unfit is ignored."""
+def conversion(info: Mapping[Any, Any], mode: str) -> Conversion | None:
+    """To sRGB, for an L, RGB or CMYK image with Pillow's `info`. None if nothing would change."""
+    if profile := info.get("icc_profile"):
+        return _by_profile(profile, mode)
+    if codes := info.get("nclx_profile"):
+        primaries, transfer = codes["color_primaries"], codes["transfer_characteristics"]
+        if transfer in (_PQ, _HLG):
+            return lambda image: by_code_points(image.convert("RGB"), primaries, transfer)
+        profile = profiles.of_code_points(primaries, transfer)
+    elif "gamma" in info and "srgb" not in info:
+        profile = profiles.of_png(info["gamma"], info.get("chromaticity"))
+    return _by_profile(profile, mode) if profile else None
+
+
+def _by_profile(profile: bytes, mode: str) -> Conversion | None:
+    """A profile that is damaged or unfit is ignored."""
+    is_small = isinstance(profile, bytes) and len(profile) <= _MOST_BYTES_KEPT
     try:
-        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "srgb" in (own.profile.profile_description or "").lower() and image.mode == "RGB":
-            return image
-        srgb = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, own, srgb, outputMode="RGB") or image
-    except (OSError, ValueError, ImageCms.PyCMSError):
-        return image
+        return (_read_profile if is_small else _read_profile.__wrapped__)(profile, mode)
+    except (OSError, TypeError, ValueError, ImageCms.PyCMSError):
+        return None
+
+
+@lru_cache(32)
+def _read_profile(profile: bytes, mode: str) -> Conversion | None:
+    """Judged by what it does to colours: the linear profiles of editors are named sRGB too."""
+    own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    source = "RGB" if mode == "L" and own.profile.xcolor_space == "RGB " else mode
+    # Optimizing samples a grey curve too coarsely for its shadows.
+    flags = ImageCms.Flags.NOOPTIMIZE if mode == "L" else ImageCms.Flags.NONE
+    srgb = ImageCms.createProfile("sRGB")
+    convert = ImageCms.buildTransform(own, srgb, source, "RGB", flags=flags).point
+    if mode == "CMYK":
+        return convert
+    greys = np.arange(256)[:, None].repeat(3, 1)
+    colours = (
+        greys if mode == "L" else np.vstack([greys, 15 * np.indices((18,) * 3).reshape(3, -1).T])
+    )
+    shown = np.asarray(convert(Image.fromarray(colours[None].astype(np.uint8)).convert(source)))[0]
+    if np.abs(shown - colours).max() <= _SRGB_ERROR:
+        return None
+    if mode == "L":
+        return lambda image: image.convert("RGB").point(shown.T.ravel().tolist())
+    return convert
 
 
 def is_standard(primaries: int, transfer: int) -> bool:

@@ -4,8 +4,9 @@ import contextlib
 import io
 import itertools
 import math
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -24,6 +25,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _THUMBNAIL_OR_MASK = 0b101  # in a TIFF's NewSubfileType
 # A fax's pixels are up to about 4 to 1. Beyond these, the resolutions are rounding or nonsense.
 _LEAST_STRETCH, _MOST_STRETCH = 1.03, 4.5
+_DEEP_COLOUR = re.compile("(RGB[AX]?;16)([BLN])")  # Pillow's names of such pixels
+_MOST_DEEP_PIXELS = FULL_SIZE_PIXELS // 2  # their second reading takes memory
+_AVIF_COLOUR, _AVIF_HEADER_BYTES = re.compile(rb"\x13colrnclx\0(.)\0(.)", re.S), 2**16
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
@@ -73,6 +77,24 @@ def on_white(image: Image.Image) -> Image.Image:
     return page
 
 
+def in_srgb(image: Image.Image, blob: Blob | None = None) -> Image.Image:
+    """As 8-bit RGB on white. `blob` is the file that it was read from."""
+    shallow = _eight_bit(image)
+    mode = "CMYK" if image.mode == "CMYK" else "L" if shallow.mode in ("1", "L", "LA") else "RGB"
+    if not (convert := colour.conversion(image.info, mode)):
+        return on_white(shallow)
+    opaque = shallow if shallow.mode == mode else shallow.convert(mode)
+    shown = convert(opaque)
+    # One step of 8-bit linear light is 13 of sRGB in the shadows, so the low bytes count.
+    if image.width * image.height <= _MOST_DEEP_PIXELS and (low := _low_bytes(image, blob)):
+        above = convert(opaque.point(lambda level: level + 1))
+        bands = above.split(), shown.split(), low.convert("RGB").split()
+        shown = Image.merge("RGB", list(map(Image.composite, *bands)))
+    if shallow.has_transparency_data:
+        shown.putalpha(shallow.convert("RGBA").getchannel("A"))
+    return on_white(shown)
+
+
 def _pages(image: Image.Image, max_pixels: int) -> Iterator[Image.Image]:
     """The same object, turned to each page."""
     for number in itertools.count():
@@ -110,15 +132,21 @@ def _squared(size: tuple[int, int], stretch: float) -> tuple[int, int]:
 
 
 def _as_seen(page: Image.Image, blob: Blob) -> Image.Image:
-    stretch, image = _pixel_aspect(page), _loaded(page, blob)
-    # Damaged EXIF data can raise almost anything. What can be read of it has been applied.
-    with contextlib.suppress(Exception):
-        ImageOps.exif_transpose(image, in_place=True)
-    rgb = _in_srgb(_eight_bit(image), image.info)
+    stretch, image = _pixel_aspect(page), _upright(page, blob)
+    image.info.update(_code_points(image, blob))
+    rgb = in_srgb(image, blob)
     if (factor := _shrink_factor(rgb)) > 1:
         rgb = rgb.reduce(factor)
     size = _squared(rgb.size, stretch)
     return rgb if size == rgb.size else rgb.resize(size)
+
+
+def _upright(page: Image.Image, blob: Blob) -> Image.Image:
+    image = _loaded(page, blob)
+    # Damaged EXIF data can raise almost anything. What can be read of it has been applied.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _pixel_aspect(page: Image.Image) -> float:
@@ -164,21 +192,41 @@ def _stray_data(jpeg: bytes) -> bytes:
     return noise + bytes([0xFF, 0xD0 + (last + 1) % 8]) + noise
 
 
-def _in_srgb(image: Image.Image, info: dict) -> Image.Image:
-    profile, codes = info.get("icc_profile"), info.get("nclx_profile")
-    if not (profile or codes):
-        return on_white(image)
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    if profile:
-        image = colour.by_profile(image, profile)
-    elif codes:
-        space = codes["color_primaries"], codes["transfer_characteristics"]
-        image = colour.by_code_points(image.convert("RGB"), *space)
-    if alpha:
-        image = Image.merge("RGBA", (*image.convert("RGB").split(), alpha))
-    return on_white(image)
+def _code_points(image: Image.Image, blob: Blob) -> dict[str, Any]:
+    """Pillow reads those of neither PNG, where they come before any profile, nor AVIF."""
+    found, beside = None, {}
+    if image.format == "AVIF" and (box := _AVIF_COLOUR.search(blob.head(_AVIF_HEADER_BYTES))):
+        found = box[1] + box[2]
+    elif image.format == "PNG":
+        file = blob.open()
+        file.seek(8)
+        while len(head := file.read(8)) == 8 and head[4:] not in (b"IDAT", b"cICP"):
+            file.seek(int.from_bytes(head[:4]) + 4, io.SEEK_CUR)
+        if head == b"\0\0\0\4cICP":
+            found, beside = file.read(2), {"icc_profile": None}
+    if not found:
+        return {}
+    return beside | {
+        "nclx_profile": {"color_primaries": found[0], "transfer_characteristics": found[1]}
+    }
+
+
+def _low_bytes(image: Image.Image, blob: Blob | None) -> Image.Image | None:
+    """What a deep image has beyond its first 8 bits. Of colour, Pillow drops that as it reads."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) << (16 - _bits(image))).astype(np.uint8))
+    if blob is None or image.format not in ("PNG", "TIFF"):
+        return None
+    again = Image.open(blob.open(), formats=_FORMATS)
+    again.seek(image.tell())
+    for index, tile in enumerate(again.tile):
+        layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if not (deep := _DEEP_COLOUR.fullmatch(str(layout))):
+            return None
+        # In the other byte order, the low byte is the one that is kept.
+        other = deep[1] + ("L" if deep[2] == "B" else "B")
+        again.tile[index] = tile._replace(args=(other, *rest) if rest else other)
+    return _upright(again, blob).convert("RGB")
 
 
 def _limit(max_pixels: int) -> str:
@@ -211,12 +259,15 @@ def _shrink_factor(image: Image.Image) -> int:
     return 2 ** max(0, math.ceil(math.log(image.width * image.height / FULL_SIZE_PIXELS, 4)))
 
 
+def _bits(image: Image.Image) -> int:
+    return getattr(image, "tag_v2", {}).get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow scales deep colour as it reads it, but would clip deep grey."""
     if image.mode.startswith("I;16"):
         values = np.asarray(image)
-        bits = getattr(image, "tag_v2", {}).get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-        grey = (values >> (bits - 8)).astype(np.uint8)
+        grey = (values >> (_bits(image) - 8)).astype(np.uint8)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)

@@ -3,13 +3,14 @@
 import base64
 import io
 import struct
+import zlib
 
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, TiffImagePlugin
 
-from dynamo_mm.client.encoding import image_file
+from dynamo_mm.client.encoding import image_file, video_file
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.colour import by_code_points
 from dynamo_mm.media.data_url import read_data_url
@@ -47,20 +48,121 @@ def profile(kind, space, connection, tags):
     return head.ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + body
 
 
-def rgb_profile(*primaries):
-    curve = (
-        b"para"
-        + struct.pack(">4xH2x", 3)
-        + numbers(2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
-    )
+SRGB_CURVE = b"para\0\0\0\0\0\3\0\0" + numbers(2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
+LINE = b"para" + bytes(8) + numbers(1)
+
+
+def rgb_profile(*primaries, curve=SRGB_CURVE, name=b"sRGB built-in"):
     tags = {
         bytes([c]) + b"XYZ": b"XYZ \0\0\0\0" + numbers(*p)
         for c, p in zip(b"rgb", primaries, strict=True)
     }
+    tags[b"desc"] = b"desc" + struct.pack(">4xI", len(name) + 1) + name + bytes(79)
     return profile(b"mntr", b"RGB ", b"XYZ ", tags | {bytes([c]) + b"TRC": curve for c in b"rgb"})
 
 
 P3 = rgb_profile((0.5151, 0.2412, -0.0011), (0.2920, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841))
+BT709 = (0.4361, 0.2225, 0.0139), (0.3851, 0.7169, 0.0971), (0.1431, 0.0606, 0.7141)
+LINEAR = rgb_profile(*BT709, curve=LINE)
+LINEAR_GREY = profile(b"mntr", b"GRAY", b"XYZ ", {b"kTRC": LINE})
+SRGB_POINTS = (31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000)
+P3_POINTS = (31270, 32900, 68000, 32000, 26500, 69000, 15000, 6000)
+RAMP = Image.linear_gradient("L")
+
+
+def from_linear(light):
+    return 255 * np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+def with_chunks(png, **chunks):
+    """Numbers are of four bytes."""
+    packed = (
+        chunk(name.encode(), x if isinstance(x, bytes) else struct.pack(f">{len(x)}I", *x))
+        for name, x in chunks.items()
+    )
+    return png[:33] + b"".join(packed) + png[33:]
+
+
+def also_from_python(content):
+    return pages(content) + pages(image_file(Image.open(io.BytesIO(content))))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L", "LA"])
+@pytest.mark.parametrize("stated_by", ["profile", "gamma"])
+def test_linear_light_is_encoded_though_its_profile_is_named_srgb(mode, stated_by):
+    own = {"icc_profile": LINEAR_GREY if "L" in mode else LINEAR}
+    content = image_bytes(RAMP.convert(mode), **own if stated_by == "profile" else {})
+    if stated_by == "gamma":
+        content = with_chunks(content, gAMA=[100_000])
+    for page in also_from_python(content):
+        assert np.abs(page - from_linear(np.asarray(RAMP)[..., None] / 255)).max() <= 1
+
+
+def test_frames_from_python_follow_their_profile():
+    frame = Image.new("RGB", (32, 32), (55, 55, 55))
+    frame.info["icc_profile"] = LINEAR
+    assert opened(video_file([frame], 1)).first_frame[0, 0].tolist() == [128] * 3
+
+
+@pytest.mark.parametrize("kind", ["grey", "rgb48be", "rgba64be", "tiff"])
+def test_deep_linear_shadows_keep_their_levels(kind):
+    light = (np.linspace(0, 1, 32 * 32).reshape(32, 32, 1) ** 3 * [65535, 30000, 9000]).round()
+    light, icc = light.astype(np.uint16), b"linear\0\0" + zlib.compress(LINEAR)
+    if kind == "grey":
+        light = light[..., :1]
+        content = image_bytes(Image.fromarray(light[..., 0]), icc_profile=LINEAR_GREY)
+    elif kind == "tiff":
+        tags = TiffImagePlugin.ImageFileDirectory_v2()
+        tags.update({256: 32, 257: 32, 258: (16,) * 3, 262: 2, 273: 0, 277: 3, 279: light.nbytes})
+        tags[34675] = LINEAR
+        content = b"II*\0\x08\0\0\0" + tags.tobytes(8) + light.tobytes()
+    else:
+        encoder = av.CodecContext.create("png", "w")
+        encoder.width, encoder.height, encoder.pix_fmt = 32, 32, kind
+        packets = encoder.encode(av.VideoFrame.from_ndarray(light, "rgb48le")) + encoder.encode()
+        content = with_chunks(bytes(packets[0]), iCCP=icc)
+    assert np.abs(pages(content)[0] - from_linear(light / 65535)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("chunks", "stored", "shown"),
+    [
+        ({"cICP": bytes([12, 13, 0, 1])}, (215, 69, 50), (233, 52, 36)),
+        ({"cICP": bytes([1, 8, 0, 1])}, (55, 55, 55), (128, 128, 128)),
+        ({"cICP": bytes([9, 16, 0, 1])}, (108, 108, 108), (135, 135, 135)),
+        ({"cHRM": P3_POINTS, "gAMA": [100_000]}, (173, 15, 8), (233, 52, 36)),
+    ],
+)
+def test_a_png_may_name_its_space_without_a_profile(chunks, stored, shown):
+    (page,) = pages(with_chunks(image_bytes(Image.new("RGB", (4, 4), stored)), **chunks))
+    assert page[0, 0].tolist() == pytest.approx(shown, abs=3)
+
+
+def test_an_avif_names_its_space_by_code_points():
+    content = image_bytes(Image.new("RGB", (8, 8), (55, 55, 55)), "AVIF", quality=100)
+    linear = content.replace(b"nclx\0\1\0\x0d", b"nclx\0\1\0\x08")
+    assert [pages(file)[0][0, 0, 0] for file in (content, linear)] == [55, 128]
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        {"gAMA": [45455]},
+        {"gAMA": [45455], "cHRM": SRGB_POINTS},
+        {"gAMA": [100_000], "sRGB": b"\0"},
+        {"gAMA": [100_000], "iCCP": b"x\0\0" + zlib.compress(rgb_profile(*BT709, name=b"Mine"))},
+        {"cICP": bytes([1, 13, 0, 1]), "iCCP": b"x\0\0" + zlib.compress(LINEAR)},
+        {"gAMA": [0]},
+        {"gAMA": [45455], "cHRM": [0] * 8},
+    ],
+    ids="+".join,
+)
+def test_a_png_in_srgb_or_with_nonsense_keeps_its_pixels(chunks):
+    assert np.array_equal(pages(with_chunks(image_bytes(picture()), **chunks))[0], picture())
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "HEIF"])
