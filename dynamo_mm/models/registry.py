@@ -39,12 +39,15 @@ from dynamo_mm.models.family import DecoderPlan, Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
+from dynamo_mm.models.loading.files import list_modules
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.lora.bank import AdapterBank
+from dynamo_mm.models.lora.origins import Tracer
 from dynamo_mm.models.lora.peft_files import AdaptableLayers
+from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling
 from dynamo_mm.models.stop_tokens import find_stop_tokens
@@ -230,9 +233,13 @@ class Model:
         except (OSError, ValueError) as error:
             raise self._unreadable("tokenizer", error) from error
         template = processor.get("chat_template") or tokenizer.chat_template
-        if self.modalities and isinstance(template, str):
-            template = _with_start_token(template, tokenizer)
-            tokenizer.chat_template = self._family.adapt_template(template)
+        if self.modalities and template:
+            named = template if isinstance(template, dict) else {"default": template}
+            adapted = {
+                name: self._family.adapt_template(_with_start_token(source, tokenizer))
+                for name, source in named.items()
+            }
+            tokenizer.chat_template = adapted if named is template else adapted["default"]
         return tokenizer
 
     def stop_token_ids(self, tokenizer: Any) -> tuple[int, ...]:
@@ -298,6 +305,7 @@ def read_config(directory: Path, *, settings_only: bool = False) -> tuple[ModelC
     given = read_json(directory / "config.json")
     if not given:
         raise StartupError(f"{directory} is not a model: it has no config.json")
+    kinds.check_architecture(given)
     by_type = (
         FAMILIES
         | ENCODERS
@@ -345,8 +353,18 @@ def open_model(
         source = QuantizedCheckpoint(directory, reader)
     else:
         source = Checkpoint(directory)
-    model = Model(config, family, source, task)
     if not settings_only:
-        model.weight_bytes("decoder", torch.float32)
-        model.weight_bytes("tower", torch.float32)
-    return model
+        _check_weights(config, family, source, task)
+    return Model(config, family, source, task)
+
+
+def _check_weights(config: ModelConfig, family: Family, source: TensorSource, task: str) -> None:
+    traced = Model(config, family, tracer := Tracer(source), task)
+    traced.weight_bytes("decoder", torch.float32)
+    traced.weight_bytes("tower", torch.float32)
+    if isinstance(source, Checkpoint) and task != "generate":
+        pooling = traced.pooling
+        classifies = "ForSequenceClassification" in str(config.top.get("architectures"))
+        is_told = classifies or list_modules(config.directory)
+        guesses = pooling is not None and pooling.task == "embed" and not is_told
+        kinds.check_heads(source.shapes(), tracer.layers_read, guesses_pooling=guesses)

@@ -1,6 +1,7 @@
-"""A mirror of the Hugging Face Hub on loopback, which serves files and no listing."""
+"""A mirror of the Hugging Face Hub on loopback, which serves files, and a listing only if told."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import contextmanager
@@ -10,7 +11,10 @@ NAME = "some/model"
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    named = {path.relative_to(folder).as_posix(): path for path in files}
+    # Nemotron's tiny checkpoint keeps its oracle's copy in that folder.
+    return {name: path.read_bytes() for name, path in named.items() if "native/" not in name}
 
 
 class Hub(ThreadingHTTPServer):
@@ -23,6 +27,7 @@ class Hub(ThreadingHTTPServer):
         self.asked = []  # file names, and the whole path of any other request
         self.forbidden = set()
         self.names_errors = True  # as the Hub does, and a plain file server does not
+        self.lists = False
         self.after_request = lambda name: None
 
     def publish(self, folder, branch="main"):
@@ -40,6 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         hub.asked.append(name)
         commit = hub.branches.get(revision, revision)
         content = hub.commits.get(commit, {}).get(name)
+        if hub.lists and f"/{NAME}/tree/" in name:
+            listed = hub.commits[hub.branches["main"]]
+            entries = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in listed]
+            content = json.dumps(entries).encode()
         hub.after_request(name)
         self.send_response(403 if name in hub.forbidden else 404 if content is None else 200)
         if content is not None:
@@ -48,6 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         elif hub.names_errors:
             code = "EntryNotFound" if commit in hub.commits else "RevisionNotFound"
             self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", commit)
         self.send_header("Content-Length", str(len(content or b"")))
         self.end_headers()
         if self.command == "GET":

@@ -1,15 +1,19 @@
 import json
+import re
 import shutil
+import socket
+from contextlib import contextmanager, suppress
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from dynamo_mm.cli.main import main
 from dynamo_mm.cluster.pinning import with_models_pinned
 from dynamo_mm.config.flags import read_keywords
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.loading.download import fetch_model, pin_model
+from dynamo_mm.models.loading.download import fetch_adapter, fetch_model, pin_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.models.driver import edit_json, picture
 from tests.models.hub import NAME, contents, running_hub
@@ -100,6 +104,119 @@ def test_a_failed_download_is_not_taken_for_a_whole_one(file, hub, source):
         fetch_model(NAME)
     hub.forbidden = set()
     assert contents(fetch_model(NAME)) == contents(source)
+
+
+@pytest.fixture
+def embedder(checkpoint, tmp_path):
+    """Without its small files it is a generator, as Qwen3-Embedding is."""
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "embedder")
+    kinds = {"": "Transformer", "1": "Pooling", "2": "Dense", "3": "Normalize"}
+    for file, content in {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"}
+            for path, kind in kinds.items()
+        ],
+        "config_sentence_transformers.json": {"prompts": {"query": "Find: "}},
+        "sentence_bert_config.json": {
+            "processing_kwargs": {"chat_template": {"chat_template": "pairs"}}
+        },
+        "1/config.json": {"pooling_mode": "cls"},
+        "2/config.json": {"in_features": 64, "out_features": 8},
+        "2/model.safetensors": "",
+        "additional_chat_templates/pairs.jinja": "",
+        "additional_chat_templates/tool_use.jinja": "",
+    }.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(json.dumps(content))
+    return folder
+
+
+@contextmanager
+def cut_off(how):
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        patch.setattr(constants, "ENDPOINT", url)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/{filename}")
+        patch.setattr(constants, "HF_HUB_OFFLINE", how == "offline")
+        yield
+
+
+@pytest.mark.parametrize("how", ["offline", "unreachable"])
+@pytest.mark.parametrize("model", ["embedder", "source"])
+def test_any_file_that_the_cache_lacks_is_named_and_then_fetched(model, how, hub, request):
+    hub.names_errors = how == "offline"
+    hub.publish(published := request.getfixturevalue(model))
+    folder, whole = fetch_model(NAME), contents(published)
+    for file in whole.keys() - {"config.json"}:
+        (folder / file).unlink()
+        with cut_off(how), pytest.raises(StartupError, match=f"Without .*{file}"):
+            fetch_model(NAME)
+        assert contents(fetch_model(NAME)) == whole
+    with cut_off(how):
+        assert fetch_model(*pin_model(NAME)) == folder
+
+
+def test_a_cache_that_transformers_filled_is_completed_at_its_own_commit(hub, embedder):
+    hub.publish(embedder)
+    whole = contents(embedder)
+    for file in whole:
+        if "/" not in file and not re.search("modules|sentence", file):
+            hf_hub_download(NAME, file)
+    with cut_off("offline"), pytest.raises(StartupError, match=r"Without modules\.json"):
+        fetch_model(NAME)
+    retrain(embedder)
+    hub.publish(embedder)
+    assert contents(fetch_model(NAME)) == whole
+
+
+def test_a_commit_that_a_mirror_has_dropped_is_not_taken_to_lack_its_files(hub, embedder):
+    hub.names_errors, first = False, hub.publish(embedder)
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download(NAME, file)
+    hub.publish(embedder)
+    del hub.commits[first]
+    assert contents(fetch_model(NAME)) == contents(embedder)
+
+
+# What release 0.1 asked for.
+EARLIER_FILES = (
+    "config.json added_tokens.json chat_template.jinja chat_template.json generation_config.json "
+    "config_sentence_transformers.json hf_quant_config.json merges.txt modules.json vocab.txt "
+    "normalizer.json preprocessor_config.json processor_config.json quant_config.json vocab.json "
+    "quantize_config.json sentence_bert_config.json special_tokens_map.json tokenizer_config.json "
+    "tekken.json tokenizer.json tokenizer.model video_preprocessor_config.json model.safetensors"
+)
+
+
+@pytest.mark.parametrize("filler", ["the first release", "hf download"])
+def test_another_programs_whole_copy_starts_without_the_hub(filler, hub, source):
+    hub.lists, commit = True, hub.publish(source)
+    if filler == "hf download":
+        snapshot_download(NAME, revision=commit)
+    else:
+        for file in EARLIER_FILES.split():
+            with suppress(RemoteEntryNotFoundError):
+                hf_hub_download(NAME, file)
+    for how in ("offline", "unreachable"):
+        with cut_off(how):
+            assert contents(fetch_model(NAME, commit)) == contents(source)
+
+
+def test_an_adapter_without_its_weights_names_them(hub, source):
+    hub.publish(source)
+    hf_hub_download(NAME, "config.json")
+    with cut_off("offline"), pytest.raises(StartupError, match=r"model\.safetensors"):
+        fetch_adapter(NAME, ["config.json", "model.safetensors"])
+
+
+def test_a_template_for_tools_leaves_the_usual_one_as_it_is(source):
+    usual = open_model(source).load_tokenizer().get_chat_template()
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("For tools")
+    tokenizer = open_model(source).load_tokenizer()
+    assert tokenizer.get_chat_template() == usual
+    assert "For tools" in tokenizer.get_chat_template(tools=[])
 
 
 def test_a_branch_that_moves_during_a_download_gives_one_commit(hub, source):

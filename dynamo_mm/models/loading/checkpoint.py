@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Weight
-from dynamo_mm.models.loading.download import weight_files
+from dynamo_mm.models.loading.files import weight_files
 
 # Versions of transformers nest the same tensors differently. Without these, names agree.
 _WRAPPERS = re.compile(
@@ -133,6 +133,9 @@ class Checkpoint(TensorSource):
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self._tensors else None
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self._tensors.items()}
 
     def parts(self, layer: str) -> set[str]:
         """The last parts of the names of a layer's tensors."""

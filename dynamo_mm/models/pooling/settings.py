@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.config import Json, ModelConfig, read_json, require
-from dynamo_mm.models.loading.download import list_modules
+from dynamo_mm.models.loading import files
+from dynamo_mm.models.pooling.kinds import check_modules
 
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
-_MODULES = ("Transformer", "CLIPModel", "Pooling", "Dense", "Normalize", "LogitScore", "Dropout")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class PoolingSettings:
     answers: tuple[int, ...]  # for a language model that scores: the ids of yes and, perhaps, no
     normalizes: bool
     sigmoid: bool  # on a score
+    similarity: str  # of two vectors: cosine, dot, euclidean or manhattan
     dimensions: int | None
     max_tokens: int | None
     lower_case: bool
@@ -45,22 +46,23 @@ class PoolingSettings:
 def read_pooling(config: ModelConfig, task: str, own_method: str | None) -> PoolingSettings | None:
     """None for a model that generates. `own_method` is that of a family that cannot."""
     directory, top = config.directory, config.top
-    modules = list_modules(directory)
+    modules = files.list_modules(directory)
     folders = dict(modules)
     architecture = next(iter(top.get("architectures") or ()), "")
     classifies = architecture.endswith("ForSequenceClassification")
     shared = read_json(directory / "config_sentence_transformers.json")
     if task in ("auto", "pool"):
         scores = classifies or "LogitScore" in folders or shared.get("model_type") == "CrossEncoder"
-        embeds = own_method or "Pooling" in folders or re.search("(?<!LMHead)Model$", architecture)
+        embeds = own_method or modules or re.search("(?<!LMHead)Model$", architecture)
         task = "rerank" if scores else "embed" if embeds or task == "pool" else "generate"
     if task == "generate":
         if own_method:
             raise StartupError(f"{architecture or 'this model'} cannot generate text")
         return None
-    for kind, _ in modules:
-        require("sentence-transformers module", kind, *_MODULES)
-    own = read_json(directory / "sentence_bert_config.json")
+    check_modules(directory, pools_itself=task == "rerank" or bool(own_method and config.vision))
+    own = files.read_transformer_settings(directory)
+    similarity = shared.get("similarity_fn_name") or "cosine"
+    require("similarity_fn_name", similarity, "cosine", "dot", "euclidean", "manhattan")
     if not own_method:
         require("is_causal", config.text.settings.get("is_causal", True), True)
     pooling = read_json(folders["Pooling"] / "config.json") if "Pooling" in folders else {}
@@ -86,6 +88,7 @@ def read_pooling(config: ModelConfig, task: str, own_method: str | None) -> Pool
         answers=answers,
         normalizes=task == "embed" and ("Normalize" in folders or not pooling),
         sigmoid=task == "rerank" and _activation(shared, top) == "Sigmoid",
+        similarity=similarity,
         dimensions=shared.get("truncate_dim"),
         max_tokens=own.get("max_seq_length"),
         lower_case=bool(own.get("do_lower_case")),
@@ -93,7 +96,7 @@ def read_pooling(config: ModelConfig, task: str, own_method: str | None) -> Pool
         default_prompt=prompts.get(shared.get("default_prompt_name") or "", ""),
         templated=messages is not None or bool(answers),
         flat_messages=messages.get("format") == "flat" if messages else not config.vision,
-        template_options=(own.get("processing_kwargs") or {}).get("chat_template") or {},
+        template_options=files.template_options(directory),
     )
 
 
@@ -113,6 +116,8 @@ def _dense(folder: Path) -> Dense:
         raise StartupError(f"{folder} lacks the config.json of its dense layer")
     activation = given.get("activation_function", "Tanh").rpartition(".")[2]
     require("dense activation", activation, "Identity", "Tanh", "GELU", "ReLU")
+    if given.get("module_input_name") == "token_embeddings":
+        raise StartupError(f"{folder} is not supported: it projects each token")
     require("use_residual", given.get("use_residual", False), False)
     return Dense(
         folder, given["in_features"], given["out_features"], given.get("bias", True), activation

@@ -25,6 +25,12 @@ Group = Sequence[Input | list[int]]
 _TEXTS_AT_ONCE = 256
 _MEDIA_AT_ONCE = 16
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_SIMILARITIES: dict[str, Callable[..., np.ndarray]] = {
+    "cosine": lambda a, b: (_unit(a) * _unit(b)).sum(1),
+    "dot": lambda a, b: (a * b).sum(1),
+    "euclidean": lambda a, b: -np.linalg.norm(a - b, axis=1),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(1),
+}
 
 
 class Pooler:
@@ -90,7 +96,7 @@ class Pooler:
         queries: Sequence[Input],
         documents: Sequence[Input],
     ) -> np.ndarray:
-        """There is one query, or one for each document. An embedder gives cosines."""
+        """There is one query, or one for each document. An embedder gives its similarity."""
         name = "documents[{}]".format
         if self._settings.task == "rerank":
             pairs = list(zip(itertools.cycle(queries), documents))
@@ -108,8 +114,8 @@ class Pooler:
             pooled = await self._pool(
                 run, [[each] for each in inputs], self.wording(options, run, role), namer
             )
-            sides.append(_unit(self._vectors(pooled, None)))
-        return (sides[0] * sides[1]).sum(1)
+            sides.append(self._vectors(pooled, None))
+        return _SIMILARITIES[self._settings.similarity](*sides)
 
     def _vectors(self, pooled: np.ndarray, dimensions: int | None) -> np.ndarray:
         if dimensions and dimensions > pooled.shape[1]:
