@@ -8,8 +8,6 @@ from dynamo_mm.config.values import boolean, fraction, not_negative, one_of, pos
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 MOST_DRAFTS = 31
-# A CPU's recurrent layers take so few tokens one by one, so that drafts round as decoding does.
-STEPPED_TOKENS = 8
 OWN_LAYER = "mtp"
 GRAPH_LIMIT = "cuda_graph_config.max_batch_size"
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
 
-from dynamo_mm.config.engine import STEPPED_TOKENS, EngineConfig
+from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
 from dynamo_mm.engine.pacer import token_cost
 from dynamo_mm.engine.reporter import Reporter
@@ -19,6 +19,8 @@ from dynamo_mm.protocol.messages import Started
 MIN_EARLY_CHUNK = 48
 # Fewer tokens hardly shorten a step, which has to read the weights anyway.
 _LEAST_CHUNK = 16
+# A wrong guess spoils a recurrent state, so the right ones before it must run again.
+_MOST_DRAFTS_WITH_STATES = 7
 
 
 class Scheduler:
@@ -129,7 +131,7 @@ class Scheduler:
             return 0
         left = sequence.sampling.max_tokens - len(sequence.output) - 1
         if self._keeps_states:  # a step that passed a block's end would leave no snapshot there
-            left = min(left, -sequence.known % self._block_size, STEPPED_TOKENS - 1)
+            left = min(left, -sequence.known % self._block_size, _MOST_DRAFTS_WITH_STATES)
         return min(left, self._config.max_draft_tokens) * bool(sequence.output)
 
     def with_draft(self, chunk: Chunk, tokens: Many[int]) -> Chunk:

@@ -13,6 +13,7 @@ from dynamo_mm.kernels.batch import AttentionBatch, Reach
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.low_rank import Packed, Selection, Update, add_updates, joined
+from dynamo_mm.kernels.mamba import StateSpace
 from dynamo_mm.kernels.operations import Operation
 from dynamo_mm.kernels.weight import Weight
 
@@ -289,6 +290,10 @@ class Kernels:
     def delta_rule(self, shape: DeltaShape, *fields: Any) -> DeltaRule:
         """Its tensors are on the device already."""
         return DeltaRule(shape, *fields)
+
+    def state_space(self, *fields: Any) -> StateSpace:
+        """Its tensors are on the device already."""
+        return StateSpace(*fields)
 
     def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
         """The same work in fewer operations, where that is faster."""

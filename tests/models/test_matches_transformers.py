@@ -10,7 +10,7 @@ from dynamo_mm.models.layers import vit
 from dynamo_mm.models.loading.download import fetch_model
 from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
 from tests.support.oracle import Oracle
-from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
+from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -123,13 +123,12 @@ def test_a_replay_gives_the_bits_of_its_operations(family, quantization, checkpo
     if not isinstance(model.kernels, NativeKernels):
         pytest.skip(model.kernels.description)
     prompt = model.prompt(QUESTION)
-    is_recurrent = family in RECURRENT_FAMILIES  # their sums depend on the chunks
     with mock.patch.object(Replay, "run", autospec=True, side_effect=Replay.run) as replays:
-        replayed = [model.logits(prompt, chunk) for chunk in ((13,) if is_recurrent else (1, 13))]
+        replayed = [model.logits(prompt, chunk) for chunk in (1, 13)]
     assert replays.call_count > len(prompt.token_ids) // 13
     with mock.patch.object(NativeKernels, "fuse", Kernels.fuse):
         model.decoder = model.model.load_decoder(model.kernels, quantization)
-    expected = model.logits(prompt, 13 if is_recurrent else 10**6)
+    expected = model.logits(prompt, 10**6)
     assert all(torch.equal(logits, expected) for logits in replayed)
 
 

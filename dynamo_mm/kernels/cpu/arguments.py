@@ -2,6 +2,7 @@
 
 import torch
 
+from dynamo_mm.kernels.batch import STATES, AttentionBatch
 from dynamo_mm.kernels.reference import Norm
 
 
@@ -26,3 +27,15 @@ def norm_arguments(norm: Norm | None, width: int) -> tuple[int, int, float, bool
         if part is not None:
             checked(part, (width,), torch.float32)
     return address(norm.weight), address(norm.bias), norm.eps, norm.kind == "layer"
+
+
+def state_arguments(
+    states: torch.Tensor, state_shape: tuple[int, ...], layer: int, batch: AttentionBatch
+) -> tuple[int, ...]:
+    slots, layers = states.shape[:2]
+    is_whole = checked(states, (slots, layers, *state_shape), torch.float32) is states
+    if not is_whole or not 0 <= layer < layers:
+        raise ValueError(f"the pool of states must be contiguous and have a layer {layer}")
+    if batch.block_size != STATES:
+        raise ValueError("the batch has blocks in place of states")
+    return batch.table.data_ptr(), len(batch.table), states.data_ptr(), slots, layers

@@ -15,6 +15,7 @@ from dynamo_mm.kernels.cpu.delta import NativeDeltaRule, can_advance
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
 from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
+from dynamo_mm.kernels.cpu.mamba import NativeStateSpace
 from dynamo_mm.kernels.cpu.replay import fuse
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
@@ -87,6 +88,9 @@ class NativeKernels(Kernels):
         if can_advance(shape):
             return NativeDeltaRule(self._native, shape, *fields)
         return super().delta_rule(shape, *fields)
+
+    def state_space(self, *fields: Any) -> NativeStateSpace:
+        return NativeStateSpace(self._native, *fields)
 
     def fuse(self, operations: Sequence[Operation]) -> Sequence[Operation]:
         return list(fuse(self._native, operations))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from dynamo_mm.kernels.batch import STATES, AttentionBatch
-from dynamo_mm.kernels.cpu.arguments import address, checked
+from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.cpu.arguments import address, checked, state_arguments
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 
 STRIP = 32  # kStrip in delta.h
@@ -48,10 +48,5 @@ class NativeDeltaRule(DeltaRule):
     def cache_arguments(
         self, states: torch.Tensor, layer: int, batch: AttentionBatch
     ) -> tuple[int, ...]:
-        slots, layers = states.shape[:2]
-        shape = (slots, layers, self.shape.key_heads, sum(self.shape.state_parts))
-        if checked(states, shape, torch.float32) is not states or not 0 <= layer < layers:
-            raise ValueError(f"the pool of states must be contiguous and have a layer {layer}")
-        if batch.block_size != STATES:
-            raise ValueError("the batch has blocks in place of states")
-        return batch.table.data_ptr(), len(batch.table), states.data_ptr(), slots, layers
+        state_shape = self.shape.key_heads, sum(self.shape.state_parts)
+        return state_arguments(states, state_shape, layer, batch)

@@ -3,6 +3,7 @@
 import math
 
 from dynamo_mm.kernels import Routing
+from dynamo_mm.kernels.mamba import MambaShape
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderSpec
@@ -105,13 +106,10 @@ def _mamba(name: str, text: Json) -> Mamba:
         float(limit["__float__"] if isinstance(limit, dict) else limit)
         for limit in text["time_step_limit"]
     )
+    sizes = "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"
     return Mamba(
         name,
-        heads=text["mamba_num_heads"],
-        head_dim=text["mamba_head_dim"],
-        groups=text["n_groups"],
-        state_size=text["ssm_state_size"],
-        conv_kernel=text["conv_kernel"],
+        MambaShape(*(text[size] for size in sizes)),
         conv_bias=text["use_conv_bias"],
         bias=text["use_bias"],
         step_limits=(low, high),

@@ -62,8 +62,8 @@ class Rope:
             return rates, 1.0
         from transformers import ROPE_INIT_FUNCTIONS, AutoConfig
 
-        config = AutoConfig.from_pretrained(self.directory).get_text_config()
-        return ROPE_INIT_FUNCTIONS[self.kind](config, layer_type=self.layer_type)
+        config = AutoConfig.from_pretrained(self.directory, trust_remote_code=False)
+        return ROPE_INIT_FUNCTIONS[self.kind](config.get_text_config(), layer_type=self.layer_type)
 
 
 class TextRotary:

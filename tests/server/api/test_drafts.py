@@ -84,11 +84,14 @@ def test_a_prediction_changes_nothing_in_any_topology(checkpoint, plain, topolog
     "family", ["mistral", "gemma3", "qwen3_5_text", "nemotron_h_omni", "qwen3_moe"]
 )
 def test_windows_states_and_experts_roll_back(checkpoint, family):
+    asked, small_steps = user("Spell something. " * 9), {"max_num_tokens": 37}
     with (
         serving(checkpoint(family), "aggregated", engine=PLAIN) as plain,
-        serving(checkpoint(family), "split", engine=DRAFTING) as api,
+        serving(checkpoint(family), "split", engine=DRAFTING | small_steps) as api,
     ):
-        check_predictions(plain, api, OPTIONS[:2], user("Spell something."))
+        check_predictions(plain, api, OPTIONS[:2], asked)
+        first, again = (api.chat(asked, logprobs=True, **LETTERS) for _ in range(2))
+        assert again.usage.prompt_tokens_details.cached_tokens and said(again) == said(first)
 
 
 def test_a_grammar_drafts_what_it_forces(checkpoint, plain):

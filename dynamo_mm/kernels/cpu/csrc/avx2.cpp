@@ -69,8 +69,9 @@ inline Floats scale_by_floor(Floats y, Floats x) {
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "mamba.h"
 
 }  // namespace
 
 const InstructionSet kAvx2{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};

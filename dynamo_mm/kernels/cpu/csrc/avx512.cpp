@@ -25,8 +25,9 @@ using Shorts = uint16_t __attribute__((vector_size(64)));
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "mamba.h"
 
 }  // namespace
 
 const InstructionSet kAvx512{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};

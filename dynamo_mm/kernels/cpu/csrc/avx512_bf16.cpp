@@ -33,8 +33,9 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "mamba.h"
 
 }  // namespace
 
 const InstructionSet kAvx512Bf16{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};

@@ -22,8 +22,9 @@ namespace {
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "mamba.h"
 
 }  // namespace
 
 const InstructionSet kAvx512Vnni{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta};
+    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};

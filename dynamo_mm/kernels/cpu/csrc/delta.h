@@ -120,9 +120,7 @@ class DeltaHead {
     float decays[kRun], strengths[kRun];
     for (long t = 0; t < count; ++t) {
       const float* rates = job_.rates + (start + t) * 2 * heads + head;
-      const float step = rates[heads] + job_.step_bias[head];
-      const float fading = rate * (step > 20.f ? step : std::log1p(std::exp(step)));
-      decays[t] = fading > 40.f ? 0.f : std::exp(-fading);  // subnormal products are slow
+      decays[t] = decay_by(rate * softplus(rates[heads] + job_.step_bias[head]));
       strengths[t] = 1.f / (1.f + std::exp(-rates[0]));
     }
     for (long column = 0; column < job_.value_dim; column += kStrip)

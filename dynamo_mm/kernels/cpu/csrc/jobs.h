@@ -146,6 +146,20 @@ struct DeltaJob {
   long threads;
 };
 
+// As in mamba.py.
+struct MambaJob {
+  long heads, head_dim, groups, state_size, conv_kernel;
+  const float *taps, *conv_bias, *log_rate, *step_bias, *skip, *gain;
+  float least_step, most_step, eps;
+  const bf16* x;
+  bf16* out;
+  const int32_t* table;
+  long sequences;
+  float* states;
+  long slots, layers, layer;
+  long threads;
+};
+
 struct InstructionSet {
   long lanes, longest_int4_span;
   void (*linear)(const LinearJob&);
@@ -154,6 +168,7 @@ struct InstructionSet {
   void (*attention)(const AttentionJob&);
   void (*experts)(const ExpertsJob&);
   void (*delta)(const DeltaJob&);
+  void (*mamba)(const MambaJob&);
 };
 
 extern const InstructionSet kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;

@@ -88,16 +88,28 @@ PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return run(set.attention, job);
 }
 
-template <const InstructionSet& set>
-PyObject* delta(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  Arguments in{args, args + count};
-  const DeltaJob job{in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
+template <class Job>
+PyObject* run_on_states(void (*kernel)(const Job&), const Job& job) {
   for (long i = 0; !PyErr_Occurred() && i < job.sequences; ++i) {
     const int32_t* row = job.table + i * kStateColumns;
     if (row[2] && (row[4] < 0 || std::max(row[3], row[4]) >= job.slots))
       return PyErr_Format(PyExc_IndexError, "a slot is outside the pool of %ld", job.slots);
   }
-  return run(set.delta, job);
+  return run(kernel, job);
+}
+
+template <const InstructionSet& set>
+PyObject* delta(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run_on_states(set.delta, {in, in, in, in, in, in, in, in, in, in,
+                                   in, in, in, in, in, in, in, in, in, in});
+}
+
+template <const InstructionSet& set>
+PyObject* mamba(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Arguments in{args, args + count};
+  return run_on_states(set.mamba, {in, in, in, in, in, in, in, in, in, in, in, in,
+                                   in, in, in, in, in, in, in, in, in, in, in});
 }
 
 // Adds a namespace of one instruction set's kernels to `sets`.
@@ -109,6 +121,7 @@ bool offer(PyObject* sets, const char* name) {
                                   {"attention", (PyCFunction)attention<set>, METH_FASTCALL},
                                   {"experts", (PyCFunction)experts<set>, METH_FASTCALL},
                                   {"delta", (PyCFunction)delta<set>, METH_FASTCALL},
+                                  {"mamba", (PyCFunction)mamba<set>, METH_FASTCALL},
                                   {}};
   PyObject* kernels = PyModule_New(name);
   const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&

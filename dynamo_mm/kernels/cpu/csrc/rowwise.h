@@ -60,6 +60,11 @@ inline Floats exp2(Floats x) {
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp2(of * -kLog2E)); }
 
+inline float softplus(float x) { return x > 20.f ? x : std::log1p(std::exp(x)); }
+
+// It ends at zero, because subnormal products are slow.
+inline float decay_by(float fading) { return fading > 40.f ? 0.f : std::exp(-fading); }
+
 // Abramowitz and Stegun, 7.1.26.
 inline Floats gelu(Floats x) {
   const Floats t = 1.f / (1.f + 0.23164189f * absolute(x));
