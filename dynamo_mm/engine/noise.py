@@ -87,11 +87,11 @@ def _keep_from(logits: torch.Tensor, floor: torch.Tensor | float) -> None:
 
 def _nucleus_floor(logits: torch.Tensor, top_p: float) -> torch.Tensor:
     """The lowest logit among the fewest tokens whose probabilities reach `top_p`."""
-    total = logits.logsumexp(-1)
+    chances = logits.softmax(-1)  # unlike logsumexp, it sums alike on any number of threads
     guess = len(logits) if logits.is_cuda else min(_NUCLEUS_GUESS, len(logits))
     for count in (guess, len(logits)):
-        best = logits.topk(count).values
-        mass = (best - total).exp().cumsum(-1)
+        best, token_ids = logits.topk(count)
+        mass = chances[token_ids].cumsum(-1)
         if count == len(logits) or mass[-1] >= top_p:
             break
     return best[(mass < top_p).sum(0, keepdim=True).clamp(max=count - 1)]

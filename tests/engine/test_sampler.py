@@ -9,9 +9,11 @@ import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_mm.engine import sampler
-from dynamo_mm.engine.noise import BatchNoise, RowNoise
+from dynamo_mm.engine.grammar import ConstraintCompiler
+from dynamo_mm.engine.noise import BatchNoise, RowNoise, _nucleus_floor
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.kernels import staging
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.messages import Generate
 from dynamo_mm.protocol.request import Prompt, Sampling, TranscriptRules
 from tests.kernels.oracle import INTERPRETED
@@ -97,6 +99,32 @@ def test_filters_keep_the_tokens_that_transformers_keeps(subject, width):
         ]
         expected = tf.LogitsProcessorList(warpers)(None, logits[row, None])
         assert torch.equal(kept[row], expected[0].isfinite()), settings[row]
+
+
+def test_the_nucleus_does_not_depend_on_the_threads():
+    def second_token_enters_at(logits):
+        low, high = 0.0, 1.0
+        for _ in range(32):
+            middle = (low + high) / 2
+            is_alone = _nucleus_floor(logits, middle) == 0
+            low, high = (middle, high) if is_alone else (low, middle)
+        return high
+
+    rows, found, before = random_logits(16, 70_000), [], torch.get_num_threads()
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        found.append([second_token_enters_at(row - row.max()) for row in rows])
+    torch.set_num_threads(before)
+    assert found[0] == found[1]
+
+
+def test_a_grammar_compiles_for_a_model_with_fewer_tokens_than_its_tokenizer(checkpoint):
+    model = open_model(checkpoint("llama"))
+    tokenizer = model.load_tokenizer()
+    tokenizer.add_tokens(["<unknown to the model>"])
+    model.load_tokenizer = lambda: tokenizer
+    grammar, _ = ConstraintCompiler(model).compile(Sampling(9, grammar='start: "x"'), [])
+    assert np.flatnonzero(~grammar.forbidden()).tolist() == tokenizer.encode("x")
 
 
 def test_tokens_that_tie_with_the_last_one_kept_are_kept(subject):

@@ -85,7 +85,7 @@ def test_chunks_of_several_sequences_follow_the_rule(kernels, in_place):
 
 
 @pytest.mark.parametrize(
-    "shape", [DeltaShape(1, 3, 64, 32, 2), DeltaShape(3, 1, 12, 20, 5)], ids=["narrow", "ragged"]
+    "shape", [DeltaShape(1, 3, 64, 32, 2), DeltaShape(3, 1, 12, 52, 5)], ids=["narrow", "ragged"]
 )
 def test_other_shapes(kernels, shape):
     sequences = Recurrences(kernels, [9], shape)
@@ -114,8 +114,9 @@ def test_padding_gives_zeros_and_leaves_the_states(kernels):
     assert torch.equal(sequences.pool[0, 1], before[1])
 
 
-def test_the_bits_depend_on_neither_batch_nor_chunks_nor_threads(native, set_threads):
-    sequences = Recurrences(native, [70, 5])
+@pytest.mark.parametrize("shape", [SHAPE, DeltaShape(3, 2, 12, 53, 3)], ids=["whole", "ragged"])
+def test_the_bits_depend_on_neither_batch_nor_chunks_nor_threads(native, set_threads, shape):
+    sequences = Recurrences(native, [70, 5], shape)
     set_threads(1)
     alone, _ = sequences.run([70, 0])
     state = sequences.pool[sequences.slots[0], 1].clone()

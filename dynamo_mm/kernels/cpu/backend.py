@@ -11,7 +11,7 @@ import torch
 from dynamo_mm.kernels.batch import segment_table
 from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
 from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
-from dynamo_mm.kernels.cpu.delta import NativeDeltaRule, can_advance
+from dynamo_mm.kernels.cpu.delta import NativeDeltaRule
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
 from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
@@ -85,9 +85,7 @@ class NativeKernels(Kernels):
         return super().moe(experts, first, routing)
 
     def delta_rule(self, shape: DeltaShape, *fields: Any) -> DeltaRule:
-        if can_advance(shape):
-            return NativeDeltaRule(self._native, shape, *fields)
-        return super().delta_rule(shape, *fields)
+        return NativeDeltaRule(self._native, shape, *fields)
 
     def state_space(self, *fields: Any) -> NativeStateSpace:
         return NativeStateSpace(self._native, *fields)

@@ -8,13 +8,7 @@ import torch
 
 from dynamo_mm.kernels.batch import AttentionBatch
 from dynamo_mm.kernels.cpu.arguments import address, checked, state_arguments
-from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
-
-STRIP = 32  # kStrip in delta.h
-
-
-def can_advance(shape: DeltaShape) -> bool:
-    return not (shape.key_dim % STRIP or shape.value_dim % STRIP)
+from dynamo_mm.kernels.delta import DeltaRule
 
 
 class NativeDeltaRule(DeltaRule):

@@ -7,41 +7,46 @@
 // A matrix is stored in strips of so many columns, which are independent and fit the first cache.
 constexpr long kStrip = 32;
 
-// One token's step on a strip [key_dim][kStrip]. `from` and `to` may be the same.
-inline void advance_strip(const float* from, float* to, long key_dim, const float* q,
+// One token's step on a strip [key_dim][width]. `from` and `to` may be the same. Only a matrix's
+// last strip can be narrower than kStrip.
+template <bool kIsWhole>
+inline void advance_strip(const float* from, float* to, long key_dim, long width, const float* q,
                           const float* k, const float* v, float overlap, float decay,
                           float strength, float* y) {
-  constexpr long kVectors = kStrip / kLanes;
-  Floats recalled[kVectors] = {}, read[kVectors] = {}, written[kVectors];
+  if (kIsWhole) width = kStrip;
+  const long vectors = ceil_div(width, kLanes);
+  Floats recalled[kStrip / kLanes] = {}, read[kStrip / kLanes] = {}, written[kStrip / kLanes];
   for (long row = 0; row < key_dim; ++row) {
     const Floats key = splat(k[row]), query = splat(q[row]);
-    for (long i = 0; i < kVectors; ++i) {
-      const Floats held = load(from + row * kStrip + i * kLanes);
+    for (long i = 0; i < vectors; ++i) {
+      const Floats held = load(from + row * width + i * kLanes, width - i * kLanes);
       recalled[i] = dot(recalled[i], key, held), read[i] = dot(read[i], query, held);
     }
   }
-  for (long i = 0; i < kVectors; ++i) {
-    written[i] = strength * dot(load(v + i * kLanes), splat(-decay), recalled[i]);
-    store(y + i * kLanes, dot(decay * read[i], splat(overlap), written[i]));
+  for (long i = 0; i < vectors; ++i) {
+    const long left = width - i * kLanes;
+    written[i] = strength * dot(load(v + i * kLanes, left), splat(-decay), recalled[i]);
+    store(y + i * kLanes, dot(decay * read[i], splat(overlap), written[i]), left);
   }
   for (long row = 0; row < key_dim; ++row) {
     const Floats key = splat(k[row]);
-    for (long i = 0; i < kVectors; ++i) {
-      const long at = row * kStrip + i * kLanes;
-      store(to + at, dot(decay * load(from + at), key, written[i]));
+    for (long i = 0; i < vectors; ++i) {
+      const long at = row * width + i * kLanes, left = width - i * kLanes;
+      store(to + at, dot(decay * load(from + at, left), key, written[i]), left);
     }
   }
 }
 
 inline float inner_product(const float* a, const float* b, long width) {
   Floats sum{};
-  for (long i = 0; i < width; i += kLanes) sum = dot(sum, load(a + i), load(b + i));
+  for (long i = 0; i < width; i += kLanes)
+    sum = dot(sum, load(a + i, width - i), load(b + i, width - i));
   return sum_lanes(sum);
 }
 
 inline void set_length(float* x, long width, float length) {
   const float scale = length / std::sqrt(inner_product(x, x, width) + 1e-6f);
-  for (long i = 0; i < width; i += kLanes) store(x + i, load(x + i) * scale);
+  for (long i = 0; i < width; i += kLanes) store(x + i, load(x + i, width - i) * scale, width - i);
 }
 
 class DeltaHead {
@@ -97,14 +102,14 @@ class DeltaHead {
     for (long t = 0; t < count; ++t) {
       float *window = window_ + t * channels_, *mixed = mixed_ + t * channels_;
       for (long part = 0; part < 3; ++part)
-        for (long i = 0; i < (part < 2 ? dim : own_values_); i += kLanes) {
+        for (long i = 0, left = part < 2 ? dim : own_values_; left > 0; i += kLanes, left -= kLanes) {
           const long column = columns[part] + i, channel = part * dim + i;
-          store(window + history_ + channel, load(inputs(start + t) + column));
+          store(window + history_ + channel, load(inputs(start + t) + column, left), left);
           Floats sum{};
           for (long tap = 0; tap < job_.conv_kernel; ++tap)
-            sum = dot(sum, load(window + tap * channels_ + channel),
-                      load(job_.taps + tap * (2 * keys_ + values_) + column));
-          store(mixed + channel, times_sigmoid(sum, sum));
+            sum = dot(sum, load(window + tap * channels_ + channel, left),
+                      load(job_.taps + tap * (2 * keys_ + values_) + column, left));
+          store(mixed + channel, times_sigmoid(sum, sum), left);
         }
       set_length(mixed, dim, 1.f / std::sqrt(float(dim)));
       set_length(mixed + dim, dim, 1.f);
@@ -123,13 +128,16 @@ class DeltaHead {
       decays[t] = decay_by(rate * softplus(rates[heads] + job_.step_bias[head]));
       strengths[t] = 1.f / (1.f + std::exp(-rates[0]));
     }
-    for (long column = 0; column < job_.value_dim; column += kStrip)
+    for (long column = 0; column < job_.value_dim; column += kStrip) {
+      const long width = job_.value_dim - column;
+      const auto advance = width >= kStrip ? advance_strip<true> : advance_strip<false>;
       for (long t = 0; t < count; ++t) {
         const float* q = mixed_ + t * channels_;
-        advance_strip((t ? to : from) + column * dim, to + column * dim, dim, q, q + dim,
-                      q + 2 * dim + own * job_.value_dim + column, overlaps_[t], decays[t],
-                      strengths[t], y_ + t * job_.value_dim + column);
+        advance((t ? to : from) + column * dim, to + column * dim, dim, width, q, q + dim,
+                q + 2 * dim + own * job_.value_dim + column, overlaps_[t], decays[t], strengths[t],
+                y_ + t * job_.value_dim + column);
       }
+    }
   }
 
   void gate(long start, long count, long own) {
@@ -138,9 +146,10 @@ class DeltaHead {
       const float* y = y_ + t * dim;
       const float scale = 1.f / std::sqrt(inner_product(y, y, dim) / dim + job_.eps);
       for (long i = 0; i < dim; i += kLanes) {
-        const Floats z = load(inputs(start + t) + 2 * keys_ + values_ + column + i);
+        const long left = dim - i;
+        const Floats z = load(inputs(start + t) + 2 * keys_ + values_ + column + i, left);
         store(job_.out + (start + t) * values_ + column + i,
-              load(y + i) * scale * load(job_.gain + i) * times_sigmoid(z, z));
+              load(y + i, left) * scale * load(job_.gain + i, left) * times_sigmoid(z, z), left);
       }
     }
   }
