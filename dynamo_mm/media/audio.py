@@ -1,8 +1,9 @@
 """Decoding a file's sound to one channel of 16-bit samples, at a model's rate."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ from av.container import InputContainer
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.clock import LEAST_GAP, Clock
 from dynamo_mm.media.containers import AUDIO_CONTAINERS, choose_track, open_container
 from dynamo_mm.media.signatures import document_hint
 
@@ -50,7 +52,10 @@ _DAMAGED = "The audio cannot be decoded: it is damaged."
 def decode_audio(
     blob: Blob, rate: int, max_seconds: float, progress: Callable[[int], None]
 ) -> np.ndarray:
-    """int16, with the channels averaged. `progress` gets the count so far, and may raise."""
+    """int16, with the channels averaged, and with silence wherever a player has no sound.
+
+    `progress` gets the count so far, and may raise.
+    """
     mixer = _Mixer()
     samples = _decode(blob, rate, max_seconds, progress, mixer)
     # Only the whole recording tells, and few need a second pass.
@@ -90,10 +95,14 @@ def _decode(
 ) -> np.ndarray:
     samples = bytearray()
     with _open(blob) as (container, stream):
+        spaced = _after_gaps(_frames(container, stream), max_seconds)
         # A stream may change its rate or channels midway, as joined MP3 files do.
-        for _, frames in groupby(_frames(container, stream, max_seconds), _form):
+        for _, frames in groupby(spaced, lambda pair: _form(pair[1])):
             resampler = av.AudioResampler("flt", rate=rate)
-            for frame in chain(frames, [None]):
+            for gap, frame in chain(frames, [(0.0, None)]):
+                for left in range(round(gap * rate), 0, -rate):
+                    samples += bytes(2 * min(left, rate))
+                    progress(len(samples) // 2)
                 for resampled in resampler.resample(frame):
                     samples += mixer.mix(resampled)
                 progress(len(samples) // 2)
@@ -119,11 +128,11 @@ def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.AudioStream]]:
 
 
 def _frames(
-    container: InputContainer, stream: av.AudioStream, max_seconds: float
-) -> Iterator[av.AudioFrame]:
-    """The length is counted as it is decoded, since a header can claim any."""
-    seconds, damaged = 0.0, 0
-    for packet in container.demux(stream):
+    container: InputContainer, stream: av.AudioStream
+) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Each with the time at which it is played, or 0 if the file does not tell."""
+    clock, damaged = Clock(container), 0
+    for packet in clock.packets(stream):
         try:
             frames = stream.decode(packet)
         except av.FFmpegError:
@@ -133,14 +142,33 @@ def _frames(
             continue
         for frame in frames:
             _check_form(frame)
-            seconds += frame.samples / frame.sample_rate
-            if round(seconds, 6) > max_seconds:
-                raise RequestError(
-                    f"The audio is longer than the limit of {max_seconds:g} seconds "
-                    "(--max-audio-seconds)."
-                )
-            frame.pts = None
-            yield frame
+            stamp, frame.pts = frame.pts, None
+            yield (
+                clock.seconds(stream, stamp) if clock.is_stored and stamp is not None else 0,
+                frame,
+            )
+
+
+def _after_gaps(
+    frames: Iterator[tuple[float, av.AudioFrame]], max_seconds: float
+) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Each with the seconds of silence before it. Sound that is due too early is never dropped.
+
+    The length is counted as it is decoded, since a header can claim any.
+    """
+    seconds = 0.0
+    for (time, frame), (following, _) in pairwise(chain(frames, [(math.inf, None)])):
+        assert frame is not None
+        # One stray timestamp is no gap: the next frame must agree.
+        gap = min(time, following or time) - seconds
+        gap = gap if gap >= LEAST_GAP else 0.0
+        seconds += gap + frame.samples / frame.sample_rate
+        if round(seconds, 6) > max_seconds:
+            raise RequestError(
+                f"The audio is longer than the limit of {max_seconds:g} seconds "
+                "(--max-audio-seconds)."
+            )
+        yield gap, frame
 
 
 def _form(frame: av.AudioFrame) -> tuple[int, str, str]:

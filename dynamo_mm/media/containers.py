@@ -13,8 +13,8 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.signatures import document_hint
 
 _Stream = TypeVar("_Stream", bound=Stream)
-_CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mxf,dv,asf,flv"
-AUDIO_CONTAINERS = f"{_CONTAINERS},wav,w64,aiff,caf,au,amr,flac,mp3,aac,ogg"
+CLIP_CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,mxf,dv,asf,flv"
+AUDIO_CONTAINERS = f"{CLIP_CONTAINERS},wav,w64,aiff,caf,au,amr,flac,mp3,aac,ogg"
 # By FFmpeg's name for the decoder.
 _CODECS = {
     "h264": "H.264",
@@ -68,7 +68,7 @@ def find_modality(blob: Blob) -> str | None:
 @contextlib.contextmanager
 def open_clip(blob: Blob, max_pixels: int) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     limits = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(_padded(max_pixels))}
-    container = open_container(blob, _CONTAINERS, limits)
+    container = open_container(blob, CLIP_CONTAINERS, limits)
     if container is None:
         raise RequestError(
             "The file is not a readable MP4, MOV, WebM, Matroska, AVI, MPEG, MXF, DV, WMV, FLV or "
@@ -104,10 +104,10 @@ def check_frame_size(width: int, height: int, max_pixels: int) -> None:
         )
 
 
-def read_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """In decoding order, as far as the file is readable."""
+def readable(packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+    """As far as the file can be read."""
     with contextlib.suppress(av.FFmpegError):
-        yield from (packet for packet in container.demux(stream) if packet.size)
+        yield from (packet for packet in packets if packet.size)
 
 
 def decode_packet(stream: av.VideoStream, packet: av.Packet | None) -> list[av.VideoFrame]:

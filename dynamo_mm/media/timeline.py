@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 import av
 import numpy as np
-from av.format import Flags
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.clock import LEAST_GAP, USUAL_LENGTH, Clock
 
 MAX_SOURCE_FRAMES = 4_000_000
 _ROUNDING = 0.002  # seconds: Matroska stores whole milliseconds
-_LONGEST_PAUSE = 10  # seconds
-_USUAL_LENGTH = 1 / 25
 
 
 @dataclass(frozen=True)
@@ -27,22 +25,14 @@ class Run:
 
 class Timeline:
     def __init__(
-        self, packets: Iterable[av.Packet], stream: av.VideoStream, max_seconds: float
+        self, packets: Iterable[av.Packet], stream: av.VideoStream, clock: Clock, max_seconds: float
     ) -> None:
         tick = float(stream.time_base or 0)
         starts, lengths, keyframes, shown = array("d"), array("d"), array("q"), array("q")
-        may_jump = Flags(stream.container.format.flags) & Flags.ts_discont
-        shift, decoded_at = 0.0, None
         for number, packet in enumerate(packets):
-            if may_jump and packet.dts is not None:
-                # Where recordings were joined, the clock starts again, and a player goes on.
-                step = 0 if decoded_at is None else packet.dts * tick - decoded_at
-                if not 0 <= step <= _LONGEST_PAUSE:
-                    shift += (lengths[-1] or _USUAL_LENGTH) - step
-                decoded_at = packet.dts * tick
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None:
-                starts.append(stamp * tick + shift)
+                starts.append(clock.seconds(stream, stamp))
             else:
                 starts.append(starts[-1] + lengths[-1] if starts else 0.0)
             lengths.append((packet.duration or 0) * tick)
@@ -55,11 +45,15 @@ class Timeline:
         if not shown:
             raise RequestError("The video has no readable frames.")
 
-        self.times = np.array(starts)  # by packet, in seconds from the first frame shown
+        self.times = np.array(starts)  # by packet, in seconds
         self._keyframes = np.array(keyframes)
         self._shown = np.array(shown)[np.argsort(self.times[shown], kind="stable")]
-        self.times -= self.times[self._shown[0]]
+        first = float(self.times[self._shown[0]])
+        self.times -= first
         self.duration, self.fps = self._measure(lengths[self._shown[-1]], stream)
+        if stream.container.streams.audio and first >= LEAST_GAP:  # the sound starts earlier
+            self.times += first
+            self.duration += first
         _check_length(self.duration, len(shown), max_seconds)
 
     def _measure(self, last_length: float, stream: av.VideoStream) -> tuple[float, float]:
@@ -70,7 +64,7 @@ class Timeline:
                 held = last_length - float(1 / rate) > _ROUNDING
                 if not held:
                     return float(count / rate), float(rate)
-        usual = last_start / (count - 1) if last_start else _USUAL_LENGTH
+        usual = last_start / (count - 1) if last_start else USUAL_LENGTH
         duration = last_start + (last_length if last_length > 0 else usual)
         return duration, count / duration
 

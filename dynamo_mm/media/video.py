@@ -15,7 +15,8 @@ from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import colour
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.containers import check_frame_size, decode_packet, open_clip, read_packets
+from dynamo_mm.media.clock import Clock
+from dynamo_mm.media.containers import check_frame_size, decode_packet, open_clip, readable
 from dynamo_mm.media.images import on_white
 from dynamo_mm.media.signatures import is_still_image
 from dynamo_mm.media.timeline import Run, Timeline
@@ -37,8 +38,9 @@ class Clip:
         self._checkpoint = checkpoint
         self._first: av.VideoFrame | None = None
         with open_clip(blob, self._max_pixels) as (container, stream):
-            packets = self._noting_first_frame(read_packets(container, stream), stream)
-            self._timeline = Timeline(packets, stream, policy.max_video_seconds)
+            clock = Clock(container)
+            packets = self._noting_first_frame(readable(clock.packets(stream)), stream)
+            self._timeline = Timeline(packets, stream, clock, policy.max_video_seconds)
             first = self._first or next(iter(decode_packet(stream, None)), None)
             if first is None:
                 raise RequestError(_UNREADABLE)
@@ -57,7 +59,7 @@ class Clip:
             stream.codec_context.thread_type = "AUTO"
             stream.codec_context.thread_count = _DECODER_THREADS
             # Reading past packets costs little beside decoding, and unlike a seek it is exact.
-            packets = enumerate(read_packets(container, stream))
+            packets = enumerate(readable(container.demux(stream)))
             for run in self._timeline.runs(wanted):
                 for number, frame in self._pick(run, self._decode(run, packets, stream)):
                     frames[number] = transform(self._view.render(frame))

@@ -5,7 +5,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.audio import decode_audio
 from dynamo_mm.media.blob import BlobWriter
 from tests.support.media import clip_bytes, clip_frames
-from tests.support.sounds import RATE, encoded, tones, wav_bytes
+from tests.support.sounds import RATE, encoded, placed, tones, wav_bytes
 
 SOUND = tones(2)
 
@@ -100,3 +100,69 @@ def test_a_small_file_of_long_silence_is_refused_as_it_passes_the_limit():
     with pytest.raises(RequestError, match="--max-audio-seconds"):
         decode(content, 5, counts.append)
     assert max(counts) <= 5 * RATE
+
+
+def sounding(content):
+    """The times at which the sound starts and stops, in turn."""
+    loud = np.flatnonzero(np.abs(decode(content, 200)) > 2000)
+    runs = np.split(loud, np.flatnonzero(np.diff(loud) > RATE // 20) + 1)
+    return pytest.approx([run[end] / RATE for run in runs for end in (0, -1)], abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "start"),
+    [
+        ("matroska", "aac", 0),
+        ("matroska", "libopus", 100),
+        ("mp4", "aac", 0),
+        ("flv", "aac", 0),
+        ("mpegts", "aac", 50_000),
+        ("mpeg", "mp2", 0),
+    ],
+)
+def test_sound_that_starts_late_or_pauses_keeps_its_place_in_a_clip(container, codec, start):
+    pictures = [start + second for second in range(85)]
+    content = placed(SOUND, container, codec, lambda t: start + 12 + t + 70 * (t >= 1), pictures)
+    assert sounding(content) == [12, 13, 83, 84]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "delay", "start"),
+    [
+        ("webm", "libopus", 9, 9),
+        ("ipod", "aac", 9, 9),
+        ("webm", "libopus", 50_000, 0),
+        ("mpegts", "mp2", 9, 0),
+    ],
+)
+def test_a_sound_track_keeps_its_delay_and_a_broadcast_starts_at_0(container, codec, delay, start):
+    content = placed(SOUND, container, codec, lambda t: delay + t + 20 * (t >= 1))
+    assert sounding(content) == [start + time for time in (0, 1, 21, 22)]
+
+
+def test_joined_recordings_play_on_with_their_pictures():
+    early, late = (
+        placed(
+            SOUND, "mpegts", "mp2", lambda t, at=at: at + 1 + t, [at + n / 10 for n in range(50)]
+        )
+        for at in (10, 9000)
+    )
+    assert sounding(early + early + late + early) == [1, 3, 6, 8, 11, 13, 16, 18]
+    assert sounding(encoded(SOUND, "ogg", "libopus", 48000) * 2) == [0, 4]
+
+
+def test_jitter_and_a_stray_timestamp_add_no_silence():
+    steady = decode(placed(SOUND, "matroska", "mp2", lambda t: t))
+    for time_of in (lambda t: t + 0.04 * np.sin(20 * t), lambda t: t / 2):
+        assert np.array_equal(decode(placed(SOUND, "matroska", "mp2", time_of)), steady)
+    content = placed(SOUND, "matroska", "mp2", lambda t: 0.024 * round(t / 0.024 + 0.42))
+    # No muxer writes it. A block starts with its track, its milliseconds and its flags.
+    stray = content.replace(b"\x81\x01\xe0\x80", b"\x81\x71\xe0\x80")
+    assert stray != content and np.array_equal(decode(stray), steady)
+
+
+def test_a_gap_counts_against_the_limit_before_it_takes_memory():
+    content, counts = placed(SOUND, "webm", "libopus", lambda t: t + 10**6 * (t >= 1)), []
+    with pytest.raises(RequestError, match="--max-audio-seconds"):
+        decode(content, 4 * 3600, counts.append)
+    assert max(counts) < 2 * RATE

@@ -13,6 +13,7 @@ from dynamo_mm.media import video as sampling
 from dynamo_mm.media.data_url import read_data_url
 from tests.media.harness import video
 from tests.support.media import clip_bytes, clip_frames, data_url, image_bytes
+from tests.support.sounds import placed, tones
 from tests.support.tiny_models import VIDEO_FAMILIES
 
 FRAMES = clip_frames(60)
@@ -148,6 +149,15 @@ def test_frames_that_an_edit_list_trims_are_not_shown():
     content = remuxed(CLIP, trim)
     assert opened(content).info.duration == 4.5
     np.testing.assert_array_equal(frames_at(content, [0, 1]), [FRAMES[15], FRAMES[25]])
+
+
+@pytest.mark.parametrize(("container", "start"), [("matroska", 0), ("mp4", 0), ("mpegts", 5000)])
+def test_pictures_that_start_after_the_sound_keep_its_clock(container, start):
+    pictures = [start + 3 + number / 10 for number in range(40)]
+    clip = opened(placed(tones(2), container, "aac", lambda time: start + time, pictures))
+    assert clip.info.duration == pytest.approx(7, abs=0.05)
+    levels = [frame.mean() for frame in clip.sample([0, 2.9, 4.05, 6.05], np.copy).frames]
+    assert levels == pytest.approx([0, 0, 10, 30], abs=2)
 
 
 def test_an_animated_gif_keeps_its_timing_and_shows_white_behind():

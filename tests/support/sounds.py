@@ -38,3 +38,27 @@ def encoded(samples, container, codec, rate=RATE, layout="mono", bit_rate=None, 
         file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return buffer.getvalue()
+
+
+def placed(samples, container, codec, time_of, pictures=None):
+    """A file whose packets are due at `time_of(the time that they would have)`, in seconds.
+
+    `pictures` are the times of a video track's frames.
+    """
+    buffer, packets = io.BytesIO(), []
+    with av.open(buffer, "w", format=container) as file:
+        stream = file.add_stream(codec, rate=48000, layout="mono")
+        if pictures:
+            video = file.add_stream("libx264", 10, {"tune": "zerolatency"}, width=32, height=32)
+            for index, time in enumerate(pictures):
+                picture = av.VideoFrame.from_ndarray(np.full((32, 32, 3), index % 256, np.uint8))
+                picture.pts = round(time * 10)
+                packets += video.encode(picture)
+        frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        for packet in stream.encode(frame) + stream.encode():
+            time = time_of(float(packet.pts * packet.time_base))
+            packet.pts = packet.dts = round(time / packet.time_base)
+            packets.append(packet)
+        file.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return buffer.getvalue()
