@@ -5,6 +5,11 @@
 # runs the workers in the base image's.
 FROM nvcr.io/nvidia/tensorrt-llm/release:1.2.1
 
+# These stand in for the fonts that a PDF does not embed.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-noto-cjk fonts-noto-core \
+    && rm -rf /var/lib/apt/lists/*
+
 COPY pyproject.toml README.md /opt/source/
 COPY workers /opt/source/workers
 COPY router /opt/source/router

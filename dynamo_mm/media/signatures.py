@@ -6,6 +6,15 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG", *_TIFF_STARTS, b"BM")
 _STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif", b"WEBP")
 _ANIMATION_BRANDS = (b"hevc", b"hevx", b"msf1", b"avis")
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+# By the names and types of an archive's first members.
+_ARCHIVES = {
+    b"application/epub+zip": "an EPUB book",
+    b"application/vnd.oasis.opendocument": "an OpenDocument file",
+    b"word/": "a Word document",
+    b"ppt/": "a PowerPoint presentation",
+    b"xl/w": "an Excel workbook",
+}
 _DOCUMENTS = {b"html": "a web page", b"<svg": "an SVG drawing", b"%pdf": "a PDF document"}
 
 
@@ -31,9 +40,21 @@ def is_pdf(blob: Blob) -> bool:
     return b"%PDF-" in head and not (is_image(blob) or head.startswith(b"PK"))
 
 
+def is_torch_file(blob: Blob) -> bool:
+    """An archive whose first member is a pickle. Office files and books are archives too."""
+    head = blob.head(1024)
+    name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    return head.startswith(_ZIP) and name.lower().endswith(b".pkl")
+
+
 def document_hint(blob: Blob) -> str:
     """A sentence to add to a refusal, for what people often send by mistake."""
-    head = blob.head(512).lower()
-    return next(
-        (f" It looks like {kind}." for sign, kind in _DOCUMENTS.items() if sign in head), ""
-    )
+    head, advice = blob.head(65_536), "which is not supported. Save it as a PDF."
+    if head.startswith(_ZIP):
+        found = [(head.find(sign), kind) for sign, kind in _ARCHIVES.items() if sign in head]
+        kind = f"{min(found)[1]}, {advice}" if found else "a ZIP archive. Unpack it first."
+        return f" It looks like {kind}"
+    if head.startswith((_OLD_OFFICE, b"{\\rtf")):
+        return f" It looks like an Office document, {advice}"
+    kinds = (kind for sign, kind in _DOCUMENTS.items() if sign in head[:512].lower())
+    return next((f" It looks like {kind}." for kind in kinds), "")

@@ -10,8 +10,8 @@ import torch
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob
+from dynamo_mm.media.signatures import is_torch_file
 
-_ZIP = b"PK\x03\x04"
 _MAX_INDEX_BYTES = 2**21  # of the header or the pickle, which only lists the tensors
 _STORAGES = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
 # Weights-only loading allows more, such as sparse tensors and a bytearray of any size.
@@ -34,7 +34,7 @@ class TensorFile:
 def is_tensor_file(blob: Blob) -> bool:
     head = blob.head(9)
     index_bytes = int.from_bytes(head[:8], "little")
-    return head.startswith(_ZIP) or (head[8:] == b"{" and index_bytes < _MAX_INDEX_BYTES)
+    return is_torch_file(blob) or (head[8:] == b"{" and index_bytes < _MAX_INDEX_BYTES)
 
 
 def read_tensor_file(blob: Blob) -> TensorFile:
@@ -42,7 +42,7 @@ def read_tensor_file(blob: Blob) -> TensorFile:
     if not is_tensor_file(blob):
         raise RequestError("The embeddings are not a safetensors file or the output of torch.save.")
     try:
-        return _read_torch(blob) if blob.head(4) == _ZIP else _read_safetensors(blob)
+        return _read_torch(blob) if is_torch_file(blob) else _read_safetensors(blob)
     except (RequestError, MemoryError):
         raise
     except Exception as error:  # the readers have many kinds, with internals in the message

@@ -35,11 +35,13 @@ class Document(ABC):
         self.blob = blob
         self._max_pixels = max_pixels
 
-    def size(self, index: int, edge: int, dpi: float | None) -> Size:
+    def size(
+        self, index: int, edge: int, dpi: float | None, checkpoint: Checkpoint = lambda: None
+    ) -> Size:
         """In pixels. Without `dpi`, a page that has none of its own gets a long side of `edge`."""
         if dpi is None:
             return self._usual_size(index, edge)
-        width, height = self._scaled(index, dpi)
+        width, height = self._scaled(index, dpi * self._unit(index, checkpoint))
         if width * height > (limit := min(self._max_pixels, images.FULL_SIZE_PIXELS)):
             raise RequestError(
                 f"Page {index + 1} would be {width} x {height} at {dpi:g} dpi, over the limit of "
@@ -53,6 +55,14 @@ class Document(ABC):
     def texts(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[str]:
         """What the file says that these pages say, which may be nothing or wrong."""
         return [""] * len(indexes)
+
+    def turn(self, index: int, checkpoint: Checkpoint) -> int:
+        """The degrees anticlockwise that set most of a page's visible text layer upright."""
+        return 0
+
+    def _unit(self, index: int, checkpoint: Checkpoint) -> float:
+        """How many times larger the page is than its `inches`."""
+        return 1
 
     def _usual_size(self, index: int, edge: int) -> Size:
         return self._scaled(index, edge / max(self.inches[index]))
@@ -87,6 +97,8 @@ class _Tiff(Document):
 
 
 class _Pdf(Document):
+    _units: list[float] | None = None  # read only for a dpi, since that takes another parser
+
     def __init__(self, blob: Blob, max_pixels: int, checkpoint: Checkpoint) -> None:
         super().__init__(blob, max_pixels)
         sizes = json.loads(self._run("The PDF", checkpoint, "measure", images.MAX_PAGES))
@@ -106,6 +118,13 @@ class _Pdf(Document):
             return json.loads(self._run("The PDF", checkpoint, "read", *indexes))
         except RequestError:
             return super().texts(indexes, checkpoint)
+
+    def turn(self, index: int, checkpoint: Checkpoint) -> int:
+        return int(self._run(f"Page {index + 1} of the PDF", checkpoint, "turn", index))
+
+    def _unit(self, index: int, checkpoint: Checkpoint) -> float:
+        units = self._units = self._units or json.loads(self._run("The PDF", checkpoint, "units"))
+        return units[index]
 
     def _run(self, subject: str, checkpoint: Checkpoint, verb: str, *job: int) -> bytes:
         seconds = _TEXT_SECONDS if verb == "read" else PDFIUM_SECONDS

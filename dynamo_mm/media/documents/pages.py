@@ -82,7 +82,9 @@ class Pages:
         tokens = nbytes = 0
         for index in indexes:
             checkpoint()
-            size = document.size(index, adapter.page_edge(settings.processor), choice.dpi)
+            size = document.size(
+                index, adapter.page_edge(settings.processor), choice.dpi, checkpoint
+            )
             options = settings.processor
             if choice.dpi and not options:  # or a model that enlarges pictures would undo it
                 options = adapter.budget_options(size, sys.maxsize)

@@ -6,14 +6,20 @@ and costs little beside encoding a page. So that it starts quickly, it imports n
     measure SECONDS MOST_PAGES          gives JSON: each page's width and height in points
     draw SECONDS PAGE WIDTH HEIGHT      gives RGB bytes
     read SECONDS PAGE...                gives JSON: each page's text
+    turn SECONDS PAGE                   gives JSON: the degrees anticlockwise that right its text
+    units SECONDS                       gives JSON: how many points each page's unit is
 """
 
 import ctypes
 import json
+import math
 import mmap
 import os
 import resource
 import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,6 +27,8 @@ from typing import Any
 REFUSED = 3  # the exit status with which the output is a reason
 MEMORY_BYTES = 4 << 30
 _MOST_CHARACTERS = 32_768  # of a page
+_MOST_FONTS_NAMED = 3
+_LARGEST_UNIT = 75_000  # as in Acrobat
 
 
 class _Refusal(Exception):
@@ -40,6 +48,7 @@ def main(verb: str, seconds: int, *job: int) -> int:
     try:
         document = _open(content)
         verbs: Any = {"measure": partial(_measure, content), "draw": _draw, "read": _read}
+        verbs |= {"turn": _turn, "units": partial(_units, content)}
         output = verbs[verb](document, *job)
     except (_Refusal, pypdfium2.PdfiumError) as error:
         reason = str(error) if isinstance(error, _Refusal) else "is damaged"
@@ -85,7 +94,80 @@ def _draw(document: Any, index: int, width: int, height: int) -> bytes:
     if document.formenv:
         raw.FPDF_RemoveFormFieldHighlight(document.formenv)
         raw.FPDF_FFLDraw(document.formenv, *how)
+    # That makes the text of annotations and filled forms the page's own.
+    if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
+        page.close()
+        page = document[index]
+    if fonts := sorted(set(_missing_fonts(page)))[:_MOST_FONTS_NAMED]:
+        raise _Refusal(
+            f"has text in {' and '.join(fonts)}, which the file does not embed and this host "
+            "cannot draw. Save the PDF with its fonts embedded, or install the font. For Chinese, "
+            "Japanese and Korean, Debian's and Ubuntu's fonts-noto-cjk will do"
+        )
     return bytes(bitmap.buffer)
+
+
+def _shown_characters(page: Any) -> Iterator[tuple[Any, int, Any]]:
+    """Each one's text page, index and text object. A scan's hidden text layer has none."""
+    from pypdfium2 import raw
+
+    text = page.get_textpage()
+    for index in range(text.count_chars()):
+        owner = raw.FPDFText_GetTextObject(text, index)
+        if owner and raw.FPDFTextObj_GetTextRenderMode(owner) != raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+            yield text, index, owner
+
+
+def _missing_fonts(page: Any) -> Iterator[str]:
+    """PDFium draws nothing for a character that its stand-in for a font lacks."""
+    from pypdfium2 import raw
+
+    left, bottom, right, top = page.get_bbox()
+    name, size = ctypes.create_string_buffer(128), ctypes.c_size_t()
+    for text, index, owner in _shown_characters(page):
+        font = raw.FPDFTextObj_GetFont(owner)
+        if raw.FPDFFont_GetIsEmbedded(font):
+            continue
+        code = min(raw.FPDFText_GetUnicode(text, index), sys.maxunicode)
+        x, y, x_end, y_end = text.get_charbox(index)
+        is_slanted = round(math.degrees(raw.FPDFText_GetCharAngle(text, index))) % 90
+        if (
+            unicodedata.category(chr(code)).startswith(("L", "N", "Sm", "Sc"))
+            and (is_slanted or min(x_end - x, y_end - y) < 0.05 * max(x_end - x, y_end - y))
+            and left <= x <= right
+            and bottom <= y <= top
+            and not raw.FPDFFont_GetGlyphPath(font, code, 1)
+            and raw.FPDFFont_GetFontData(font, None, 0, size)
+            and size.value  # a Type 3 font has no data, and draws itself
+        ):
+            raw.FPDFFont_GetBaseFontName(font, name, len(name))
+            yield f"the font {name.value.decode(errors='replace')!r}"
+
+
+def _turn(document: Any, index: int) -> bytes:
+    from pypdfium2 import raw
+
+    page = document[index]
+    angles = (raw.FPDFText_GetCharAngle(text, at) for text, at, _ in _shown_characters(page))
+    turns = Counter(
+        (90 * round(2 * angle / math.pi) + page.get_rotation()) % 360 for angle in angles
+    )
+    return json.dumps(next((t for t, n in turns.items() if n > 0.75 * turns.total()), 0)).encode()
+
+
+def _units(content: Any, document: Any) -> bytes:
+    """PDFium does not know of /UserUnit."""
+    import logging
+
+    import pypdf
+
+    logging.disable()
+    units = [1.0] * len(document)
+    with suppress(Exception):  # PDFium mends more than pypdf does
+        for index, page in enumerate(pypdf.PdfReader(content).pages):
+            if 0 < (unit := float(page.user_unit)) <= _LARGEST_UNIT:
+                units[index] = unit
+    return json.dumps(units).encode()
 
 
 def _read(document: Any, *indexes: int) -> bytes:
