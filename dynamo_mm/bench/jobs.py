@@ -105,9 +105,13 @@ def pages(document: Path, prompt: str, content: Content, *, in_turn: bool) -> Pl
     except RequestError as error:
         raise StartupError(f"{document}: {error}") from None
     for index in range(1 if isinstance(opened, Blob) else len(opened.inches)):
-        picture, layer = page_of(opened, index, _PAGE_EDGE, None, lambda: None)
+        if not (page := page_of(opened, index, _PAGE_EDGE, None, lambda: None)):
+            continue
+        picture, layer = page
         parts = [content.as_new(Image.open(io.BytesIO(picture))), _text(prompt)]
         fields = {"cache_salt": content.words(8), "skip_special_tokens": False}
         fields |= _predicted(layer) if layer else {}
         users.append(User([_asked(parts, _PAGE_TOKENS, **fields)]))
+    if not users:
+        raise StartupError(f"{document}: its pages are blank")
     return Plan(users, concurrency=1 if in_turn else _PAGES_AT_ONCE)

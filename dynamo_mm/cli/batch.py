@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=Path,
         metavar="OUT.jsonl",
-        help="if it exists, its answers are kept and the other lines are run",
+        help="if it exists, the answers that still hold are kept and the other lines are run",
     )
     add_server_flags(parser, 512)
     add = parser.add_argument_group("for a folder").add_argument
@@ -53,11 +53,8 @@ def run(args: argparse.Namespace) -> int:
     server = Server(args)
     job = _folder_job(args, server) if args.input.is_dir() else _file_job(args)
     with interruptible(), job as (source, results):
-        if results.kept:
-            print(f"Keeping {len(results.kept)} answers in {args.output}", file=sys.stderr)
         try:
-            if results.answered < len(source.ids):
-                server.run(lambda connection, most: Runner(connection, source, results, most).run())
+            server.run(lambda connection, most: Runner(connection, source, results, most).run())
         finally:
             _summarize(source, results, args.output)
     return int(results.failed > 0)
@@ -76,7 +73,8 @@ def _file_job(args: argparse.Namespace) -> Iterator[tuple["Source", "Results"]]:
     if args.url and args.model:
         raise StartupError("--model is for starting a server or for a folder: a line names its own")
     source = RequestFile(args.input)
-    with open_results(args.output, set(source.ids)) as results:
+    names = {request.custom_id for request in source.requests()} if args.output.exists() else ()
+    with open_results(args.output, set(source.ids), names) as results:
         yield source, results
 
 
@@ -93,12 +91,8 @@ def _folder_job(args: argparse.Namespace, server: Server) -> Iterator[tuple["Sou
     schema = args.schema and read_schema(args.schema)
     model = server.config.model if server.config else server.asked_model or ""
     question = Question(args.prompt, schema, args.detail or "auto", temperature, model)
-    journal, folder = (
-        journal_of(args.output),
-        Folder(args.input, question, max_tokens, server.asked_model),
-    )
-    if folder.others:
-        print(f"Passing over {folder.others} files that are not media", file=sys.stderr)
+    journal = journal_of(args.output)
+    folder = Folder(args.input, args.output, question, max_tokens, server.asked_model)
     with open_results(journal, set(folder.ids), shared=True) as results:
         try:
             yield folder, results

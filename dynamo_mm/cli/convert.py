@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
     with interruptible():
         done = server.run(lambda connection, most: job.run(connection, most, server.asked_model))
     summary = f"{done.pages - len(done.failures)} of {done.pages} pages are in {args.output}."
+    if done.skipped:
+        summary += f" Files passed over: {len(done.skipped)}."
     if done.failures:
         summary += " The same command tries the others again."
     print(summary, file=sys.stderr)

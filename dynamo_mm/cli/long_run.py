@@ -30,7 +30,7 @@ def add_server_flags(parser: argparse.ArgumentParser, concurrency: int) -> None:
 
 
 class Server:
-    """The one at --url, or else one of its own, which starts only when it is used."""
+    """The one at --url, or else one of its own, which `run` starts."""
 
     def __init__(self, args: argparse.Namespace, **defaults: str) -> None:
         """`defaults` are the texts of flags, for a server of its own."""

@@ -30,3 +30,4 @@ class Conversion:
     files: list[Path]  # of Markdown
     pages: int
     failures: list[Failure]
+    skipped: list[Path] = field(default_factory=list)  # in the folders, and no PDF or image

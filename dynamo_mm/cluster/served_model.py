@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 30.0
+_NUMERICS = ("dtype", "quantization", "kv_cache_config.dtype")  # in a worker's fingerprint
 # How long a change waits for room: on one host, and where an autoscaler may add nodes.
 _ROOM_SECONDS = (60.0, 900.0)
 
@@ -48,8 +49,12 @@ class ServedModel:
 
     def state(self) -> ModelState:
         members = tuple(worker.member() for worker in self.workers)
-        identity = self._pool.fingerprint.get("model", ("",))[0]
-        return ModelState(self.number, members, self.is_serving, identity)
+        agreed = {name: value for name, (value, _) in self._pool.fingerprint.items()}
+        # A context that is left to the workers follows their free memory, so it is not counted.
+        limits = (role.engine.max_seq_len for role in self.config.roles.values())
+        numerics = [*map(agreed.get, _NUMERICS), min(filter(None, limits), default=None)]
+        identity = agreed.get("model", "")
+        return ModelState(self.number, members, self.is_serving, identity, str(numerics))
 
     async def start(self, *, is_patient: bool) -> None:
         """Raises `StartupError`. If it is patient, it waits for room without a limit."""

@@ -103,3 +103,4 @@ class ModelState:
     members: tuple[Member, ...]
     is_serving: bool  # it takes the requests for its names
     identity: str
+    numerics: str = ""  # its workers' settings that change answers

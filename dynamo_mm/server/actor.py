@@ -91,7 +91,7 @@ class FrontendActor(BaseActor):
             (state, *self._models[state.number]) for state in states if state.number in self._models
         ]
         for state, service, router in known:
-            service.identity = state.identity
+            service.identity, service.numerics = state.identity, state.numerics
             router.set_members(state.members)
         serving = [service for state, service, _ in known if state.is_serving]
         self._catalog.set_services([service for _, service, _ in known], serving)

@@ -15,6 +15,7 @@ from dynamo_mm.protocol.request import Sampling, Scoring
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.server.activity import Activity
 from dynamo_mm.server.adapters import Adapter, open_adapter
+from dynamo_mm.server.fingerprint import digest_of, model_digest
 from dynamo_mm.server.output.choice import Choice, EmptyChoice
 from dynamo_mm.server.output.markup import Thinking
 from dynamo_mm.server.output.reply import ReplyParser
@@ -44,6 +45,8 @@ class Service:
         self.backend = backend
         self.created = int(time.time())
         self.identity = ""  # of its weights, as its workers tell it
+        self.numerics = ""  # as in `ModelState`
+        self._digest = model_digest(model, config)
         self.activity = Activity()
         self.adapters: dict[str, Adapter] = {}
         self._adaptable_layers = cache(model.adaptable_layers)
@@ -79,6 +82,10 @@ class Service:
     def open_adapter(self, name: str, config: bytes, weights: bytes) -> Adapter:
         """Slow. Raises `StartupError`."""
         return open_adapter(name, config, weights, self._adaptable_layers())
+
+    def fingerprint(self, adapter: Adapter | None) -> str:
+        """Changes with whatever changes its answers, and with nothing else."""
+        return digest_of(self._digest, self.task, self.numerics, adapter and adapter.data.key.hex())
 
     @property
     def max_tokens(self) -> int:

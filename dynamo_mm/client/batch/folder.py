@@ -4,8 +4,9 @@ import hashlib
 import json
 import mimetypes
 import os
+import sys
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,32 +57,41 @@ def media_kind(path: Path) -> str | None:
     return next(known, kind if kind in _SUFFIXES else None)
 
 
-def find_files(folder: Path, kinds: Collection[str]) -> tuple[list[Path], int]:
-    """Its media of those kinds at any depth, in order, and the count of other visible things."""
+def find_files(folder: Path, kinds: Collection[str]) -> tuple[list[Path], list[Path]]:
+    """Its media of those kinds at any depth, and the other visible things, each in order."""
 
     def refuse(error: OSError) -> NoReturn:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}")
 
-    found, others = [], 0
+    found, others = [], []
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        others += sum(Path(parent, name).is_symlink() for name in folders)
+        others += filter(Path.is_symlink, (Path(parent, name) for name in folders))
         for path in (Path(parent, name) for name in names if not name.startswith(".")):
             # A broken link gets a row with its error. Reading a pipe would never end.
             if media_kind(path) in kinds and (path.is_file() or not path.exists()):
                 found.append(path)
             else:
-                others += 1
-    return sorted(found), others
+                others.append(path)
+    return sorted(found), sorted(others)
+
+
+def report_skipped(paths: Collection[Path], wanted: str) -> None:
+    for path in paths:
+        cause = "a link to a folder" if path.is_dir() else f"not {wanted}, by its name"
+        text = f"Passing over {path}: it is {cause}"
+        print(text if text.isprintable() else ascii(text), file=sys.stderr)
 
 
 class Folder(Source):
     unit = "file"
 
     def __init__(
-        self, folder: Path, question: Question, max_tokens: int, model: str | None = None
+        self, folder: Path, table: Path, question: Question, max_tokens: int, model: str | None
     ) -> None:
-        self._files, self.others = find_files(folder, _SUFFIXES)
+        self._files, others = find_files(folder, _SUFFIXES)
+        others = [path for path in others if path.resolve() != table.resolve()]
+        report_skipped(others, "an image, a PDF, a clip or a recording")
         if not self._files:
             raise StartupError(f"{folder} holds no image, clip or recording")
         self.names = [path.relative_to(folder).as_posix() for path in self._files]
@@ -95,20 +105,21 @@ class Folder(Source):
         if question.schema:
             self._options["guided_json"] = question.schema
 
+    def requests(self) -> Iterator[Request]:
+        for number, (path, name, key) in enumerate(
+            zip(self._files, self.names, self.ids, strict=True)
+        ):
+            yield Request(number + 1, key, name, model=self._options.get("model"), media=(path,))
+
     def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
         question = self._question
-        for number, (path, name, key) in enumerate(
-            zip(self._files, self.names, self.ids, strict=True), 1
-        ):
-            if key in kept:
-                continue
+        for request in (each for each in self.requests() if each.id not in kept):
+            # The server tells a clip from a picture by its content.
+            prompt: list[Any] = [Image(request.media[0], question.detail), question.prompt]
             try:
-                # The server tells a clip from a picture by its content.
-                body = request_body([Image(path, question.detail), question.prompt], self._options)
+                yield replace(request, body=request_body(prompt, self._options))
             except RequestError as error:
-                yield Request(number, key, name, fault=str(error))
-            else:
-                yield Request(number, key, name, "/v1/chat/completions", body)
+                yield replace(request, fault=str(error))
 
     def name(self, request: Request) -> str:
         return str(request.custom_id)

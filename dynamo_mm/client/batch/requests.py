@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request, Source
+from dynamo_mm.client.batch.source import CHAT, ID_PREFIX, CustomId, Request, Source
 from dynamo_mm.errors import StartupError
 
-ROUTES = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/score",
-)
+# With the tasks of the models that a server takes for each, the best first.
+ROUTES = {
+    CHAT: ("generate",),
+    "/v1/completions": ("generate",),
+    "/v1/responses": ("generate",),
+    "/v1/embeddings": ("embed",),
+    "/v1/rerank": ("rerank", "embed"),
+    "/score": ("rerank", "embed"),
+}
+_MEDIA_FIELDS = ("image_url", "video_url", "audio_url", "file_url", "file_data", "image")
+_LONGEST_LINK = 8192
 _FIELDS = ("custom_id", "method", "url", "body")
 
 
@@ -34,6 +37,9 @@ class RequestFile(Source):
     def __init__(self, path: Path) -> None:
         self._path = path
         self.ids = survey(path)
+
+    def requests(self) -> Iterator[Request]:
+        return map(parse, read_lines(self._path))
 
     def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
         unseen = dict(kept)
@@ -82,9 +88,25 @@ def parse(line: Line) -> Request:
         if type(fields.get("custom_id")) not in (str, int) or fields["custom_id"] == "":
             raise ValueError("custom_id must be given, as a string")
         custom_id = fields["custom_id"]
-        return Request(line.number, line.id, custom_id, *_call(fields))
+        route, body = _call(fields)
+        model, media = str(fields["body"].get("model") or ""), tuple(_links(fields["body"]))
+        return Request(line.number, line.id, custom_id, route, body, None, model or None, media)
     except ValueError as error:
         return Request(line.number, line.id, custom_id, fault=str(error))
+
+
+def _links(body: dict[str, Any]) -> Iterator[str]:
+    """What it names and does not hold, which can change while the line stays the same."""
+    waiting: list[Any] = [body]
+    while waiting:
+        fields = waiting.pop()
+        for name, value in fields.items() if isinstance(fields, dict) else enumerate(fields):
+            link = value.get("url") if isinstance(value, dict) else value
+            if name in _MEDIA_FIELDS and isinstance(link, str):
+                if 0 < len(link) <= _LONGEST_LINK and not link.lower().startswith("data:"):
+                    yield link
+            elif isinstance(value, dict | list):
+                waiting.append(value)
 
 
 def _load(text: str) -> dict[str, Any]:
@@ -120,7 +142,7 @@ def _call(fields: dict[str, Any]) -> tuple[str, bytes]:
             raise ValueError(f"{name[:80]!r} is none of {', '.join(_FIELDS)}; options go in body")
     if str(fields.get("method", "POST")).upper() != "POST":
         raise ValueError("method must be POST")
-    if (route := fields.get("url", ROUTES[0])) not in ROUTES:
+    if (route := str(fields.get("url", CHAT))) not in ROUTES:
         raise ValueError(f"url must be one of {', '.join(ROUTES)}")
     if not isinstance(body := fields.get("body"), dict):
         raise ValueError("body must be given, as a JSON object")

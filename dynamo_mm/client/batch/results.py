@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -17,20 +17,59 @@ _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
 class Results:
-    """`kept` has the custom_id of each line that an earlier run answered, by the line's id."""
+    """`kept` has the custom_id of each line that an earlier run answered, by the line's id.
 
-    def __init__(self, path: Path, file: BinaryIO, kept: dict[str, CustomId]) -> None:
-        self.kept = kept
-        self.answered = len(kept)
+    `others` has the same for answers whose lines have since changed, or are another question's.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        stack: ExitStack,
+        ids: Collection[str],
+        names: Collection[object] | None,
+    ) -> None:
+        """`names` are the custom_ids that other answers may have. A shared file's have any."""
+        self.path = path
+        self._stack = stack
+        self._is_shared = names is None
+        self._file = _lock(stack, path)
+        answers, numbers, is_clean = _scan(self._file, path, ids, names)
+        if is_clean:
+            self._index()
+        else:
+            self._rewrite(lambda number, _: number in numbers)
+        self.kept = {key: name for key, name in answers.items() if key in ids}
+        self.others = {key: name for key, name in answers.items() if key not in ids}
+        self.answered = len(self.kept)
         self.failed = 0
-        self._path = path
-        self._file = file
-        self._places: dict[str, tuple[int, int]] = {}  # of each id's line: its length and start
-        self._size = file.seek(0)
-        for line in file:
-            self._note(line, _row(line)["id"])
 
-    def add(self, request: Request, reply: Reply | None, error: tuple[str, str] | None) -> None:
+    def forget(self, ids: Collection[str]) -> Path | None:
+        """A shared file's rows give way to later ones. An output's go to the file that is given."""
+        for key in ids:
+            del self.kept[key]
+        self.answered = len(self.kept)
+        self._places = {key: self._places[key] for key in self.kept}
+        if self._is_shared or not (ids or self.others):
+            return None
+        aside = self.path.with_name(f".{self.path.name}.replaced")
+        self._file.seek(0)
+        with writing(aside), aside.open("ab") as file:
+            shutil.copymode(self.path, aside)
+            file.writelines(line for line in self._file if _row(line)["id"] not in self.kept)
+            file.flush()
+            os.fsync(file.fileno())
+        with writing(self.path):
+            self._rewrite(lambda _, line: _row(line)["id"] in self.kept)
+        return aside
+
+    def add(
+        self,
+        request: Request,
+        reply: Reply | None,
+        error: tuple[str, str] | None,
+        origin: Mapping[str, Any] | None = None,
+    ) -> None:
         """`error` is a code and a message."""
         row = {
             "id": request.id,
@@ -38,11 +77,11 @@ class Results:
             "response": reply
             and {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body},
             "error": error and {"code": error[0], "message": error[1], "line": request.number},
-        }
+        } | ({"origin": origin} if origin and not error else {})
         # A lone surrogate becomes the escape that JSON has for it.
         line = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
         self._note(line, request.id)
-        with writing(self._path):
+        with writing(self.path):
             while line:
                 line = line[os.write(self._file.fileno(), line) :]
         self.answered += error is None
@@ -53,28 +92,50 @@ class Results:
         place = self._places.get(request_id)
         return place and _row(os.pread(self._file.fileno(), *place))
 
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def _index(self) -> None:
+        self._places: dict[str, tuple[int, int]] = {}  # of each id's last line: length and start
+        self._size = self._file.seek(0)
+        for line in self._file:
+            self._note(line, _row(line)["id"])
+
     def _note(self, line: bytes, request_id: str) -> None:
         self._places[request_id] = len(line), self._size
         self._size += len(line)
 
+    def _rewrite(self, stays: Callable[[int, bytes], bool]) -> None:
+        """By each line's number and content. A kill leaves the old file or the new one."""
+        old, path = self._file, self.path.resolve()
+        partial = path.with_name(f".{path.name}.partial")
+        self._file = new = _lock(self._stack, partial)
+        new.truncate(0)
+        shutil.copymode(path, partial)
+        old.seek(0)
+        new.writelines(line.rstrip() + b"\n" for n, line in enumerate(old, 1) if stays(n, line))
+        new.flush()
+        self.sync()
+        partial.replace(path)
+        self._index()
+
 
 @contextmanager
-def open_results(path: Path, ids: Collection[str], *, shared: bool = False) -> Iterator[Results]:
+def open_results(
+    path: Path, ids: Collection[str], names: Collection[object] = (), *, shared: bool = False
+) -> Iterator[Results]:
     """Keeps the answers to `ids`. Drops failures, to be tried again, and a half-written line.
 
-    Answers to other ids are refused, unless the file is `shared`: then they are left in it.
+    An answer to another id is refused, unless its custom_id is in `names` or the file is `shared`.
     """
     if path.exists() and not path.is_file():
         raise StartupError(f"the output must be a regular file: {path}")
     with ExitStack() as stack:
         with writing(path):
-            file = _lock(stack, path)
-            kept, numbers, is_clean = _scan(file, path, ids, shared)
-            if not is_clean:
-                file = _rewrite(stack, file, path.resolve(), numbers)
-        yield Results(path, file, kept)
+            results = Results(path, stack, ids, None if shared else names)
+        yield results
         with writing(path):
-            os.fsync(file.fileno())
+            results.sync()
 
 
 @contextmanager
@@ -106,7 +167,7 @@ def _lock(stack: ExitStack, path: Path) -> BinaryIO:
 
 
 def _scan(
-    file: BinaryIO, path: Path, ids: Collection[str], shared: bool
+    file: BinaryIO, path: Path, ids: Collection[str], names: Collection[object] | None
 ) -> tuple[dict[str, CustomId], set[int], bool]:
     """The answers, the numbers of their lines, and whether the file is nothing but those."""
     kept: dict[str, CustomId] = {}
@@ -115,12 +176,12 @@ def _scan(
     file.seek(0)
     for number, line in enumerate(file, 1):
         match _row(line):
-            case {"id": str(key), "custom_id": custom_id, "error": None} if key in ids:
-                if key not in kept:
-                    kept[key] = custom_id
+            case {"id": str(key), "custom_id": str() | int() as name, "error": None} if (
+                names is None or key in ids or name in names
+            ):
+                if names is None or key not in kept:
+                    kept[key] = name
                     numbers.add(number)
-            case {"id": str(), "error": None} if shared:
-                numbers.add(number)
             case {"id": str(), "error": {"line": int()}}:
                 pass
             case None if not line.strip() or _is_torn(line):
@@ -144,17 +205,3 @@ def _is_torn(line: bytes) -> bool:
     """After a loss of power, a file may end in zeros."""
     start = line[: len(_LINE_START)].rstrip(b"\0")
     return not line.endswith(b"\n") and _LINE_START.startswith(start)
-
-
-def _rewrite(stack: ExitStack, old: BinaryIO, path: Path, numbers: set[int]) -> BinaryIO:
-    """A kill leaves the old file or the new one. Both stay locked."""
-    partial = path.with_name(f".{path.name}.partial")
-    new = _lock(stack, partial)
-    new.truncate(0)
-    shutil.copymode(path, partial)
-    old.seek(0)
-    new.writelines(line.rstrip() + b"\n" for n, line in enumerate(old, 1) if n in numbers)
-    new.flush()
-    os.fsync(new.fileno())
-    partial.replace(path)
-    return new

@@ -4,10 +4,14 @@ import asyncio
 import random
 import sys
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
+from dynamo_mm.client.batch.origins import Origins
 from dynamo_mm.client.batch.results import Results
 from dynamo_mm.client.batch.source import Request, Source
 from dynamo_mm.client.batch.window import Window
@@ -20,13 +24,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _FAILURES_SHOWN = 20
 
 
-async def model_card(connection: Connection, name: str | None = None) -> dict[str, Any]:
-    """Of that model, or else of the one that suits pages best."""
+async def model_cards(connection: Connection) -> list[dict[str, Any]]:
     reply = await connection.call("/v1/models")
     _check_key(connection, reply)
     if error := reply.error:
         raise StartupError(f"{connection.url} lists no models: {error}")
-    cards = [card for card in reply.body.get("data") or () if name in (None, card.get("id"))]
+    if reply.body.get("data") == []:  # it is starting
+        await _wait_out_outage(connection)
+        reply = await connection.call("/v1/models")
+    return (reply.body or {}).get("data") or []
+
+
+async def model_card(connection: Connection, name: str | None = None) -> dict[str, Any]:
+    """Of that model, or else of the one that suits pages best."""
+    cards = [card for card in await model_cards(connection) if name in (None, card.get("id"))]
     if name and not cards:
         raise StartupError(f"{connection.url} has no model {name!r}")
     return max(cards, key=_suitability, default={"id": ""})
@@ -41,6 +52,16 @@ def _check_key(connection: Connection, reply: Reply) -> None:
         raise StartupError(f"{connection.url} needs its API key: give --api-key")
 
 
+async def _wait_out_outage(connection: Connection) -> None:
+    deadline = time.monotonic() + OUTAGE_SECONDS
+    while time.monotonic() <= deadline:
+        with suppress(RequestError):
+            if (await connection.call("/health")).status < 500:
+                return
+        await asyncio.sleep(min(1, OUTAGE_SECONDS))
+    raise StartupError(f"{connection.url} has not been able to serve for {OUTAGE_SECONDS:g} s")
+
+
 class Runner:
     def __init__(
         self, connection: Connection, source: Source, results: Results, concurrency: int
@@ -52,7 +73,10 @@ class Runner:
 
     async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
-        await model_card(self._connection)
+        IS_BATCH.set(True)
+        self._origins = Origins(await model_cards(self._connection), self._ask)
+        await self._origins.review(self._source, self._results)
+        self._source.begin(self._results)
         self._progress = tqdm(
             total=len(self._source.ids),
             initial=self._results.answered,
@@ -73,31 +97,38 @@ class Runner:
             self._progress.close()
 
     async def _answer(self, request: Request) -> None:
-        IS_BATCH.set(True)
-        reply, error = None, None
+        reply, error, origin = None, None, None
         if request.fault:
             error = "invalid_line", request.fault
         else:
             try:
-                reply = await self._send(request)
+                # First, so that a file that changes meanwhile is taken for changed.
+                origin = await self._origins.of(request)
+                started = time.monotonic()
+                reply = await self._send(partial(self._source.send, self._connection, request))
+                if reply.status == 200:
+                    self._window.answered(time.monotonic() - started)
                 fault = self._source.fault_of(reply)
                 error = ("request_failed", fault) if fault else None
             except RequestError as failure:
                 error = "no_answer", str(failure)
-        self._results.add(request, reply, error)
+        self._results.add(request, reply, error, origin)
         self._source.ended(request)
         self._window.leave(len(request.body))
         if error:
             self._report(request, error[1])
         self._progress.update()
 
-    async def _send(self, request: Request) -> Reply:
+    async def _ask(self, path: str, body: bytes) -> Reply:
+        return await self._send(partial(self._connection.call, path, body))
+
+    async def _send(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
         deadline = time.monotonic() + self._connection.timeout
         pause, attempts = _FIRST_PAUSE, 1
         while True:
             started = time.monotonic()
             try:
-                reply = await self._source.send(self._connection, request)
+                reply = await call()
             except RequestError as error:
                 if error.status == TIMED_OUT or attempts == _ATTEMPTS:
                     raise
@@ -107,28 +138,11 @@ class Runner:
                 self._window.turned_away()
             elif reply.status in (UNREACHABLE, 503) and attempts < _ATTEMPTS:
                 attempts += 1
-                await self._wait_out_outage()
+                await _wait_out_outage(self._connection)
             else:
-                if reply.status == 200:
-                    self._window.answered(time.monotonic() - started)
                 return reply
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
-
-    async def _wait_out_outage(self) -> None:
-        deadline = time.monotonic() + OUTAGE_SECONDS
-        while not await self._is_healthy():
-            if time.monotonic() > deadline:
-                raise StartupError(
-                    f"{self._connection.url} has not been able to serve for {OUTAGE_SECONDS:g} s"
-                )
-            await asyncio.sleep(min(1, OUTAGE_SECONDS))
-
-    async def _is_healthy(self) -> bool:
-        try:
-            return (await self._connection.call("/health")).status < 500
-        except RequestError:
-            return False
 
     def _report(self, request: Request, message: str) -> None:
         failed = self._results.failed

@@ -3,11 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dynamo_mm.client.batch.window import FIRST_SIZE
 from dynamo_mm.client.connection import Connection, Reply
 
+if TYPE_CHECKING:
+    from dynamo_mm.client.batch.results import Results
+
 ID_PREFIX = "batch_req_"
+CHAT = "/v1/chat/completions"
 
 CustomId = str | int
 
@@ -17,15 +23,24 @@ class Request:
     number: int
     id: str  # of the content, so that an answer is never taken for an edited request's
     custom_id: CustomId | None = None
-    route: str = ""
+    route: str = CHAT
     body: bytes = b""
     fault: str | None = None  # why it cannot be sent
+    model: str | None = None  # None for the server's choice
+    media: tuple[Path | str, ...] = ()  # our files, and the links and paths that the server reads
 
 
 class Source(ABC):
     unit: str  # what one request is to the user
     ids: list[str]
     first_window = FIRST_SIZE  # how many requests it starts with
+
+    @abstractmethod
+    def requests(self) -> Iterator[Request]:
+        """All of them, for what they depend on. They need no bodies."""
+
+    def begin(self, results: "Results") -> None:  # noqa: B027
+        """The answers that are kept are known."""
 
     @abstractmethod
     def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:

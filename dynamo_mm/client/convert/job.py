@@ -1,6 +1,5 @@
 """A conversion as a batch, in which each page is a request."""
 
-import html
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from dynamo_mm.client.batch.results import Results, open_results, whole_file, wr
 from dynamo_mm.client.batch.runner import Runner, model_card
 from dynamo_mm.client.batch.source import CustomId, Request, Source
 from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
+from dynamo_mm.client.convert import markdown
 from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, page_of
-from dynamo_mm.client.convert.reading import read_page
+from dynamo_mm.client.convert.reading import Reading, read_page
 from dynamo_mm.client.convert.recipes import choose_recipe
 from dynamo_mm.client.results import Conversion, Failure
 from dynamo_mm.errors import RequestError, StartupError
@@ -30,6 +30,7 @@ _DRAWING_THREADS = 4
 @dataclass
 class _File:
     input: Input
+    name: str  # of its output, within the folder
     ids: list[str]
     left: int = 0
     opened: Document | Blob | None = None  # while its pages are under way
@@ -41,7 +42,7 @@ class Job:
     def __init__(
         self, sources: Sequence[Path], output: Path, prompt: str | None, choice: PageChoice
     ) -> None:
-        self._inputs = find_inputs(sources, output, choice)
+        self._inputs, self._skipped = find_inputs(sources, output, choice)
         self._prompt = prompt
         self._dpi = choice.dpi
         self._is_one_file = goes_to_file(sources, output)
@@ -59,13 +60,12 @@ class Job:
             closing(pages.lane),
             open_results(self._journal, set(pages.ids), shared=True) as results,
         ):
-            pages.begin(results)
             await Runner(connection, pages, results, concurrency).run()
             # A folder's stays, so that files can be added to it.
             if self._is_one_file and not pages.failures:
                 self._journal.unlink()
         written = [each.output for each in self._inputs if not each.fault]
-        return Conversion(written, len(pages.ids), sorted(pages.failures))
+        return Conversion(written, len(pages.ids), sorted(pages.failures), self._skipped)
 
 
 class _Pages(Source):
@@ -87,8 +87,8 @@ class _Pages(Source):
         self._files = []
         for each in inputs:
             question = card["id"], prompt, self._size
-            stem = content_id(each.path, str(each.output.relative_to(base)), question)
-            self._files.append(file := _File(each, [f"{stem}_{page}" for page in each.pages]))
+            stem = content_id(each.path, name := str(each.output.relative_to(base)), question)
+            self._files.append(file := _File(each, name, [f"{stem}_{page}" for page in each.pages]))
             self._pages += [(file, page) for page in each.pages]
         self.ids = [key for file in self._files for key in file.ids]
         self.failures: list[Failure] = []
@@ -101,19 +101,25 @@ class _Pages(Source):
             if not file.left:
                 self._write(file)
 
-    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+    def requests(self) -> Iterator[Request]:
+        model = self._card["id"]
         for number, (key, (file, page)) in enumerate(zip(self.ids, self._pages, strict=True)):
-            if key not in kept:
-                yield Request(number, key, page + 1, fault=file.input.fault)
+            each, name = file.input, f"{file.name}, page {page + 1}"
+            yield Request(number, key, name, fault=each.fault, model=model, media=(each.path,))
+
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+        return (request for request in self.requests() if request.id not in kept)
 
     def name(self, request: Request) -> str:
-        each = self._pages[request.number][0].input
-        return str(each.path) if each.fault else f"{each.path}, page {request.custom_id}"
+        file, page = self._pages[request.number]
+        return str(file.input.path) if file.input.fault else f"{file.input.path}, page {page + 1}"
 
     async def send(self, connection: Connection, request: Request) -> Reply:
         try:
             page = await self.lane.run(partial(self._draw, *self._pages[request.number]))
-            reading = await read_page(connection, *page, self._recipe, self._card)
+            reading = Reading("")
+            if page:
+                reading = await read_page(connection, *page, self._recipe, self._card)
         except RequestError as error:
             if error.status in (UNREACHABLE, TIMED_OUT):
                 raise
@@ -130,7 +136,7 @@ class _Pages(Source):
             file.opened = None
             self._write(file)
 
-    def _draw(self, file: _File, page: int, checkpoint: Checkpoint) -> tuple[bytes, str]:
+    def _draw(self, file: _File, page: int, checkpoint: Checkpoint) -> tuple[bytes, str] | None:
         opened = file.opened = file.opened or open_input(file.input.path, checkpoint)
         return page_of(opened, page, *self._size, checkpoint)
 
@@ -149,5 +155,5 @@ class _Pages(Source):
                 if row["error"]:
                     cause = " ".join(row["error"]["message"].split())
                     self.failures.append(Failure(each.path, page + 1, cause))
-                    blocks.append(f"> **Page {page + 1} failed.** {html.escape(cause, False)}")
+                    blocks.append(f"> **Page {page + 1} failed.** {markdown.inline(cause)}")
                 output.write("".join(f"{block}\n\n" for block in blocks if block))

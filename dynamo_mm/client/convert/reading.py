@@ -44,8 +44,8 @@ async def read_page(
     text, fault = readings[0] if readings[-1].fault else readings[-1]
     try:
         return Reading(await asyncio.to_thread(recipe.to_markdown, text), fault)
-    except Exception as error:  # the library's parser has no error class of its own
-        return Reading("", fault or f"The model's answer could not be read: {str(error)[:200]}.")
+    except ValueError as error:
+        return Reading("", fault or f"The model's answer could not be read: {error}.")
 
 
 async def _stream(connection: Connection, body: bytes) -> Reading:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dynamo_mm.client.convert import doctags
 from dynamo_mm.errors import StartupError
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
@@ -15,20 +16,11 @@ class Recipe:
     needs_special_tokens: bool = False
 
 
-def _from_doctags(tags: str) -> str:
-    from docling_core.types.doc import DoclingDocument
-    from docling_core.types.doc.document import DocTagsDocument
-
-    pages = DocTagsDocument.from_doctags_and_image_pairs([tags], None)
-    markdown = DoclingDocument.load_from_doctags(pages).export_to_markdown()
-    if not markdown and "<loc_" not in tags and any(map(str.isalnum, tags.replace("doctag", ""))):
-        raise ValueError("it has no tags")
-    return markdown
-
-
 # By the `page_format` of a server's model card.
 _RECIPES = {
-    "doctags": Recipe("Convert this page to docling.", _from_doctags, needs_special_tokens=True),
+    "doctags": Recipe(
+        "Convert this page to docling.", doctags.to_markdown, needs_special_tokens=True
+    ),
     "lighton_ocr": Recipe(""),
     "paddleocr_vl": Recipe("OCR:"),
     "glm_ocr": Recipe("Text Recognition:"),

@@ -188,6 +188,7 @@ class ModelCard(Reply):
     max_model_len: int
     task: Literal["generate", "transcribe", "embed", "rerank"]
     parent: str | None = None  # of an adapter
+    fingerprint: str | None = None  # of the weights and settings that its answers depend on
     page_format: str | None = None  # of an OCR model's answers
     page_edge: int | None = None  # the long side, in pixels, at which pages are drawn
 
