@@ -22,7 +22,7 @@ TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org
 install: .venv/installed
 
 serve: install
-	exec $(BIN)/dynamo-mm serve --prefill 1 --decode 1 --image-budget auto $(ARGS)
+	exec $(BIN)/dynamo-mm serve --prefill 1 --decode 1 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -58,7 +58,7 @@ def test_the_readmes_examples_work(default_server, tmp_path):
         assert "red" in shell(script, tmp_path).lower()
 
 
-def test_a_small_photo_is_one_tile_unless_its_detail_is_high(default_server):
+def test_a_photo_gets_the_checkpoints_own_tiling_unless_its_detail_is_low(default_server):
     def tiles(**detail):
         part = {"type": "image_url", "image_url": {"url": image_url(600, 400)} | detail}
         body = {"messages": [{"role": "user", "content": [part]}], "return_token_strs": True}
@@ -67,7 +67,8 @@ def test_a_small_photo_is_one_tile_unless_its_detail_is_high(default_server):
         )
         return reply["token_strs"].count("<image>") / 64
 
-    assert [tiles(), tiles(detail="auto"), tiles(detail="high")] == [1, 1, 13]
+    assert tiles() == 13
+    assert [tiles(detail=detail) for detail in ("auto", "high", "low")] == [13, 13, 1]
 
 
 def test_the_examples_of_each_kind_of_input_work(default_server, tmp_path):
