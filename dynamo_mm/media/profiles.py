@@ -48,7 +48,7 @@ def _profile(points: Sequence[float], gamma: float | None) -> bytes:
     adapted = np.linalg.solve(_BRADFORD, to_d50 @ _BRADFORD @ to_xyz)
     curve = struct.pack(">4s4xH2x", b"para", 0 if gamma else 3)
     curve += _fixed([gamma] if gamma else _SRGB_CURVE)
-    tags = {}
+    tags: dict[bytes, bytes] = {}
     for name, column in zip((b"r", b"g", b"b"), adapted.T, strict=True):
         tags |= {name + b"XYZ": b"XYZ \0\0\0\0" + _fixed(column), name + b"TRC": curve}
     start, table, body = 132 + 12 * len(tags), b"", b""
