@@ -27,6 +27,7 @@ COMMANDS = {
     "bench": "measure any OpenAI-compatible server",
     "head": "start a cluster that other hosts can join",
     "join": "add this host to a cluster",
+    "key": "make an API key, and add it to a file of keys",
     "status": "show the workers of a running server",
     "scale": "change how many workers a running server has",
     "deploy": "add a model to a running server, or replace one, without downtime",

@@ -1,7 +1,11 @@
 """Reads the file of API keys. No message holds a key."""
 
+import fcntl
 import hashlib
+import json
+import os
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +14,7 @@ import yaml
 
 from dynamo_mm.config.engine_file import Entry, read_entries
 from dynamo_mm.config.frontend import read_api_key
-from dynamo_mm.config.values import Reader, boolean, number, whole
+from dynamo_mm.config.values import Reader, boolean, number, read_value, whole
 from dynamo_mm.errors import StartupError
 
 
@@ -71,6 +75,38 @@ def read_api_keys(path: Path) -> dict[bytes, ApiKey]:
             raise StartupError(f"{place}: this key is listed twice")
         keys[digests[0]] = ApiKey(**values)
     return keys
+
+
+def add_api_key(path: Path, key: str, tenant: str, *, admin: bool) -> None:
+    """Appends to the file, so that its comments stay. A new one is private to its owner."""
+    name = json.dumps(read_value("the tenant", _tenant, tenant), ensure_ascii=False)
+    lines = [f"- sha256: {digest_of(key).hex()}", f"  tenant: {name}", *["  admin: true"] * admin]
+    try:
+        with open(path, "a+b", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            earlier = path.read_bytes()
+            if list(read_entries(path)):
+                read_api_keys(path)
+                indent = " " * next(read_entries(path)).node.start_mark.column
+            else:
+                lines, indent = ["keys:", *(f"  {line}" for line in lines)], ""
+            added = "\n" * (earlier[-1:] not in b"\n") + "".join(f"{indent}{x}\n" for x in lines)
+            if not _is_valid(earlier + added.encode()):
+                raise StartupError(
+                    f"cannot add to {path}: it must be UTF-8, and end in its keys' `- ` lines"
+                )
+            file.write(added.encode())
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_valid(content: bytes) -> bool:
+    with tempfile.NamedTemporaryFile(buffering=0) as trial:
+        trial.write(content)
+        try:
+            return bool(read_api_keys(Path(trial.name)))
+        except StartupError:
+            return False
 
 
 def _values(entries: list[Entry], place: str) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class EngineChoice:
             return self._trtllm_engines(given, topology)
         if "runtime_env" in given:
             raise StartupError("--runtime-env needs --engine trtllm")
-        flags, defaults = pick(EngineConfig, given), {}
+        flags, defaults = pick(EngineConfig, given), dict[str, Any]()
         if space := os.environ.get(_VLLM_KV_SPACE):
             size = read_value(_VLLM_KV_SPACE, not_negative, space)
             defaults["kv_max_bytes"] = int(size * 2**30) or None

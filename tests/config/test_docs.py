@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from dynamo_mm.cli.main import main
 from dynamo_mm.config.api_keys import read_api_keys
 from dynamo_mm.config.engine_keys import SETTINGS
 from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.models import read_server
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.config.setting import settings_of
+from dynamo_mm.errors import StartupError
 from tests.config import settings_page
 
 ROOT = Path(__file__).parents[2]
@@ -36,12 +38,19 @@ def test_a_nodes_flags_are_documented():
     assert {each.flag for each in settings_of(NodeConfig)} <= words
 
 
-def test_the_files_of_a_teams_server_can_be_read(tmp_path):
-    for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", read("docs/team.md"), re.DOTALL):
-        (tmp_path / name).write_text(text)
-    config = read_server({}, [tmp_path / "server.yaml"])
+def test_the_teams_example_is_closed_until_its_commands_make_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    server, keys = re.findall(r"```yaml\n(.*?)```", read("docs/team.md"), re.DOTALL)
+    Path("server.yaml").write_text(server)
+    Path("pasted.yaml").write_text(keys)
+    with pytest.raises(StartupError, match="sha256 must be"):
+        read_api_keys(Path("pasted.yaml"))
+    for command in re.findall(r"^dynamo-mm (key [\w -]+)", read("docs/team.md"), re.MULTILINE):
+        assert main(command.split()) == 0
+    config = read_server({}, [Path("server.yaml")])
     assert [model.name for model in config.models] == ["vision", "search"]
-    assert len(read_api_keys(tmp_path / "keys.yaml")) == 2
+    assert [key.admin for key in read_api_keys(Path("keys.yaml")).values()] == [True, False]
+    assert "host" not in server
 
 
 @pytest.mark.parametrize(
