@@ -24,6 +24,12 @@ def tool_with(parameters, **more):
 MISTAKES = [
     ("temperature", {"temperature": -1}),
     ("temperature", {"temperature": "NaN"}),
+    ("temperature", {"temperature": True}),
+    ("max_tokens", {"max_tokens": True}),
+    ("prompt_logprobs", {"prompt_logprobs": False}),
+    ("logit_bias.5", {"logit_bias": {"5": True}}),
+    ("stop_token_ids[1]", {"stop_token_ids": [5, "6"]}),
+    ("chat_template_kwargs.enable_thinking", {"chat_template_kwargs": {"enable_thinking": "no"}}),
     ("top_p", {"top_p": 1.5}),
     ("top_k", {"top_k": -2}),
     ("min_p", {"min_p": 2}),
@@ -91,6 +97,27 @@ def test_a_mistake_is_refused_by_name_before_any_stream(scripted, param, fields)
         )
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
     assert not scripted.backend.generations
+
+
+@pytest.mark.parametrize(
+    ("prompt", "param", "cause"),
+    [
+        (["20", 19, "21"], "prompt[1]", "string"),
+        ([20, 19, "21"], "prompt[2]", "integer"),
+        ([[20], [True]], "prompt[1][0]", "integer"),
+        (["a", "b", None], "prompt[2]", "string"),
+        (["1"] * 1025, "prompt", "1024"),
+    ],
+)
+def test_texts_and_token_ids_are_never_taken_for_each_other(scripted, prompt, param, cause):
+    error = scripted.client.raw("/v1/completions", {"prompt": prompt}).json()["error"]
+    assert error["param"] == param and cause in error["message"]
+
+
+def test_a_number_in_quotes_is_that_number(scripted):
+    scripted.client.chat(temperature="0.5", max_tokens=5.0)
+    (sampling,) = scripted.backend.generations[0].choices
+    assert (sampling.temperature, sampling.max_tokens) == (0.5, 5)
 
 
 @pytest.mark.parametrize("length", [4096, 100_000, 20_000_000])

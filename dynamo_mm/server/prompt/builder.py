@@ -201,6 +201,9 @@ def _read(request: ChatPrompt) -> tuple[list[Turn], list[dict[str, Any]], int]:
 
 def _template_options(request: ChatPrompt, template: ChatTemplate) -> dict[str, Any]:
     options = dict(request.chat_template_kwargs)
+    if not isinstance(options.get("enable_thinking"), bool | None):  # "false" would turn it on
+        param = "chat_template_kwargs.enable_thinking"
+        raise RequestError(f"{param} must be true or false.", param=param)
     if options.get("enable_thinking") is False and not template.reasons:
         del options["enable_thinking"]  # asking this of a model that cannot think is no fault
     for name in options.keys() - template.variables:

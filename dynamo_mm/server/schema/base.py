@@ -2,9 +2,18 @@
 
 import re
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from dynamo_mm.errors import RequestError
@@ -15,7 +24,20 @@ _BodyT = TypeVar("_BodyT", bound="Body")
 # Stopping at the first bad item keeps a long, wrong list cheap to refuse.
 Items = Annotated[list[_T], Field(fail_fast=True)]
 Label = Annotated[str, Field(max_length=1024)]
-TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+# Strict, because "2024" is a text.
+TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+
+
+def _prompt_form(given: Any) -> str:
+    if not isinstance(given, list):
+        return "<one>"
+    first = given[0] if given else None
+    return {int: "<ids>", list: "<lists of ids>"}.get(type(first), "<several>")
+
+
+# Texts or token ids. The first item says which, so a refusal blames the item that differs.
+BY_FIRST_ITEM = Discriminator(_prompt_form)
+ONE, SEVERAL, IDS, ID_LISTS = map(Tag, ("<one>", "<several>", "<ids>", "<lists of ids>"))
 
 _HIGH_HALF, _LOW_HALF = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
 _LONE_HALF = re.compile(
@@ -24,16 +46,27 @@ _LONE_HALF = re.compile(
 
 
 class Body(BaseModel):
-    """Unknown fields are refused, and null stands for a field that was left out."""
+    """Unknown fields are refused, and null stands for a field that was left out.
+
+    A number may come in quotes, but true and false are no numbers.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict) and None in data.values():
-            return {name: value for name, value in data.items() if value is not None}
-        return data
+    def _read(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return handler(data)
+        if None in data.values():
+            data = {name: value for name, value in data.items() if value is not None}
+        body = handler(data)
+        for name, value in data.items():
+            if type(value) is bool and type(body.__dict__.get(name)) in (int, float):
+                raise ValidationError.from_exception_data(
+                    cls.__name__, [{"type": "float_type", "loc": (name,), "input": value}]
+                )
+        return body
 
 
 class Labelled(Body):

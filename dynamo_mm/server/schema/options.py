@@ -12,6 +12,8 @@ TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+_TokenKey = Annotated[TokenId, Field(strict=False)]  # JSON's keys are always strings
+_Bias = Annotated[float, Field(ge=-100, le=100, strict=True)]
 
 
 class StreamOptions(Body):
@@ -67,9 +69,7 @@ class SamplingOptions(ModelRequest):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default_factory=dict, max_length=4096
-    )
+    logit_bias: dict[_TokenKey, _Bias] = Field(default_factory=dict, max_length=4096)
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     min_tokens: int = Field(0, ge=0, lt=2**31)
     ignore_eos: bool = False

@@ -4,7 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from dynamo_mm.server.schema.base import Body, Items, Label, TokenId
+from dynamo_mm.server.schema.base import (
+    BY_FIRST_ITEM,
+    ID_LISTS,
+    IDS,
+    ONE,
+    SEVERAL,
+    Body,
+    Items,
+    Label,
+    TokenId,
+)
 from dynamo_mm.server.schema.chat import MAX_MESSAGES, ChatPrompt, Message
 from dynamo_mm.server.schema.options import GenerationOptions, ModelRequest, TopLogprobs
 
@@ -12,7 +22,13 @@ WorkerCount = Annotated[int, Field(ge=0, le=10_000, strict=True)]
 
 
 class CompletionRequest(GenerationOptions):
-    prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
+    prompt: Annotated[
+        Annotated[str, ONE]
+        | Annotated[Items[str], SEVERAL]
+        | Annotated[Items[TokenId], IDS]
+        | Annotated[Items[Items[TokenId]], ID_LISTS],
+        BY_FIRST_ITEM,
+    ]
     logprobs: TopLogprobs | None = None
     echo: bool = False
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 only with echo

@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from dynamo_mm.server.schema import chat
-from dynamo_mm.server.schema.base import Items, Label, Labelled, TokenId
+from dynamo_mm.server.schema.base import (
+    BY_FIRST_ITEM,
+    ID_LISTS,
+    IDS,
+    ONE,
+    SEVERAL,
+    Items,
+    Label,
+    Labelled,
+    TokenId,
+)
 from dynamo_mm.server.schema.options import ModelRequest, PromptOptions, TokenCount
 from dynamo_mm.server.schema.replies import Reply
 
@@ -31,10 +41,17 @@ class Mixed(Labelled):
 
 Input = str | Mixed
 Inputs = Annotated[Items[Input], Field(min_length=1, max_length=MAX_INPUTS)]
+_Embedded = Annotated[
+    Annotated[Input, ONE]
+    | Annotated[Inputs, SEVERAL]
+    | Annotated[Items[TokenId], IDS]
+    | Annotated[Items[Items[TokenId]], Field(max_length=MAX_INPUTS), ID_LISTS],
+    BY_FIRST_ITEM,
+]
 
 
 class PoolingOptions(ModelRequest, PromptOptions):
-    truncate_prompt_tokens: Literal[-1] | TokenCount | None = None
+    truncate_prompt_tokens: TokenCount | Literal[-1] | None = None
     truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
     prompt_name: Label | None = None
     instruction: str | None = None  # in place of a named prompt
@@ -45,13 +62,7 @@ class PoolingOptions(ModelRequest, PromptOptions):
 class EmbeddingsRequest(PoolingOptions):
     """Takes either `input` or `messages`."""
 
-    input: (
-        Input
-        | Inputs
-        | Items[TokenId]
-        | Annotated[Items[Items[TokenId]], Field(max_length=MAX_INPUTS)]
-        | None
-    ) = None
+    input: _Embedded | None = None
     messages: Items[chat.Message] = Field(default_factory=list, max_length=chat.MAX_MESSAGES)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: TokenCount | None = None
