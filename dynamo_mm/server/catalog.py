@@ -1,6 +1,6 @@
 """The models of a frontend, by the names that requests use."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dynamo_mm.errors import RequestError
@@ -18,7 +18,6 @@ _ROUTES = {
     "embed": "/v1/embeddings, /v1/rerank and /score",
     "rerank": "/v1/rerank and /score",
 }
-ANY_TASK = tuple(_ROUTES)
 _MOST_NAMED = 20
 
 
@@ -53,16 +52,15 @@ class Catalog:
                 if caller.may_use([name]):
                     yield name, Target(service, name, adapter)
 
-    def choose(self, caller: Caller, name: str | None, tasks: Collection[str] = ANY_TASK) -> Target:
-        """Without a name, the first model that can do one of the tasks."""
-        named = None
-        for each, target in self.targets(caller):
-            if each == name or not name:
-                if target.service.task in tasks:
-                    return target
-                named = named or target
+    def choose(self, caller: Caller, name: str | None, tasks: Sequence[str] = ()) -> Target:
+        """Without a name, the first model of the earliest of the tasks. With no tasks, any does."""
+        named = [target for each, target in self.targets(caller) if each == name or not name]
+        if named and not tasks:
+            return named[0]
+        if able := [target for target in named if target.service.task in tasks]:
+            return min(able, key=lambda target: tasks.index(target.service.task))
         if named:
-            routes = _ROUTES[named.service.task]
+            routes = _ROUTES[named[0].service.task]
             raise RequestError(f"This model cannot serve this route. It serves {routes}.")
         if not self.serving:
             raise RequestError("The server is still starting.", 503)

@@ -16,6 +16,7 @@ from prometheus_client.utils import floatToGoString
 from dynamo_mm.router.interface import Trace
 
 PREFIX = "dynamo_frontend_"
+OTHER_TENANTS = "(other)"
 _SECONDS = (
     0.001,
     0.0025,
@@ -77,7 +78,6 @@ class Metrics:
         self._model = model
         self._tenants: set[str] = set()
         self.output = TokenMeter(model)
-        self.registry.register(self.output)
 
         self._requests = Counter(
             PREFIX + "requests",
@@ -100,7 +100,7 @@ class Metrics:
         )
         self.migrations = self._add(Counter, "model_migration", "Moves to another worker")
         self.cancellations = self._add(Counter, "model_cancellation", "Requests that were hung up")
-        self.rejections = self._add(Counter, "model_rejection", "Refusals with 429 or 503")
+        self.rejections = self._add(Counter, "model_rejection", "Refusals for lack of capacity")
         self.inflight = self._add(Gauge, "inflight_requests", "Requests in the frontend")
         self.active = self._add(Gauge, "active_requests", "Requests handed to the router")
         self.queued = self._add(Gauge, "queued_requests", "Requests with no token yet")
@@ -151,7 +151,7 @@ class Metrics:
     def count_usage(self, tenant: str, status: int, tokens: Mapping[str, int]) -> None:
         if len(self._tenants) < _MOST_TENANTS:
             self._tenants.add(tenant)
-        label = tenant[:128] if tenant in self._tenants else "(other)"
+        label = tenant[:128] if tenant in self._tenants else OTHER_TENANTS
         self._tenant_requests.labels(self._model, label, status).inc()
         for kind, count in tokens.items():
             self._tenant_tokens.labels(self._model, label, kind).inc(count)

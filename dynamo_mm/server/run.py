@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from dynamo_mm.logs import REQUEST_ID
 from dynamo_mm.media.requester import requester
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation, Trace
+from dynamo_mm.server.access.allowance import OverLimitError
 from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.output.choice import Choice, Delta
 from dynamo_mm.server.prompt.builder import BuiltPrompt
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dynamo_mm.server.service import Service
 
 HUNG_UP = 499
+_TOKENS_AT_ONCE = 128  # of the backlog that a slow reader leaves, which may be any length
 _COUNTS = ("cached_tokens", "cached_tiles", "migrations", "drafted_tokens", "accepted_tokens")
 _PREDICTED = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 _ERROR_TYPES = {200: "", 404: "not_found", 429: "overload", HUNG_UP: "cancelled", 503: "overload"}
@@ -52,6 +54,7 @@ class Run:
         self.model = ""  # the name that replies give
         self.streams = False
         self.is_detached = False  # it outlives its connection, and another owner ends it
+        self.paid_tokens = 0  # that the key was charged for before a takeover
         self.held = ExitStack()  # until its end
         self.start: Start = start_generation
         self.choices: list[Choice] = []
@@ -61,7 +64,8 @@ class Run:
         self._metrics = metrics = catalog.metrics()
         self._endpoint = endpoint
         self._client_id = client_id
-        self._generations: list[Generation] = []
+        self._generations: list[Generation] = []  # but for those that `inspect` has ended
+        self._traces: list[Trace] = []
         self.prompt_tokens = 0
         self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
@@ -77,11 +81,7 @@ class Run:
     def finished(self) -> bool:
         return self._unfinished == 0
 
-    @property
-    def prompts(self) -> int:
-        return len(self._generations)
-
-    def choose_model(self, request: "ModelRequest", tasks: Collection[str]) -> "Service":
+    def choose_model(self, request: "ModelRequest", tasks: Sequence[str]) -> "Service":
         """The request keeps this model and adapter, even if their names are given to others."""
         REQUEST_ID.set(self.id)
         service, self.model, self._adapter = self._catalog.choose(self.caller, request.model, tasks)
@@ -109,6 +109,7 @@ class Run:
         if self._adapter:
             built = self._adapter.applied_to(built)
         self._generations.append(self.start(backend, built, samplings))
+        self._traces.append(self._generations[-1].trace)
         self._spend(built.prompt.length)
         self.choices += choices
         self._has_prediction = any(hint.source == "prediction" for hint in built.prompt.hints)
@@ -129,7 +130,7 @@ class Run:
         meter = metrics.output
         each = len(choices) // len(generations)
         batches = aiter(generations[0]) if len(generations) == 1 else _merge(generations, each)
-        async for pairs in batches:
+        async for pairs in _in_portions(batches):
             deltas = []
             for index, token in pairs:
                 choice = choices[index]
@@ -182,6 +183,8 @@ class Run:
         generation = self._generations[-1]
         async for _ in generation:
             pass
+        generation.close()
+        self._generations.remove(generation)  # thousands would make the collector hold the loop
         self._last_token = time.perf_counter()
         if not self._first_token:
             self._note_first_token(self._last_token, generation)
@@ -209,7 +212,7 @@ class Run:
         """The `nvext` field of a reply. Of several prompts, the first gives route and stages."""
         if not wanted:
             return {}
-        trace = self._generations[0].trace
+        trace = self._traces[0]
         route = {
             "prefill_worker_id": trace.prefill_worker_id,
             "decode_worker_id": trace.decode_worker_id,
@@ -225,7 +228,8 @@ class Run:
         known = {"worker_id": route, "timing": timing}
         return {"nvext": {name: known[name] for name in wanted}}
 
-    def end(self, status: int, reason: str = "") -> None:
+    def end(self, failure: RequestError | None = None) -> None:
+        status, reason = (failure.status, str(failure)) if failure else (200, "")
         for generation in self._generations:
             generation.close()
         self.held.close()
@@ -233,6 +237,8 @@ class Run:
         seconds = time.perf_counter() - self._arrived
         generated = self._completed_tokens + sum(choice.tokens for choice in self.choices)
         error_type = _ERROR_TYPES.get(status, "validation" if status < 500 else "internal")
+        if isinstance(failure, OverLimitError):  # more workers would not help
+            error_type = "rate_limit"
         metrics.count_request(self._endpoint, self.streams, error_type)
         used = {"prompt": self.prompt_tokens, "cached": self._total("cached_tokens")}
         used["output"] = generated
@@ -261,7 +267,9 @@ class Run:
 
     def _spend(self, tokens: int) -> None:
         if self.caller.allowance:
-            self.caller.allowance.spend(tokens)
+            paid = min(tokens, self.paid_tokens)
+            self.paid_tokens -= paid
+            self.caller.allowance.spend(tokens - paid)
 
     def _note_first_token(self, now: float, generation: Generation) -> None:
         self._first_token = now
@@ -276,7 +284,7 @@ class Run:
         stages = {"fetch": self._media_seconds, "tokenize": prepared - self._media_seconds}
         if not self._first_token:
             return stages | {"queue": now - (self._submitted or now)}
-        trace = self._generations[0].trace
+        trace = self._traces[0]
         worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
         return stages | {
             # This takes in the token's wait for our own loop, so that the stages add up.
@@ -288,7 +296,7 @@ class Run:
         }
 
     def _summary(self, status: int, reason: str, seconds: float, tokens: dict[str, int]) -> Summary:
-        traces = [generation.trace for generation in self._generations]
+        traces = self._traces
         return Summary(
             id=self.id,
             client_id=self._client_id,
@@ -311,11 +319,21 @@ class Run:
         )
 
     def _total(self, name: str) -> int:
-        return sum(getattr(generation.trace, name) for generation in self._generations)
+        return sum(getattr(trace, name) for trace in self._traces)
 
 
 def _incomplete() -> RequestError:
     return RequestError("The answer ended before it was complete.", 500)
+
+
+async def _in_portions(
+    batches: AsyncIterator[list[tuple[int, Token]]],
+) -> AsyncIterator[list[tuple[int, Token]]]:
+    async for pairs in batches:
+        yield pairs[:_TOKENS_AT_ONCE]
+        for start in range(_TOKENS_AT_ONCE, len(pairs), _TOKENS_AT_ONCE):
+            await asyncio.sleep(0)
+            yield pairs[start : start + _TOKENS_AT_ONCE]
 
 
 async def _merge(

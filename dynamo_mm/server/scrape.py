@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from itertools import chain
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
 
 from dynamo_mm.protocol.status import GAUGES, WorkerStats
+from dynamo_mm.server.access.caller import Caller
 from dynamo_mm.server.catalog import Catalog
-from dynamo_mm.server.metrics import PREFIX
+from dynamo_mm.server.metrics import OTHER_TENANTS, PREFIX
 from dynamo_mm.server.service import Service
 
 _STATES = ("starting", "ready", "unreachable", "draining", "dead")
@@ -15,21 +18,40 @@ _STATES = ("starting", "ready", "unreachable", "draining", "dead")
 
 @dataclass(frozen=True)
 class Snapshot:
-    metrics: list[Metric]
+    """Made on the event loop. Any thread may collect it."""
+
+    families: list[Metric]
+    registries: list[CollectorRegistry]  # they grow with the tenants
+    reader: Caller | None
 
     def collect(self) -> list[Metric]:
-        return self.metrics
+        merged: dict[str, Metric] = {}
+        for family in chain(self.families, *(each.collect() for each in self.registries)):
+            if any("tenant" in sample.labels for sample in family.samples):
+                family.samples = self._as_the_reader_may_see(family.samples)
+            if (first := merged.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return list(merged.values())
+
+    def _as_the_reader_may_see(self, samples: list[Sample]) -> list[Sample]:
+        shown: dict[tuple[str, ...], Sample] = {}
+        for sample in samples:
+            if not (self.reader and self.reader.may_see(sample.labels["tenant"])):
+                sample = sample._replace(labels=sample.labels | {"tenant": OTHER_TENANTS})
+            key = sample.name, *sample.labels.values()
+            if earlier := shown.get(key):
+                combine = sum if sample.name.endswith("_total") else min  # or it is `_created`
+                sample = sample._replace(value=combine((earlier.value, sample.value)))
+            shown[key] = sample
+        return list(shown.values())
 
 
-def take_snapshot(catalog: Catalog) -> Snapshot:
+def take_snapshot(catalog: Catalog, reader: Caller | None) -> Snapshot:
+    """`reader` is None where the server has keys, and the request has none of them."""
     families = [family for service in catalog.services for family in _of_workers(service)]
     for service in catalog.serving:
-        families += [*catalog.metrics(service).registry.collect(), *_of_model(service)]
-    merged: dict[str, Metric] = {}
-    for family in families:
-        if (first := merged.setdefault(family.name, family)) is not family:
-            first.samples += family.samples
-    return Snapshot(list(merged.values()))
+        families += [*catalog.metrics(service).output.collect(), *_of_model(service)]
+    return Snapshot(families, [catalog.metrics(each).registry for each in catalog.serving], reader)
 
 
 def _of_workers(service: Service) -> Iterator[Metric]:

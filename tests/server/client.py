@@ -121,8 +121,11 @@ class Client:
         with response:
             return Raw(response.status, response.headers, response.read())
 
+    def scrape(self):
+        return self.raw("/metrics", headers={"X-Api-Key": self.openai.api_key}).body
+
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.raw("/metrics").body.decode())
+        families = text_string_to_metric_families(self.scrape().decode())
         samples = [sample for family in families for sample in family.samples]
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()

@@ -1,10 +1,12 @@
 """The server around the API: probes, the key, scaling, metrics, logs and shutting down."""
 
+import http.client
 import json
 import logging
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +16,7 @@ import pytest
 from dynamo_mm.errors import RequestError, StartupError
 from tests.server.client import image_part, picture, user
 from tests.server.scripted import HANG, scripted_server
+from tests.support.waiting import wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -111,14 +114,53 @@ def test_draining_finishes_running_requests_and_refuses_new_ones(checkpoint):
             server.client.raw("/live")
 
 
-def test_a_stream_that_outlasts_the_drain_fails_visibly(checkpoint):
+def test_requests_that_outlast_the_drain_are_told_so(checkpoint, caplog):
+    caplog.set_level(logging.INFO, "dynamo_mm.requests")
     with scripted_server(checkpoint("llama")) as server, ThreadPoolExecutor() as pool:
         server.backend.say("first ", HANG)
-        running = pool.submit(server.client.text, stream=True)
-        assert server.backend.submitted.wait(10)
-        server.schedule(server.frontend.drain(0.05)).result(10)
-        assert running.exception(10) is not None
-        assert server.backend.generations[0].closed.wait(10)
+        client, responses = server.client, server.client.openai.responses
+        made = responses.create(model="", input="?", background=True)
+        streams = [
+            client.chat(stream=True),
+            responses.create(model="", input="?", stream=True),
+            responses.create(model="", input="?", stream=True, background=True),
+            responses.retrieve(made.id, stream=True),
+        ]
+        whole = pool.submit(client.raw, CHAT, {"messages": user("Hi")})
+        anthropic = pool.submit(client.raw, "/v1/messages", {"messages": user("?"), "stream": True})
+        uploading = http.client.HTTPConnection(urlsplit(client.url).netloc, timeout=10)
+        uploading.request("POST", CHAT, b"{", {"Content-Length": "9"})
+        wait_until(lambda: client.metric("dynamo_frontend_inflight_requests") == 7)
+        wait_until(lambda: client.metric("dynamo_frontend_queued_requests") == 1)
+        draining = server.schedule(server.frontend.drain(0.05))
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        assert (whole.result(10).status, whole.result().headers["Retry-After"]) == (503, "1")
+        assert b"event: error" in anthropic.result(10).body
+        with closing(uploading):
+            assert uploading.getresponse().status == 503
+        draining.result(30)
+        assert all(generation.closed.is_set() for generation in server.backend.generations)
+    assert re.findall(r"status=(\d+)", caplog.text) == ["503"] * 7
+
+
+def test_a_page_of_another_origin_cannot_post_a_form(scripted):
+    def status(origin):
+        headers = {"Origin": origin, "Content-Type": "text/plain"}
+        return scripted.client.raw(CHAT, {"messages": user("Hi")}, headers).status
+
+    assert [status("https://example.com"), status("null")] == [403, 403]
+    assert not scripted.backend.generations and status(scripted.client.url) == 200
+
+
+def test_a_tenants_salts_stay_apart(scripted):
+    asked = [("", "a"), ("a", None), ("a", "a"), ("a", "b"), ("b", "a")]
+    prompts = [
+        scripted.prompt_for("Hi", headers={"X-Tenant-Id": tenant}, cache_salt=salt)
+        for tenant, salt in asked
+    ]
+    assert len({prompt.salt for prompt in prompts}) == len(asked)
 
 
 def test_a_taken_port_is_one_clear_line(checkpoint, scripted):

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from dynamo_mm.config.api_keys import ApiKey
@@ -35,12 +37,13 @@ class _Bucket:
 class Allowance:
     """Tokens are counted as they are used, so a running request is never cut off."""
 
-    def __init__(self, key: ApiKey) -> None:
+    def __init__(self, digest: bytes, key: ApiKey) -> None:
+        self.digest = digest
         self.key = key
         self._running = 0
         self._requests, self._tokens = _Bucket(), _Bucket()
 
-    def enter(self) -> None:
+    def admit(self) -> None:
         key = self.key
         seconds, name, limit = max(
             (self._requests.wait(key.requests_per_minute), "requests", key.requests_per_minute),
@@ -50,12 +53,16 @@ class Allowance:
             raise OverLimitError(f"This key has used its {limit} {name} per minute.", seconds)
         if key.concurrent_requests and self._running >= key.concurrent_requests:
             raise OverLimitError(f"This key may run {key.concurrent_requests} requests at once.", 1)
-        self._running += 1
         if key.requests_per_minute:
             self._requests.spend(1, key.requests_per_minute)
 
-    def leave(self) -> None:
-        self._running -= 1
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
 
     def spend(self, tokens: int) -> None:
         if self.key.tokens_per_minute:

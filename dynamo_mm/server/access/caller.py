@@ -1,8 +1,8 @@
 """Whom a request comes from."""
 
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from dynamo_mm.protocol.fairness import Standing
@@ -25,22 +25,21 @@ class Caller:
 
     def salt(self, asked: str | None = None) -> str:
         """Requests share cached work only if this is equal."""
-        if self.allowance:
-            return json.dumps([self.tenant, asked or ""])
-        return self.tenant or asked or ""
+        return json.dumps([self.tenant, asked or ""]) if self.tenant or asked else ""
+
+    def may_see(self, tenant: str) -> bool:
+        return self.allowance is None or self.is_admin or tenant == self.tenant
 
     def may_use(self, names: Collection[str]) -> bool:
         """`names` are those of one model."""
         allowed = self.allowance.key.models if self.allowance else None
         return allowed is None or any(name in allowed for name in names)
 
-    @contextmanager
-    def admitted(self) -> Iterator[None]:
+    def admitted(self) -> AbstractContextManager[None]:
         """Raises `OverLimitError`."""
         if self.allowance:
-            self.allowance.enter()
-        try:
-            yield
-        finally:
-            if self.allowance:
-                self.allowance.leave()
+            self.allowance.admit()
+        return self.running()
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.allowance.running() if self.allowance else nullcontext()

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from dynamo_mm.config.api_keys import digest_of, read_api_keys
@@ -45,6 +46,13 @@ class Keys:
             "Send the API key as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.", 401
         )
 
+    def own(self, caller: Caller) -> Caller:
+        """A caller that was copied from a frontend, charged to this one's count of its key."""
+        if (copy := caller.allowance) and self._file:
+            self._follow(self._file)
+            return replace(caller, allowance=self._allowances.get(copy.digest, copy))
+        return caller
+
     def _follow(self, file: Path) -> None:
         if time.monotonic() - self._checked < _CHECK_SECONDS:
             return
@@ -59,7 +67,7 @@ class Keys:
 
     def _read(self, file: Path) -> None:
         keys, earlier = read_api_keys(file), self._allowances
-        self._allowances = {d: earlier.get(d) or Allowance(key) for d, key in keys.items()}
+        self._allowances = {d: earlier.get(d) or Allowance(d, key) for d, key in keys.items()}
         for digest, key in keys.items():
             self._allowances[digest].key = key
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,7 +16,7 @@ from dynamo_mm.server.access.keys import Keys
 from dynamo_mm.server.activity import Activity
 from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http import listener
-from dynamo_mm.server.http.faults import as_request_error
+from dynamo_mm.server.http.faults import as_request_error, shutting_down
 from dynamo_mm.server.http.origins import Origins
 from dynamo_mm.server.http.playground import playground
 from dynamo_mm.server.http.routes.administration import Administration
@@ -29,11 +30,13 @@ from dynamo_mm.server.http.routes.pooling import EMBEDDINGS, RERANK, SCORE
 from dynamo_mm.server.http.routes.responses import Responses
 from dynamo_mm.server.http.routes.tokens import detokenize, tokenize
 from dynamo_mm.server.http.routes.transcriptions import listen
-from dynamo_mm.server.http.wire import CALLER, error_response
+from dynamo_mm.server.http.wire import CALLER, IS_CUT, error_response, refused_if_cut
 from dynamo_mm.server.orders import Order
+from dynamo_mm.server.run import HUNG_UP
 from dynamo_mm.server.store.lookup import Store
 
 _CLOSE_SECONDS = 0.5
+_REFUSAL_SECONDS = 2.0  # to tell the requests that a stop cuts short
 # For a request's whole header, from the connection's start or its last reply. Load balancers
 # keep an idle connection for 60 s, and must be the ones to close it.
 _HEADER_SECONDS = 75.0
@@ -48,9 +51,10 @@ class Frontend:
         self.memory = MemoryBudget(int(config.request_memory_mb * MB))
         self._keys = Keys(config)
         self._origins = Origins(config.allowed_origins)
-        self._operations = Operations(catalog)
-        self._background = Background(catalog, self.memory, order)
+        self._operations = Operations(catalog, self._keys)
+        self._background = Background(catalog, self.memory, self._keys, order)
         self._activity = Activity()
+        self._handlers: dict[asyncio.Task[Any], web.Request] = {}
         CHAT.body.model_rebuild()  # now, and not during the first request
         self._app = web.Application(
             middlewares=[self._admit], client_max_size=int(config.max_body_size_mb * MB)
@@ -78,9 +82,13 @@ class Frontend:
         return self._listener.sockets[0].getsockname()[1]
 
     async def drain(self, timeout: float) -> None:
-        """Refuse new requests, give the running ones `timeout` seconds, and close."""
+        """Refuse new requests, give the running ones `timeout` seconds, and fail the rest."""
         self._operations.draining, self._background.adopts = True, False
         await self._activity.wait_idle(timeout)
+        for handler, request in self._handlers.items():
+            request[IS_CUT] = True
+            handler.cancel()
+        await self._activity.wait_idle(_REFUSAL_SECONDS)
         if self._listener:
             self._listener.close()
             await self._background.close()
@@ -96,7 +104,7 @@ class Frontend:
             web.post("/v1/chat/completions", partial(CHAT.serve, catalog)),
             web.post("/v1/completions", partial(COMPLETIONS.serve, catalog)),
             web.post("/v1/responses", responses.create),
-            web.get("/v1/responses/{response_id}", responses.get),
+            web.get("/v1/responses/{response_id}", responses.get, allow_head=False),
             web.delete("/v1/responses/{response_id}", responses.delete),
             web.post("/v1/responses/{response_id}/cancel", responses.cancel),
             web.post("/v1/messages", partial(MESSAGES.serve, catalog)),
@@ -128,13 +136,17 @@ class Frontend:
         try:
             if self._origins.is_preflight(request):
                 return self._origins.answer_preflight(request)
-            if request.path not in OPEN_PATHS:
-                request[CALLER] = self._keys.identify(request.headers)
-            if request.method not in ("POST", "PUT") or CALLER not in request:
+            if request.path in OPEN_PATHS:
                 return await handler(request)
-            if self._operations.draining:
-                raise RequestError("The server is shutting down.", 503)
-            with self._activity.running(), ExitStack() as held:
+            request[CALLER] = self._keys.identify(request.headers)
+            self._origins.check(request)
+            if self._operations.draining and request.method in ("POST", "PUT"):
+                raise shutting_down()
+            with self._activity.running(), refused_if_cut(request), ExitStack() as held:
+                task = asyncio.current_task()
+                assert task is not None
+                self._handlers[task] = request
+                held.callback(self._handlers.pop, task)
                 claim = Claim(self.memory, request[CALLER].tenant)
                 held.callback(claim.release)
                 held.callback(
@@ -147,6 +159,8 @@ class Frontend:
             if allowed := error.headers.get("Allow"):
                 response.headers["Allow"] = allowed
             return response
+        except ConnectionError:
+            return web.Response(status=HUNG_UP)
         except Exception as error:
             return error_response(request, as_request_error(error))
 

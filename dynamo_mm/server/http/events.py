@@ -1,24 +1,22 @@
 """Server-sent events. The reply begins with the first write, so a refusal is still a status."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from aiohttp import web
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.http.faults import as_request_error, error_body
-from dynamo_mm.server.http.wire import dumps
+from dynamo_mm.server.http.faults import as_request_error, error_body, shutting_down
+from dynamo_mm.server.http.wire import IS_CUT
+from dynamo_mm.server.wording import Text, dumps, in_slices
 
 _HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds the tokens back
 }
-
-
-def named_event(fields: dict[str, Any]) -> str:
-    return f"event: {fields['type']}\ndata: {dumps(fields)}\n\n"
 
 
 def failure_event(error: RequestError) -> str:
@@ -32,7 +30,7 @@ class EventStream:
         self,
         request: web.Request,
         response: web.StreamResponse,
-        failure: Callable[[RequestError], str] = failure_event,
+        failure: Callable[[RequestError], Text] = failure_event,
     ) -> None:
         self._request = request
         self._response = response
@@ -43,6 +41,8 @@ class EventStream:
         return self
 
     async def __aexit__(self, _kind: object, caught: BaseException | None, _trace: object) -> None:
+        if isinstance(caught, asyncio.CancelledError) and self._request.get(IS_CUT):
+            caught = shutting_down()
         if isinstance(caught, Exception) and not isinstance(caught, ConnectionError):
             error = as_request_error(caught)
             if self.has_begun:
@@ -50,16 +50,20 @@ class EventStream:
                     await self.end(self._failure(error))
             raise error from None
 
-    async def write(self, text: str) -> None:
-        if not self.has_begun:
-            await self._begin()
-        if text:
-            await self._response.write(text.encode())
+    async def write(self, text: Text) -> None:
+        if data := await self._all_but_last(text):
+            await self._response.write(data)
 
-    async def end(self, text: str) -> None:
+    async def end(self, text: Text) -> None:
+        await self._response.write_eof(await self._all_but_last(text))
+
+    async def _all_but_last(self, text: Text) -> bytes:
+        """A single string is short, as nearly every token's is."""
         if not self.has_begun:
             await self._begin()
-        await self._response.write_eof(text.encode())
+        if isinstance(text, str):
+            return text.encode()
+        return await in_slices(text, self._response.write)
 
     async def _begin(self) -> None:
         self.has_begun = True

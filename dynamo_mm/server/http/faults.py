@@ -26,6 +26,10 @@ def too_long(count: int | str, limit: int) -> RequestError:
     )
 
 
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down.", 503)
+
+
 def as_request_error(error: Exception) -> RequestError:
     """What the client is told. The details of our own faults go only to the log."""
     if isinstance(error, RequestError):

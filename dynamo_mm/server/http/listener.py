@@ -10,7 +10,8 @@ from aiohttp import web
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.server.http.faults import error_body
-from dynamo_mm.server.http.wire import CLIENT_TIMEOUT_SECONDS, dumps
+from dynamo_mm.server.http.wire import CLIENT_TIMEOUT_SECONDS
+from dynamo_mm.server.wording import dumps
 
 _BACKLOG = 4096
 _REFUSAL_SECONDS = 1.0

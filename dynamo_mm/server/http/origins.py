@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from aiohttp import web
 
+from dynamo_mm.errors import RequestError
+
 _PREFLIGHT_SECONDS = 600
 
 
@@ -15,6 +17,16 @@ class Origins:
         """A browser sends one without the API key."""
         asks = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
         return asks and self._allows(request)
+
+    def check(self, request: web.Request) -> None:
+        """Any page may post a form or plain text without a preflight, and so start work here."""
+        headers = request.headers
+        if "Origin" not in headers or request.method != "POST" or self._allows(request):
+            return
+        has_key = "Authorization" in headers or "X-Api-Key" in headers
+        is_own = headers["Origin"].partition("://")[2] == request.host
+        if not (is_own or has_key or request.content_type == "application/json"):
+            raise RequestError("This page's origin is not in --allowed-origins.", 403)
 
     def answer_preflight(self, request: web.Request) -> web.Response:
         # A wildcard would not cover Authorization.

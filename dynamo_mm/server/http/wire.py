@@ -2,8 +2,9 @@
 
 import asyncio
 import codecs
-import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -15,13 +16,15 @@ from dynamo_mm.media.requester import requester
 from dynamo_mm.offload import offload
 from dynamo_mm.server.access.allowance import OverLimitError
 from dynamo_mm.server.access.caller import Caller
-from dynamo_mm.server.http.faults import anthropic_error_body, error_body
+from dynamo_mm.server.http.faults import anthropic_error_body, error_body, shutting_down
 from dynamo_mm.server.schema.base import Body, parse
+from dynamo_mm.server.wording import dumps, in_slices, json_text
 
 _BodyT = TypeVar("_BodyT", bound=Body)
 
 CLIENT_TIMEOUT_SECONDS = 60
 CALLER = web.RequestKey("caller", Caller)
+IS_CUT = web.RequestKey("is_cut", bool)  # its handler was cancelled, because the server stops
 ANTHROPIC_PATH = "/v1/messages"
 _INLINE_BYTES = 128 * 1024
 _LEAST_BYTES_PER_SECOND = 16 * 1024
@@ -29,8 +32,6 @@ _BODY_COPIES = 3  # its bytes, its parsed text and the decoded file
 # Media is one long string. A body of that size made of small values would take gigabytes.
 _MAX_JSON_VALUES = 2_000_000
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[{"))
-
-dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Upload:
@@ -99,7 +100,42 @@ def client_id_of(request: web.Request) -> str:
     return given if given.isascii() and given.isprintable() else ""
 
 
+@contextmanager
+def refused_if_cut(request: web.Request) -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        if request.get(IS_CUT):
+            raise shutting_down() from None
+        raise
+
+
+async def send_json(
+    request: web.Request, value: Any, stream: web.StreamResponse | None = None
+) -> web.StreamResponse:
+    """For a reply of any size. A large one goes through `stream`. Bytes are JSON already."""
+    response = web.StreamResponse() if stream is None else stream
+
+    async def write(data: bytes) -> None:
+        if not response.prepared:
+            response.content_type = "application/json"
+            await response.prepare(request)
+        await response.write(data)
+
+    try:
+        last = await in_slices(value if isinstance(value, bytes) else json_text(value), write)
+        if not response.prepared:
+            return web.Response(body=last, content_type="application/json")
+        await write(last)
+    except BaseException:
+        if response.prepared and request.transport:
+            request.transport.abort()  # or a part of the reply would look whole
+        raise
+    return response
+
+
 def json_response(value: Any, status: int = 200) -> web.Response:
+    """For a small reply."""
     return web.Response(body=dumps(value).encode(), status=status, content_type="application/json")
 
 

@@ -1,9 +1,8 @@
 """Log probabilities, in the two shapes that OpenAI gives them, and in vLLM's for a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from dynamo_mm.protocol.blocks import scored_tokens
 from dynamo_mm.protocol.request import Prompt, Scores, Token
@@ -29,7 +28,7 @@ def chat_logprob(vocabulary: Vocabulary, token: Token) -> dict[str, Any]:
 
 
 def completion_logprobs(
-    vocabulary: Vocabulary, tokens: Sequence[Token], offsets: Sequence[int], count: int
+    vocabulary: Vocabulary, tokens: Iterable[Token], offsets: Iterable[int], count: int
 ) -> dict[str, Any]:
     """With `count` alternatives each. A prompt's first token has no logprob."""
 
@@ -41,28 +40,37 @@ def completion_logprobs(
         return by_name
 
     return {
-        "tokens": [vocabulary.name(token.token_id) for token in tokens],
-        "token_logprobs": [None if t.logprob is None else _finite(t.logprob) for t in tokens],
-        "top_logprobs": [None if t.logprob is None else likeliest(t) for t in tokens],
-        "text_offset": list(offsets),
+        "tokens": (vocabulary.name(token.token_id) for token in tokens),
+        "token_logprobs": (None if t.logprob is None else _finite(t.logprob) for t in tokens),
+        "top_logprobs": (None if t.logprob is None else likeliest(t) for t in tokens),
+        "text_offset": iter(offsets),
     }
 
 
-def prompt_tokens(prompt: Prompt, scores: Scores) -> list[Token]:
-    tokens = [Token(token_id) for token_id in prompt.token_ids.tolist()]
-    places = np.flatnonzero(scored_tokens(prompt)).tolist()
-    rows = zip(places, scores.logprobs.tolist(), scores.alternative_ids.tolist(), strict=True)
-    for place, (own, *others), ids in rows:
-        alternatives = tuple(zip(ids, others, strict=True))
-        tokens[place] = Token(tokens[place].token_id, None, own, alternatives)
-    return tokens
+@dataclass(frozen=True)
+class PromptTokens:
+    """Made as they are read, since they may have millions of alternatives."""
+
+    prompt: Prompt
+    scores: Scores
+
+    def __iter__(self) -> Iterator[Token]:
+        rows = zip(self.scores.logprobs, self.scores.alternative_ids, strict=True)
+        for token_id, is_scored in zip(
+            self.prompt.token_ids, scored_tokens(self.prompt), strict=True
+        ):
+            if is_scored:
+                (own, *others), ids = (row.tolist() for row in next(rows))
+                yield Token(int(token_id), None, own, tuple(zip(ids, others, strict=True)))
+            else:
+                yield Token(int(token_id))
 
 
 def prompt_logprobs(
     vocabulary: Vocabulary, prompt: Prompt, scores: Scores, count: int
-) -> list[dict[int, Any] | None]:
+) -> Iterator[dict[int, Any] | None]:
     """For each token, by id: its own entry, and those of the `count` likeliest."""
-    ranks = iter(scores.ranks.tolist())
+    ranks = map(int, scores.ranks)
 
     def entry(token_id: int, logprob: float | None, rank: int) -> dict[str, Any]:
         name = vocabulary.name(token_id)
@@ -73,4 +81,4 @@ def prompt_logprobs(
         ranked = enumerate(token.top_logprobs[:count], 1)
         return own | {id_: entry(id_, logprob, rank) for rank, (id_, logprob) in ranked}
 
-    return [None if t.logprob is None else entries(t) for t in prompt_tokens(prompt, scores)]
+    return (None if t.logprob is None else entries(t) for t in PromptTokens(prompt, scores))

@@ -38,7 +38,10 @@ class Vocabulary:
             )
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        return b"".join([self.bytes[token] for token in token_ids]).decode(errors="replace")
+        data = bytearray()
+        for token in token_ids:  # `join` would keep the interpreter's lock for a million of them
+            data += self.bytes[token]
+        return data.decode(errors="replace")
 
     def characters(self, token_id: int) -> int:
         """How many begin in it."""
@@ -67,7 +70,8 @@ class InputVocabulary(Vocabulary):
         self._backend = tokenizer.backend_tokenizer
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        return self._backend.decode(list(token_ids), skip_special_tokens=False)
+        # Unlike `decode`, this lets go of the interpreter's lock.
+        return self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
 
     def name(self, token_id: int) -> str:
         return self._backend.id_to_token(token_id) or ""

@@ -11,7 +11,7 @@ import numpy as np
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.pooling.settings import PoolingSettings
-from dynamo_mm.offload import run_bounded
+from dynamo_mm.offload import offload, run_bounded
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.server.pooling.prompts import PoolingPrompts, Wording
 from dynamo_mm.server.prompt.builder import BuiltPrompt
@@ -80,14 +80,14 @@ class Pooler:
         )
         if given is None:
             built = await self.prompts.of_messages(request.messages, wording)
-            pooled = (await run.inspect(self._backend, built))[None]
+            pooled = [await run.inspect(self._backend, built)]
         elif isinstance(given, list) and given and not isinstance(given[0], int):
             inputs: list[Any] = given
             pooled = await self._pool(run, [[each] for each in inputs], wording, "input[{}]".format)
         else:
             one: Any = given
             pooled = await self._pool(run, [[one]], wording, lambda _: "input")
-        return self._vectors(pooled, request.dimensions)
+        return await offload(_is_long(pooled), lambda: self._vectors(pooled, request.dimensions))
 
     async def score(
         self,
@@ -100,7 +100,8 @@ class Pooler:
         name = "documents[{}]".format
         if self._settings.task == "rerank":
             pairs = list(zip(itertools.cycle(queries), documents))
-            scores = (await self._pool(run, pairs, self.wording(options, run), name))[:, 0]
+            rows = await self._pool(run, pairs, self.wording(options, run), name)
+            scores = np.array([row[0] for row in rows])
             return (
                 np.exp(-np.logaddexp(0, -scores.astype(float)))
                 if self._settings.sigmoid
@@ -111,13 +112,15 @@ class Pooler:
             ("query", queries, lambda _: "query"),
             ("document", documents, name),
         ):
-            pooled = await self._pool(
-                run, [[each] for each in inputs], self.wording(options, run, role), namer
-            )
-            sides.append(self._vectors(pooled, None))
-        return _SIMILARITIES[self._settings.similarity](*sides)
+            groups, wording = [[each] for each in inputs], self.wording(options, run, role)
+            sides.append(await self._pool(run, groups, wording, namer))
+        compare = _SIMILARITIES[self._settings.similarity]
+        return await offload(
+            _is_long(sides[1]), lambda: compare(*(self._vectors(side, None) for side in sides))
+        )
 
-    def _vectors(self, pooled: np.ndarray, dimensions: int | None) -> np.ndarray:
+    def _vectors(self, rows: list[np.ndarray], dimensions: int | None) -> np.ndarray:
+        pooled = np.stack(rows)
         if dimensions and dimensions > pooled.shape[1]:
             raise RequestError(f"This model has {pooled.shape[1]} dimensions.", param="dimensions")
         vectors = pooled[:, : dimensions or self._settings.dimensions]
@@ -125,7 +128,7 @@ class Pooler:
 
     async def _pool(
         self, run: Run, groups: Sequence[Group], wording: Wording, name: Callable[[int], str]
-    ) -> np.ndarray:
+    ) -> list[np.ndarray]:
         prompts, found = self.prompts, dict[int, np.ndarray]()
 
         def build_plain() -> dict[int, BuiltPrompt]:
@@ -150,7 +153,11 @@ class Pooler:
             range(len(groups)),
             _TEXTS_AT_ONCE if is_text or len(ready) == len(groups) else _MEDIA_AT_ONCE,
         )
-        return np.stack([found[index] for index in range(len(groups))])
+        return [found[index] for index in range(len(groups))]
+
+
+def _is_long(rows: list[np.ndarray]) -> bool:
+    return len(rows) > _TEXTS_AT_ONCE
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

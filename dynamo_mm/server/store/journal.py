@@ -5,7 +5,6 @@ on from exactly what clients may have seen.
 """
 
 import asyncio
-import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,9 @@ from typing import Any, NamedTuple
 from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.request import Token
-from dynamo_mm.server.store.shelf import Record, Shelf
+from dynamo_mm.server.output.response import GrowingResponse
+from dynamo_mm.server.store.shelf import Record, Shelf, record_of
+from dynamo_mm.server.wording import each_joined
 
 LEASE_SECONDS = 5.0
 READ_SECONDS = 10.0
@@ -27,6 +28,7 @@ class Update(NamedTuple):
     turn: int  # how often the response had been taken over when this writer got it
     tokens: Sequence[Token]
     events: Sequence[str]
+    usage: Mapping[str, Any]  # up to these events
     ending: tuple[bytes, Mapping[str, bytes]] | str | None  # its reply and output, or a fault
 
 
@@ -45,10 +47,12 @@ class _Running:
     items: Sequence[bytes]
     reply: bytes
     events: list[str]
+    usage: Mapping[str, Any]
     size: int
     tokens: list[Token] = field(default_factory=list)
     turn: int = 0
     vain_moves: int = 0
+    cutting: asyncio.Task[None] | None = None  # set once no more may be written
     renewed: float = field(default_factory=time.monotonic)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -57,16 +61,14 @@ class _Running:
         self.changed = asyncio.Event()
 
 
-def event_text(fields: Mapping[str, Any]) -> str:
-    return f"event: {fields['type']}\ndata: {json.dumps(fields)}\n\n"
-
-
 class Journal:
     def __init__(self, config: FrontendConfig) -> None:
         self.shelf = Shelf(int(config.response_store_mb * MB), config.response_store_seconds)
         self.running: dict[str, _Running] = {}
 
-    async def begin(self, tenant: str, recipe: bytes, opening: Record) -> None:
+    async def begin(
+        self, tenant: str, recipe: bytes, opening: Record, usage: Mapping[str, Any]
+    ) -> None:
         size = len(recipe) + opening.own_bytes + sum(map(len, opening.input))
         own = sum(each.size for each in self.running.values() if each.tenant == tenant)
         free = self.shelf.capacity - sum(each.size for each in self.running.values())
@@ -76,7 +78,7 @@ class Journal:
             raise RequestError(reason, 429)
         events = list(opening.events)
         self.running[opening.id] = _Running(
-            tenant, recipe, opening.input, opening.reply, events, size
+            tenant, recipe, opening.input, opening.reply, events, usage, size
         )
 
     async def exchange(
@@ -85,18 +87,18 @@ class Journal:
         """Returns those that the frontend must drop, and those that it must take over."""
         now, lost, orphans = time.monotonic(), [], []
         for key, update in updates.items():
-            if (entry := self.running.get(key)) and entry.turn == update.turn:
+            if (entry := self.running.get(key)) and entry.turn == update.turn and not entry.cutting:
                 entry.renewed = now
                 self._write(key, entry, update)
             else:
                 lost.append(key)
         for key, entry in list(self.running.items()) if adopts else ():
-            if now - entry.renewed < LEASE_SECONDS:
+            if now - entry.renewed < LEASE_SECONDS or entry.cutting:
                 continue
             entry.turn, entry.renewed = entry.turn + 1, now
             entry.vain_moves += 1
             if entry.vain_moves > _MOST_VAIN_MOVES:
-                self._fail(key, f"Its frontend was lost {entry.vain_moves} times in a row.")
+                self._cut_short(key, f"Its frontend was lost {entry.vain_moves} times in a row.")
             else:
                 orphans.append(
                     Orphan(key, entry.turn, entry.recipe, entry.items, list(entry.tokens))
@@ -116,10 +118,8 @@ class Journal:
 
     async def cancel(self, tenant: str, key: str) -> bytes | None:
         """Returns the reply. One that has ended stays as it is."""
-        if entry := self._own(tenant, key):
-            self._end(
-                key, json.dumps(json.loads(entry.reply) | {"status": "cancelled"}).encode(), {}
-            )
+        if self._own(tenant, key):
+            await asyncio.shield(self._cut_short(key))
         return self.shelf.answer("reply", tenant, [key]).get(key)
 
     async def answer(self, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
@@ -142,22 +142,29 @@ class Journal:
         if update.tokens:
             entry.tokens += update.tokens
             entry.events += update.events
-            entry.vain_moves = 0
+            entry.usage, entry.vain_moves = update.usage, 0
             entry.wake_readers()
         if isinstance(update.ending, str):
-            self._fail(key, update.ending)
+            self._cut_short(key, update.ending)
         elif update.ending:
             self._end(key, *update.ending)
 
-    def _fail(self, key: str, message: str) -> None:
-        entry, fault = self.running[key], {"code": "server_error", "message": message}
-        reply = json.loads(entry.reply) | {"status": "failed", "error": fault}
-        for fields in (
-            {"type": "error", **fault, "param": None, "error": fault},
-            {"type": "response.failed", "response": reply},
-        ):
-            entry.events.append(event_text({**fields, "sequence_number": len(entry.events)}))
-        self._end(key, json.dumps(reply).encode(), {})
+    def _cut_short(self, key: str, fault: str | None = None) -> asyncio.Task[None]:
+        """Ends it with what clients may have seen. That needs no frontend, as it may have none."""
+        entry = self.running[key]
+
+        async def cut() -> None:
+            response = await asyncio.to_thread(GrowingResponse.after, entry.events)
+            if fault is None:
+                response.end("cancelled", usage=entry.usage)
+            else:
+                response.fail(RequestError(fault), entry.usage)
+            record = await record_of(response.fields, entry.items)
+            entry.events += await each_joined(response.take_events())
+            self._end(key, record.reply, record.output)
+
+        entry.cutting = entry.cutting or asyncio.create_task(cut())
+        return entry.cutting
 
     def _end(self, key: str, reply: bytes, output: Mapping[str, bytes]) -> None:
         entry = self.running.pop(key)

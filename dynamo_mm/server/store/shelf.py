@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dynamo_mm.server.wording import joined, json_text
+
 # What Python spends beside the bytes: on a response, and on each place where an item stands.
 _RESPONSE_BYTES, _PLACE_BYTES = 1024, 160
 
@@ -29,6 +31,11 @@ class Record:
         places = len(self.input) + len(self.output) + len(self.events)
         text = len(self.reply) + sum(map(len, self.events))
         return _RESPONSE_BYTES + text + _PLACE_BYTES * places
+
+
+async def record_of(response: dict[str, Any], given: Sequence[bytes]) -> Record:
+    output = {item["id"]: await joined(json_text(item)) for item in response["output"]}
+    return Record(response["id"], await joined(json_text(response)), given, output)
 
 
 @dataclass

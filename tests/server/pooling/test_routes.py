@@ -1,6 +1,7 @@
 """The forms that `/v1/embeddings`, `/v1/rerank` and `/score` take, and what they refuse."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -8,8 +9,13 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
+from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.registry import open_model
+from dynamo_mm.protocol.fairness import Standing
+from dynamo_mm.server.access.caller import Caller
+from dynamo_mm.server.catalog import Catalog
+from dynamo_mm.server.http.routes.pooling import RERANK, SCORE
 from tests.router.test_faults import cut_off
 from tests.server.api.harness import serving
 from tests.server.client import image_part, picture, text_part, user, video_part
@@ -62,6 +68,9 @@ def test_a_long_input_is_refused_by_its_index_or_truncated(pooling, name):
     [
         ({}, "input"),
         ({"input": []}, "input"),
+        ({"input": ["20", 19, "21"]}, "input[1]"),
+        ({"input": ["1"] * 16_385}, "input"),
+        ({"input": ["a", "b", None]}, "input[2]"),
         ({"input": [[1], [99999]]}, "input[1]"),
         ({"input": "a", "dimensions": 25}, "dimensions"),
         ({"input": "a", "prompt_name": "other"}, "prompt_name"),
@@ -71,6 +80,25 @@ def test_a_long_input_is_refused_by_its_index_or_truncated(pooling, name):
 def test_a_mistake_is_named(api, body, param):
     reply = api.raw("/v1/embeddings", body)
     assert (reply.status, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_a_reply_of_many_slices_holds_the_same_vectors(api):
+    texts = [str(number) for number in range(400)]
+    assert np.array_equal(embed(api, texts, encoding_format="float"), embed(api, texts))
+
+
+@pytest.mark.parametrize("route", [RERANK, SCORE])
+def test_without_a_name_a_cross_encoder_comes_before_an_embedder(route):
+    catalog, caller = Catalog(), Caller(Standing())
+    services = [
+        SimpleNamespace(name=task, task=task, adapters={}, config=FrontendConfig(task))
+        for task in ("generate", "embed", "rerank")
+    ]
+    catalog.set_services(services, services)
+    assert catalog.choose(caller, None, route.tasks).name == "rerank"
+    assert catalog.choose(caller, "embed", route.tasks).name == "embed"
+    catalog.set_services(services[:2], services[:2])
+    assert catalog.choose(caller, None, route.tasks).name == "embed"
 
 
 def test_ranks_and_scores_agree(pooling):

@@ -2,17 +2,24 @@
 
 import hashlib
 import logging
+import re
 import time
 from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
 
 import openai
 import pytest
 
-from dynamo_mm.config.api_keys import digest_of, read_api_keys
-from dynamo_mm.errors import StartupError
+from dynamo_mm.cli.main import main
+from dynamo_mm.config.api_keys import ApiKey, digest_of, read_api_keys
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.server.access import allowance, keys
+from dynamo_mm.server.store import journal
 from tests.server.client import Client, image_part, picture, text_part, user
 from tests.server.scripted import HANG, scripted_server
+from tests.support.waiting import wait_until
 
 KEYS = f"""
 keys:
@@ -144,9 +151,92 @@ def test_an_edit_takes_effect_and_a_bad_one_is_logged_without_its_keys(team, cap
         assert team.of("new").text() == "ok"
         assert "The earlier keys stay in use" in caplog.text and "sk-" not in caplog.text
     assert 'tenant="red"' in caplog.text
-    assert team.client.metric("dynamo_frontend_tenant_requests_total", tenant="red") == 5
-    assert team.client.metric("dynamo_frontend_tenant_tokens_total", tenant="red") > 5
-    assert b"sk-" not in team.client.raw("/metrics").body
+    admin = team.of("admin")
+    assert admin.metric("dynamo_frontend_tenant_requests_total", tenant="red") == 5
+    assert admin.metric("dynamo_frontend_tenant_tokens_total", tenant="red") > 5
+    assert b"sk-" not in admin.scrape()
+
+
+def test_metrics_name_only_the_tenants_that_their_reader_may_know(team):
+    for name in ("red", "blue", "blue"):
+        team.of(name).chat()
+    for reader, named in [
+        (team.client, {"(other)": 3}),
+        (team.of("unknown"), {"(other)": 3}),
+        (team.of("red"), {"red": 1, "(other)": 2}),
+        (team.of("admin"), {"red": 1, "blue": 2}),
+    ]:
+        assert set(re.findall(r'tenant="(.*?)"', reader.scrape().decode())) == named.keys()
+        for tenant, count in named.items():
+            assert reader.metric("dynamo_frontend_tenant_requests_total", tenant=tenant) == count
+
+
+def test_a_keys_limit_is_no_overload(team):
+    for _ in range(3):
+        team.client.raw("/v1/responses", {"input": "?"}, {"X-Api-Key": "sk-few"})
+    assert team.client.metric("dynamo_frontend_requests_total", error_type="rate_limit") == 1
+    assert team.client.metric("dynamo_frontend_model_rejection_total") == 0
+    team.backend.refusal = RequestError("The queue is full.", 429)
+    with pytest.raises(openai.RateLimitError):
+        team.of("red").chat()
+    assert team.client.metric("dynamo_frontend_model_rejection_total") == 1
+
+
+def test_a_response_that_is_taken_over_is_charged_to_its_key_once(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(journal, "LEASE_SECONDS", 3600)
+    monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: 0))
+    limits = "tokens_per_minute: 1000, concurrent_requests: 1"
+    (file := tmp_path / "keys.yaml").write_text(f"keys: [{{key: k, tenant: t, {limits}}}]")
+    shared = journal.Journal(FrontendConfig("tiny"))
+    start = partial(scripted_server, checkpoint("llama"), journal=shared, api_keys=file)
+    with start() as first, Client(first.client.url, "k") as client:
+        first.backend.say("one", HANG)
+        made = client.openai.responses.create(model="", input="?", background=True)
+        wait_until(lambda: len(shared.running[made.id].tokens) == 3)
+    with start() as second, Client(second.client.url, "k") as client:
+        second.backend.say(HANG, "two")
+        shared.running[made.id].renewed -= 3600
+        assert second.backend.submitted.wait(30)
+        with pytest.raises(openai.RateLimitError, match="1 requests at once"):
+            client.chat()
+        second.loop.call_soon_threadsafe(second.backend.resume.set)
+        wait_until(lambda: made.id not in shared.running)
+        reply = client.openai.responses.with_raw_response.retrieve(made.id)
+        assert reply.parse().output_text == "onetwo"
+        assert reply.headers["x-ratelimit-remaining-tokens"] == str(1000 - len("two") - 1)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        None,
+        "# Ours\n",
+        "keys:\n- {key: a, tenant: t}  # ours",
+        "\ufeffkeys:\r\n    - key: a\r\n      tenant: t\r\n",
+    ],
+)
+def test_a_command_makes_a_key_and_lists_its_hash(tmp_path, monkeypatch, capsys, earlier):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / "keys.yaml"
+    if earlier:
+        file.write_bytes(earlier.encode())
+    assert main(["key", "no: #é", "--admin"]) == main(["key", "007"]) == main(["key"]) == 0
+    admin, plain, unlisted = capsys.readouterr().out.split()
+    listed = read_api_keys(file)
+    assert listed.pop(digest_of(admin)) == ApiKey("no: #é", admin=True)
+    assert listed.pop(digest_of(plain)) == ApiKey("007")
+    assert list(listed) == [digest_of("a")] * ("key" in (earlier or "")) and len(unlisted) > 40
+    assert file.read_bytes().startswith((earlier or "").encode()) and admin not in file.read_text()
+    assert earlier or file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("earlier", ["keys: [{key: a, tenant: t}]", "host: 0.0.0.0"])
+def test_a_file_that_the_command_cannot_add_to_stays_as_it_is(tmp_path, capsys, earlier):
+    (file := tmp_path / "keys.yaml").write_text(earlier)
+    assert main(["key", "t", "--api-keys", str(file)]) == 1
+    assert file.read_text() == earlier and not capsys.readouterr().out
 
 
 def test_a_file_is_read_as_editors_save_it(tmp_path):

@@ -5,9 +5,16 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from dynamo_mm.errors import RequestError
 from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.faults import as_request_error
-from dynamo_mm.server.http.wire import ANTHROPIC_PATH, CALLER, client_id_of, error_response
+from dynamo_mm.server.http.wire import (
+    ANTHROPIC_PATH,
+    CALLER,
+    client_id_of,
+    error_response,
+    refused_if_cut,
+)
 from dynamo_mm.server.run import HUNG_UP, Run
 
 
@@ -28,20 +35,20 @@ async def serve_run(
     if request.path == ANTHROPIC_PATH:
         headers["Request-Id"] = headers["X-Request-Id"]
     stream = web.StreamResponse(headers=headers)
-    status, reason = HUNG_UP, ""
+    failure: RequestError | None = RequestError("", HUNG_UP)
     try:
         run.held.enter_context(run.caller.admitted())
-        response = await answer(run, stream)
-        status = 200
+        with refused_if_cut(request):
+            response = await answer(run, stream)
+        failure = None
     except ConnectionError:
         response = stream if stream.prepared else web.Response(status=HUNG_UP)
     except Exception as caught:
-        error = as_request_error(caught)
-        status, reason = error.status, str(error)
-        response = stream if stream.prepared else error_response(request, error)
+        failure = as_request_error(caught)
+        response = stream if stream.prepared else error_response(request, failure)
     finally:
         if not run.is_detached:
-            run.end(status, reason)
+            run.end(failure)
     if response is not stream:
         response.headers.update(headers)
     return response

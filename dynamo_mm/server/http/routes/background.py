@@ -15,9 +15,11 @@ from dynamo_mm.media.memory import Claim, MemoryBudget
 from dynamo_mm.media.requester import REQUESTER, Requester, requester
 from dynamo_mm.protocol.request import Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation
+from dynamo_mm.server.access.allowance import OverLimitError
 from dynamo_mm.server.access.caller import Caller
+from dynamo_mm.server.access.keys import Keys
 from dynamo_mm.server.catalog import Catalog
-from dynamo_mm.server.http.faults import as_request_error
+from dynamo_mm.server.http.faults import as_request_error, shutting_down
 from dynamo_mm.server.http.routes.generating import GENERATE
 from dynamo_mm.server.http.routes.response_writer import ResponseWriter
 from dynamo_mm.server.orders import Order
@@ -27,6 +29,7 @@ from dynamo_mm.server.schema.responses import ResponsesRequest
 from dynamo_mm.server.service import Service
 from dynamo_mm.server.store.history import History, restore
 from dynamo_mm.server.store.journal import LEASE_SECONDS, Orphan, Update
+from dynamo_mm.server.wording import each_joined
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class _Recipe(NamedTuple):
     request: ResponsesRequest  # without its input
     caller: Caller
     created: int
+    prompt_tokens: int
     digest: bytes  # of the model and the prompt
 
 
@@ -47,10 +51,11 @@ class _Held:
     task: asyncio.Task[None]
     tokens: list[Token] = field(default_factory=list)
     events: list[str] = field(default_factory=list)
+    usage: Mapping[str, Any] = field(default_factory=dict)
     ending: tuple[bytes, Mapping[str, bytes]] | str | None = None
 
     def take_update(self) -> Update:
-        update = Update(self.turn, self.tokens, self.events, self.ending)
+        update = Update(self.turn, self.tokens, self.events, self.usage, self.ending)
         self.tokens, self.events = [], []
         return update
 
@@ -93,9 +98,10 @@ class _Starter:
 
 
 class Background:
-    def __init__(self, catalog: Catalog, budget: MemoryBudget, order: Order) -> None:
+    def __init__(self, catalog: Catalog, budget: MemoryBudget, keys: Keys, order: Order) -> None:
         self.adopts = True
-        self._catalog, self._budget, self._order = catalog, budget, order
+        self._catalog, self._budget, self._keys, self._order = catalog, budget, keys, order
+        self._is_closed = False
         self._held: dict[str, _Held] = {}
         self._has_news = asyncio.Event()
 
@@ -104,6 +110,7 @@ class Background:
 
     async def close(self) -> None:
         """Other frontends take over what is still running."""
+        self._is_closed = True
         tasks = [self._reporting, *(held.task for held in self._held.values())]
         for task in tasks:
             task.cancel()
@@ -116,11 +123,16 @@ class Background:
         run.start = starter = _Starter(service.identity)
         await service.chat(run, history.chat)
         writer = ResponseWriter(service, run, request, history)
-        opening = replace(writer.record(), events=_split(writer.opening()))
+        opening = replace(await writer.record(), events=await each_joined(writer.opening()))
         bare = request.model_copy(update={"input": [], "model": run.model})
-        recipe = pickle.dumps(_Recipe(bare, run.caller, run.created, starter.digest))
+        recipe = pickle.dumps(
+            _Recipe(bare, run.caller, run.created, run.prompt_tokens, starter.digest)
+        )
         try:
-            await self._order("begin", run.caller.tenant, recipe, opening)
+            await self._order("begin", run.caller.tenant, recipe, opening, writer.usage())
+        except RequestError as error:
+            # The tenant's room in the store is a limit like its key's.
+            raise OverLimitError(str(error), 1) if error.status == 429 else error from None
         except asyncio.CancelledError:  # the client will never learn its id
             asyncio.ensure_future(
                 self._order("cancel", run.caller.tenant, run.id)
@@ -134,14 +146,14 @@ class Background:
     def _hold(self, run: Run, turn: int, work: Coroutine[Any, Any, None]) -> None:
         def end(task: asyncio.Task[None]) -> None:
             if task.cancelled():
-                run.end(HUNG_UP)
+                run.end(shutting_down() if self._is_closed else RequestError("", HUNG_UP))
             elif isinstance(caught := task.exception(), Exception):
                 error = as_request_error(caught)
                 held.ending = str(error)
                 self._has_news.set()
-                run.end(error.status, str(error))
+                run.end(error)
             else:
-                run.end(200)
+                run.end()
 
         run.is_detached = True
         held = self._held[run.id] = _Held(turn, asyncio.create_task(work))
@@ -152,20 +164,24 @@ class Background:
         async with aclosing(run.deltas()) as batches:
             async for batch in batches:
                 events = writer.events(batch)
-                if written:  # the first batch is all that the journal already has
-                    written = 0
+                if written:  # the journal has these already
+                    written -= len(batch)
                     continue
-                held.tokens += [delta.token for delta in batch]
-                held.events += _split(events + (writer.closing() if run.finished else ""))
+                texts = await each_joined(events)
                 if run.finished:
-                    record = writer.record()
+                    record = await writer.record()
                     held.ending = record.reply, record.output
+                held.tokens += [delta.token for delta in batch]
+                held.events += texts
+                held.usage = writer.usage()
                 self._has_news.set()
 
     def _adopt(self, orphan: Orphan) -> None:
         recipe: _Recipe = pickle.loads(orphan.recipe)  # a frontend of ours wrote it
-        run = Run(self._catalog, recipe.caller, "responses", "", "")
+        run = Run(self._catalog, self._keys.own(recipe.caller), "responses", "", "")
         run.id, run.created = orphan.id, recipe.created
+        run.paid_tokens = recipe.prompt_tokens + len(orphan.tokens)
+        run.held.enter_context(run.caller.running())
         logger.info("%s was taken over after %d tokens", orphan.id, len(orphan.tokens))
         self._hold(run, orphan.turn, self._resume(run, recipe, orphan))
 
@@ -211,7 +227,3 @@ class Background:
             self._held.pop(key).task.cancel()
         for orphan in orphans:
             self._adopt(orphan)
-
-
-def _split(events: str) -> list[str]:
-    return [f"{event}\n\n" for event in events.split("\n\n")[:-1]]

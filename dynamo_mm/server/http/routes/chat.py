@@ -10,6 +10,7 @@ from dynamo_mm.server.output.logprobs import chat_logprob
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.chat import ChatRequest
 from dynamo_mm.server.service import Service
+from dynamo_mm.server.wording import Text
 
 
 class _ChatWriter(ChunkWriter):
@@ -22,14 +23,14 @@ class _ChatWriter(ChunkWriter):
         choices = [self._choice(own, "message", _message(own)) for own in self._by_choice(deltas)]
         return self._reply(choices) | self._about_prompt(0)
 
-    def opening(self) -> str:
+    def opening(self) -> Text:
         start = {
             "delta": {"role": "assistant", "content": ""},
             "logprobs": None,
             "finish_reason": None,
         }
         others = (self._chunk({"index": i, **start}) for i in range(1, len(self._run.choices)))
-        return self._chunk({"index": 0, **start}, **self._about_prompt(0)) + "".join(others)
+        return self._first_chunk({"index": 0, **start}, **self._about_prompt(0)), others
 
     def events(self, deltas: list[Delta]) -> str:
         text = ""
@@ -49,7 +50,7 @@ class _ChatWriter(ChunkWriter):
     def _choice(self, deltas: list[Delta], name: str, message: dict[str, Any]) -> dict[str, Any]:
         logprobs = None
         if self._has_logprobs:
-            logprobs = {"content": [chat_logprob(self._vocabulary, d.token) for d in deltas]}
+            logprobs = {"content": (chat_logprob(self._vocabulary, d.token) for d in deltas)}
         last = deltas[-1]
         return {
             "index": last.index,

@@ -1,28 +1,38 @@
 """`POST /v1/completions`."""
 
+from itertools import chain
 from json.encoder import encode_basestring_ascii as quote
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.offload import offload
 from dynamo_mm.protocol.request import Scores
 from dynamo_mm.server.http.routes.generating import ChunkWriter, Endpoint, Writer
 from dynamo_mm.server.output.choice import Delta
-from dynamo_mm.server.output.logprobs import completion_logprobs, prompt_tokens
+from dynamo_mm.server.output.logprobs import PromptTokens, completion_logprobs
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.plain import CompletionRequest
 from dynamo_mm.server.service import Service
+from dynamo_mm.server.wording import Text
+
+_INLINE_TOKENS = 1024
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]  # of its tokens, where logprobs are wanted
 
 
 class _CompletionWriter(ChunkWriter):
     def __init__(
-        self, service: Service, run: Run, request: CompletionRequest, echoes: list[str]
+        self, service: Service, run: Run, request: CompletionRequest, echoes: list[_Echo]
     ) -> None:
         super().__init__(service, run, request, ("text_completion", "text_completion"))
         self._alternatives = request.logprobs
         self._is_plain = request.logprobs is None and not (self._has_ids or self._always_has_usage)
         self._only_echoes = request.max_tokens == 0
         self._echoes = echoes  # by choice, or empty
-        self._offsets = [len(echo) for echo in echoes] or [0] * len(run.choices)
+        self._offsets = [len(echo.text) for echo in echoes] or [0] * len(run.choices)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         choices = []
@@ -30,13 +40,13 @@ class _CompletionWriter(ChunkWriter):
             start, choice = self._start(index), self._choice(own)
             choice["text"] = start["text"] + choice["text"]
             for name, values in (start["logprobs"] or {}).items():
-                choice["logprobs"][name][:0] = values
+                choice["logprobs"][name] = chain(values, choice["logprobs"][name])
             choices.append(start | choice)
         return self._reply(choices)
 
-    def opening(self) -> str:
+    def opening(self) -> Text:
         count = len(self._run.choices) if self._echoes or self._run.keeps_prompts else 0
-        return "".join(self._chunk(self._start(index)) for index in range(count))
+        return (self._first_chunk(self._start(index)) for index in range(count))
 
     def events(self, deltas: list[Delta]) -> str:
         text = ""
@@ -56,12 +66,11 @@ class _CompletionWriter(ChunkWriter):
         if self._echoes and self._alternatives is not None:
             prompt, scores = self._run.prompt_of(index)
             assert isinstance(scores, Scores)
-            tokens = prompt_tokens(prompt, scores)
-            offsets = self._vocabulary.offsets(prompt.token_ids.tolist(), self._echoes[index])
+            tokens, offsets = PromptTokens(prompt, scores), self._echoes[index].offsets
             logprobs = completion_logprobs(self._vocabulary, tokens, offsets, self._alternatives)
         return {
             "index": index,
-            "text": self._echoes[index] if self._echoes else "",
+            "text": self._echoes[index].text if self._echoes else "",
             "logprobs": logprobs,
             "finish_reason": None,
             **self._about_prompt(index),
@@ -92,11 +101,19 @@ async def _start(service: Service, run: Run, request: CompletionRequest) -> Writ
     is_one = isinstance(given, str) or not given or isinstance(given[0], int)
     prompts = [given] if is_one else given
     await service.complete(run, request, prompts)
-    echoes = []
-    if request.echo:
-        for prompt in prompts:
-            text = prompt if isinstance(prompt, str) else service.vocabulary.decode(prompt)
-            echoes += [text] * request.n
+
+    def echo(number: int) -> list[_Echo]:
+        prompt, offsets = prompts[number], []
+        text = prompt if isinstance(prompt, str) else service.vocabulary.decode(prompt)
+        if request.logprobs is not None:
+            ids = run.prompt_of(number * request.n)[0].token_ids.tolist()
+            offsets = service.vocabulary.offsets(ids, text)
+        return [_Echo(text, offsets)] * request.n
+
+    echoes = await offload(
+        request.echo and run.prompt_tokens > _INLINE_TOKENS,
+        lambda: [each for number in range(len(prompts) * request.echo) for each in echo(number)],
+    )
     return _CompletionWriter(service, run, request, echoes)
 
 

@@ -15,12 +15,13 @@ from dynamo_mm.protocol.request import Scores
 from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.events import EventStream, failure_event
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, read_body
+from dynamo_mm.server.http.wire import read_body, send_json
 from dynamo_mm.server.output.choice import Delta
 from dynamo_mm.server.output.logprobs import prompt_logprobs
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.options import GenerationOptions, SamplingOptions
 from dynamo_mm.server.service import Service
+from dynamo_mm.server.wording import Text, dumps, long_event
 
 GENERATE = ("generate",)
 _INLINE_TOKENS = 1024
@@ -35,31 +36,29 @@ class Delivery(Protocol):
 class Writer(ABC):
     """Words one request's reply. A stream gets `opening`, `events` for each batch and an end."""
 
-    prompt_work = 0  # how many of the prompts' tokens the reply words
-
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def opening(self) -> str: ...
+    def opening(self) -> Text: ...
 
     @abstractmethod
-    def events(self, deltas: list[Delta]) -> str: ...
+    def events(self, deltas: list[Delta]) -> Text: ...
 
     @abstractmethod
     def closing(self) -> str: ...
 
-    def keep(self) -> None:  # noqa: B027
-        """Called on the loop once the answer is whole, before the client can know that."""
+    async def keep(self) -> None:  # noqa: B027
+        """Called once the answer is whole, before the client can know that."""
 
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Text:
         return failure_event(error)
 
     async def deliver(
         self, run: Run, request: web.Request, stream: web.StreamResponse
     ) -> web.StreamResponse:
         if not run.streams:
-            return await _whole(run, self)
+            return await _whole(run, self, request, stream)
         async with EventStream(request, stream, self.failure) as events:
             await _stream(events, run, self)
         return stream
@@ -88,26 +87,26 @@ class Endpoint:
         return await self.start(run.choose_model(body, GENERATE), run, body)
 
 
-async def _whole(run: Run, writer: Writer) -> web.StreamResponse:
+async def _whole(
+    run: Run, writer: Writer, request: web.Request, stream: web.StreamResponse
+) -> web.StreamResponse:
     deltas: list[Delta] = []
     async for batch in run.deltas():
         deltas += batch
-    is_long = len(deltas) + writer.prompt_work > _INLINE_TOKENS
-    body = await offload(is_long, lambda: dumps(writer.whole(deltas)))
-    writer.keep()
-    return web.Response(body=body.encode(), content_type="application/json")
+    reply = await offload(len(deltas) > _INLINE_TOKENS, lambda: writer.whole(deltas))
+    await writer.keep()
+    return await send_json(request, reply, stream)
 
 
 async def _stream(events: EventStream, run: Run, writer: Writer) -> None:
     async with aclosing(run.deltas()) as batches:
         async for batch in batches:
-            text = ""
             if not events.has_begun:
-                text = await offload(writer.prompt_work > _INLINE_TOKENS, writer.opening)
-            text += writer.events(batch)
+                await events.write(writer.opening())
+            text = writer.events(batch)
             if run.finished:
-                writer.keep()
-                await events.end(text + writer.closing())
+                await writer.keep()
+                await events.end((text, writer.closing()))
             else:
                 await events.write(text)
 
@@ -126,7 +125,6 @@ class ChunkWriter(Writer):
         self._always_has_usage = options.stream_options.continuous_usage_stats
         self._has_ids = options.return_token_ids
         self._prompt_alternatives = options.prompt_logprobs
-        self.prompt_work = run.prompt_tokens if run.keeps_prompts else 0
         self._envelope = {
             "id": run.id,
             "object": kinds[options.stream],
@@ -146,14 +144,14 @@ class ChunkWriter(Writer):
             return fields
         prompt, scores = self._run.prompt_of(choice)
         if self._has_ids:
-            fields["prompt_token_ids"] = prompt.token_ids.tolist()
+            fields["prompt_token_ids"] = prompt.token_ids
         if (count := self._prompt_alternatives) is not None:
             assert isinstance(scores, Scores)
             fields["prompt_logprobs"] = prompt_logprobs(self._vocabulary, prompt, scores, count)
         return fields
 
     def _ids(self, deltas: list[Delta]) -> dict[str, Any]:
-        return {"token_ids": [delta.token.token_id for delta in deltas]} if self._has_ids else {}
+        return {"token_ids": (delta.token.token_id for delta in deltas)} if self._has_ids else {}
 
     def _by_choice(self, deltas: list[Delta]) -> list[list[Delta]]:
         groups: list[list[Delta]] = [[] for _ in self._run.choices]
@@ -161,13 +159,19 @@ class ChunkWriter(Writer):
             groups[delta.index].append(delta)
         return groups
 
-    def _chunk(self, choice: dict[str, Any], *, last_of_batch: bool = False, **more: Any) -> str:
-        chunk = {**self._envelope, "choices": [choice], **more}
-        if self._always_has_usage:
-            chunk["usage"] = self._run.usage()
+    def _first_chunk(self, choice: dict[str, Any], **more: Any) -> Text:
+        """It may tell of the prompt, at any length."""
+        return long_event(self._chunk_fields(choice) | more)
+
+    def _chunk(self, choice: dict[str, Any], *, last_of_batch: bool = False) -> str:
+        chunk = self._chunk_fields(choice)
         if last_of_batch and self._run.finished and not self._ends_with_usage:
             chunk |= self._run.extension(self._extra_fields)
         return f"data: {dumps(chunk)}\n\n"
+
+    def _chunk_fields(self, choice: dict[str, Any]) -> dict[str, Any]:
+        usage = {"usage": self._run.usage()} if self._always_has_usage else {}
+        return {**self._envelope, "choices": [choice], **usage}
 
     def closing(self) -> str:
         usage = f"data: {dumps(self._reply([]))}\n\n" if self._ends_with_usage else ""

@@ -8,7 +8,6 @@ from pydantic_core import from_json
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
 from dynamo_mm.server.catalog import Catalog
-from dynamo_mm.server.http.events import named_event
 from dynamo_mm.server.http.faults import anthropic_error_body
 from dynamo_mm.server.http.routes.generating import GENERATE, Endpoint, Writer
 from dynamo_mm.server.http.routes.tokens import asking, counting_limit
@@ -18,6 +17,7 @@ from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.chat import ChatRequest
 from dynamo_mm.server.schema.messages import MessagesRequest
 from dynamo_mm.server.service import Service
+from dynamo_mm.server.wording import named_event
 
 # By block type: the type of its deltas, and their field.
 _DELTAS = {

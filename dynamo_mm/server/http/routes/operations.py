@@ -7,15 +7,18 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from dynamo_mm.errors import RequestError
+from dynamo_mm.server.access.keys import Keys
 from dynamo_mm.server.catalog import Catalog, Target
 from dynamo_mm.server.http.wire import CALLER, json_response
 from dynamo_mm.server.scrape import take_snapshot
 
 
 class Operations:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, keys: Keys) -> None:
         self.draining = False
         self._catalog = catalog
+        self._keys = keys
 
     async def live(self, request: web.Request) -> web.Response:
         return json_response({"status": "live"})
@@ -29,8 +32,12 @@ class Operations:
         return response
 
     async def metrics(self, request: web.Request) -> web.Response:
+        try:
+            caller = self._keys.identify(request.headers)
+        except RequestError:
+            caller = None
         # The backends are read on the loop. Only the wording, which grows with them, is not.
-        text = await asyncio.to_thread(generate_latest, take_snapshot(self._catalog))
+        text = await asyncio.to_thread(generate_latest, take_snapshot(self._catalog, caller))
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def models(self, request: web.Request) -> web.Response:

@@ -1,7 +1,7 @@
 """`POST /v1/embeddings`, `/v1/rerank` and `/score`."""
 
 import base64
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
 from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, read_body
+from dynamo_mm.server.http.wire import read_body, send_json
 from dynamo_mm.server.pooling.pooler import Pooler
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.pooling import (
@@ -23,9 +23,8 @@ from dynamo_mm.server.schema.pooling import (
     ScoreRequest,
 )
 
-_INLINE_INPUTS = 16
-# Words the reply's list, which may be long.
-_Fields = Callable[[], dict[str, Any]]
+_INLINE_RESULTS = 1024
+_Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,34 +35,25 @@ class PoolingEndpoint:
     answer: Callable[[Pooler, Run, Any], Awaitable[_Fields]]  # takes the body
 
     async def serve(self, catalog: Catalog, request: web.Request) -> web.StreamResponse:
-        async def answer(run: Run, _: web.StreamResponse) -> web.Response:
+        async def answer(run: Run, stream: web.StreamResponse) -> web.StreamResponse:
             catalog.choose(run.caller, None, self.tasks)
             body = await read_body(request, self.body)
             pooler = run.choose_model(body, self.tasks).pooler
             assert pooler is not None
-            word = await self.answer(pooler, run, body)
+            fields = await self.answer(pooler, run, body)
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), run.prompt_tokens)
             head = {"id": run.id, "created": run.created, "model": run.model}
-            text = await offload(
-                run.prompts > _INLINE_INPUTS, lambda: dumps(head | word() | {"usage": usage})
-            )
-            return web.Response(body=text.encode(), content_type="application/json")
+            return await send_json(request, head | fields | {"usage": usage}, stream)
 
         return await serve_run(request, catalog, self.name, f"{self.name}-", answer)
 
 
 async def _embed(pooler: Pooler, run: Run, request: EmbeddingsRequest) -> _Fields:
-    vectors = (await pooler.embed(run, request)).astype("<f4")
-
-    def word() -> dict[str, Any]:
-        as_text = request.encoding_format == "base64"
-        values = (
-            base64.b64encode(v.tobytes()).decode() if as_text else v.tolist() for v in vectors
-        )
-        data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(values)]
-        return {"object": "list", "data": data}
-
-    return word
+    vectors: Iterable[Any] = await pooler.embed(run, request)
+    if request.encoding_format == "base64":
+        vectors = (base64.b64encode(each.astype("<f4").tobytes()).decode() for each in vectors)
+    data = ({"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors))
+    return {"object": "list", "data": data}
 
 
 async def _rerank(pooler: Pooler, run: Run, request: RerankRequest) -> _Fields:
@@ -88,7 +78,8 @@ async def _rerank(pooler: Pooler, run: Run, request: RerankRequest) -> _Fields:
         return fields
 
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or None]
-    return lambda: {"results": list(map(result, best))}
+    # A list, because a document may be too long to word at once.
+    return {"results": await offload(len(best) > _INLINE_RESULTS, lambda: list(map(result, best)))}
 
 
 def _cut(pooler: Pooler, document: Input, tokens: int) -> Input:
@@ -104,10 +95,10 @@ async def _score(pooler: Pooler, run: Run, request: ScoreRequest) -> _Fields:
     if len(queries) not in (1, len(documents)):
         raise RequestError("Send one query, or one for each document.", param="queries")
     scores = (await pooler.score(run, request, queries, documents)).tolist()
-    data = [{"object": "score", "index": i, "score": score} for i, score in enumerate(scores)]
-    return lambda: {"object": "list", "data": data}
+    data = ({"object": "score", "index": i, "score": score} for i, score in enumerate(scores))
+    return {"object": "list", "data": data}
 
 
 EMBEDDINGS = PoolingEndpoint("embeddings", ("embed",), EmbeddingsRequest, _embed)
-RERANK = PoolingEndpoint("rerank", ("embed", "rerank"), RerankRequest, _rerank)
-SCORE = PoolingEndpoint("score", ("embed", "rerank"), ScoreRequest, _score)
+RERANK = PoolingEndpoint("rerank", ("rerank", "embed"), RerankRequest, _rerank)
+SCORE = PoolingEndpoint("score", ("rerank", "embed"), ScoreRequest, _score)

@@ -12,13 +12,15 @@ from dynamo_mm.server.http.events import EventStream
 from dynamo_mm.server.http.routes.background import Background
 from dynamo_mm.server.http.routes.generating import Delivery, Endpoint
 from dynamo_mm.server.http.routes.response_writer import ResponseWriter
-from dynamo_mm.server.http.wire import CALLER, json_response
+from dynamo_mm.server.http.wire import CALLER, json_response, send_json
 from dynamo_mm.server.orders import Order
+from dynamo_mm.server.output.response import error_event
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.responses import ResponsesRequest
 from dynamo_mm.server.service import Service
 from dynamo_mm.server.store.history import recall
 from dynamo_mm.server.store.lookup import Store
+from dynamo_mm.server.wording import named_event
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Responses:
 
     async def get(self, request: web.Request) -> web.StreamResponse:
         if request.query.get("stream", "false").lower() == "false":
-            return _json(await self._find("reply", request))
+            return await send_json(request, await self._find("reply", request))
         after = request.query.get("starting_after")
         if after is not None and not (after.isascii() and after.isdigit() and len(after) < 19):
             raise RequestError("starting_after must be an event's number.", param="starting_after")
@@ -46,9 +48,9 @@ class Responses:
         await self._find("reply", request)
         raise RequestError("Only a background response can be streamed again.", param="stream")
 
-    async def cancel(self, request: web.Request) -> web.Response:
+    async def cancel(self, request: web.Request) -> web.StreamResponse:
         if reply := await self.order("cancel", request[CALLER].tenant, _key(request)):
-            return _json(reply)
+            return await send_json(request, reply)
         await self._find("reply", request)
         raise RequestError("Only a background response can be cancelled.", param="response_id")
 
@@ -74,19 +76,25 @@ class Responses:
         self, request: web.Request, stream: web.StreamResponse, key: str, first: int
     ) -> web.StreamResponse | None:
         """None if the journal has no such response."""
-        events, is_last = EventStream(request, stream), False
+
+        def failure(error: RequestError) -> str:
+            """Only this stream fails, so the client can go on after the last number it saw."""
+            return named_event(error_event(error) | {"sequence_number": first - 1})
+
+        events, is_last = EventStream(request, stream, failure), False
         try:
-            while not is_last and (
-                read := await self.order("read", request[CALLER].tenant, key, first)
-            ):
-                texts, is_last = read
-                first += len(texts)
-                await (events.end if is_last else events.write)("".join(texts))
+            async with events:
+                while not is_last and (
+                    read := await self.order("read", request[CALLER].tenant, key, first)
+                ):
+                    texts, is_last = read
+                    first += len(texts)
+                    await (events.end if is_last else events.write)(texts)
+                if events.has_begun and not is_last:
+                    raise RequestError("The response is no longer stored.", 404)
         except (ConnectionError, RequestError):
             if not events.has_begun:
                 raise
-        if events.has_begun and not is_last and request.transport:
-            request.transport.abort()  # a stream that ended well would look whole
         return stream if events.has_begun else None
 
 
@@ -102,12 +110,8 @@ class _Follower:
     ) -> web.StreamResponse:
         if run.streams and await self.responses.follow(request, stream, run.id, 0) is not None:
             return stream
-        return _json(self.reply)
+        return await send_json(request, self.reply, stream)
 
 
 def _key(request: web.Request) -> str:
     return request.match_info["response_id"]
-
-
-def _json(body: bytes) -> web.Response:
-    return web.Response(body=body, content_type="application/json")

@@ -1,6 +1,6 @@
 """`POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -8,8 +8,8 @@ from aiohttp import web
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
-from dynamo_mm.server.catalog import ANY_TASK, Catalog
-from dynamo_mm.server.http.wire import CALLER, json_response, read_body
+from dynamo_mm.server.catalog import Catalog
+from dynamo_mm.server.http.wire import CALLER, read_body, send_json
 from dynamo_mm.server.schema.options import ModelRequest
 from dynamo_mm.server.schema.plain import DetokenizeRequest, TokenizeRequest
 from dynamo_mm.server.service import Service
@@ -27,7 +27,7 @@ def counting_limit(service: Service) -> int:
 
 @asynccontextmanager
 async def asking(
-    catalog: Catalog, request: web.Request, kind: type[_BodyT], tasks: Collection[str] = ANY_TASK
+    catalog: Catalog, request: web.Request, kind: type[_BodyT], tasks: Sequence[str] = ()
 ) -> AsyncIterator[tuple[Service, _BodyT]]:
     """For a question about a model, which no worker has to answer."""
     with request[CALLER].admitted():
@@ -37,14 +37,14 @@ async def asking(
             yield service, body
 
 
-async def tokenize(catalog: Catalog, request: web.Request) -> web.Response:
+async def tokenize(catalog: Catalog, request: web.Request) -> web.StreamResponse:
     async with asking(catalog, request, TokenizeRequest) as (service, body):
         if body.messages:
             catalog.choose(request[CALLER], body.model or service.name, ("generate",))
-        return await _tokenize(service, body, request[CALLER].salt())
+        return await send_json(request, await _tokenize(service, body, request[CALLER].salt()))
 
 
-async def _tokenize(service: Service, body: TokenizeRequest, salt: str) -> web.Response:
+async def _tokenize(service: Service, body: TokenizeRequest, salt: str) -> dict[str, Any]:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either prompt or messages.", param="prompt")
     context = service.max_tokens
@@ -55,25 +55,18 @@ async def _tokenize(service: Service, body: TokenizeRequest, salt: str) -> web.R
         built = await service.prompts.plain(
             body.prompt, "", limit, add_special_tokens=body.add_special_tokens
         )
-    tokens = built.prompt.token_ids.tolist()
-
-    def reply() -> web.Response:
-        fields: dict[str, Any] = {
-            "count": built.prompt.length,
-            "max_model_len": context,
-            "tokens": tokens,
-        }
-        if body.return_token_strs:
-            fields["token_strs"] = [service.vocabulary.name(token) for token in tokens]
-        return json_response(fields)
-
-    return await offload(len(tokens) > _INLINE_TOKENS, reply)
+    tokens = built.prompt.token_ids
+    fields = {"count": built.prompt.length, "max_model_len": context, "tokens": tokens}
+    if body.return_token_strs:
+        fields["token_strs"] = map(service.vocabulary.name, map(int, tokens))
+    return fields
 
 
-async def detokenize(catalog: Catalog, request: web.Request) -> web.Response:
-    def reply() -> web.Response:
+async def detokenize(catalog: Catalog, request: web.Request) -> web.StreamResponse:
+    def decode() -> str:
         service.vocabulary.check(body.tokens, "tokens")
-        return json_response({"prompt": service.vocabulary.decode(body.tokens)})
+        return service.vocabulary.decode(body.tokens)
 
     async with asking(catalog, request, DetokenizeRequest) as (service, body):
-        return await offload(len(body.tokens) > _INLINE_TOKENS, reply)
+        text = await offload(len(body.tokens) > _INLINE_TOKENS, decode)
+        return await send_json(request, {"prompt": text})
