@@ -68,5 +68,6 @@ def _card(name: str, target: Target) -> dict[str, Any]:
         "max_model_len": service.max_tokens,
         "task": service.task,
         "parent": service.name if target.adapter else None,
+        "fingerprint": service.fingerprint(target.adapter),
         **service.page_facts,
     }
