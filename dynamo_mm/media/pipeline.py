@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +24,7 @@ from dynamo_mm.media.requester import requester
 from dynamo_mm.media.sources import Content, Sources
 from dynamo_mm.media.tiles import pruned
 from dynamo_mm.media.uuids import Uuids
+from dynamo_mm.media.voice import RATE, Recording, find_speech
 from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.offload import run_bounded
 
@@ -88,8 +90,8 @@ class MediaPipeline:
             for uuid in unread:
                 self._uuids.forget(uuid, options.salt)
 
-    async def decode_recording(self, file: Blob, rate: int) -> np.ndarray:
-        """The samples of an uploaded file, which are not cached."""
+    async def decode_recording(self, file: Blob) -> Recording:
+        """An uploaded file, which is not cached."""
         policy = self._config.media
         if self._config.text_only:
             raise RequestError("This server was started with --text-only and takes no media.")
@@ -100,14 +102,15 @@ class MediaPipeline:
                 checkpoint()
                 check_bytes(2 * count, policy)
 
-            return decode_audio(file, rate, policy.max_audio_seconds, progress)
+            return decode_audio(file, RATE, policy.max_audio_seconds, progress)
 
         claim = requester().claim
         async with claim.room(min(8 * file.size, _USUAL_BYTES[1])):
             with _blaming(MediaPart("input_audio", None, param="file")):
                 samples = await self._lanes.for_audio(file.size).run(decode)
             claim.hold_media(samples.nbytes)
-        return samples
+        lane = self._lanes.for_audio(samples.nbytes)
+        return Recording(samples, await lane.run(partial(find_speech, samples)))
 
     async def close(self) -> None:
         self._shared.cancel()

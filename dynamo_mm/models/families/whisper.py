@@ -176,6 +176,7 @@ def _speech_format(config: ModelConfig) -> SpeechFormat:
         tasks = {name: (token,) for name, token in given["task_to_id"].items()}
         tokens = {name.strip("<|>"): token for name, token in given["lang_to_id"].items()}
     framing = read_framing(config, top["max_source_positions"])
+    require("sampling_rate", framing.rate, 16_000)  # speech is found at no other
     # Every checkpoint ends its control tokens with these three, and then has the times.
     previous, no_speech, no_times = (given["no_timestamps_token_id"] - n for n in (2, 1, 0))
     return SpeechFormat(

@@ -40,13 +40,14 @@ class SpeechPrompts:
             return []
         words = tokenizer.pre_tokenizer.pre_tokenize_str(" " + text.strip())
         tokens = [token.id for word, _ in words for token in tokenizer.model.tokenize(word)]
-        return [form.previous, *tokens[-form.longest_context :]]
+        return tokens[-form.longest_context :]
 
     def opening(self, context: Sequence[int], language: str, task: str) -> list[int]:
         """It always asks for times: without them, a model skips and repeats more."""
         form = self.form
         named = [form.language_tokens[language]] if form.language_tokens else []
-        return [*context, form.start, *named, *form.tasks[task]]
+        previous = [form.previous, *context] if context else []
+        return [*previous, form.start, *named, *form.tasks[task]]
 
     def aligning(
         self, opening: Sequence[int], spoken: Sequence[int], samples: int

@@ -36,6 +36,14 @@ class Reading:
         text = vocabulary.decode(token for token in self._ids if token < form.end).strip().encode()
         self.compression_ratio = len(text) / len(zlib.compress(text))
         self.repeats_itself = self.compression_ratio > _MOST_COMPRESSION
+        self.is_sound = not (self.repeats_itself or self.is_doubtful or self.is_cut_off)
+
+    @property
+    def finished(self) -> list[int]:
+        """Its tokens as far as the last phrase that it ends, times included."""
+        ids, first_time = self._ids, self._form.first_time
+        ends = (n + 1 for n in range(1, len(ids)) if ids[n - 1] < first_time <= ids[n])
+        return ids[: max(ends, default=len(ids))]
 
     def phrases(self, length: int) -> tuple[list[Phrase], int]:
         """Also gives the samples that they account for, out of the window's `length`.

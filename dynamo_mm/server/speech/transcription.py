@@ -11,30 +11,35 @@ from typing import Self
 import numpy as np
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.voice import RATE, Recording
 from dynamo_mm.offload import offload
 from dynamo_mm.protocol.request import Alignment, Findings, Sampling, Token
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.server.http.faults import too_long
 from dynamo_mm.server.output.vocabulary import Vocabulary
 from dynamo_mm.server.run import Run
-from dynamo_mm.server.schema.speech import Segment, TranscriptionRequest, Word
-from dynamo_mm.server.speech.cuts import cut_to_fit, halve
+from dynamo_mm.server.schema.speech import Segment, TranscriptionRequest
+from dynamo_mm.server.speech.cuts import cut_to_fit, halve, trim
 from dynamo_mm.server.speech.prompts import SpeechPrompts
-from dynamo_mm.server.speech.reading import Reading
-from dynamo_mm.server.speech.words import timed_words
+from dynamo_mm.server.speech.reading import Phrase, Reading
+from dynamo_mm.server.speech.words import TimedWord, timed_words
 
-# Enough to fill a batch, and few enough that other requests get in between.
-_PIECES_AT_ONCE = 8
+# A piece waits for the text of the one before, so a batch is filled from several chains of them.
+_CHAIN_PIECES, _CHAINS_AT_ONCE = 8, 8
+_EARLIER_TOKENS = 96  # the rest of the context is left for what the piece says
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MOST_NO_SPEECH = 0.6  # as in the Whisper paper
-_LEAST_SECONDS = 0.1
-_SILENT_LEVEL = 4  # of 32,768: what rounding and dither leave
+# These are samples of speech.
+_LEAST_SPEECH = RATE // 5
+_LEAST_OMITTED = 3 * RATE // 2
+_ENOUGH_FOR_LANGUAGE = 10 * RATE
 
 
 @dataclass
 class Passage:
     segments: list[Segment] = field(default_factory=list)
-    words: list[Word] = field(default_factory=list)  # if they were asked for
+    words: list[TimedWord] = field(default_factory=list)  # if they are needed
+    before_next: Sequence[int] = ()  # the tokens that the next piece is to see
 
     @property
     def text(self) -> str:
@@ -43,6 +48,7 @@ class Passage:
     def extend(self, later: "Passage") -> Self:
         self.segments += later.segments
         self.words += later.words
+        self.before_next = later.before_next
         return self
 
 
@@ -63,6 +69,7 @@ class Transcription:
             raise RequestError(f"This model knows one language, and cannot {task}.")
         self._task = task
         self._wants_words = "word" in request.timestamp_granularities
+        self._wants_words |= request.response_format in ("srt", "vtt")
         self._prompts = prompts
         self._form = prompts.form
         self._vocabulary = vocabulary
@@ -76,33 +83,35 @@ class Transcription:
 
     @property
     def language(self) -> str:
-        """The name of the text's language, once there is a passage."""
+        """The name of the text's language, once the passages have begun."""
         return self._form.language_names[self._written_language]
 
-    async def passages(self, samples: np.ndarray) -> AsyncGenerator[Passage]:
+    async def passages(self, recording: Recording) -> AsyncGenerator[Passage]:
         """One for each piece, in order, each as soon as it is done."""
-        form, request, rate = self._form, self._request, self._form.sample_rate
-        self._samples = samples
-        pieces = await offload(
-            len(samples) > form.window, lambda: cut_to_fit(samples, form.window, rate)
-        )
-        context = await offload(bool(request.prompt), lambda: self._prompts.context(request.prompt))
+        form, request = self._form, self._request
+        self._recording = recording
+        is_long = len(recording.samples) > form.window
+        pieces = await offload(is_long, lambda: cut_to_fit(recording, form.window))
+        prompt = request.prompt
+        self._prompt = await offload(bool(prompt), lambda: self._prompts.context(prompt))
         self._language = self._language or await self._detect_language(pieces)
         self._written_language = "en" if self._task == "translate" else self._language
-        self._opening = self._prompts.opening(context, self._language, self._task)
-        # Aligning a transcript takes one more token than writing it.
-        length = form.text_start + len(self._opening) + self._wants_words
-        self._room = self._context_length - length
-        if self._room < 1:
-            raise too_long(length, self._context_length)
-        turns, numbers = asyncio.Semaphore(_PIECES_AT_ONCE), itertools.count()
+        if (room := self._room(self._opening(()))) < 1:
+            raise too_long(self._context_length - room, self._context_length)
+        turns, numbers = asyncio.Semaphore(_CHAINS_AT_ONCE), itertools.count()
 
-        async def transcribe(piece: range) -> Passage:
-            async with turns:
-                await asyncio.sleep(0)  # hours of silence would keep the loop to themselves
-                return await self._passage(piece)
+        async def transcribe(index: int) -> Passage:
+            if index % _CHAIN_PIECES:
+                before = (await tasks[index - 1]).before_next
+            else:
+                await turns.acquire()
+                before = await self._draft(pieces[index - 1]) if index else ()
+            passage = await self._passage(pieces[index], before)
+            if (index + 1) % _CHAIN_PIECES == 0:
+                turns.release()
+            return passage
 
-        tasks = [asyncio.create_task(transcribe(piece)) for piece in pieces]
+        tasks = [asyncio.create_task(transcribe(index)) for index in range(len(pieces))]
         try:
             for task in tasks:
                 passage = await task
@@ -116,52 +125,65 @@ class Transcription:
 
     async def _detect_language(self, pieces: Sequence[range]) -> str:
         codes = {token: code for code, token in self._form.language_tokens.items()}
-        if not codes:
-            return next(iter(self._form.language_names))
-        for piece in pieces:
-            if self._has_sound(piece):
-                break
-            await asyncio.sleep(0)
+        if not (codes and pieces):
+            return "en"
+        piece = max(pieces, key=lambda piece: min(len(piece), _ENOUGH_FOR_LANGUAGE))
         return codes[(await self._first_token(piece, list(codes))).token_id]
 
-    async def _passage(self, piece: range) -> Passage:
-        if not self._has_sound(piece):
-            return Passage()
-        reading, no_speech = await self._best_reading(piece), 0.0
+    async def _draft(self, piece: range) -> Sequence[int]:
+        """What a chain's first piece sees, long before the chain before it gets that far."""
+        (reading,) = await self._read(piece, (), [0.0], 0)
+        return reading.finished if reading.is_sound else ()
+
+    async def _passage(self, piece: range, before: Sequence[int]) -> Passage:
+        if self._speech_in(piece) < _LEAST_SPEECH:
+            return Passage(before_next=before)
+        piece = trim(self._recording, piece)
+        reading, no_speech = await self._best_reading(piece, before), 0.0
         if reading.is_doubtful or self._request.response_format == "verbose_json":
             token = await self._first_token(piece, [self._form.no_speech])
             no_speech = math.exp(token.logprob or 0.0)
         if reading.is_doubtful and no_speech > _MOST_NO_SPEECH:
-            return Passage()
-        rate = self._form.sample_rate
+            return Passage(before_next=before)
         if reading.is_cut_off:
-            if halves := halve(self._samples, piece, rate):
-                return (await self._passage(halves[0])).extend(await self._passage(halves[1]))
+            if halves := halve(self._recording.samples, piece):
+                first = await self._passage(halves[0], before)
+                return first.extend(await self._passage(halves[1], first.before_next))
             if not reading.repeats_itself:
                 raise RequestError(
-                    f"The speech at {piece.start / rate:.0f} s takes more than the {self._room} "
-                    "tokens that the context has left. Shorten the prompt, or raise max_seq_len."
+                    f"The speech at {piece.start / RATE:.0f} s takes more than the "
+                    f"{self._room(self._opening(()))} tokens that the context has left. "
+                    "Shorten the prompt, or raise max_seq_len."
                 )
         phrases, done = reading.phrases(len(piece))
-        segments = [
-            Segment(
-                id=0,
-                seek=piece.start * 100 // rate,
-                start=round((piece.start + phrase.start) / rate, 3),
-                end=round((piece.start + phrase.end) / rate, 3),
-                text=self._vocabulary.decode(phrase.tokens),
-                tokens=phrase.tokens,
-                temperature=reading.temperature,
-                avg_logprob=reading.mean_logprob,
-                compression_ratio=reading.compression_ratio,
-                no_speech_prob=no_speech,
-            )
-            for phrase in phrases
-        ]
+        end = phrases[-1].end if phrases else 0
+        if end and self._speech_in(piece[end:]) > _LEAST_OMITTED:
+            done = end  # a model may take a pause for the end
+        segments = [self._segment(piece, phrase, reading, no_speech) for phrase in phrases]
         words = await self._words(piece, done, segments) if self._wants_words and segments else []
-        return Passage(segments, words).extend(await self._passage(piece[done:]))
+        # Text that may be a loop or a guess would lead the next piece astray.
+        before = [*before, *reading.finished][-_EARLIER_TOKENS:] if reading.is_sound else ()
+        return Passage(segments, words).extend(await self._passage(piece[done:], before))
 
-    async def _words(self, piece: range, done: int, segments: Sequence[Segment]) -> list[Word]:
+    def _segment(self, piece: range, phrase: Phrase, reading: Reading, no_speech: float) -> Segment:
+        part = range(piece.start + phrase.start, piece.start + phrase.end)
+        spans = self._recording.speech_in(part)
+        # A model's times are rough, and may reach over a pause into the speech beside it.
+        spans = [span for span in spans if len(span) >= _LEAST_SPEECH] or spans or [part]
+        return Segment(
+            id=0,
+            seek=piece.start * 100 // RATE,
+            start=round(spans[0].start / RATE, 3),
+            end=round(spans[-1].stop / RATE, 3),
+            text=self._vocabulary.decode(phrase.tokens),
+            tokens=phrase.tokens,
+            temperature=reading.temperature,
+            avg_logprob=reading.mean_logprob,
+            compression_ratio=reading.compression_ratio,
+            no_speech_prob=no_speech,
+        )
+
+    async def _words(self, piece: range, done: int, segments: Sequence[Segment]) -> list[TimedWord]:
         """The segments tell of the piece's first `done` samples."""
         form, prompts = self._form, self._prompts
         phrases = [segment.tokens for segment in segments]
@@ -169,32 +191,48 @@ class Transcription:
         text, alignment = prompts.aligning(opening, [*itertools.chain(*phrases)], done)
         _, rows = await self._generate(piece, text, [Sampling(1)], alignment)
         assert isinstance(rows, np.ndarray)
-        times = (piece.start + rows * (form.window / form.rows)) / form.sample_rate
-        return timed_words(
-            phrases, times.round(3).tolist(), self._written_language, self._vocabulary
-        )
+        times = ((piece.start + rows * (form.window / form.rows)) / RATE).round(3).tolist()
+        spans = self._recording.speech_in(piece[:done]) or [piece[:done]]
+        speech = [(round(span.start / RATE, 3), round(span.stop / RATE, 3)) for span in spans]
+        return timed_words(phrases, times, speech, self._written_language, self._vocabulary)
 
-    def _has_sound(self, piece: range) -> bool:
-        """A model invents words for silence."""
-        if len(piece) < _LEAST_SECONDS * self._form.sample_rate:
-            return False
-        samples = self._samples[piece.start : piece.stop]
-        return int(samples.max()) - int(samples.min()) > 2 * _SILENT_LEVEL
+    def _speech_in(self, piece: range) -> int:
+        return sum(map(len, self._recording.speech_in(piece)))
 
-    async def _best_reading(self, piece: range) -> Reading:
-        (first,) = await self._read(piece, [self._request.temperature], self._seed)
-        if self._request.temperature or not first.repeats_itself:
+    def _opening(self, before: Sequence[int]) -> list[int]:
+        """The user's prompt comes first, and the text before gets what it leaves."""
+        spare = min(_EARLIER_TOKENS, self._form.longest_context - len(self._prompt))
+        context = [*self._prompt, *before[max(0, len(before) - spare) :]]
+        return self._prompts.opening(context, self._language, self._task)
+
+    def _room(self, opening: Sequence[int]) -> int:
+        """Aligning a transcript takes one more token than writing it."""
+        return self._context_length - self._form.text_start - len(opening) - self._wants_words
+
+    async def _best_reading(self, piece: range, before: Sequence[int]) -> Reading:
+        """The text before can also make a model loop, or skip what seems to be said already."""
+        temperature = self._request.temperature
+        opening = self._opening(before)
+        if opening != self._opening(()) and self._room(opening) > 0:
+            (first,) = await self._read(piece, before, [temperature], self._seed)
+            if first.is_sound and first.phrases(len(piece))[0]:
+                return first
+        (first,) = await self._read(piece, (), [temperature], self._seed)
+        if temperature or not first.repeats_itself:
             return first
         # Greedy decoding can fall into a loop. A fixed seed keeps temperature 0 repeatable.
-        others = await self._read(piece, _RETRY_TEMPERATURES, self._request.seed or 0)
+        others = await self._read(piece, (), _RETRY_TEMPERATURES, self._request.seed or 0)
         return next((r for r in others if not (r.repeats_itself or r.is_doubtful)), first)
 
-    async def _read(self, piece: range, temperatures: Sequence[float], seed: int) -> list[Reading]:
+    async def _read(
+        self, piece: range, before: Sequence[int], temperatures: Sequence[float], seed: int
+    ) -> list[Reading]:
+        opening = self._opening(before)
         choices = [
-            self._prompts.transcribing(self._room, temperature, seed)
+            self._prompts.transcribing(self._room(opening), temperature, seed)
             for temperature in temperatures
         ]
-        answers, _ = await self._generate(piece, self._opening, choices)
+        answers, _ = await self._generate(piece, opening, choices)
         return [
             Reading(tokens, temperature, self._form, self._vocabulary)
             for tokens, temperature in zip(answers, temperatures, strict=True)
@@ -212,6 +250,6 @@ class Transcription:
         choices: Sequence[Sampling],
         alignment: Alignment | None = None,
     ) -> tuple[list[list[Token]], Findings | None]:
-        samples = self._samples[piece.start : piece.stop]
+        samples = self._recording.samples[piece.start : piece.stop]
         built = self._prompts.build(samples, text, self._salt, alignment)
         return await self._run.complete(self._backend, built, choices)

@@ -1,4 +1,6 @@
-"""Whisper with real weights. The recordings are spoken by Piper's en_US-ljspeech-medium voice."""
+"""Whisper with real weights. Piper's en_US-ljspeech-medium voice tells the story, and eSpeak NG
+speaks the German.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +18,17 @@ from hypothesis import HealthCheck, Phase, given, settings
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
 from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.server.speech import transcription
 from tests.media.test_audio import decode
 from tests.server.test_openapi import CHECKS
 from tests.support.local import TOPOLOGIES, local_deployment
-from tests.support.sounds import RATE, encoded, wav_bytes
+from tests.support.sounds import RATE, encoded, placed, wav_bytes
+from tests.support.waiting import wait_until
 
 MODEL = "openai/whisper-tiny"
 STORY = decode(Path(__file__).with_name("story.ogg").read_bytes())
 WORDS = Path(__file__).with_name("story.txt").read_text()
+GERMAN = decode(Path(__file__).with_name("german.ogg").read_bytes())
 CLIPS = [STORY[: 6 * RATE], STORY[10 * RATE : 14 * RATE]]
 WITH_WORDS = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
 
@@ -61,6 +66,39 @@ def served():
         yield deployment
 
 
+@pytest.fixture
+def prompts(served, monkeypatch):
+    """What the workers are asked: the samples of each prompt, and its text before the start."""
+    asked, submit = [], served.router.submit
+    tokenizer = tf.AutoTokenizer.from_pretrained(fetch_model(MODEL))
+
+    def note(prompt, tiles, choices, *more):
+        (tile,) = tiles.values()
+        text = tokenizer.decode(prompt.token_ids[1536:]).partition("<|startoftranscript|>")[0]
+        asked.append((tile.pixels, text.removeprefix("<|startofprev|>")))
+        return submit(prompt, tiles, choices, *more)
+
+    monkeypatch.setattr(served.router, "submit", note)
+    return asked
+
+
+def spaced(*parts, hiss=0):
+    """Samples, and between them pauses of so many seconds."""
+    noise = partial(np.random.default_rng(0).normal, 0, hiss)
+    sounds = [part if np.ndim(part) else noise(int(part * RATE)) for part in parts]
+    return np.concatenate(sounds).astype(np.int16)
+
+
+def cues(subtitles):
+    """The start, end and lines of each."""
+    found = re.findall(r"00:(\d\d):(\S+) --> 00:(\d\d):(\S+)\n(.+?)\n\n", subtitles, re.S)
+    seconds = [[float(number.replace(",", ".")) for number in cue[:4]] for cue in found]
+    return [
+        (60 * a + b, 60 * c + d, cue[4].split("\n"))
+        for (a, b, c, d), cue in zip(seconds, found, strict=True)
+    ]
+
+
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 def test_batched_and_chunked_transcripts_are_those_of_transformers(topology, expected):
     with (
@@ -73,7 +111,7 @@ def test_batched_and_chunked_transcripts_are_those_of_transformers(topology, exp
             assert "".join(segment.text for segment in first).strip() == text
             assert first[0].avg_logprob == pytest.approx(logprob, abs=1e-3)
             assert reply.language == "english"
-            assert likeness(" ".join(word.word for word in reply.words), reply.text) == 1
+            assert " ".join(word.word for word in reply.words) == reply.text
         served.wait_drained()
         assert topology == "aggregated" or served.stats()["decode"]["kv_bytes_received"] > 0
 
@@ -140,7 +178,7 @@ def test_words_start_where_the_attention_of_transformers_puts_them(served):
 
 def test_word_times_follow_the_sound_through_a_long_recording(served):
     plain = transcribe(served, STORY, **WITH_WORDS)
-    assert likeness(" ".join(word.word for word in plain.words), plain.text) == 1
+    assert " ".join(word.word for word in plain.words) == plain.text
     times = [time for word in plain.words for time in (word.start, word.end)]
     assert times == sorted(times) and times[-1] <= len(STORY) / RATE
     *_, later = transcribe(served, np.pad(STORY, (7 * RATE, 0)), stream=True, **WITH_WORDS)
@@ -170,8 +208,71 @@ def test_a_translation_is_that_of_transformers(served):
     assert as_spoken.segments[0].avg_logprob != reply.segments[0].avg_logprob
 
 
-def test_silence_has_no_words(served):
-    assert transcribe(served, np.zeros(40 * RATE, np.int16)).text == ""
+@pytest.mark.parametrize("hiss", [0, 30, 3000])
+def test_silence_and_noise_have_no_words_and_are_not_encoded(served, prompts, hiss):
+    assert transcribe(served, spaced(40, hiss=hiss)).text == ""
+    assert not prompts
+
+
+def test_only_speech_is_encoded_and_tells_the_language(served, prompts):
+    reply = transcribe(served, spaced(35, GERMAN, 70, GERMAN, 40, hiss=30), **WITH_WORDS)
+    assert reply.language == "german"
+    assert reply.text.count("Damen und Herren") == 2
+    assert max(len(samples) for samples, _ in prompts) < len(GERMAN) + RATE
+    starts = [word.start for word in reply.words if word.word == "Guten"]
+    assert starts == pytest.approx([35, 105 + len(GERMAN) / RATE], abs=0.2)
+
+
+def test_faint_speech_after_loud_speech_is_kept(served):
+    reply = transcribe(served, spaced(CLIPS[1], 5, CLIPS[0] // 200))
+    assert "lighthouse stood at the end of a narrow road" in reply.text
+
+
+@pytest.mark.parametrize(("kind", "route"), [("srt", "transcriptions"), ("vtt", "translations")])
+def test_cues_cover_only_speech_in_short_lines_at_the_files_times(served, kind, route):
+    sound = spaced(3, STORY[: 3 * RATE], 2.5, STORY[3 * RATE : 10 * RATE], 6)
+    content = placed(sound, "matroska", "aac", lambda time: time + 9, pictures=range(30))
+    found = cues(
+        getattr(served.client.audio, route).create(model="test", file=content, response_format=kind)
+    )
+    assert found[0][0] == pytest.approx(12, abs=0.3)
+    for start, end, lines in found:
+        assert 11.8 < start < end < 15.2 or 17.3 < start < end < 24.7
+        assert len(lines) <= 2 and max(map(len, lines)) <= 42
+    assert likeness(" ".join(line for *_, lines in found for line in lines), WORDS[:170]) > 0.8
+
+
+@pytest.mark.parametrize("chain", [1, 8])
+def test_a_piece_sees_the_prompt_and_then_the_text_before(served, prompts, monkeypatch, chain):
+    monkeypatch.setattr(transcription, "_CHAIN_PIECES", chain)
+    transcribe(served, spaced(CLIPS[0], 5, GERMAN), language="en", prompt="A tale.")
+    assert prompts[0][1] == " A tale."
+    later = next(text for samples, text in prompts if not np.array_equal(samples, prompts[0][0]))
+    assert later.startswith(" A tale.") and "end of a narrow road" in later
+
+
+def test_a_piece_that_repeats_itself_is_not_shown_to_the_next(served, prompts):
+    refrain = np.tile(STORY[: 3 * RATE], 4)
+    reply = transcribe(served, spaced(refrain, 5, CLIPS[1]), response_format="verbose_json")
+    assert reply.segments[0].compression_ratio > 2.4
+    assert not any(text for _, text in prompts)
+    assert "the power failed in the whole village" in reply.text
+
+
+def test_a_transcript_is_the_same_in_another_topology_and_through_a_death(served, monkeypatch):
+    monkeypatch.setattr(transcription, "_CHAIN_PIECES", 2)
+    sound = spaced(CLIPS[0], 4, STORY[6 * RATE : 10 * RATE], 4, CLIPS[1], 4, STORY[-4 * RATE :])
+    *_, wanted = transcribe(served, sound, stream=True, **WITH_WORDS)
+    with local_deployment(fetch_model(MODEL), {"aggregated": 2}) as other:
+        events = transcribe(other, sound, stream=True, **WITH_WORDS)
+        next(events)
+
+        def busy():
+            return [worker for worker in other.workers.values() if worker.server.stats.running]
+
+        wait_until(lambda: [worker.kill() for worker in busy()[:1]])
+        *_, done = events
+    assert (done.text, done.words) == (wanted.text, wanted.words)
 
 
 @pytest.mark.parametrize(

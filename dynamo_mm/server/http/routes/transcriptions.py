@@ -1,8 +1,6 @@
 """`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-import html
 import math
-from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -16,14 +14,16 @@ from dynamo_mm.server.catalog import Catalog
 from dynamo_mm.server.http.events import EventStream
 from dynamo_mm.server.http.forms import read_form
 from dynamo_mm.server.http.routes.accounting import serve_run
-from dynamo_mm.server.http.wire import dumps, json_response
+from dynamo_mm.server.http.wire import send_json
 from dynamo_mm.server.run import Run
 from dynamo_mm.server.schema.base import validate
-from dynamo_mm.server.schema.speech import Segment, TranscriptionRequest
+from dynamo_mm.server.schema.speech import TranscriptionRequest
+from dynamo_mm.server.speech.subtitles import subtitles
 from dynamo_mm.server.speech.transcription import Passage, Transcription
+from dynamo_mm.server.wording import Text, long_event
 
 _TASKS = ("transcribe",)
-_INLINE_SEGMENTS = 100
+_INLINE_WORDS = 200
 
 
 async def listen(task: str, catalog: Catalog, request: web.Request) -> web.StreamResponse:
@@ -49,34 +49,32 @@ async def _answer(
     salt = run.caller.salt(body.cache_salt)
     vocabulary = service.vocabulary
     transcription = Transcription(prompts, vocabulary, service.backend, run, body, task, salt)
-    samples = await service.media.decode_recording(file, prompts.form.sample_rate)
-    seconds, whole = len(samples) / prompts.form.sample_rate, Passage()
+    recording = await service.media.decode_recording(file)
+    seconds, whole = len(recording.samples) / prompts.form.sample_rate, Passage()
 
     def summary() -> dict[str, Any]:
         about = {"task": task, "language": transcription.language, "duration": seconds}
         times = _times(whole, body)
         return {"text": whole.text.strip(), **(about | times if times else {})}
 
-    def reply() -> web.Response:
-        if body.response_format == "text":
-            return web.Response(text=whole.text.strip() + "\n")
-        if body.response_format in ("srt", "vtt"):
-            return web.Response(text=subtitles(whole.segments, body.response_format))
-        usage = {"type": "duration", "seconds": math.ceil(seconds)}
-        return json_response(summary() | {"usage": usage})
-
     async with EventStream(request, stream) as events:
-        async with aclosing(transcription.passages(samples)) as passages:
+        async with aclosing(transcription.passages(recording)) as passages:
             async for passage in passages:
                 if body.stream and passage.segments:
                     text = passage.text if whole.segments else passage.text.lstrip()
                     await events.write(_event("delta", {"delta": text, **_times(passage, body)}))
                 whole.extend(passage)
-        is_long = len(whole.segments) > _INLINE_SEGMENTS
-        if not body.stream:
-            return await offload(is_long, reply)
-        await events.end(await offload(is_long, lambda: _event("done", summary())))
-    return stream
+        if body.stream:
+            await events.end(_event("done", summary()))
+            return stream
+    kind = body.response_format
+    if kind == "text":
+        return web.Response(text=whole.text.strip() + "\n")
+    if kind in ("srt", "vtt"):
+        is_long = len(whole.words) > _INLINE_WORDS
+        return web.Response(text=await offload(is_long, lambda: subtitles(whole.words, kind)))
+    usage = {"type": "duration", "seconds": math.ceil(seconds)}
+    return await send_json(request, summary() | {"usage": usage}, stream)
 
 
 def _check_format(body: TranscriptionRequest) -> None:
@@ -93,30 +91,14 @@ def _check_format(body: TranscriptionRequest) -> None:
 def _times(passage: Passage, body: TranscriptionRequest) -> dict[str, Any]:
     if body.response_format != "verbose_json":
         return {}
-    times = {"segments": [segment.model_dump() for segment in passage.segments]}
+    times = {"segments": (segment.model_dump() for segment in passage.segments)}
     if "word" in body.timestamp_granularities:
-        times["words"] = [word.model_dump() for word in passage.words]
+        times["words"] = (
+            {"word": word.text.strip(), "start": word.start, "end": word.end}
+            for word in passage.words
+        )
     return times
 
 
-def _event(kind: str, fields: dict[str, Any]) -> str:
-    return f"data: {dumps({'type': f'transcript.text.{kind}', **fields})}\n\n"
-
-
-def subtitles(segments: Sequence[Segment], kind: str) -> str:
-    cues = ["WEBVTT"] if kind == "vtt" else []
-    for segment in segments:
-        times = f"{_clock(segment.start)} --> {_clock(segment.end)}"
-        # A blank line or an arrow in the text would start another cue.
-        if text := " ".join(segment.text.replace("-->", "\N{RIGHTWARDS ARROW}").split()):
-            cues.append(
-                f"{times}\n{html.escape(text, quote=False)}"
-                if kind == "vtt"
-                else f"{len(cues) + 1}\n{times.replace('.', ',')}\n{text}"
-            )
-    return "".join(f"{cue}\n\n" for cue in cues)
-
-
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+def _event(kind: str, fields: dict[str, Any]) -> Text:
+    return long_event({"type": f"transcript.text.{kind}", **fields})
