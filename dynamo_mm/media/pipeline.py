@@ -21,7 +21,9 @@ from dynamo_mm.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.media.options import Settings, resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.requester import requester
+from dynamo_mm.media.signatures import is_image, is_pdf
 from dynamo_mm.media.sources import Content, Sources
+from dynamo_mm.media.tensor_files import is_tensor_file
 from dynamo_mm.media.tiles import pruned
 from dynamo_mm.media.uuids import Uuids
 from dynamo_mm.media.voice import RATE, Recording, find_speech
@@ -111,6 +113,19 @@ class MediaPipeline:
             claim.hold_media(samples.nbytes)
         lane = self._lanes.for_audio(samples.nbytes)
         return Recording(samples, await lane.run(partial(find_speech, samples)))
+
+    async def digest(self, url: str) -> bytes:
+        """Only of media: the hash of any other file that the server can reach may be a secret."""
+        part = MediaPart("image_url", url, param="url")
+        decoder = self._admit([part])
+        with _blaming(part):
+            async with requester().claim.room(_USUAL_BYTES[0]):
+                content = await self._sources.read(part)
+                blob = content.blob
+                is_known = is_image(blob) or is_pdf(blob) or is_tensor_file(blob)
+                if not is_known and (await decoder.identify(part, content)).kind == part.kind:
+                    raise RequestError("The file is not an image, a document, a video or audio.")
+        return content.digest
 
     async def close(self) -> None:
         self._shared.cancel()
