@@ -23,6 +23,7 @@ from dynamo_mm.server.http.routes.administration import Administration
 from dynamo_mm.server.http.routes.background import Background
 from dynamo_mm.server.http.routes.chat import CHAT
 from dynamo_mm.server.http.routes.completions import COMPLETIONS
+from dynamo_mm.server.http.routes.digest import digest
 from dynamo_mm.server.http.routes.messages import MESSAGES, count_tokens
 from dynamo_mm.server.http.routes.openapi import OPEN_PATHS, RERANK_PATHS, SCORE_PATHS, openapi
 from dynamo_mm.server.http.routes.operations import Operations
@@ -116,6 +117,7 @@ class Frontend:
             *(web.post(path, partial(SCORE.serve, catalog)) for path in SCORE_PATHS),
             web.post("/tokenize", partial(tokenize, catalog)),
             web.post("/detokenize", partial(detokenize, catalog)),
+            web.post("/digest", partial(digest, catalog)),
             web.post("/scale", administration.scale),
             web.put("/models/{model:.+}", administration.put_model),
             web.delete("/models/{model:.+}", administration.remove_model),

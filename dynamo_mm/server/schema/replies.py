@@ -180,6 +180,10 @@ class Text(Reply):
     prompt: str
 
 
+class Digest(Reply):
+    digest: str
+
+
 class ModelCard(Reply):
     id: str
     object: Literal["model"]

@@ -10,6 +10,7 @@ from aiohttp import web
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from dynamo_mm.server.http.routes.digest import DigestRequest
 from dynamo_mm.server.http.wire import ANTHROPIC_PATH, json_response
 from dynamo_mm.server.schema import plain, pooling, replies
 from dynamo_mm.server.schema.chat import ChatRequest
@@ -46,6 +47,7 @@ _ROUTES: dict[str, tuple[str, _Model, _Model]] = {
     },
     "post /tokenize": ("Tokenize a text or a chat", plain.TokenizeRequest, replies.Tokens),
     "post /detokenize": ("Turn token ids into text", plain.DetokenizeRequest, replies.Text),
+    "post /digest": ("Hash a linked or local media file", DigestRequest, replies.Digest),
     "post /scale": ("Set the number of workers by role", plain.ScaleRequest, replies.Workers),
     "put /models/{model}": ("Add or replace a model", plain.ModelSettings, replies.Workers),
     "delete /models/{model}": ("Remove a model", None, replies.Workers),
