@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.cli.flags import add_deployment_flags
@@ -53,12 +54,17 @@ def run(args: argparse.Namespace) -> int:
     return int(not passed)
 
 
+def says(word: str, text: str) -> bool:
+    """As a whole word, in any case: "colored" does not say "red"."""
+    return bool(re.search(rf"\b{re.escape(word)}\b", text, re.IGNORECASE))
+
+
 def _ask(client: "Client", is_split: bool, takes_images: bool) -> dict[str, str | None]:
     """By check, what is wrong."""
     from PIL import Image
 
     def lacking(word: str, text: str) -> str | None:
-        return None if word.lower() in text.lower() else f"{text!r} does not say {word}"
+        return None if says(word, text) else f"{text!r} does not say {word}"
 
     whole = client.generate(_QUESTION, nvext={"extra_fields": ["worker_id", "timing"]}, **_GREEDY)
     faults = {

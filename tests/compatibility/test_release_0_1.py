@@ -10,6 +10,7 @@ import pytest
 from dynamo_mm import Client, Embeddings
 from dynamo_mm.bench.results import Results
 from dynamo_mm.cli import serve
+from dynamo_mm.cli.check import says
 from dynamo_mm.cli.main import main
 from dynamo_mm.config import engine_keys
 from dynamo_mm.config.deployment import DEFAULT_MODEL
@@ -85,9 +86,8 @@ def test_an_embedding_file_is_understood(server):
     file = RELEASE / "red_disc.safetensors"
     with Client(server.url) as client:
         question = "What colour is the circle?"
-        assert (
-            "red" in client.generate(Embeddings(file), question, max_tokens=8, temperature=0).text
-        )
+        answer = client.generate(Embeddings(file), question, max_tokens=8, temperature=0)
+    assert says("red", answer.text)
 
 
 def test_benchmark_results_open_whole(capsys):

@@ -18,6 +18,7 @@ from huggingface_hub.constants import HF_HOME
 from dynamo_mm.cli import head as head_command
 from dynamo_mm.cli import join
 from dynamo_mm.cli import serve as serve_command
+from dynamo_mm.cli.check import says
 from dynamo_mm.cli.flags import read_node
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import read_deployment
@@ -161,7 +162,7 @@ def test_the_containers_commands_serve_pass_their_probes_and_stop(tmp_path):
         body = {"messages": messages, "temperature": 0, "max_tokens": 16}
         route = "POST /v1/chat/completions"
         assert client.http(frontend.ip, route, body)[0] == 401
-        assert "Paris" in client.http(frontend.ip, route, body, key=SECRETS["api-key"])[1]
+        assert says("Paris", client.http(frontend.ip, route, body, key=SECRETS["api-key"])[1])
         head.terminate()
         assert head.finish() == 0
         group, host, _ = pods[1]

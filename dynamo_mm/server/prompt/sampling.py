@@ -49,7 +49,7 @@ class SamplingRules:
             raise RequestError("stop_token_ids leaves no token to write.", param="stop_token_ids")
         allowed = tuple(dict.fromkeys(options.allowed_token_ids or ()))
         self._vocabulary.check(allowed, "allowed_token_ids")
-        bad_words = dict.fromkeys(word.lstrip() for word in options.bad_words)
+        bad_words = dict.fromkeys(word.lstrip() or word for word in options.bad_words)
         texts = self._vocabulary.texts
         usable = {token for token in allowed if (texts[token] or "").lstrip() not in bad_words}
         if allowed and not usable.difference(stop_tokens if options.min_tokens else ()):

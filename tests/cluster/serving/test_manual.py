@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from dynamo_mm.cli.check import says
 from tests.support.pdfs import pdf_bytes
 from tests.support.server import PROGRAM
 
@@ -31,9 +32,14 @@ def test_a_folder_is_converted_embedded_and_asked(tmp_path):
     content = pdf_bytes(*(page(*each) for each in PAGES.items()), size=(600, 150))
     (tmp_path / "papers/town.pdf").write_bytes(content)
     said = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
-    assert "noon" in said
+    assert says("noon", said)
     markdown = (tmp_path / "markdown/town.md").read_text()
     assert all(text in markdown for text in PAGES.values())
+
+
+def test_only_a_whole_word_is_the_right_answer():
+    assert says("red", " Red.") and says("red", "A red-and-white disc")
+    assert not any(says("red", text) for text in ("It is colored.", "Reduced", "a hundred"))
 
 
 def test_check_passes_a_working_model_and_fails_one_that_talks_nonsense(checkpoint):

@@ -7,6 +7,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from PIL import Image
 
+from dynamo_mm.cli.check import says
 from tests.server.test_messages import client_of
 from tests.support.media import data_url, image_bytes
 
@@ -31,7 +32,7 @@ def test_anthropic(default_server, picture):
     options = {"model": "", "max_tokens": 48, "extra_body": {"temperature": 0}}
     with client_of(default_server.url) as client:
         with client.messages.stream(messages=history, **options) as stream:
-            assert "red" in "".join(stream.text_stream).lower()
+            assert says("red", "".join(stream.text_stream))
         options["tools"] = [{"name": "paint", "input_schema": SCHEMA}]
         choice = {"type": "any", "disable_parallel_tool_use": True}
         (use,) = client.messages.create(messages=history, tool_choice=choice, **options).content
@@ -54,7 +55,7 @@ def test_langchain_and_through_it_openai(default_server, picture, use_responses_
     )
     image = {"type": "image_url", "image_url": {"url": data_url(picture)}}
     history = [HumanMessage([image, {"type": "text", "text": QUESTION, "id": "lc_1"}])]
-    assert "red" in "".join(chunk.text for chunk in model.stream(history)).lower()
+    assert says("red", "".join(chunk.text for chunk in model.stream(history)))
     tools = [{"name": "paint", "parameters": SCHEMA}]
     called = model.bind_tools(tools, tool_choice="paint", parallel_tool_calls=False).invoke(history)
     (call,) = called.tool_calls

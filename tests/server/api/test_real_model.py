@@ -6,6 +6,7 @@ import pydantic
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from dynamo_mm.cli.check import says
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.models.loading.download import fetch_model
 from tests.server.api.harness import serving
@@ -51,3 +52,11 @@ def test_a_named_tool_gets_its_argument_from_the_question(real):
     )
     (call,) = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"city": "Paris"}
+
+
+def test_a_model_cannot_spell_its_way_around_a_bad_word(real):
+    def reply(**options):
+        return real.text("What is the capital of France?", max_tokens=24, temperature=0, **options)
+
+    assert says("Paris", reply())
+    assert not says("Paris", reply(bad_words=["Paris", "paris", "PARIS"]))

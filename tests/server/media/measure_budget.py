@@ -22,33 +22,38 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.support.media import data_url
 
 # fmt: off
-PHOTOS = {  # questions, each with a pattern of the right answers
+PHOTOS = {  # questions, each with a pattern of the right answers' whole words
     "astronaut.png": {"What colour is the suit?": "orange", "Which country's flag is shown?":
-                      r"america|united states|u\.?s", "What is this person's job?": "astronaut"},
-    "brick.png": {"What is this made of?": "brick|stone|til", "Is there a person?": "no",
+                      r"american?|united states|u\.?s\.?a?",
+                      "What is this person's job?": "astronaut"},
+    "brick.png": {"What is this made of?": "bricks?|stones?|tiles?", "Is there a person?": "no",
                   "Is the photo black and white?": "yes"},
-    "camera.png": {"What is the man using?": "cam|tripod", "What colour is his coat?": "black",
-                   "What is he standing on?": "grass|field|lawn"},
+    "camera.png": {"What is the man using?": "camera|camcorder|tripod",
+                   "What colour is his coat?": "black",
+                   "What is he standing on?": "grassy?|field|lawn"},
     "chelsea.png": {"What animal is this?": "cat", "What colour are its eyes?": "green|yellow",
                     "Are its eyes open?": "yes"},
     "china.jpg": {"What kind of building is this?": "pagoda|temple|tower|pavilion",
-                  "What is behind the trees?": "lake|water|river", "Is it day or night?": "day"},
-    "coffee.png": {"What drink is this?": "coffee|espresso", "What is the table made of?": "wood",
+                  "What is behind the trees?": "lake|water|river",
+                  "Is it day or night?": "day(time)?"},
+    "coffee.png": {"What drink is this?": "coffee|espresso",
+                   "What is the table made of?": "wood(en)?",
                    "What utensil lies on the saucer?": "spoon|teaspoon"},
-    "coins.png": {"What are these objects?": "coin", "How many rows are there?": "4|four",
-                  "What shape are they?": "round|circ"},
-    "flower.jpg": {"What is this?": "flower|dahlia", "What colour is it?": "orange|peach",
+    "coins.png": {"What are these objects?": "coins?", "How many rows are there?": "4|four",
+                  "What shape are they?": "round|circles?|circular"},
+    "flower.jpg": {"What is this?": "flowers?|dahlia", "What colour is it?": "orange|peach",
                    "Is there an insect?": "no"},
     "horse.png": {"What animal is this?": "horse", "What colour is it?": "black",
                   "How many legs does it have?": "4|four"},
-    "hubble_deep_field.jpg": {"What does this show?": "galax|star|space|universe",
+    "hubble_deep_field.jpg": {"What does this show?": "galaxy|galaxies|stars?|space|universe",
                               "What colour is the background?": "black", "Is there a tree?": "no"},
-    "motorcycle_left.png": {"What vehicle is this?": "motor", "What colour is it?": "red",
-                            "What is the bench made of?": "wood"},
+    "motorcycle_left.png": {"What vehicle is this?": "motorcycle|motorbike",
+                            "What colour is it?": "red", "What is the bench made of?": "wood(en)?"},
     "page.png": {"What is the title?": "region.based segmentation", "What objects does the text "
-                 "mention?": "coin", "What are the first three words below the title?": "let us"},
-    "retina.jpg": {"What part of the body is this?": "eye|retina",
-                   "What shape is it?": "round|circ", "What is its main colour?": "red|orange"},
+                 "mention?": "coins?", "What are the first three words below the title?": "let us"},
+    "retina.jpg": {"What part of the body is this?": "eye(ball)?|retina",
+                   "What shape is it?": "round|circle|circular",
+                   "What is its main colour?": "red|orange"},
     "rocket.jpg": {"What stands in the middle?": "rocket", "What colour is the sky?": "blue",
                    "How many lattice towers are there?": "4|four"},
 }
@@ -89,7 +94,7 @@ def page(width, height, size, seed):
     for row, line in enumerate(lines):
         pen.text((margin, margin + row * pitch), line, "black", font)
     image.save(file, "PNG")
-    questions = {f"What is the {name}?": re.escape(value) + r"\b" for name, value in facts.items()}
+    questions = {f"What is the {name}?": re.escape(value) for name, value in facts.items()}
     return file.getvalue(), questions
 
 
@@ -123,8 +128,7 @@ def ask(client, content, detail, question, salt):
 
 
 def is_right(answer, pattern):
-    pattern = r"no\b" if pattern == "no" else pattern
-    return bool(re.search(rf"\b({pattern})", answer, re.I))
+    return bool(re.search(rf"\b({pattern})\b", answer, re.I))
 
 
 def main(url, folder):
