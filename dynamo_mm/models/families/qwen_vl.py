@@ -26,7 +26,7 @@ class Qwen2Adapter(GridAdapter):
         from transformers import AutoVideoProcessor
 
         super().__init__(config, tokenizer, _PADS)
-        self._videos = AutoVideoProcessor.from_pretrained(config.directory)
+        self._videos = AutoVideoProcessor.from_pretrained(config.directory, trust_remote_code=False)
         for name in ("image_mean", "image_std"):  # the tower normalizes both alike
             video, image = (list(getattr(p, name)) for p in (self._videos, self._images))
             require(f"video {name}", video, image)
