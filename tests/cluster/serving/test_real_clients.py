@@ -18,7 +18,8 @@ SCHEMA = {"type": "object", "properties": {"colour": COLOURS}, "required": ["col
 
 @pytest.fixture(scope="module")
 def picture():
-    return image_bytes(Image.new("RGB", (96, 96), "red"))
+    """Wide, so that it has few tiles."""
+    return image_bytes(Image.new("RGB", (384, 96), "red"))
 
 
 def test_anthropic(default_server, picture):
