@@ -3,9 +3,11 @@
 import io
 import os
 import signal
+import zipfile
 
 import numpy as np
 import psutil
+import pypdf
 import pypdfium2
 import pytest
 
@@ -13,7 +15,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.data_url import read_data_url
 from dynamo_mm.media.documents import files
 from tests.support.media import data_url
-from tests.support.pdfs import block, coloured_pdf, endless, pdf_bytes
+from tests.support.pdfs import block, coloured_pdf, endless, in_absent_font, pdf_bytes
 from tests.support.tiny_models import IMAGE_FAMILIES
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]
@@ -45,6 +47,44 @@ def test_rotation_and_the_crop_box_apply():
     )
     cropped = drawn(changed(upright, lambda d: d[0].set_cropbox(50, 0, 150, 80)))
     assert np.array_equal(cropped, page[20:, 50:150])
+
+
+@pytest.mark.parametrize("password", [None, ""])
+def test_a_dpi_counts_in_the_pages_own_unit(password):
+    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(coloured_pdf(2))), io.BytesIO()
+    writer.pages[1][pypdf.generic.NameObject("/UserUnit")] = pypdf.generic.FloatObject(2.5)
+    if password is not None:
+        writer.encrypt(password, "owner", algorithm="AES-128")
+    writer.write(file)
+    blob = read_data_url(data_url(file.getvalue()), 9)
+    document = files.open_document(blob, 10**7, lambda: None)
+    assert [document.size(page, 0, 144) for page in (0, 1)] == [(400, 200), (1000, 500)]
+    assert document.size(1, 64, None) == (64, 32)
+
+
+def test_a_font_that_is_not_embedded_is_drawn_or_named():
+    assert drawn(in_absent_font("é")).min() < 50
+    assert drawn(in_absent_font("ก", mode=3)).min() == 255
+    for content in (in_absent_font("ก"), in_absent_font("ש", annotation=True)):
+        with pytest.raises(RequestError, match=r"Page 1 .* font 'Absent'.* fonts embedded"):
+            drawn(content)
+
+
+@pytest.mark.parametrize(
+    ("member", "content", "kind"),
+    [
+        ("word/document.xml", "", "a Word document"),
+        ("ppt/presentation.xml", "", "a PowerPoint presentation"),
+        ("xl/workbook.xml", "", "an Excel workbook"),
+        ("mimetype", "application/epub+zip", "an EPUB book"),
+        ("mimetype", "application/vnd.oasis.opendocument.text", "an OpenDocument file"),
+        ("a.pdf", "%PDF-1.4", "a ZIP archive"),
+    ],
+)
+def test_an_archive_is_refused_as_what_it_is(client, member, content, kind):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(member, content)
+    client.refusal(file.getvalue(), match=f"It looks like {kind}")
 
 
 def test_annotations_and_filled_forms_are_shown():

@@ -48,7 +48,7 @@ def test_every_route_is_described_and_answers_as_described(spec):
     assert served == {(path, method) for path in paths for method in paths[path]}
     # Those need other models or a supervisor, and have tests of their own.
     for path, method in (
-        r for r in served if not re.search("audio|embed|rerank|score|cancel", r[0])
+        r for r in served if not re.search("audio|embed|rerank|score|cancel|digest", r[0])
     ):
         fields = (
             {"body": GOOD_BODIES[path]} if method in ("post", "put") and path in GOOD_BODIES else {}

@@ -20,6 +20,7 @@ ROUTES = {
     "/score": ("rerank", "embed"),
 }
 _MEDIA_FIELDS = ("image_url", "video_url", "audio_url", "file_url", "file_data", "image")
+_NOT_WHOLE = ("stream", "stream_options", "background")  # the reply would not be the answer
 _LONGEST_LINK = 8192
 _FIELDS = ("custom_id", "method", "url", "body")
 
@@ -146,7 +147,5 @@ def _call(fields: dict[str, Any]) -> tuple[str, bytes]:
         raise ValueError(f"url must be one of {', '.join(ROUTES)}")
     if not isinstance(body := fields.get("body"), dict):
         raise ValueError("body must be given, as a JSON object")
-    whole = {
-        name: value for name, value in body.items() if name not in ("stream", "stream_options")
-    }
+    whole = {name: value for name, value in body.items() if name not in _NOT_WHOLE}
     return route, json.dumps(whole).encode()

@@ -1,14 +1,16 @@
 """A folder's answers as CSV: a row for each file, and a column for each field."""
 
 import csv
+import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.folder import Folder
-from dynamo_mm.client.batch.results import Results, whole_file
+from dynamo_mm.client.batch.results import Results, whole_file, writing
 from dynamo_mm.errors import StartupError
 
 # With the wide forms of the four signs, which some spreadsheets take for them.
@@ -30,9 +32,20 @@ def journal_of(table: Path) -> Path:
 def write_table(
     path: Path, folder: Folder, results: Results, schema: dict[str, Any] | None
 ) -> None:
+    stamp = path.with_name(f".{path.name}.digest")
+    with writing(path):
+        if path.exists() and stamp.exists() and stamp.read_bytes() != _digest(path):
+            aside = path.replace(path.with_name(f".{path.name}.replaced"))
+            print(f"{path} was edited. That version is now {aside}.", file=sys.stderr)
     # Excel needs the byte-order mark to read UTF-8.
     with whole_file(path, "utf-8-sig") as file:
         csv.writer(file).writerows(map(_cell, row) for row in _rows(folder, results, schema))
+    with writing(stamp):
+        stamp.write_bytes(_digest(path))
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _rows(folder: Folder, results: Results, schema: dict[str, Any] | None) -> Iterator[list[Any]]:

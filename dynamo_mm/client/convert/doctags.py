@@ -22,7 +22,8 @@ _BOXED = rf"<(?:{_TEXTS}|{_GROUPS})><loc_\d|\Z"
 _NEXT_ELEMENT = re.compile(_BOXED)
 _TABLE_END = re.compile(rf"</(?:otsl|chart)>|(?<=<nl>)<(?:caption|footnote)>|{_BOXED}")
 _LAST_TAGS = re.compile(rf"(?:</?(?:{_TEXTS}|{_GROUPS})>\s*){{0,8}}(?:</?\w*)?\Z")
-_BULLET = re.compile(r"^\s*(?:[·•●○◦▪■‣\u2219\uf0a7\uf0b7]|[-*\u2013](?=\s))")
+_BULLET = re.compile(r"\s*(?:[·•●○◦▪■‣\u2219\uf0a7\uf0b7]|[-*\u2013](?=\s))")
+_LANGUAGE = re.compile(r"^<_([\w+#. -]+?)_>")
 _NUMBER = re.compile(r"\s*(\d{1,9})([.)])\s+")
 _LABEL = re.compile(r"\s*(?:\(?\w{1,4}\)|\[\w+\]|\w\.|[ivx]+\.|\d+(?:\.\d+)+\.?)\s")
 
@@ -36,8 +37,10 @@ class _List:
 
     def item(self, text: str) -> str:
         """The page's own bullet or number becomes the marker."""
-        text, marker = _BULLET.sub("", text), "- "
-        if own := _NUMBER.match(text):
+        marker = "- "
+        if bullet := _BULLET.match(text):
+            text = text[bullet.end() :]
+        elif own := _NUMBER.match(text):
             # A viewer counts on from the first, so a number out of turn stays in the text.
             if self.number in (None, int(own[1]) - 1):
                 self.number, marker, text = int(own[1]), f"{own[1]}{own[2]} ", text[own.end() :]
@@ -49,12 +52,13 @@ class _List:
 
 
 def to_markdown(tags: str) -> str:
-    """Running headers and footers are left out. Raises `ValueError` for what is not DocTags."""
+    """Raises `ValueError` for what is not DocTags."""
     if tags.strip() and not re.search(rf"<(?:{_TEXTS}|{_GROUPS})>", tags):
         raise ValueError("it has no tags")
     blocks: list[str] = []
+    margins: list[str] = []
     lists: list[_List] = []
-    figure, last_item = None, None  # places among the blocks
+    figure, last_item, line = None, None, None  # places among the blocks
     for name, text in _elements(tags):
         if name in _LISTS:
             lists.append(_List(name == "ordered_list", lists[-1].inner_indent if lists else 0))
@@ -65,8 +69,14 @@ def to_markdown(tags: str) -> str:
             blocks += ["<!-- image -->"] * (name != "otsl")
         elif name[1:] in _FIGURES:
             figure = None
-        elif not text.strip() or name in ("page_header", "page_footer"):
+        elif name in ("inline", "/inline"):
+            line = len(blocks) if name == "inline" else None
+        elif not text.strip():
             continue
+        elif name in ("page_header", "page_footer"):
+            margins += [markdown.paragraph(text)] * any(map(str.isalpha, text))
+        elif line is not None:
+            blocks[line:] = [" ".join([*blocks[line:], _run(name, text)])]
         elif name == "list_item":
             item = (lists[-1] if lists else _List(False, 0)).item(text)
             blocks.append(f"{blocks.pop()}\n{item}" if last_item == len(blocks) else item)
@@ -74,7 +84,8 @@ def to_markdown(tags: str) -> str:
         else:
             is_above = name == "caption" and figure is not None
             blocks.insert(figure or 0 if is_above else len(blocks), _block(name, text))
-    return "\n\n".join(blocks)
+    # The model often takes a page's only line for a running header.
+    return "\n\n".join(blocks or margins)
 
 
 def _elements(tags: str) -> Iterator[tuple[str, str]]:
@@ -88,6 +99,9 @@ def _elements(tags: str) -> Iterator[tuple[str, str]]:
             name, start, at = "cells", tag.start(), _find(_TABLE_END, tags, at)
         elif re.fullmatch(_TEXTS, name):
             limit = _find(_NEXT_ELEMENT, tags, at)
+            # Only code has several lines. An item may end a list that lies in another item.
+            end = re.compile(rf"</{name}>(?=\n|</\w+_list>)").search(tags, start, limit)
+            limit = end.end() if end and name != "code" else limit
             at = (tags.rfind if tag[2] else tags.find)(f"</{name}>", start, limit)
             if at < 0:
                 at = _find(_LAST_TAGS, tags[:limit], start)
@@ -99,15 +113,22 @@ def _find(pattern: re.Pattern[str], tags: str, start: int) -> int:
     return next(pattern.finditer(tags, start)).start()
 
 
+def _run(name: str, text: str) -> str:
+    """A part of a line."""
+    if name == "code":
+        return markdown.code_span(_LANGUAGE.sub("", text))
+    return markdown.formula(text)[1:-1] if name == "formula" else markdown.paragraph(text)
+
+
 def _block(name: str, text: str) -> str:
     if name == "cells":
         return markdown.table(_rows(text))
     if name == "formula":
         return markdown.formula(text)
     if name == "code":
-        named = re.match(r"<_([\w+#. -]+?)_>", text)
+        named = _LANGUAGE.match(text)
         language = named[1].lower().replace("unknown", "") if named else ""
-        return markdown.code(text[named.end() if named else 0 :].strip("\n").rstrip(), language)
+        return markdown.code(_LANGUAGE.sub("", text).strip("\n").rstrip(), language)
     if name == "title" or name.startswith("section_header"):
         return markdown.heading(text, 1 if name == "title" else int(name[-1]) + 1)
     if name.startswith("checkbox"):

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-_HTML = r"<(?=/?[A-Za-z][A-Za-z0-9-]*(?:\s*/?>|\s+[A-Za-z_:].*>)|[!?].*>|[^\s<>]+[@:][^\s<>]*>)"
+_ATTRIBUTES = r"""\s+[A-Za-z_:](?:[^<>"']|"[^"]*"|'[^']*')*"""
+_HTML = rf"<(?=/?[A-Za-z][A-Za-z0-9-]*(?:\s*/?|{_ATTRIBUTES})>|[!?].*>|[^\s<>]+[@:][^\s<>]*>)"
 _INLINE = re.compile(
     # OCR models write formulas within a line between dollars. Prices do not pair up so.
     r"(?P<formula>(?<![\w\\])\$(?=[^$]*[\\^_])[^\s$][^$`]*(?<![\s\\])\$(?!\d))"
@@ -43,8 +44,13 @@ def formula(latex: str) -> str:
 
 
 def code(text: str, language: str) -> str:
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    fence = _fence(text).ljust(3, "`")
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def code_span(text: str) -> str:
+    fence, text = _fence(text), " ".join(text.split())
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -53,6 +59,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     lines = [[inline(cell).replace("|", r"\|") for cell in row] for row in rows]
     lines.insert(1, ["---"] * width)
     return "\n".join(f"| {' | '.join(line + [''] * (width - len(line)))} |" for line in lines)
+
+
+def _fence(text: str) -> str:
+    return max(re.findall("`+", text), default="") + "`"
 
 
 def _latex(text: str) -> str:

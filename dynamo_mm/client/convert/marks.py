@@ -18,7 +18,7 @@ _SIDE = 1200
 # In pixels of a page that is reduced to that, with the 4 that an outline adds.
 _CREASE, _SPECK, _WORD, _PICTURE = 6, 10, 24, 32
 # Steps in brightness, of 255.
-_LEAST_STEP, _FAINT, _MOST_GRAIN, _MOST_SHADING = 7, 32, 48, 100
+_LEAST_STEP, _FAINT, _DARK, _MOST_GRAIN, _MOST_SHADING = 7, 32, 110, 48, 100
 _MOST_SHAPES, _MOST_OF_ONE, _LEAST_LETTER = 600, 60, 7
 
 _Box = tuple[slice, ...]
@@ -37,18 +37,19 @@ def find_marks(page: Image.Image) -> Marks:
     grey, scale = np.asarray(page.convert("L")), max(page.size) / max(small.size)
     random.Random(0).shuffle(outlines)
     shapes: list[np.ndarray] = []
-    has_word = False
-    for box, _ in outlines:
+    has_content = False
+    for box, step in outlines:
         own = list(islice(_shapes(grey, box, scale), _MOST_OF_ONE))
         short, long = sorted(_sides(box))
-        has_word |= short > _PICTURE or (long > _WORD and short >= _SPECK and bool(own))
+        is_large = long > _WORD or (step > _DARK and long > _SPECK + 2)
+        has_content |= short > _PICTURE or (is_large and short >= _SPECK - 1 and bool(own))
         if len(shapes := shapes + own) > _MOST_SHAPES:
             break
     verdict = judge(shapes)
     if verdict.is_mirrored and all(step < _FAINT for _, step in outlines):
         return Marks(True)  # the other side's print, which shows through
     shading = np.ptp(np.percentile(colours[inner], (1, 99), axis=(0, 1)), axis=0).max()
-    return Marks(not (has_word or verdict.is_clean or shading > _MOST_SHADING), verdict.turn)
+    return Marks(not (has_content or verdict.is_clean or shading > _MOST_SHADING), verdict.turn)
 
 
 def _outlines(colours: np.ndarray, inner: _Box) -> Iterator[tuple[_Box, int]]:

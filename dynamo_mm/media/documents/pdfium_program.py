@@ -122,6 +122,14 @@ def _missing_fonts(page: Any) -> Iterator[str]:
     """PDFium draws nothing for a character that its stand-in for a font lacks."""
     from pypdfium2 import raw
 
+    # A text page leaves out a run with no width, such as one missing letter. A stroke gives it one.
+    for run in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+        x, _, x_end, _ = run.get_bounds()
+        is_shown = raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
+        if x_end - x < 0.1 and is_shown:
+            raw.FPDFTextObj_SetTextRenderMode(run, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(run, 1)
+            raw.FPDFPageObj_Transform(run, 1, 0, 0, 1, 0, 0)  # which measures it again
     left, bottom, right, top = page.get_bbox()
     name, size = ctypes.create_string_buffer(128), ctypes.c_size_t()
     for text, index, owner in _shown_characters(page):

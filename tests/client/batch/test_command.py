@@ -39,7 +39,7 @@ def test_each_line_gets_its_own_answer_or_error(server, command, tmp_path, capsy
         {
             "custom_id": "new",
             "url": "/v1/responses",
-            "body": {"input": "a", "max_output_tokens": 16},
+            "body": {"input": "a", "max_output_tokens": 16, "background": True},
         },
     ]
     bad = ["{oops", request("refused", top_p=7), good[0], request("1", "again")]
@@ -53,6 +53,7 @@ def test_each_line_gets_its_own_answer_or_error(server, command, tmp_path, capsy
     assert answers.keys() == {"0", "1", "2", "plain", "new", "whole"}
     kinds = [answers[name]["object"] for name in ("plain", "new", "whole")]
     assert kinds == ["text_completion", "response", "chat.completion"]
+    assert answers["new"]["output"]
     for line in map(json.loads, good):
         direct = server.client.chat.completions.create(model="test", **line["body"]).choices[0]
         tokens = answers[line["custom_id"]]["choices"][0]["logprobs"]["content"]
@@ -109,7 +110,7 @@ def test_a_mistake_in_the_command_is_one_line(command, tmp_path, capsys, flags, 
     assert message in line
 
 
-def test_without_a_url_it_starts_a_deployment_only_if_work_is_left(checkpoint, tmp_path):
+def test_without_a_url_it_starts_a_deployment_whose_precision_counts(checkpoint, tmp_path):
     picture().save(tmp_path / "photo.png")
     write(tmp_path / "in", [request("photo", about("photo.png"), model="mine")])
     command = [PROGRAM, "batch", "in", "-o", "out", "--served-model-name", "mine"]
@@ -119,5 +120,7 @@ def test_without_a_url_it_starts_a_deployment_only_if_work_is_left(checkpoint, t
     assert b"status=200" not in run.stderr
     (row,) = rows(tmp_path / "out")
     assert row["response"]["body"]["usage"]["completion_tokens"] > 0
-    subprocess.run([*command, "--model", "./absent"], cwd=tmp_path, check=True, timeout=60)
-    assert rows(tmp_path / "out") == [row]
+    flags += ["--quantization", "int8"]
+    run = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, timeout=200)
+    assert run.returncode == 0 and b"the model or its settings changed" in run.stderr
+    assert rows(tmp_path / ".out.replaced") == [row] != rows(tmp_path / "out")

@@ -74,6 +74,13 @@ def test_a_bad_file_has_its_error_and_only_new_work_is_run_again(scripted, folde
     assert run()[1][2] == rows[3] and len(scripted.backend.generations) == 3
 
 
+def test_an_edited_table_is_put_aside(folder, run):
+    first = run()
+    assert run() == first and not (folder / ".out.csv.replaced").exists()
+    (folder / "out.csv").write_text("mine")
+    assert run() == first and (folder / ".out.csv.replaced").read_text() == "mine"
+
+
 def test_a_cut_answer_is_marked_and_run_again(run):
     status, rows = run("--max-tokens", 1)
     assert (status, rows[1][1]) == (1, "o") and "--max-tokens" in rows[1][2]

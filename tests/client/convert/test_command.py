@@ -102,6 +102,7 @@ def test_a_folder_keeps_its_layout_and_its_good_files(server, pdf, tmp_path):
     counts = {path.relative_to(out).as_posix(): path.read_text().count("ok") for path in done.files}
     assert counts == {"a.PNG.md": 1, "a.pdf.md": 3, "scans/fax.md": 2}
     assert [(each.file.name, each.page) for each in done.failures] == [("bad.pdf", None)]
+    assert [path.name for path in done.skipped] == ["notes.txt"]
     assert len(server.backend.generations) == 6
 
 

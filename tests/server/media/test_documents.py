@@ -16,7 +16,7 @@ from tests.server.client import image_part, text_part, user
 from tests.support.asking import paused
 from tests.support.local import TOPOLOGIES
 from tests.support.media import data_url
-from tests.support.pdfs import block, coloured_pdf, endless, pdf_bytes
+from tests.support.pdfs import block, coloured_pdf, endless, in_absent_font, pdf_bytes
 
 PDF = coloured_pdf(3)
 DRAWN = "dynamo_frontend_pages_drawn_total"
@@ -51,6 +51,14 @@ def test_a_second_question_draws_and_encodes_nothing(checkpoint, expected, topol
         assert (api.metric(DRAWN), moved["tiles_encoded"]) == (drawn, 0) and drawn >= 3
         encoders = [w for w in api.deployment.workers.values() if w.role == "encode"]
         assert all(worker.server.stats.tiles_encoded for worker in encoders)
+
+
+def test_a_missing_font_is_named_before_a_stream_begins(checkpoint):
+    with (
+        serving(checkpoint("smolvlm"), "split") as api,
+        pytest.raises(openai.BadRequestError, match="font 'Absent'"),
+    ):
+        api.chat(about(in_absent_font("ก")), stream=True)
 
 
 def test_pages_are_drawn_again_for_a_new_worker(checkpoint, expected):
