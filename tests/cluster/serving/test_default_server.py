@@ -12,6 +12,7 @@ import psutil
 import pytest
 from PIL import Image, ImageDraw
 
+from dynamo_mm.cli.check import says
 from tests.cluster.serving.conftest import CHECKOUT
 from tests.support.media import clip_bytes, image_url
 from tests.support.server import PROGRAM
@@ -34,7 +35,7 @@ def test_start_up_tells_each_workers_state_and_a_request_that_works(default_serv
         assert re.search(rf"{worker} is starting.*{worker} is ready: .*by nixl", output, re.S)
     (command,) = re.findall(r"^curl .*\n.*$", output, re.M)
     answer = json.loads(shell(command, tmp_path))
-    assert "red" in answer["choices"][0]["message"]["content"].lower()
+    assert says("red", answer["choices"][0]["message"]["content"])
 
 
 def examples(page, server, folder):
@@ -55,7 +56,7 @@ def examples(page, server, folder):
 
 def test_the_readmes_examples_work(default_server, tmp_path):
     for script in (examples("README.md", default_server, tmp_path)["sh"], "python example.py"):
-        assert "red" in shell(script, tmp_path).lower()
+        assert says("red", shell(script, tmp_path))
 
 
 def test_a_photo_gets_the_checkpoints_own_tiling_unless_its_detail_is_low(default_server):
@@ -76,7 +77,7 @@ def test_the_examples_of_each_kind_of_input_work(default_server, tmp_path):
     shell(code["sh"], tmp_path)
     answers = shell("python example.py", tmp_path).splitlines()
     assert len(answers) == len(re.findall(r"^ask\(", code["python"], re.M))
-    assert all("red" in answer.lower() for answer in answers), answers
+    assert all(says("red", answer) for answer in answers), answers
 
 
 def test_every_listener_is_on_loopback_and_none_is_a_dashboard(default_server):
