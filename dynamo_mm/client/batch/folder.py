@@ -63,7 +63,7 @@ def find_files(folder: Path, kinds: Collection[str]) -> tuple[list[Path], list[P
     def refuse(error: OSError) -> NoReturn:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}")
 
-    found, others = [], []
+    found, others = [], list[Path]()
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
         others += filter(Path.is_symlink, (Path(parent, name) for name in folders))

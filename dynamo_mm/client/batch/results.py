@@ -33,6 +33,7 @@ class Results:
         self.path = path
         self._stack = stack
         self._is_shared = names is None
+        self._places: dict[str, tuple[int, int]] = {}  # of each id's last line: length and start
         self._file = _lock(stack, path)
         answers, numbers, is_clean = _scan(self._file, path, ids, names)
         if is_clean:
@@ -96,7 +97,7 @@ class Results:
         os.fsync(self._file.fileno())
 
     def _index(self) -> None:
-        self._places: dict[str, tuple[int, int]] = {}  # of each id's last line: length and start
+        self._places = {}
         self._size = self._file.seek(0)
         for line in self._file:
             self._note(line, _row(line)["id"])

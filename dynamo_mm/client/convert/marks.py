@@ -19,7 +19,7 @@ _SIDE = 1200
 _CREASE, _SPECK, _WORD, _PICTURE = 6, 10, 24, 32
 # Steps in brightness, of 255.
 _LEAST_STEP, _FAINT, _DARK, _MOST_GRAIN, _MOST_SHADING = 7, 32, 110, 48, 100
-_MOST_SHAPES, _MOST_OF_ONE, _LEAST_LETTER = 600, 60, 7
+_FEW_SHAPES, _MOST_SHAPES, _MOST_OF_ONE, _LEAST_LETTER = 100, 600, 60, 7
 
 _Box = tuple[slice, ...]
 
@@ -43,7 +43,10 @@ def find_marks(page: Image.Image) -> Marks:
         short, long = sorted(_sides(box))
         is_large = long > _WORD or (step > _DARK and long > _SPECK + 2)
         has_content |= short > _PICTURE or (is_large and short >= _SPECK - 1 and bool(own))
-        if len(shapes := shapes + own) > _MOST_SHAPES:
+        count, shapes = len(shapes), shapes + own
+        # Clean print is told by a few shapes, which spares most pages the rest.
+        is_due = count <= _FEW_SHAPES < len(shapes)
+        if len(shapes) > _MOST_SHAPES or (is_due and judge(shapes).is_clean):
             break
     verdict = judge(shapes)
     if verdict.is_mirrored and all(step < _FAINT for _, step in outlines):
