@@ -57,7 +57,7 @@ class EngineChoice:
             defaults["kv_max_bytes"] = int(size * 2**30) or None
         if flags.get("kv_max_bytes"):  # or the smaller of the two would apply
             flags["kv_max_tokens"] = None
-        values = dict.fromkeys(topology.counts, defaults | flags)
+        values = {role: {**defaults, **flags} for role in topology.counts}
         ignored: dict[str, None] = {}
         for source, roles in self._files(topology):
             file = read_engine_file(source)
