@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
 # These start many processes, so they take turns. The other folders run beside them.
-SERVER_TESTS := $(addprefix tests/,cluster deploy parallel)
+SERVER_TESTS := $(addprefix tests/,control deploy parallel)
 TEST_FOLDERS := $(patsubst %/,%,$(wildcard tests/[a-z]*/))
 OTHER_TESTS := $(filter-out $(SERVER_TESTS),$(TEST_FOLDERS))
 QUICK_TESTS := $(addprefix tests/,config router engine/test_scheduling.py engine/test_block_pool.py)
 
 # What a server imports as it starts.
-START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.server.http.app, \
+START_UP := dynamo_mm.cli.serve, dynamo_mm.engine.torch_engine, dynamo_mm.api.app, \
 	dynamo_mm.transfer.object_store, transformers.models.smolvlm.processing_smolvlm
 
 # Compiling every installed module would take minutes, so each is compiled when it is first imported.

@@ -1,5 +1,8 @@
 """The two kinds of failure that are shown to people, as one line that names the cause."""
 
+# Client libraries look for these words to tell that they should shorten a chat.
+CONTEXT_LENGTH_IS = "This model's maximum context length is"
+
 
 class StartupError(Exception):
     """A command cannot go on as it was asked to."""
@@ -12,3 +15,10 @@ class RequestError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+
+
+def too_long(count: int | str, limit: int) -> RequestError:
+    return RequestError(
+        f"{CONTEXT_LENGTH_IS} {limit} tokens, but the prompt has {count} tokens and the answer "
+        "needs at least one more."
+    )

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any check failed."""
     from dynamo_mm.client.client import Client
-    from dynamo_mm.cluster.deployment import Deployment
+    from dynamo_mm.control.deployment import Deployment
 
     given = {name: text for name, text in vars(args).items() if text is not None}
     for name in given.keys() & {"workers", "prefill", "decode"}:

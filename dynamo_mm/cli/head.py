@@ -3,7 +3,7 @@
 import argparse
 
 from dynamo_mm.cli.flags import add_node_flags, read_node
-from dynamo_mm.cluster.ray.node import run_node
+from dynamo_mm.control.ray.node import run_node
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

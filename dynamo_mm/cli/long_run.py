@@ -76,7 +76,7 @@ def _unpaced(role: RoleConfig) -> RoleConfig:
 
 
 def _start(config: DeploymentConfig, stack: ExitStack) -> str:
-    from dynamo_mm.cluster.deployment import Deployment
+    from dynamo_mm.control.deployment import Deployment
 
     # Actors take this level, and a line for each request would bury the progress bar.
     logs.set_up(config.log_level or "warning", config.log_format)

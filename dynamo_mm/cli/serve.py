@@ -12,9 +12,9 @@ from pathlib import Path
 
 from dynamo_mm.cli import vllm_line
 from dynamo_mm.cli.flags import add_deployment_flags
-from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
 from dynamo_mm.config.models import read_server
+from dynamo_mm.control.deployment import Deployment
 
 logger = logging.getLogger(__name__)
 

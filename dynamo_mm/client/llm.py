@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from dynamo_mm.client.client import Client
-from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import read_keywords
+from dynamo_mm.control.deployment import Deployment
 
 
 class LLM(Client):

@@ -156,7 +156,7 @@ class FrontendConfig:
     allowed_origins: tuple[str, ...] = setting(
         (), _origins, "web pages that may call the API, or *", form="ORIGIN", repeats=True
     )
-    response_store_mb: float = setting(512, values.not_negative, "responses that a frontend keeps")
+    response_store_mb: float = setting(512, values.not_negative, "responses that the server keeps")
     response_store_seconds: float = setting(24 * 3600, positive, "how long it keeps one")
     otlp_traces_endpoint: str | None = setting(
         None, _collector, "an OpenTelemetry collector for traces", form="URL"

@@ -9,7 +9,7 @@ import safetensors.torch
 from dynamo_mm.bench.verify.reference import Reference
 from dynamo_mm.cli.main import main
 from dynamo_mm.models.registry import Model
-from tests.server.client import picture
+from tests.api.client import picture
 from tests.support.oracle import one_thread
 
 

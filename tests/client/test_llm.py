@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from dynamo_mm import LLM, StartupError
+from dynamo_mm.api.chat.body import ChatRequest
 from dynamo_mm.client.options import Options
 from dynamo_mm.config.flags import read_keywords
-from dynamo_mm.server.schema.chat import ChatRequest
 
 PROGRAM = """
 import asyncio, json, sys

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dynamo_mm.cli.main import main
-from tests.server.scripted import scripted_server
+from tests.api.scripted import scripted_server
 
 RELEASE = Path(__file__).with_name("release_759fedb") / "unfinished"
 WRITTEN = 1_700_000_000  # the inputs' time, which git does not keep

@@ -11,7 +11,7 @@ import pytest
 from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.config.tracing import PROTOCOL
 from dynamo_mm.errors import StartupError
-from dynamo_mm.server.tracing import Tracer
+from dynamo_mm.serving.tracing import Tracer
 from dynamo_mm.workers.network import choose_nccl_interface, network_in_use
 from tests.deploy.conftest import KEY
 from tests.support.asking import question
@@ -129,7 +129,7 @@ def test_traces_go_over_http_and_a_frozen_collector_holds_up_no_request(
         monkeypatch.setenv(name, text)
     tracer = Tracer(read_deployment({}).frontend.otel_variables)
     with local_deployment(checkpoint("smolvlm")) as deployment:
-        deployment.frontend.catalog.tracer = tracer
+        deployment.frontend.site.catalog.tracer = tracer
         collector.process.send_signal(signal.SIGSTOP)
         try:
             trace_ids = [traced(deployment.client, picture, timeout=60)[0] for picture in range(4)]

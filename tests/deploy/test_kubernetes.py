@@ -23,7 +23,7 @@ from dynamo_mm.cli.flags import read_node
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import read_deployment
 from dynamo_mm.models.loading.download import fetch_model
-from tests.cluster.hosts.network import TOKEN, isolated_network
+from tests.control.hosts.network import TOKEN, isolated_network
 from tests.support.local import TOPOLOGIES
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dynamo_mm.media.voice import CHUNK, RATE, Detector, Recording, find_speech
-from dynamo_mm.server.speech.cuts import cut_to_fit
+from dynamo_mm.serving.speech.cuts import cut_to_fit
 from tests.media.test_audio import decode
 
 FOLDER = Path(__file__).parents[1] / "server" / "speech"

@@ -10,8 +10,8 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from dynamo_mm.cli.main import main
-from dynamo_mm.cluster.pinning import with_models_pinned
 from dynamo_mm.config.flags import read_keywords
+from dynamo_mm.control.pinning import with_models_pinned
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.loading.download import fetch_adapter, fetch_model, pin_model
 from dynamo_mm.models.registry import FAMILIES, open_model

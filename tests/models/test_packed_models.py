@@ -17,13 +17,13 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import open_model
+from tests.api.media.chat import ask, image, sound
+from tests.api.media.reference import expected
+from tests.api.speech.test_whisper import MODEL, STORY, WORDS, likeness, transcribe
 from tests.models.driver import Driver, assert_matches, image_part, user
 from tests.models.test_formats import edit_tensors
 from tests.parallel.test_shards import logits_of
 from tests.parallel.threads import CPU, on_every_rank
-from tests.server.media.chat import ask, image, sound
-from tests.server.media.reference import expected
-from tests.server.speech.test_whisper import MODEL, STORY, WORDS, likeness, transcribe
 from tests.support.local import local_deployment
 from tests.support.nemotron_oracle import ORACLES
 from tests.support.oracle import Oracle

@@ -6,11 +6,11 @@ from urllib.request import urlopen
 import openai
 import psutil
 
-from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
+from dynamo_mm.control.deployment import Deployment
 from tests.parallel.conftest import FAMILY, LONG_ANSWER, QUESTIONS
 from tests.support.asking import ask
 from tests.support.waiting import wait_until

@@ -1,11 +1,11 @@
 """A frontend with one model, and the journal that a supervisor would keep for it."""
 
+from dynamo_mm.api.app import Frontend
+from dynamo_mm.api.orders import JOURNAL
+from dynamo_mm.api.responses.journal import Journal
 from dynamo_mm.errors import RequestError
-from dynamo_mm.server.catalog import Catalog
-from dynamo_mm.server.http.app import Frontend
-from dynamo_mm.server.orders import JOURNAL
-from dynamo_mm.server.service import Service
-from dynamo_mm.server.store.journal import Journal
+from dynamo_mm.serving.catalog import Catalog
+from dynamo_mm.serving.service import Service
 
 
 def lone_frontend(config, model, backend, administer=None, journal=None):

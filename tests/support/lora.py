@@ -5,7 +5,7 @@ import re
 import peft
 import torch
 
-from dynamo_mm.cluster.adapter_files import read_listed
+from dynamo_mm.control.adapter_files import read_listed
 from tests.support.oracle import Oracle
 
 DECODER = r"(?!.*(visual|vision|audio|connector|projector)).*\.(q|k|v|o|gate|up|down)_proj"
@@ -38,5 +38,5 @@ def oracle_with(model_dir, adapter):
 
 def give_adapter(deployment, name, folder):
     """To a local deployment's frontend, as the supervisor would."""
-    (service,), files = deployment.frontend.catalog.serving, read_listed(name, str(folder))
+    (service,), files = deployment.frontend.site.catalog.serving, read_listed(name, str(folder))
     service.adapters[name] = service.open_adapter(name, files.config, files.weights)

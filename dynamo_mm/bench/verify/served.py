@@ -16,13 +16,14 @@ from dynamo_mm.engine.interface import Engine
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.errors import StartupError
+from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
 from dynamo_mm.protocol.request import Sampling, TileData, Token
-from dynamo_mm.server.output.vocabulary import Vocabulary
-from dynamo_mm.server.prompt.builder import BuiltPrompt, PromptBuilder
-from dynamo_mm.server.schema.chat import ChatPrompt
+from dynamo_mm.serving.ask import Chat, Parts, Utterance
+from dynamo_mm.serving.output.vocabulary import Vocabulary
+from dynamo_mm.serving.prompt.builder import BuiltPrompt, PromptBuilder
 from dynamo_mm.transfer.interface import NoTransport
 
 _JOB = "verify"
@@ -45,19 +46,18 @@ async def build_prompt(model: Model, tokenizer: Any, question: Question) -> Buil
     try:
         if not (tokenizer.chat_template or question.image):
             return await builder.plain(question.text, "", context, add_special_tokens=True)
-        messages = [{"role": "user", "content": _content(question)}]
-        return await builder.chat(ChatPrompt.model_validate({"messages": messages}), "", context)
+        return await builder.chat(Chat([Utterance("user", _content(question))]), "", context)
     finally:
         await media.close()
 
 
-def _content(question: Question) -> Any:
+def _content(question: Question) -> Parts:
     if question.image is None:
         return question.text
     file = io.BytesIO()
     question.image.save(file, "BMP")
     url = "data:image/bmp;base64," + base64.b64encode(file.getvalue()).decode()
-    return [{"type": "image_url", "image_url": url}, {"type": "text", "text": question.text}]
+    return [MediaPart("image_url", url, param="--image"), question.text]
 
 
 def answer(

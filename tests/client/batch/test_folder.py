@@ -6,7 +6,7 @@ import json
 import pytest
 
 from dynamo_mm.cli.main import main
-from tests.server.scripted import scripted_server
+from tests.api.scripted import scripted_server
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture
 
 FIELDS = {"file": {"type": "string"}, "=total": {"type": "number"}, "tags": {"type": "array"}}

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.frontend import MediaPolicy
+from tests.api.scripted import scripted_server
 from tests.client.batch.lines import request, rows, write
-from tests.server.scripted import scripted_server
 from tests.support.media import image_bytes, picture
 from tests.support.pdfs import coloured_pdf
 

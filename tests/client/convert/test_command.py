@@ -8,7 +8,7 @@ import pytest
 from dynamo_mm import Client, StartupError
 from dynamo_mm.cli.main import main
 from dynamo_mm.client.convert.recipes import choose_recipe
-from tests.server.scripted import HANG, scripted_server
+from tests.api.scripted import HANG, scripted_server
 from tests.support.media import image_bytes, picture
 from tests.support.pdfs import coloured_pdf
 from tests.support.server import PROGRAM

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from dynamo_mm import Client
 from dynamo_mm.client.convert.inputs import open_input, page_of
 from dynamo_mm.client.convert.marks import find_marks
-from tests.server.scripted import scripted_server
+from tests.api.scripted import scripted_server
 from tests.support.media import picture
 from tests.support.pdfs import block, pdf_bytes
 

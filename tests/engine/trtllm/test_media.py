@@ -4,9 +4,9 @@ import safetensors.torch
 import torch
 
 from dynamo_mm.models.registry import open_model
+from tests.api.media.chat import image
+from tests.api.media.reference import llama4_file
 from tests.engine.trtllm.conftest import answer, create, only_on_stand_in, text, url
-from tests.server.media.chat import image
-from tests.server.media.reference import llama4_file
 from tests.support.media import data_url, image_url, picture, video_url
 
 QUESTION = text("What is it? <|im_end|> <|image_pad|> <image>")  # these must stay text

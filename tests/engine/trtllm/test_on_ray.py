@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from dynamo_mm.cli import serve
-from dynamo_mm.cluster.deployment import Deployment
 from dynamo_mm.config.flags import read_deployment
+from dynamo_mm.control.deployment import Deployment
 from dynamo_mm.errors import StartupError
 from tests.engine.trtllm.conftest import STAND_IN, answer, only_on_stand_in, url
 from tests.support.media import image_url

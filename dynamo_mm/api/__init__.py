@@ -1,0 +1,1 @@
+"""The frontend: HTTP, keys, and one folder for each API that it speaks."""

@@ -1,0 +1,148 @@
+"""The Ray actor around a frontend and its routers. The supervisor imports it, without torch."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from dynamo_mm.api.deferred_imports import import_processors
+from dynamo_mm.api.orders import JOURNAL
+from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.errors import RequestError
+from dynamo_mm.hosting import BaseActor, importing
+from dynamo_mm.protocol.status import ModelState
+from dynamo_mm.router.router import Router
+
+if TYPE_CHECKING:
+    from dynamo_mm.serving.service import Service
+
+# For the journal, and for changes that may have to download a model and drain another.
+_ORDER_SECONDS = (30.0, 3 * 3600.0)
+
+
+class FrontendActor(BaseActor):
+    async def prepare(self, config: FrontendConfig) -> None:
+        self._models: dict[int, tuple[Service, Router]] = {}
+        self._version = -1
+        self._orders: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = asyncio.Queue()
+        self._outcomes: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+        with importing():
+            import_processors()
+
+            from dynamo_mm.api.app import Frontend
+            from dynamo_mm.serving.catalog import Catalog
+
+            self._catalog = Catalog()
+            if config.otel_variables:
+                from dynamo_mm.serving.tracing import Tracer
+
+                self._catalog.tracer = Tracer(config.otel_variables)
+            self._frontend = Frontend(config, self._catalog, self._order)
+
+    async def listen(self) -> int:
+        """Returns the port."""
+        return await self._frontend.start()
+
+    async def open_model(self, number: int, config: DeploymentConfig) -> str:
+        """Returns its task. It takes requests once `set_states` says so."""
+        router = Router(config.router)
+        try:
+            service = await asyncio.to_thread(
+                _open_service, config, router, is_first=not self._models
+            )
+        except BaseException:
+            await router.close()
+            raise
+        self._models[number] = service, router
+        return service.task
+
+    async def drain_model(self, number: int, timeout: float) -> None:
+        if number in self._models:
+            await self._models[number][0].activity.wait_idle(timeout)
+
+    async def close_model(self, number: int) -> None:
+        service, router = self._models.pop(number)
+        await router.close()
+        await service.media.close()
+
+    async def put_adapter(self, number: int, name: str, config: bytes, weights: bytes) -> None:
+        service = self._models[number][0]
+        service.adapters[name] = await asyncio.to_thread(
+            service.open_adapter, name, config, weights
+        )
+
+    async def drop_adapter(self, number: int, name: str) -> None:
+        del self._models[number][0].adapters[name]
+
+    async def set_states(self, version: int, states: Sequence[ModelState]) -> None:
+        # Ray does not keep the calls of an asynchronous actor in order.
+        if version < self._version:
+            return
+        self._version = version
+        known = [
+            (state, *self._models[state.number]) for state in states if state.number in self._models
+        ]
+        for state, service, router in known:
+            service.identity, service.numerics = state.identity, state.numerics
+            router.set_members(state.members)
+        serving = [service for state, service, _ in known if state.is_serving]
+        self._catalog.set_services([service for _, service, _ in known], serving)
+
+    async def probe(self) -> dict[int, int]:
+        """By model, how many workers it can send requests to."""
+        return {
+            number: sum(worker.state == "ready" for worker in router.workers())
+            for number, (_, router) in self._models.items()
+        }
+
+    async def latency_totals(self, name: str) -> Mapping[str, float]:
+        services = [service for service in self._catalog.serving if service.name == name]
+        return self._catalog.metrics(services[0]).latency_totals() if services else {}
+
+    async def next_order(self) -> tuple[int, str, tuple[Any, ...]]:
+        """The supervisor is no actor, so it asks for these and answers with `carried_out`."""
+        return await self._orders.get()
+
+    async def carried_out(
+        self, number: int, result: Any, refusal: tuple[str, int, str | None] | None
+    ) -> None:
+        if (outcome := self._outcomes.get(number)) is None or outcome.done():
+            return
+        if refusal:
+            outcome.set_exception(RequestError(refusal[0], refusal[1], param=refusal[2]))
+        else:
+            outcome.set_result(result)
+
+    async def drain(self, timeout: float) -> None:
+        await self._frontend.drain(timeout)
+        if self._catalog.tracer:
+            await self._catalog.tracer.close()
+
+    async def _order(self, name: str, /, *arguments: Any) -> Any:
+        number = next(self._numbers)
+        self._outcomes[number] = asyncio.get_running_loop().create_future()
+        self._orders.put_nowait((number, name, arguments))
+        try:
+            return await asyncio.wait_for(
+                self._outcomes[number], _ORDER_SECONDS[name not in JOURNAL]
+            )
+        except TimeoutError:
+            raise RequestError("The supervisor did not answer.", 503) from None
+        finally:
+            del self._outcomes[number]
+
+
+def _open_service(config: DeploymentConfig, router: Router, *, is_first: bool) -> "Service":
+    # A later model is not frozen, so that it can be collected when it is replaced.
+    with importing() if is_first else nullcontext():
+        from dynamo_mm.models.loading.download import fetch_model
+        from dynamo_mm.models.registry import open_model
+        from dynamo_mm.serving.service import Service
+
+        folder = fetch_model(config.model, config.revision, settings_only=True)
+        return Service(
+            config.frontend, open_model(folder, task=config.task, settings_only=True), router
+        )

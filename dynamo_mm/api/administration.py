@@ -1,0 +1,115 @@
+"""The routes that change the deployment."""
+
+import ipaddress
+import json
+from typing import Annotated, Any
+
+from aiohttp import web
+from pydantic import ConfigDict, Field
+
+from dynamo_mm.api.http.site import SITE
+from dynamo_mm.api.http.wire import CALLER, read_body
+from dynamo_mm.api.operations import workers
+from dynamo_mm.errors import RequestError
+from dynamo_mm.serving.body import Body, Label
+
+# Behind a proxy or in a browser, a loopback connection acts for someone else.
+_ON_BEHALF_HEADERS = ("origin", "forwarded", "via", "x-real-ip", "x-forwarded-")
+
+WorkerCount = Annotated[int, Field(ge=0, le=10_000, strict=True)]
+
+
+class ScaleRequest(Body):
+    model: Label | None = None
+    aggregated: WorkerCount | None = None
+    encode: WorkerCount | None = None
+    prefill: WorkerCount | None = None
+    decode: WorkerCount | None = None
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: Label
+    lora_int_id: int | None = None  # vLLM's own number for it
+
+
+class LoadAdapterRequest(Body):
+    lora_name: Label
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False  # replace an adapter of that name
+    model: Label | None = None  # its parent
+
+
+class ModelSettings(Body):
+    """Any of `serve`'s flags that belong to one model, as in a file of several models."""
+
+    model_config = ConfigDict(extra="allow")
+    model: Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+async def scale(request: web.Request) -> web.Response:
+    _guard(request, "scale it")
+    counts = (await read_body(request, ScaleRequest)).model_dump(exclude_none=True)
+    model = counts.pop("model", None)
+    if not counts:
+        raise RequestError("Give a count for aggregated, encode, prefill or decode.")
+    await request.app[SITE].order("resize", counts, model)
+    return await workers(request)
+
+
+async def put_model(request: web.Request) -> web.Response:
+    _guard(request, "change its models", trusts_shared_key=False)
+    given = (await read_body(request, ModelSettings)).model_dump(exclude_none=True)
+    texts = {name: _texts(value) for name, value in given.items()}
+    await request.app[SITE].order("put_model", request.match_info["model"], texts)
+    return await workers(request)
+
+
+async def remove_model(request: web.Request) -> web.Response:
+    _guard(request, "change its models", trusts_shared_key=False)
+    await request.app[SITE].order("remove_model", request.match_info["model"])
+    return await workers(request)
+
+
+async def load_adapter(request: web.Request) -> web.Response:
+    _guard(request, "load adapters")
+    body = await read_body(request, LoadAdapterRequest)
+    await request.app[SITE].order(
+        "load_adapter", body.lora_name, body.lora_path, body.model, body.load_inplace
+    )
+    return web.Response(text=f"The adapter {body.lora_name!r} is loaded.\n")
+
+
+async def unload_adapter(request: web.Request) -> web.Response:
+    _guard(request, "unload adapters")
+    body = await read_body(request, UnloadAdapterRequest)
+    await request.app[SITE].order("unload_adapter", body.lora_name)
+    return web.Response(text=f"The adapter {body.lora_name!r} is unloaded.\n")
+
+
+def _guard(request: web.Request, deed: str, *, trusts_shared_key: bool = True) -> None:
+    """Every client has a shared key, and a model's settings name the server's files."""
+    config = request.app[SITE].config
+    if config.api_keys:
+        if not request[CALLER].is_admin:
+            raise RequestError(f"Only a key with admin: true may {deed}.", 403)
+    elif not ((config.api_key and trusts_shared_key) or _is_local_program(request)):
+        flag = "--api-key" if trusts_shared_key else "--api-keys"
+        raise RequestError(
+            f"Without {flag}, only a program on the server's own machine may {deed}, "
+            "and it must send application/json.",
+            403,
+        )
+
+
+def _texts(value: Any) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    return [each if isinstance(each, str) else json.dumps(each) for each in values]
+
+
+def _is_local_program(request: web.Request) -> bool:
+    return (
+        request.remote is not None
+        and ipaddress.ip_address(request.remote).is_loopback
+        and (request.content_type == "application/json" or request.method == "DELETE")
+        and not any(name.lower().startswith(_ON_BEHALF_HEADERS) for name in request.headers)
+    )

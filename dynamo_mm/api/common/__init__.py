@@ -1,0 +1,1 @@
+"""Forms that several of OpenAI's APIs have in common."""

@@ -1,0 +1,51 @@
+"""The pieces that every API's messages and tools are made of."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.parts import Kind, MediaPart
+from dynamo_mm.serving.ask import Function
+from dynamo_mm.serving.body import Body, Label, Labelled
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+
+Detail = Literal["auto", "low", "high", "original"]
+FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+Empty = Annotated[list[Any], Field(max_length=0)]
+
+
+class FileData(Body):
+    file_data: str = ""
+    filename: Label = ""  # the content tells
+
+    @property
+    def url(self) -> str:
+        """OpenAI's reference calls the data base64, and its guides send a data URL."""
+        is_bare = self.file_data and ":" not in self.file_data[:8]
+        return "data:;base64," + self.file_data if is_bare else self.file_data
+
+
+class FunctionDefinition(Labelled):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def read(self) -> Function:
+        return Function(self.name, self.description, self.parameters, self.strict)
+
+
+def media_part(
+    kind: Kind,
+    source: str | Mapping[str, str],
+    param: str,
+    uuid: str | None = None,
+    detail: str = "auto",
+) -> MediaPart:
+    if not (source or uuid):
+        raise RequestError(f"{param} has neither data nor a uuid.", param=param)
+    return MediaPart(kind, source, uuid, detail, param)

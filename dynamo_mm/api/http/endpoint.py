@@ -1,0 +1,152 @@
+"""The life of a request that uses a model: read, started, answered and accounted for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from dynamo_mm.api.http.events import EventStream, failure_event
+from dynamo_mm.api.http.faults import as_request_error
+from dynamo_mm.api.http.site import SITE
+from dynamo_mm.api.http.wire import (
+    CALLER,
+    client_id_of,
+    error_response,
+    is_large,
+    read_body,
+    refused_if_cut,
+    send_json,
+)
+from dynamo_mm.api.http.wording import Text
+from dynamo_mm.errors import RequestError
+from dynamo_mm.media.requester import requester
+from dynamo_mm.offload import offload
+from dynamo_mm.serving.run import HUNG_UP, Events, Run
+from dynamo_mm.serving.service import Service
+
+GENERATE = ("generate",)
+_INLINE_EVENTS = 1024
+_TRACE_HEADERS = ("traceparent", "tracestate")
+
+# Sends the answer. It may start the stream that it is given, and then words its own failure there.
+Delivery = Callable[[web.StreamResponse], Awaitable[web.StreamResponse]]
+
+
+class Writer(ABC):
+    """Words one request's events. A stream gets `opening`, `events` for each batch and an end."""
+
+    @abstractmethod
+    def whole(self, events: list[Any], /) -> dict[str, Any] | str:
+        """JSON, or plain text. Any thread may call it."""
+
+    def opening(self) -> Text:
+        return ""
+
+    def events(self, events: list[Any], /) -> Text:
+        return ""
+
+    def closing(self) -> Text:
+        return ""
+
+    def failure(self, error: RequestError) -> Text:
+        return failure_event(error)
+
+    async def keep(self) -> None:  # noqa: B027
+        """Called once the answer is whole, before the client can know that."""
+
+    def is_slow(self, events: list[Any], /) -> bool:
+        return len(events) > _INLINE_EVENTS
+
+    async def deliver(
+        self, run: Run, batches: Events, request: web.Request, stream: web.StreamResponse
+    ) -> web.StreamResponse:
+        async with aclosing(batches), EventStream(request, stream, self.failure) as sent:
+            if run.streams:
+                async for batch in batches:
+                    if not sent.has_begun:
+                        await sent.write(self.opening())
+                    await sent.write(self.events(batch))
+                await self.keep()
+                await sent.end(self.closing())
+                return stream
+            events = [event async for batch in batches for event in batch]
+        reply = await offload(self.is_slow(events), lambda: self.whole(events))
+        await self.keep()
+        if isinstance(reply, str):
+            return web.Response(text=reply)
+        return await send_json(request, reply, stream)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An API's two halves: a body with the method `ask(service)`, and a writer."""
+
+    name: str
+    id_prefix: str
+    body: Any
+    writer: Callable[..., Writer]  # takes the service, the run and the body, and keeps no media
+    tasks: Sequence[str] = GENERATE
+    load: Callable[[web.Request, Any], Awaitable[Any]] = read_body
+    id_headers: Sequence[str] = ("X-Request-Id",)
+
+    async def serve(self, request: web.Request) -> web.StreamResponse:
+        catalog, client_id, caller = (
+            request.app[SITE].catalog,
+            client_id_of(request),
+            request[CALLER],
+        )
+        if catalog.tracer:
+            given = ((name, request.headers.get(name, "")) for name in _TRACE_HEADERS)
+            caller = replace(caller, trace_headers=tuple(pair for pair in given if pair[1]))
+        run = catalog.begin(caller, self.name, self.id_prefix, client_id)
+        headers = dict.fromkeys(self.id_headers, client_id or run.id)
+        stream = web.StreamResponse(headers=headers)
+        failure: RequestError | None = RequestError("", HUNG_UP)
+        try:
+            run.held.enter_context(caller.admitted())
+            with refused_if_cut(request):
+                deliver = await self._accept(request, run)
+                requester().claim.drop_body()
+                response = await deliver(stream)
+            failure = None
+        except ConnectionError:
+            response = stream if stream.prepared else web.Response(status=HUNG_UP)
+        except Exception as caught:
+            failure = as_request_error(caught)
+            response = stream if stream.prepared else error_response(request, failure)
+        finally:
+            if not run.is_detached:
+                run.end(failure)
+        if response is not stream:
+            response.headers.update(headers)
+        return response
+
+    async def _accept(self, request: web.Request, run: Run) -> Delivery:
+        """The body, which may be large, is let go when this returns."""
+        catalog = request.app[SITE].catalog
+        catalog.choose(run.caller, None, self.tasks)  # or a long upload would be in vain
+        body = await self.load(request, self.body)
+        run.streams = getattr(body, "stream", False)
+        return await self.start(request, catalog.assign(run, body, self.tasks), run, body)
+
+    async def start(self, request: web.Request, service: Service, run: Run, body: Any) -> Delivery:
+        events = await service.start(
+            run, await offload(is_large(request), lambda: body.ask(service))
+        )
+        return partial(self.writer(service, run, body).deliver, run, events, request)
+
+
+@asynccontextmanager
+async def asking(
+    request: web.Request, kind: Any, tasks: Sequence[str] = ()
+) -> AsyncIterator[tuple[Service, Any]]:
+    """For a question about a model, which no worker has to answer."""
+    with request[CALLER].admitted():
+        body = await read_body(request, kind)
+        service = request.app[SITE].catalog.choose(request[CALLER], body.model, tasks).service
+        with service.activity.running():
+            yield service, body

@@ -1,0 +1,87 @@
+"""Tells from a request's headers whom it comes from."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from dynamo_mm.config.api_keys import digest_of, read_api_keys
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.protocol.fairness import Standing
+from dynamo_mm.serving.allowance import Allowance
+from dynamo_mm.serving.caller import Caller
+
+logger = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0
+
+
+class Keys:
+    """Keys are compared by their hashes, so the time that takes tells nothing about them."""
+
+    def __init__(self, config: FrontendConfig) -> None:
+        self._shared = digest_of(config.api_key) if config.api_key else None
+        self._file = config.api_keys
+        self._allowances: dict[bytes, Allowance] = {}
+        self._checked = time.monotonic()
+        if self._file:
+            self._version = _version_of(self._file)
+            self._read(self._file)
+
+    def identify(self, headers: Mapping[str, str]) -> Caller:
+        is_batch = headers.get("X-Priority", "").lower() == "batch"
+        if self._file:
+            self._follow(self._file)
+            for digest in _offered(headers):
+                if allowance := self._allowances.get(digest):
+                    key = allowance.key
+                    return Caller(Standing(key.tenant, key.weight, 0, is_batch), allowance)
+        elif self._shared is None or self._shared in _offered(headers):
+            # A header may hold bytes that are no text.
+            tenant = headers.get("X-Tenant-Id", "").encode(errors="backslashreplace").decode()
+            return Caller(Standing(tenant, is_batch=is_batch))
+        raise RequestError(
+            "Send the API key as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.", 401
+        )
+
+    def own(self, caller: Caller) -> Caller:
+        """A caller that was copied from a frontend, charged to this one's count of its key."""
+        if (copy := caller.allowance) and self._file:
+            self._follow(self._file)
+            return replace(caller, allowance=self._allowances.get(copy.digest, copy))
+        return caller
+
+    def _follow(self, file: Path) -> None:
+        if time.monotonic() - self._checked < _CHECK_SECONDS:
+            return
+        self._checked = time.monotonic()
+        earlier, self._version = self._version, _version_of(file)
+        if earlier != self._version:
+            try:
+                self._read(file)
+                logger.info("%s now has %d keys", file, len(self._allowances))
+            except StartupError as error:
+                logger.error("The earlier keys stay in use: %s", error)
+
+    def _read(self, file: Path) -> None:
+        keys, earlier = read_api_keys(file), self._allowances
+        self._allowances = {d: earlier.get(d) or Allowance(d, key) for d, key in keys.items()}
+        for digest, key in keys.items():
+            self._allowances[digest].key = key
+
+
+def _offered(headers: Mapping[str, str]) -> list[bytes]:
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    # Anthropic's clients send the second.
+    offers = given if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")
+    return [digest_of(offer.strip()) for offer in offers]
+
+
+def _version_of(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

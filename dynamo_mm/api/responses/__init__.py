@@ -1,0 +1,1 @@
+"""OpenAI's Responses, stored and in the background."""

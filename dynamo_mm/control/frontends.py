@@ -1,0 +1,202 @@
+"""Keeps one frontend on its node and port, gives it the models, and carries out its orders."""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dynamo_mm.api.actor import FrontendActor
+from dynamo_mm.config.deployment import DeploymentConfig
+from dynamo_mm.control.adapter_files import AdapterFiles
+from dynamo_mm.control.chores import Chores
+from dynamo_mm.control.ray import network, runtime
+from dynamo_mm.control.restarter import ActorPlan, Restarter, describe
+from dynamo_mm.control.served_model import ServedModel
+from dynamo_mm.errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
+
+# Decoding large media can keep a frontend busy, and replacing it drops its clients.
+_SILENCE_SECONDS = 60.0
+_ANSWER_SECONDS = 5.0
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class ManagedFrontend:
+    def __init__(
+        self,
+        config: DeploymentConfig,
+        number: int,
+        siblings: Sequence["ManagedFrontend"],
+        models: Sequence[ServedModel],
+        on_change: Callable[[], None],
+        obey: Callable[[str, tuple[Any, ...]], Awaitable[Any]],
+    ) -> None:
+        self.port = config.frontend.port
+        self._node: str | None = None
+        self._address = ""  # where its node is not ours
+        self._siblings = siblings
+        self._config = config
+        self._models = models
+        self._obey = obey
+        self._actor: Any = None  # from when it can be given models
+        self._opened: dict[ServedModel, dict[str, AdapterFiles]] = {}
+        self._one_sync = asyncio.Lock()
+        self._versions = itertools.count()
+        self._chores = Chores()
+        name = f"frontend-{number}"
+        self.restarter = Restarter(name, _SILENCE_SECONDS, on_change, self._plan, self._start)
+
+    @property
+    def url(self) -> str:
+        host = self._config.frontend.host
+        host = self._address or _LOOPBACK_OF_WILDCARD.get(host, host)
+        scheme = "https" if self._config.frontend.ssl_certfile else "http"
+        return f"{scheme}://{network.join_address(host, self.port)}"
+
+    def tell(self) -> None:
+        if self._actor in self.restarter.actors:
+            sent = asyncio.ensure_future(self._send_states(self._actor))
+            # If the actor has died, its restarter finds out by itself.
+            sent.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def sync(self) -> dict[ServedModel, StartupError] | None:
+        """Give it the models and adapters. Returns what it refused, or None if it is gone."""
+        async with self._one_sync:
+            with suppress(RayActorError):
+                if (actor := self._actor) in self.restarter.actors:
+                    return await self._sync(actor, self._opened)
+        return None
+
+    async def reachable_workers(self, model: ServedModel) -> int | None:
+        counts = await self.restarter.ask("probe", timeout=_ANSWER_SECONDS)
+        return None if counts is None else counts.get(model.number, 0)
+
+    async def latency_totals(self, name: str) -> Mapping[str, float]:
+        return await self.restarter.ask("latency_totals", name, timeout=_ANSWER_SECONDS) or {}
+
+    async def drain_model(self, model: ServedModel, seconds: float) -> None:
+        await self.restarter.ask(
+            "drain_model", model.number, seconds, timeout=seconds + _ANSWER_SECONDS
+        )
+
+    async def drain(self) -> None:
+        seconds = self._config.drain_timeout
+        await self.restarter.ask("drain", seconds, timeout=seconds + _ANSWER_SECONDS)
+
+    async def stop(self) -> None:
+        await self._chores.end()
+        await self.restarter.stop()
+
+    def _plan(self) -> ActorPlan:
+        if labels := self._config.frontend_labels:
+            # Every node has one of each such resource, and Ray's autoscaler knows that.
+            port = f"{ray._raylet.IMPLICIT_RESOURCE_PREFIX}port-{self._config.frontend.port}"
+            options = {"label_selector": dict(labels), "resources": {port: 1}}
+            wants = ", ".join(f"the label {key}={value}" for key, value in labels.items())
+            return ActorPlan([(FrontendActor, options)], f"{wants} and no frontend yet")
+        nodes = self._eligible_nodes()
+        if self._node not in nodes:
+            self._choose_place(nodes)
+        strategy = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        return ActorPlan([(FrontendActor, {"scheduling_strategy": strategy})], "room")
+
+    def _eligible_nodes(self) -> list[str]:
+        """Ours comes first. It is the only one where --host names a single address."""
+        here = ray.get_runtime_context().get_node_id()
+        if self._config.frontend.host not in _LOOPBACK_OF_WILDCARD:
+            return [here]
+        unfit = runtime.leaving_nodes() | {here}
+        nodes = sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])
+        return [here, *(n["NodeID"] for n in nodes if n["Alive"] and n["NodeID"] not in unfit)]
+
+    def _choose_place(self, nodes: Sequence[str]) -> None:
+        """The node with the fewest frontends, and there the first free port from --port on."""
+        hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        others = [each for each in self._siblings if each is not self and each._node in hosts]
+        crowd = Counter(hosts[each._node] for each in others)
+        self._node = min(nodes, key=lambda node: crowd[hosts[node]])
+        taken = {each.port for each in others if hosts[each._node] == hosts[self._node]}
+        first = self._config.frontend.port
+        self.port = first and next(port for port in itertools.count(first) if port not in taken)
+
+    async def _start(self) -> str:
+        config, (actor,), (place,) = self._config, self.restarter.actors, self.restarter.placements
+        is_here = place.node_id == ray.get_runtime_context().get_node_id()
+        self._address = "" if is_here else place.address
+        await actor.prepare.remote(replace(config.frontend, port=self.port))
+        self._actor, self._opened = actor, {}
+        self._chores.begin(self._take_orders(actor))
+        for model, fault in (await self.sync() or {}).items():
+            if model.is_serving:
+                raise fault
+        self.port = await actor.listen.remote()
+        return self.url
+
+    def _send_states(self, actor: Any) -> Awaitable[None]:
+        states = [model.state() for model in self._models]
+        return actor.set_states.remote(next(self._versions), states)
+
+    async def _sync(
+        self, actor: Any, opened: dict[ServedModel, dict[str, AdapterFiles]]
+    ) -> dict[ServedModel, StartupError]:
+        faults = {}
+        for model in [each for each in self._models if not each.is_retiring]:
+            try:
+                if model not in opened:
+                    model.task = await _asking(actor.open_model.remote(model.number, model.config))
+                    opened[model] = {}
+                await _sync_adapters(actor, model, opened[model])
+            except StartupError as error:
+                faults[model] = error
+        gone = [model for model in opened if model not in self._models]
+        await self._send_states(actor)
+        for model in gone:
+            del opened[model]
+            await actor.close_model.remote(model.number)
+        return faults
+
+    async def _take_orders(self, actor: Any) -> None:
+        with suppress(RayError):
+            while True:
+                self._chores.begin(self._carry_out(actor, *await actor.next_order.remote()))
+
+    async def _carry_out(
+        self, actor: Any, number: int, name: str, arguments: tuple[Any, ...]
+    ) -> None:
+        result, refusal = None, None
+        try:
+            result = await self._obey(name, arguments)
+        except RequestError as error:
+            refusal = str(error), error.status, error.param
+        except Exception:
+            logger.exception("The supervisor has failed at an order")
+            refusal = "The supervisor failed to handle this. Its log has the cause.", 500, None
+        with suppress(RayError):
+            await actor.carried_out.remote(number, result, refusal)
+
+
+async def _sync_adapters(actor: Any, model: ServedModel, given: dict[str, AdapterFiles]) -> None:
+    for name in given.keys() - model.adapters.keys():
+        await actor.drop_adapter.remote(model.number, name)
+        del given[name]
+    for name, files in list(model.adapters.items()):
+        if given.get(name) is not files:
+            call = actor.put_adapter.remote(model.number, name, files.config, files.weights)
+            await _asking(call, f"the adapter {name!r}: ")
+            given[name] = files
+
+
+async def _asking(call: Awaitable[Any], lead: str = "") -> Any:
+    try:
+        return await call
+    except RayTaskError as error:
+        raise StartupError(lead + describe(error)) from None

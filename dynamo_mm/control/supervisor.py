@@ -1,0 +1,255 @@
+"""Runs the frontends and models of one server, and changes the models while it serves."""
+
+import asyncio
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL
+from dynamo_mm.api.responses.journal import Journal
+from dynamo_mm.config.deployment import DeploymentConfig, adapter_name
+from dynamo_mm.config.models import ModelTexts, check_names, read_requested_model
+from dynamo_mm.config.values import read_value
+from dynamo_mm.control.adapter_files import AdapterFiles, read_listed, read_requested
+from dynamo_mm.control.chores import Chores
+from dynamo_mm.control.frontends import ManagedFrontend
+from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
+from dynamo_mm.control.ray import runtime
+from dynamo_mm.control.restarter import PROBE_SECONDS, Restarter
+from dynamo_mm.control.served_model import ServedModel
+from dynamo_mm.control.workers import ManagedWorker, WorkerPool
+from dynamo_mm.errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
+
+_RETIRING_SECONDS = 3600.0  # that a replaced model's requests get to finish
+_UNREACHABLE = "the frontend cannot reach the workers: is a firewall between them?"
+
+
+class Supervisor:
+    """Its methods for a frontend's orders raise `RequestError`."""
+
+    def __init__(self, config: DeploymentConfig) -> None:
+        self.frontends: list[ManagedFrontend] = []
+        self.models: list[ServedModel] = []
+        self._config = config
+        self._journal = Journal(config.frontend)
+        self._numbers = itertools.count()
+        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
+        self._one_start = asyncio.Lock()  # or two would count on the same free memory
+        self._has_started = False
+        self._chores = Chores()
+
+    async def start(self) -> None:
+        """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
+        listed = self._config.models
+        for config in listed:
+            model = await self._prepare(config, listed)
+            model.is_serving = True
+            self.models.append(model)
+        check_names(name for model in self.models for name in model.names)
+        self.frontends += [
+            ManagedFrontend(
+                self._config, number, self.frontends, self.models, self._announce, self._obey
+            )
+            for number in range(self._config.frontends)
+        ]
+        await asyncio.gather(
+            self._start_listed(), *(f.restarter.first_start for f in self.frontends)
+        )
+        for model in self.models:
+            if not await model.connect():
+                raise StartupError(_UNREACHABLE)
+            model.begin_planning()
+        if self._config.ray_address:
+            self._chores.begin(self._clear_leaving_nodes())
+        self._has_started = True
+
+    async def drain(self) -> None:
+        await self._chores.end()
+        await asyncio.gather(*(model.end_planning() for model in self.models))
+        await asyncio.gather(*(each.drain() for each in self.frontends))
+
+    async def stop(self) -> None:
+        await self._chores.end()
+        await asyncio.gather(*(each.stop() for each in self.frontends))
+        await asyncio.gather(*(model.stop() for model in self.models))
+
+    async def resize(self, counts: Mapping[str, int], name: str | None = None) -> None:
+        async with self._changing[name := self._find(name).config.name]:
+            await self._find(name).resize(counts)
+
+    async def put_model(self, name: str, settings: ModelTexts) -> None:
+        """A model of that name serves until the new one is ready, and then finishes its work."""
+        try:
+            config = await asyncio.to_thread(read_requested_model, name, settings, self._config)
+            if is_trtllm(config) and not any(map(is_trtllm, self._config.models)):
+                raise StartupError("a server that started without TensorRT-LLM cannot add it")
+            new = await self._prepare(await asyncio.to_thread(with_models_pinned, config), [config])
+        except StartupError as error:
+            raise RequestError(f"Nothing was changed: {error}") from None
+        async with self._changing[name], self._one_start:
+            old = next((m for m in self.models if m.is_serving and m.config.name == name), None)
+            try:
+                await self._start_beside(new, old)
+            except StartupError as error:
+                await self._discard(new)
+                raise RequestError(f"Nothing was changed: {error}", 409) from None
+            new.is_serving = True
+            new.begin_planning()
+            if old:
+                old.is_serving, old.is_retiring = False, True
+            await self._sync()
+        logger.info("%s now serves as %r", config.model, name)
+        if old:
+            await self._retire(old)
+
+    async def remove_model(self, name: str) -> None:
+        async with self._changing[name := self._find(name).config.name]:
+            model = self._find(name)
+            if sum(each.is_serving for each in self.models) == 1:
+                raise RequestError("A server needs a model. Add another, or replace this one.", 409)
+            model.is_serving, model.is_retiring = False, True
+            await self._sync()
+        await self._retire(model)
+
+    async def load_adapter(self, name: str, path: str, parent: str | None, replaces: bool) -> None:
+        holders = [m for m in self.models if m.is_serving and name in m.adapters]
+        takers = holders or [m for m in self.models if m.is_serving and m.config.allowed_lora_path]
+        parent = parent or (takers[0].config.name if len(takers) == 1 else None)
+        async with self._changing[parent := self._find(parent).config.name]:
+            model = self._find(parent)
+            try:
+                name = read_value("lora_name", adapter_name, name)
+                files = await asyncio.to_thread(
+                    read_requested, path, model.config.allowed_lora_path
+                )
+                if name in model.adapters and not replaces:
+                    raise StartupError("that name is taken; unload it, or send load_inplace")
+                if name not in model.adapters:
+                    check_names(
+                        [name, *{n for m in self.models if not m.is_retiring for n in m.names}]
+                    )
+                await self._set_adapters(model, model.adapters | {name: files})
+            except StartupError as error:
+                raise RequestError(f"The adapter cannot be loaded: {error}.") from None
+
+    async def unload_adapter(self, name: str) -> None:
+        for holder in [m for m in self.models if m.is_serving and name in m.adapters]:
+            async with self._changing[holder.config.name]:
+                self._find(holder.config.name).adapters.pop(name, None)
+                await self._sync()
+                return
+        raise RequestError(f"No adapter is named {name[:80]!r}.", 404, param="lora_name")
+
+    async def _obey(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        if name in JOURNAL:
+            return await getattr(self._journal, name)(*arguments)
+        assert name in ADMINISTRATION
+        if not self._has_started:
+            raise RequestError("The server is still starting.", 503)
+        return await getattr(self, name)(*arguments)
+
+    def _find(self, name: str | None) -> ServedModel:
+        serving = [model for model in self.models if model.is_serving]
+        named = [m for m in serving if name is None or name in m.config.frontend.model_names]
+        if len(named) == 1:
+            return named[0]
+        names = ", ".join(repr(model.config.name) for model in serving)
+        if name is None:
+            raise RequestError(f"Say which model is meant: {names}.", param="model")
+        raise RequestError(
+            f"The model {name[:80]!r} does not exist. This server has {names}.", 404, param="model"
+        )
+
+    async def _prepare(
+        self, config: DeploymentConfig, company: Sequence[DeploymentConfig]
+    ) -> ServedModel:
+        """`company` are the models that divide the GPUs between them."""
+        adapters = {
+            name: await asyncio.to_thread(read_listed, name, source)
+            for name, source in config.lora_modules.items()
+        }
+        pool = WorkerPool(config, company, self._announce, self._workers)
+        return ServedModel(next(self._numbers), pool, adapters, self.frontends)
+
+    async def _start_listed(self) -> None:
+        """In turn, so that each sees what memory the others have left."""
+        for model in self.models:
+            try:
+                await model.start(is_patient=True)
+            except StartupError as error:
+                if len(self.models) == 1:
+                    raise
+                raise StartupError(f"{model.config.name}: {error}") from None
+
+    async def _start_beside(self, new: ServedModel, old: ServedModel | None) -> None:
+        loaded = (
+            {n: f for n, f in old.adapters.items() if n not in old.config.lora_modules}
+            if old
+            else {}
+        )
+        if loaded and not (new.config.lora_modules or new.config.allowed_lora_path):
+            raise StartupError(f"it has no allowed_lora_path, so first unload {', '.join(loaded)}")
+        new.adapters = loaded | new.adapters
+        others = {
+            name for m in self.models if m is not old and not m.is_retiring for name in m.names
+        }
+        check_names([*others, *new.names])
+        self.models.insert(self.models.index(old) if old else len(self.models), new)
+        await self._sync(new)
+        await new.start(is_patient=False)
+        if not await new.connect():
+            raise StartupError(_UNREACHABLE)
+
+    async def _set_adapters(self, model: ServedModel, adapters: dict[str, AdapterFiles]) -> None:
+        earlier, model.adapters = model.adapters, adapters
+        try:
+            await self._sync(model)
+        except StartupError:
+            model.adapters = earlier
+            await self._sync()
+            raise
+
+    async def _retire(self, model: ServedModel) -> None:
+        await model.end_planning()
+        await asyncio.gather(*(f.drain_model(model, _RETIRING_SECONDS) for f in self.frontends))
+        await self._discard(model)
+
+    async def _discard(self, model: ServedModel) -> None:
+        await model.stop()
+        if model in self.models:
+            self.models.remove(model)
+        await self._sync()
+
+    async def _sync(self, on_trial: ServedModel | None = None) -> None:
+        """Raises `StartupError` unless a frontend has taken all of the model that is on trial."""
+        outcomes = await asyncio.gather(*(each.sync() for each in self.frontends))
+        taken = [faults for faults in outcomes if faults is not None]
+        for faults in taken:
+            if on_trial and on_trial in faults:
+                raise faults[on_trial]
+        if on_trial and not taken:
+            raise StartupError("no frontend was there to check it")
+
+    def _workers(self) -> list[ManagedWorker]:
+        return [worker for model in self.models for worker in model.workers]
+
+    def _announce(self) -> None:
+        for frontend in self.frontends:
+            frontend.tell()
+
+    async def _clear_leaving_nodes(self) -> None:
+        moves: dict[Restarter, asyncio.Task[None]] = {}
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            leaving = await asyncio.to_thread(runtime.leaving_nodes)
+            moves = {restarter: move for restarter, move in moves.items() if not move.done()}
+            everyone: list[ManagedFrontend | ManagedWorker] = [*self.frontends, *self._workers()]
+            for each in everyone:
+                restarter = each.restarter
+                nodes = {place.node_id for place in restarter.placements}
+                if restarter.state == "ready" and nodes & leaving and restarter not in moves:
+                    moves[restarter] = self._chores.begin(restarter.move(each.drain))

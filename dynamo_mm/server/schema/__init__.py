@@ -1,1 +1,0 @@
-"""The bodies that the routes take and give."""

@@ -1,1 +1,0 @@
-"""What `/v1/responses` remembers between requests."""

@@ -1,0 +1,1 @@
+"""From an `Ask` to its events, whichever API it came through."""

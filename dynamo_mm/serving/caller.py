@@ -1,0 +1,45 @@
+"""Whom a request comes from."""
+
+import json
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from dynamo_mm.protocol.fairness import Standing
+from dynamo_mm.serving.allowance import Allowance
+
+
+@dataclass(frozen=True)
+class Caller:
+    standing: Standing
+    allowance: Allowance | None = None  # where a file of keys says who it is
+    trace_headers: tuple[tuple[str, str], ...] = ()  # W3C's, of the trace that it continues
+
+    @property
+    def tenant(self) -> str:
+        return self.standing.tenant
+
+    @property
+    def is_admin(self) -> bool:
+        return self.allowance is not None and self.allowance.key.admin
+
+    def salt(self, asked: str | None = None) -> str:
+        """Requests share cached work only if this is equal."""
+        return json.dumps([self.tenant, asked or ""]) if self.tenant or asked else ""
+
+    def may_see(self, tenant: str) -> bool:
+        return self.allowance is None or self.is_admin or tenant == self.tenant
+
+    def may_use(self, names: Collection[str]) -> bool:
+        """`names` are those of one model."""
+        allowed = self.allowance.key.models if self.allowance else None
+        return allowed is None or any(name in allowed for name in names)
+
+    def admitted(self) -> AbstractContextManager[None]:
+        """Raises `OverLimitError`."""
+        if self.allowance:
+            self.allowance.admit()
+        return self.running()
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.allowance.running() if self.allowance else nullcontext()

@@ -1,0 +1,261 @@
+"""Builds the prompt of a chat or of a plain completion."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dynamo_mm.errors import RequestError, StartupError, too_long
+from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
+from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.models.interface import MediaAdapter
+from dynamo_mm.offload import offload
+from dynamo_mm.protocol.request import Hint, MediaItem, Prompt, TileSource
+from dynamo_mm.serving.ask import Chat
+from dynamo_mm.serving.output.markup import HERMES_CALLS, THINK_TAGS, Thinking
+from dynamo_mm.serving.output.vocabulary import Vocabulary
+from dynamo_mm.serving.prompt.conversation import Slot, Turn, count_characters, turns_of
+from dynamo_mm.serving.prompt.encoder import TextEncoder
+from dynamo_mm.serving.prompt.template import ChatTemplate
+
+# About 3 ms of tokenizing. Shorter work costs less than handing it to a thread on a busy machine.
+_INLINE_CHARACTERS = 8192
+_INLINE_PARTS = 256
+_HINT_CHARACTERS_PER_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class BuiltPrompt:
+    prompt: Prompt
+    tiles: dict[bytes, TileSource] = field(default_factory=dict)
+    modalities: tuple[str, ...] = ()  # of each item
+    thinking: Thinking = Thinking.NEVER
+    media_seconds: float = 0.0
+    page_text: str = ""  # of its documents
+
+
+class PromptBuilder:
+    """`limit` is the context length. A prompt just over it is left for the caller to refuse."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        adapter: MediaAdapter | None,
+        media: MediaPipeline,
+        template_defaults: Mapping[str, Any],
+    ) -> None:
+        self._template_defaults = template_defaults
+        self._vocabulary = vocabulary
+        self._adapter = adapter
+        self._media = media
+        markers = adapter.markers if adapter else {}
+        reserved = adapter.reserved_tokens if adapter else ()
+        self._markers = re.compile("(" + "|".join(map(re.escape, markers.values())) + ")")
+        self._encoder = TextEncoder(tokenizer, [*reserved, *markers.values()])
+        self._template = ChatTemplate(tokenizer, markers) if tokenizer.chat_template else None
+        self.call_format = self._template.call_format if self._template else HERMES_CALLS
+        self.thought_format = self._template.thought_format if self._template else THINK_TAGS
+        variables = self._template.variables if self._template else set()
+        self.takes_effort = bool(variables & {"reasoning_effort", "enable_thinking"})
+        self.reasons = bool(self._template and self._template.reasons)
+        for name in template_defaults.keys() - variables - {"enable_thinking"}:
+            raise StartupError(f"--default-chat-template-kwargs: the template never reads {name}")
+
+    async def plain(
+        self, source: str | list[int], salt: str, limit: int, *, add_special_tokens: bool
+    ) -> BuiltPrompt:
+        """A raw prompt has no template around it, so the special tokens in it are meant."""
+
+        def build() -> BuiltPrompt:
+            ids = source
+            if isinstance(ids, str):
+                ids = self._encoder.encode(ids, limit, add_special_tokens=add_special_tokens)
+            self._vocabulary.check(ids, "prompt")
+            return BuiltPrompt(Prompt(np.array(ids, np.int32), salt=salt))
+
+        return await offload(len(source) > _INLINE_CHARACTERS, build)
+
+    def guard(self, value: Any) -> Any:
+        return self._encoder.guard(value)
+
+    async def chat(
+        self,
+        chat: Chat,
+        salt: str,
+        limit: int,
+        render: Callable[[list[Turn]], str] | None = None,
+    ) -> BuiltPrompt:
+        """`render` takes the place of the template and its options."""
+        template, options = None if render else self._template, {}
+        if template:
+            options = {**self._template_defaults, **_template_options(chat, template)}
+        elif not render:
+            raise RequestError("This model has no chat template. Use /v1/completions.")
+        pieces = sum(
+            1 + len(m.calls) + (0 if isinstance(m.content, str) else len(m.content))
+            for m in chat.messages
+        )
+        turns, tools, characters = await offload(
+            bool(pieces > _INLINE_PARTS or chat.tools.offered or chat.options.chat_template_kwargs),
+            lambda: _read(chat),
+        )
+        if characters > limit * self._vocabulary.longest_token:
+            raise too_long(f"over {characters // self._vocabulary.longest_token}", limit)
+
+        started = perf_counter()
+        prepared: list[list[PreparedMedia]] = []
+        if parts := [p for turn in turns for p in turn.parts if isinstance(p, MediaPart)]:
+            media_options = MediaOptions(
+                chat.options.mm_processor_kwargs,
+                chat.options.media_io_kwargs,
+                chat.options.video_pruning_rate,
+                salt,
+            )
+            prepared = await self._media.prepare(parts, media_options, limit)
+        media_seconds = perf_counter() - started
+        items = [item for group in prepared for item in group]
+
+        def build() -> BuiltPrompt:
+            guard = self._encoder.guard
+            self._fill(turns, prepared)
+            try:
+                if template:
+                    text = template.render(turns, guard(tools), **guard(options))
+                elif render:
+                    text = render(turns)
+            except RequestError as error:
+                raise RequestError(self._encoder.unguard(str(error)), param=error.param) from None
+            return BuiltPrompt(
+                self._tokenize(text, items, salt, limit),
+                {data.key: data for item in items for data in item.data},
+                tuple(item.layout.modality for item in items),
+                template.thinking(text) if template and not chat.continues else Thinking.NEVER,
+                media_seconds,
+                " ".join(item.text for item in items if item.text),
+            )
+
+        work = characters + 32 * pieces + 4 * sum(map(_rows, items))
+        return await offload(work > _INLINE_CHARACTERS, build)
+
+    async def with_hints(self, built: BuiltPrompt, prediction: str, limit: int) -> BuiltPrompt:
+        """A hint is never refused. Its part beyond any answer is left out."""
+        given = {"prediction": prediction, "page": built.page_text}
+        texts = {s: text[: _HINT_CHARACTERS_PER_TOKEN * limit] for s, text in given.items() if text}
+
+        def hint(source: str) -> Hint:
+            ids = self._encoder.encode(texts[source], 2**31, add_special_tokens=False)
+            tokens = np.array(ids[: 2 * limit], np.int32)
+            return Hint(source, tokens[tokens < self._vocabulary.size])
+
+        if not texts:
+            return built
+        is_long = sum(map(len, texts.values())) > _INLINE_CHARACTERS
+        hints = await offload(is_long, lambda: tuple(map(hint, texts)))
+        return replace(built, prompt=replace(built.prompt, hints=hints))
+
+    def _fill(self, turns: list[Turn], prepared: list[list[PreparedMedia]]) -> None:
+        """Guard the turns' text, and give each item of their media a slot."""
+        groups = iter(prepared)
+        for turn in turns:
+            parts: list[str | Slot] = []
+            for part in turn.parts:
+                if isinstance(part, str):
+                    parts.append(self._encoder.guard(part))
+                else:
+                    parts += [Slot(item.layout.modality) for item in next(groups)]
+            turn.parts, turn.fields = parts, self._encoder.guard(turn.fields)
+
+    def _tokenize(self, text: str, items: list[PreparedMedia], salt: str, limit: int) -> Prompt:
+        adapter = self._adapter
+        if adapter and items:
+            pieces = self._markers.split(text)
+            if pieces[1::2] != [adapter.markers[item.layout.modality] for item in items]:
+                raise _misplaced()
+            pieces[1::2] = [adapter.expand(item.layout) for item in items]
+            text = "".join(pieces)
+        pruned = sum(item.dropped_rows for item in items)
+        ids = self._encoder.encode(text, limit, add_special_tokens=False, spare=pruned)
+        self._vocabulary.check(ids, "messages")
+        token_ids = np.array(ids, np.int32)
+        if not (adapter and items):
+            return Prompt(token_ids, salt=salt)
+        spans = _locate(token_ids, items, adapter)
+        positions = adapter.positions(token_ids, [item.layout for item in items])
+        return Prompt(token_ids, spans, positions, salt)
+
+
+def _read(chat: Chat) -> tuple[list[Turn], list[dict[str, Any]], int]:
+    turns = turns_of(chat.messages)
+    tools = [
+        {"type": "function", "function": {k: v for k, v in vars(each).items() if v is not None}}
+        for each in chat.tools.offered
+    ]
+    # Templates leave old reasoning out, so it may be longer than the context.
+    shown = [[turn.parts, turn.fields.get("tool_calls")] for turn in turns]
+    return turns, tools, count_characters([shown, tools, chat.options.chat_template_kwargs])
+
+
+def _template_options(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
+    options = dict(chat.options.chat_template_kwargs)
+    if not isinstance(options.get("enable_thinking"), bool | None):  # "false" would turn it on
+        param = "chat_template_kwargs.enable_thinking"
+        raise RequestError(f"{param} must be true or false.", param=param)
+    if options.get("enable_thinking") is False and not template.reasons:
+        del options["enable_thinking"]  # asking this of a model that cannot think is no fault
+    for name in options.keys() - template.variables:
+        param = f"chat_template_kwargs.{name[:80]}"
+        raise RequestError(f"{param} is not used by this model's chat template.", param=param)
+    if effort := chat.effort:
+        if "reasoning_effort" in template.variables:
+            options.setdefault("reasoning_effort", effort)
+        elif "enable_thinking" in template.variables:
+            options.setdefault("enable_thinking", effort != "none")
+        elif effort != "none" or template.reasons:
+            raise RequestError(
+                "reasoning_effort cannot be set for this model.", param="reasoning_effort"
+            )
+    continues = chat.continues
+    starts = chat.opens_answer
+    if continues and starts:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt cannot both be true.",
+            param="continue_final_message",
+        )
+    options["continue_final_message"] = continues
+    options["add_generation_prompt"] = not continues if starts is None else starts
+    return options
+
+
+def _rows(item: PreparedMedia) -> int:
+    return sum(tile.rows for tile in item.tiles)
+
+
+def _misplaced() -> RequestError:
+    return RequestError(
+        "The model's chat template has no place for some of the media in these messages.",
+        param="messages",
+    )
+
+
+def _locate(
+    token_ids: np.ndarray, items: list[PreparedMedia], adapter: MediaAdapter
+) -> tuple[MediaItem, ...]:
+    """No text can be a placeholder, so the items take the placeholders in order."""
+    places = np.flatnonzero(np.isin(token_ids, list(adapter.placeholder_ids.values())))
+    ids = [adapter.placeholder_ids[item.layout.modality] for item in items]
+    rows = [_rows(item) for item in items]
+    if not np.array_equal(token_ids[places], np.repeat(ids, rows)):
+        raise _misplaced()
+    spans = []
+    for item, id_, own in zip(
+        items, ids, np.split(places, np.cumsum(rows[:-1], dtype=int)), strict=True
+    ):
+        first, last = int(own[0]), int(own[-1])
+        spans.append(
+            MediaItem(item.identifier, first, last - first + 1, id_, item.tiles, item.dropped_rows)
+        )
+    return tuple(spans)

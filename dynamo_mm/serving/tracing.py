@@ -1,0 +1,107 @@
+"""Sends OpenTelemetry traces. It is imported only when they are on.
+
+The frontend makes every span once a request has ended, from the times that workers report anyway.
+So a trace is whole even if a worker died, and no two hosts' clocks have to agree.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as OverGrpc
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as OverHttp
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from dynamo_mm.config.tracing import PROTOCOL
+from dynamo_mm.serving.summary import Summary
+
+_NAME = "dynamo-mm"
+_FLUSH_SECONDS = 2.0
+_OPERATIONS = {
+    **dict.fromkeys(("chat_completions", "responses", "messages"), "chat"),
+    "completions": "text_completion",
+}
+
+
+class Tracer:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        resource = Resource.create({"service.name": _NAME}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        exporter = OverGrpc() if variables[PROTOCOL] == "grpc" else OverHttp()
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("dynamo_mm")
+
+    def record(self, summary: Summary) -> None:
+        offset = time.time() - time.perf_counter()
+        ended = summary.arrived + summary.seconds
+
+        def nanoseconds(moment: float) -> int:
+            return round((min(moment, ended) + offset) * 1e9)
+
+        def add(name: str, start: float, end: float, attributes: dict[str, Any]) -> None:
+            self._tracer.start_span(
+                name, inside, attributes=_given(attributes), start_time=nanoseconds(start)
+            ).end(nanoseconds(end))
+
+        operation = _OPERATIONS.get(summary.endpoint, summary.endpoint)
+        root = self._tracer.start_span(
+            f"{operation} {summary.model}".strip(),
+            TraceContextTextMapPropagator().extract(dict(summary.caller.trace_headers)),
+            trace.SpanKind.SERVER,
+            _given({"gen_ai.operation.name": operation, **_attributes(summary)}),
+            start_time=nanoseconds(summary.arrived),
+        )
+        if root.is_recording():
+            inside, moment, route = trace.set_span_in_context(root), summary.arrived, summary.route
+            workers = {
+                "encode": ",".join(route.encode_worker_ids) or route.prefill_worker_id,
+                "prefill": route.prefill_worker_id,
+                **dict.fromkeys(("transfer", "decode"), route.decode_worker_id),
+            }
+            for stage, seconds in summary.stages.items():
+                if seconds > 0:
+                    add(stage, moment, moment + seconds, {"dynamo.worker": workers.get(stage)})
+                    moment += seconds
+            for move in summary.moves:
+                details = {"dynamo.cause": move.cause, "dynamo.worker": move.worker_id}
+                add("move", move.began, move.ended or ended, details)
+        if summary.status >= 500:
+            root.set_status(trace.StatusCode.ERROR, summary.reason)
+        root.end(nanoseconds(ended))
+
+    async def close(self) -> None:
+        """The library would keep trying a dead collector."""
+        flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flushing.start()
+        await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
+
+
+def _attributes(summary: Summary) -> dict[str, Any]:
+    asked = ("max_tokens", "temperature", "top_p") if summary.sampling else ()
+    return {
+        "gen_ai.provider.name": _NAME,
+        "gen_ai.request.model": summary.model,
+        **{f"gen_ai.request.{name}": getattr(summary.sampling, name) for name in asked},
+        "gen_ai.response.model": summary.model,
+        "gen_ai.response.id": summary.id,
+        "gen_ai.response.finish_reasons": list(summary.finish_reasons),
+        "gen_ai.response.time_to_first_chunk": summary.first_token_seconds,
+        "gen_ai.usage.input_tokens": summary.tokens["prompt"],
+        "gen_ai.usage.cache_read.input_tokens": summary.tokens["cached"],
+        "gen_ai.usage.output_tokens": summary.tokens["output"],
+        "http.response.status_code": summary.status,
+        "error.type": str(summary.status) if summary.status >= 500 else None,
+        "dynamo.tenant": summary.caller.tenant[:128],
+    }
+
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value not in (None, "", [])}

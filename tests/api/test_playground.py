@@ -1,0 +1,175 @@
+"""The playground, in headless Chromium."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from dynamo_mm.errors import RequestError
+from tests.api.client import image_part, picture, text_part, user
+from tests.api.scripted import HANG, scripted_server
+from tests.support.media import clip_bytes, clip_frames, image_bytes
+from tests.support.pdfs import coloured_pdf
+
+# Playwright itself turns background networking off. No name resolves either.
+_LOOPBACK_ONLY = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_DROP = """([name, type, bytes]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
+    document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+}"""
+MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &amp;"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("no browser: install Debian's chromium, or name one in $CHROMIUM")
+    expect.set_options(timeout=20_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_LOOPBACK_ONLY)
+
+
+@contextmanager
+def opened(browser, server):
+    """Fails on a script error, on anything that the page's policy blocks, and on other hosts."""
+    faults, addresses = [], []
+    with browser.new_page() as page:
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: addresses.append(request.url.removeprefix("blob:")))
+        page.goto(server.client.url)
+        yield page
+    assert not faults
+    assert all(address.startswith((server.client.url + "/", "data:")) for address in addresses)
+
+
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def test_a_chat_with_media_streams_and_shows_its_stages(browser, scripted):
+    with opened(browser, scripted) as page:
+        expect(page.locator("#model")).to_have_text("tiny")
+        expect(page.locator(".worker")).to_contain_text("KV blocks 0 of 7")
+        page.evaluate(_DROP, ["a.png", "image/png", list(image_bytes(picture(1)))])
+        scripted.backend.say(" One ", HANG, "東京.")
+        send(page, "What?")
+        expect(page.locator(".answer .text")).to_have_text("One")
+        scripted.loop.call_soon_threadsafe(scripted.backend.resume.set)
+        expect(page.locator(".route")).to_have_text("route w0")
+        expect(page.locator(".answer .text")).to_have_text("One 東京.")
+        expect(page.locator(".timeline .fetch")).to_be_visible()
+        expect(page.locator(".timeline .decode")).to_be_visible()
+        assert page.locator(".question img").evaluate("image => image.naturalWidth") == 48
+
+        send(page, "And?")
+        expect(page.locator(".trace")).to_have_count(2)
+        sent = scripted.backend.generations[-1].prompt
+        first = user([image_part(picture(1)), text_part("What?")])
+        history = [*first, {"role": "assistant", "content": "One 東京."}, *user("And?")]
+        assert sent.token_ids.tolist() == scripted.prompt_for(history).token_ids.tolist()
+
+        page.get_by_text("New chat").click()
+        clip = {"name": "b.mp4", "mimeType": "video/mp4", "buffer": clip_bytes(clip_frames(20))}
+        page.locator("#files").set_input_files(clip)
+        send(page, "")
+        expect(page.locator(".trace")).to_have_count(1)
+        (item,) = scripted.backend.generations[-1].prompt.items
+        assert item.identifier != sent.items[0].identifier
+
+        scripted.backend.ready = False
+        expect(page.locator("#health")).to_have_text("not ready")
+
+
+def test_text_stays_text_and_a_failed_turn_returns_to_the_composer(browser, scripted):
+    with opened(browser, scripted) as page:
+        scripted.backend.say("half", RequestError(MARKUP, 503))
+        send(page, MARKUP)
+        expect(page.locator("#failure")).to_have_text(MARKUP)
+        expect(page.get_by_label("Message")).to_have_value(MARKUP)
+        scripted.backend.say(MARKUP, HANG)
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".text")).to_have_text([MARKUP, MARKUP])
+        assert page.locator("main img, main b").count() == 0
+        page.get_by_role("button", name="Stop").click()
+        assert scripted.backend.generations[-1].closed.wait(10)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        expect(page.locator(".text")).to_have_text([MARKUP, MARKUP])
+
+
+def test_a_double_click_sends_once_and_a_stopped_answer_says_so(browser, scripted):
+    with opened(browser, scripted) as page:
+        scripted.backend.say("half", HANG)
+        box = page.get_by_label("Message")
+        box.fill("?")
+        page.get_by_role("button", name="Send").dblclick(delay=60)
+        expect(page.locator(".answer .text")).to_have_text("half")
+        expect(page.locator(".stopped")).to_have_count(0)
+        expect(box).to_be_focused()
+        box.fill("Next")
+        page.get_by_role("button", name="Stop").dblclick(delay=60)
+        expect(page.locator(".answer .stopped")).to_have_text("Stopped")
+        expect(box).to_be_focused()
+        expect(box).to_have_value("Next")
+
+
+def test_a_phone_leaves_most_of_its_height_to_the_conversation(browser, scripted):
+    with opened(browser, scripted) as page:
+        page.set_viewport_size({"width": 375, "height": 667})
+        expect(page.locator(".worker")).to_have_count(1)
+        for name in ("a.png", "b" * 200, "c.png", "d.png", "e.png"):
+            page.evaluate(_DROP, [name, "image/png", list(image_bytes(picture(1)))])
+        assert page.locator("#scroller").bounding_box()["height"] > 667 * 0.55
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        for name, folded in {"Settings": "#temperature", "Workers": ".worker"}.items():
+            expect(page.locator(folded)).to_be_hidden()
+            page.get_by_role("button", name=name).click()
+            expect(page.locator(folded)).to_be_visible()
+
+
+def test_files_are_shown_and_blamed_by_name(browser, scripted):
+    with opened(browser, scripted) as page:
+        send(page, "First")
+        expect(page.locator(".trace")).to_have_count(1)
+        page.evaluate(_DROP, ["good.png", "image/png", list(image_bytes(picture(1)))])
+        page.evaluate(_DROP, [MARKUP, "image/png", list(b"no picture")])
+        expect(page.locator(".file-name")).to_have_text(["good.png", MARKUP])
+        send(page, "?")
+        expect(page.locator("#failure")).to_contain_text(f"{MARKUP}: ")
+
+
+def test_a_pdf_is_sent_with_all_its_pages(browser, scripted):
+    with opened(browser, scripted) as page:
+        page.evaluate(_DROP, ["a.pdf", "application/pdf", list(coloured_pdf(2))])
+        expect(page.locator("#attachments .document")).to_have_text("PDF")
+        send(page, "?")
+        expect(page.locator(".trace")).to_have_count(1)
+        assert len(scripted.backend.generations[-1].prompt.items) == 2
+
+
+def test_it_asks_for_the_api_key(browser, checkpoint):
+    with (
+        scripted_server(checkpoint("llama"), api_key="secret") as server,
+        opened(browser, server) as page,
+    ):
+        expect(page.locator("#health")).to_have_text("locked")
+        page.locator("#key").fill("wrong")
+        page.locator("#key").press("Enter")
+        expect(page.locator("#wrong-key")).to_be_visible()
+        page.locator("#key").fill(" secret ")
+        page.locator("#key").press("Enter")
+        expect(page.locator("#health")).to_have_text("ready")
+        expect(page.locator("#unlock")).to_be_hidden()
+        send(page, "?")
+        expect(page.locator(".answer .text")).to_have_text("ok")

@@ -1,0 +1,109 @@
+"""What `/v1/responses` remembers."""
+
+import asyncio
+import random
+
+import openai
+import pytest
+
+from dynamo_mm.api.responses.journal import Journal
+from dynamo_mm.api.responses.shelf import Record, Shelf
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.serving.output.markup import HERMES_CALLS
+from tests.api.client import data_url, picture, user
+from tests.api.scripted import scripted_server
+from tests.api.test_responses import ARGUMENTS, TOOL, respond
+from tests.support.waiting import wait_until
+
+PICTURE = user([{"type": "input_image", "image_url": data_url(picture(0))}])
+
+
+def last_prompt(server):
+    return server.backend.generations[-1].prompt.token_ids.tolist()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chain_is_the_whole_conversation_without_its_old_instructions(scripted, stream):
+    first = respond(scripted, stream, input=PICTURE, instructions="Old.")
+    second = respond(scripted, stream, input="And?", previous_response_id=first.id)
+    scripted.client.openai.responses.delete(first.id)
+    third = respond(scripted, stream, input="So?", previous_response_id=second.id)
+    chained = last_prompt(scripted)
+    whole = [*PICTURE, *first.output, *user("And?"), *second.output, *user("So?")]
+    respond(scripted, stream, input=whole)
+    assert chained == last_prompt(scripted)
+    assert third.previous_response_id == second.id
+
+
+def test_references_stand_for_reasoning_text_and_calls(scripted_for):
+    server = scripted_for("thinker")
+    server.backend.say("<think>Hm</think>Wait." + HERMES_CALLS.write(("weather", ARGUMENTS)))
+    output = respond(server, True, input="?", tools=[TOOL]).output
+    result = {"type": "function_call_output", "call_id": output[2].call_id, "output": "mild"}
+    prompts = []
+    for items in (
+        output,
+        [{"id": i.id} for i in output],
+        [{"type": "item_reference", "id": i.id} for i in output],
+    ):
+        respond(server, False, input=[*user("?"), *items, result], tools=[TOOL])
+        prompts.append(last_prompt(server))
+    assert prompts[0] == prompts[1] == prompts[2]
+
+
+def test_a_response_is_its_tenants_until_it_is_deleted(scripted):
+    responses, mine = scripted.client.openai.responses, {"extra_headers": {"X-Tenant-Id": "a"}}
+    made = responses.create(model="tiny", input="?", **mine)
+    assert responses.retrieve(made.id, **mine) == made
+
+    def assert_unknown(**tenant):
+        for call in (responses.retrieve, responses.delete):
+            with pytest.raises(openai.NotFoundError):
+                call(made.id, **tenant)
+        with pytest.raises(openai.NotFoundError):
+            responses.create(model="tiny", input=[{"id": made.output[0].id}], **tenant)
+        with pytest.raises(openai.BadRequestError) as caught:
+            responses.create(model="tiny", input="?", previous_response_id=made.id, **tenant)
+        assert caught.value.code == "previous_response_not_found"
+
+    assert_unknown(extra_headers={"X-Tenant-Id": "b"})
+    responses.delete(made.id, **mine)
+    assert_unknown(**mine)
+
+
+def test_what_is_not_stored_says_so(checkpoint):
+    with scripted_server(checkpoint("llama"), response_store_mb=0.005) as server:
+        for options in ({"input": "?", "store": False}, {"input": "x" * 3000}):
+            reply = server.client.raw("/v1/responses", options).json()
+            assert reply["store"] is False
+            assert server.client.raw(f"/v1/responses/{reply['id']}").status == 404
+        with pytest.raises(openai.BadRequestError, match="response-store-mb"):
+            respond(server, False, input="x" * 3000, store=True)
+
+
+def test_a_response_expires(checkpoint):
+    journal = Journal(FrontendConfig("tiny", response_store_seconds=0.05))
+    with scripted_server(checkpoint("llama"), journal=journal) as server:
+        made = respond(server, False, input="?")
+        wait_until(lambda: server.client.raw(f"/v1/responses/{made.id}").status == 404)
+        assert journal.shelf.bytes == 0
+
+
+def test_a_shelf_stays_in_bounds_and_a_flood_spares_other_tenants():
+    async def check():
+        draw, shelf, records = random.Random(0), Shelf(200_000, 60), {}
+        items = [bytes([number]) * 5000 for number in range(100)]
+        shelf.put("quiet", Record("kept", b"{}", items[:1], {}))
+        for key in map(str, range(300)):
+            records[key] = Record(key, b"{}", draw.choices(items, k=8), {f"o{key}": b"same"})
+            shelf.put("loud", records[key])
+            held = shelf.answer("items", "loud", list(records))
+            assert all(found == records[name].items for name, found in held.items())
+            distinct = {id(item): len(item) for found in held.values() for item in found}
+            assert key in held and sum(distinct.values()) < shelf.bytes <= shelf.capacity
+            if draw.random() < 0.3:
+                shelf.delete("loud", draw.choice(list(held)))
+        shelf.answer("delete", "loud", list(records))
+        assert shelf.delete("quiet", "kept") and shelf.bytes == 0
+
+    asyncio.run(check())
