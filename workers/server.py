@@ -3,14 +3,13 @@
 import asyncio
 import dataclasses
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Callable
 
 from dynamo_mm.engine.interface import Engine
 from dynamo_mm.logs import about
-from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, READ_BUFFER_BYTES, SECRET_BYTES, Link
+from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, Link, listen
 from dynamo_mm.protocol.messages import (
     Advanced,
     Cancel,
@@ -40,7 +39,6 @@ class WorkerServer:
         self.broken = asyncio.Event()  # the engine has crashed or is stuck
         self._load = load
         self._cores = cores
-        self._secret = secrets.token_bytes(SECRET_BYTES)
         self._links: set[Link] = set()
         self._link_of: dict[str, Link] = {}  # by job
         self._request_of: dict[str, str] = {}
@@ -57,10 +55,9 @@ class WorkerServer:
         self._loaded: asyncio.Future[Engine] = self._loop.create_future()
         self._thread.start()
         self._engine = await self._loaded
-        self._listener = await asyncio.start_server(self._talk, host, 0, limit=READ_BUFFER_BYTES)
+        self._listener, address = await listen(host, self._talk)
         self._beating = asyncio.create_task(self._beat())
-        port = self._listener.sockets[0].getsockname()[1]
-        return Endpoint(host, port, self._secret, self._engine.info)
+        return Endpoint(*address, self._engine.info)
 
     async def close(self) -> None:
         self._hang_up()
@@ -118,19 +115,14 @@ class WorkerServer:
             if own or changed:
                 link.send(dataclasses.replace(report, events=tuple(own), stats=stats))
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(reader, writer)
+    async def _talk(self, link: Link) -> None:
+        self._links.add(link)
         try:
-            if await link.authenticate(self._secret):
-                self._links.add(link)
-                link.send(Report((), self.stats, stored=self._engine.cached_keys()))
-                while True:
-                    if command := await link.receive():
-                        self._pass_on(command, link)
-        except ConnectionError:
-            pass
+            link.send(Report((), self.stats, stored=self._engine.cached_keys()))
+            while True:
+                if command := await link.receive():
+                    self._pass_on(command, link)
         finally:
-            link.close()
             self._links.discard(link)
             for job in [job for job, owner in self._link_of.items() if owner is link]:
                 self._pass_on(Cancel(job), link)

@@ -1,34 +1,27 @@
 """The Ray actor around a frontend and its routers. The supervisor imports it, without torch."""
 
 import asyncio
-import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dynamo_mm.api.deferred_imports import import_processors
-from dynamo_mm.api.orders import JOURNAL
+from dynamo_mm.api.orders import SupervisorLink
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.errors import RequestError
 from dynamo_mm.hosting import BaseActor, importing
+from dynamo_mm.protocol.link import Address
 from dynamo_mm.protocol.status import ModelState
 from dynamo_mm.router.router import Router
 
 if TYPE_CHECKING:
     from dynamo_mm.serving.service import Service
 
-# For the journal, and for changes that may have to download a model and drain another.
-_ORDER_SECONDS = (30.0, 3 * 3600.0)
-
 
 class FrontendActor(BaseActor):
-    async def prepare(self, config: FrontendConfig) -> None:
+    async def prepare(self, config: FrontendConfig, supervisor: Address) -> None:
         self._models: dict[int, tuple[Service, Router]] = {}
         self._version = -1
-        self._orders: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = asyncio.Queue()
-        self._outcomes: dict[int, asyncio.Future[Any]] = {}
-        self._numbers = itertools.count()
         with importing():
             import_processors()
 
@@ -40,7 +33,7 @@ class FrontendActor(BaseActor):
                 from dynamo_mm.serving.tracing import Tracer
 
                 self._catalog.tracer = Tracer(config.otel_variables)
-            self._frontend = Frontend(config, self._catalog, self._order)
+            self._frontend = Frontend(config, self._catalog, SupervisorLink(supervisor).order)
 
     async def listen(self) -> int:
         """Returns the port."""
@@ -102,37 +95,10 @@ class FrontendActor(BaseActor):
         services = [service for service in self._catalog.serving if service.name == name]
         return self._catalog.metrics(services[0]).latency_totals() if services else {}
 
-    async def next_order(self) -> tuple[int, str, tuple[Any, ...]]:
-        """The supervisor is no actor, so it asks for these and answers with `carried_out`."""
-        return await self._orders.get()
-
-    async def carried_out(
-        self, number: int, result: Any, refusal: tuple[str, int, str | None] | None
-    ) -> None:
-        if (outcome := self._outcomes.get(number)) is None or outcome.done():
-            return
-        if refusal:
-            outcome.set_exception(RequestError(refusal[0], refusal[1], param=refusal[2]))
-        else:
-            outcome.set_result(result)
-
     async def drain(self, timeout: float) -> None:
         await self._frontend.drain(timeout)
         if self._catalog.tracer:
             await self._catalog.tracer.close()
-
-    async def _order(self, name: str, /, *arguments: Any) -> Any:
-        number = next(self._numbers)
-        self._outcomes[number] = asyncio.get_running_loop().create_future()
-        self._orders.put_nowait((number, name, arguments))
-        try:
-            return await asyncio.wait_for(
-                self._outcomes[number], _ORDER_SECONDS[name not in JOURNAL]
-            )
-        except TimeoutError:
-            raise RequestError("The supervisor did not answer.", 503) from None
-        finally:
-            del self._outcomes[number]
 
 
 def _open_service(config: DeploymentConfig, router: Router, *, is_first: bool) -> "Service":

@@ -1,8 +1,7 @@
-"""Keeps one frontend on its node and port, gives it the models, and carries out its orders."""
+"""Keeps one frontend on its node and port, and gives it the models."""
 
 import asyncio
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,19 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dynamo_mm.api.actor import FrontendActor
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.control.adapter_files import AdapterFiles
-from dynamo_mm.control.chores import Chores
 from dynamo_mm.control.ray import network, runtime
 from dynamo_mm.control.restarter import ActorPlan, Restarter, describe
 from dynamo_mm.control.served_model import ServedModel
-from dynamo_mm.errors import RequestError, StartupError
-
-logger = logging.getLogger(__name__)
+from dynamo_mm.errors import StartupError
+from dynamo_mm.protocol.link import Address
 
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
@@ -38,7 +35,7 @@ class ManagedFrontend:
         siblings: Sequence["ManagedFrontend"],
         models: Sequence[ServedModel],
         on_change: Callable[[], None],
-        obey: Callable[[str, tuple[Any, ...]], Awaitable[Any]],
+        supervisor: Address,
     ) -> None:
         self.port = config.frontend.port
         self._node: str | None = None
@@ -46,12 +43,11 @@ class ManagedFrontend:
         self._siblings = siblings
         self._config = config
         self._models = models
-        self._obey = obey
+        self._supervisor = supervisor
         self._actor: Any = None  # from when it can be given models
         self._opened: dict[ServedModel, dict[str, AdapterFiles]] = {}
         self._one_sync = asyncio.Lock()
         self._versions = itertools.count()
-        self._chores = Chores()
         name = f"frontend-{number}"
         self.restarter = Restarter(name, _SILENCE_SECONDS, on_change, self._plan, self._start)
 
@@ -92,10 +88,6 @@ class ManagedFrontend:
         seconds = self._config.drain_timeout
         await self.restarter.ask("drain", seconds, timeout=seconds + _ANSWER_SECONDS)
 
-    async def stop(self) -> None:
-        await self._chores.end()
-        await self.restarter.stop()
-
     def _plan(self) -> ActorPlan:
         if labels := self._config.frontend_labels:
             # Every node has one of each such resource, and Ray's autoscaler knows that.
@@ -132,9 +124,8 @@ class ManagedFrontend:
         config, (actor,), (place,) = self._config, self.restarter.actors, self.restarter.placements
         is_here = place.node_id == ray.get_runtime_context().get_node_id()
         self._address = "" if is_here else place.address
-        await actor.prepare.remote(replace(config.frontend, port=self.port))
+        await actor.prepare.remote(replace(config.frontend, port=self.port), self._supervisor)
         self._actor, self._opened = actor, {}
-        self._chores.begin(self._take_orders(actor))
         for model, fault in (await self.sync() or {}).items():
             if model.is_serving:
                 raise fault
@@ -163,25 +154,6 @@ class ManagedFrontend:
             del opened[model]
             await actor.close_model.remote(model.number)
         return faults
-
-    async def _take_orders(self, actor: Any) -> None:
-        with suppress(RayError):
-            while True:
-                self._chores.begin(self._carry_out(actor, *await actor.next_order.remote()))
-
-    async def _carry_out(
-        self, actor: Any, number: int, name: str, arguments: tuple[Any, ...]
-    ) -> None:
-        result, refusal = None, None
-        try:
-            result = await self._obey(name, arguments)
-        except RequestError as error:
-            refusal = str(error), error.status, error.param
-        except Exception:
-            logger.exception("The supervisor has failed at an order")
-            refusal = "The supervisor failed to handle this. Its log has the cause.", 500, None
-        with suppress(RayError):
-            await actor.carried_out.remote(number, result, refusal)
 
 
 async def _sync_adapters(actor: Any, model: ServedModel, given: dict[str, AdapterFiles]) -> None:

@@ -5,9 +5,10 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL
+from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL, take_orders
 from dynamo_mm.api.responses.journal import Journal
 from dynamo_mm.config.deployment import DeploymentConfig, adapter_name
 from dynamo_mm.config.models import ModelTexts, check_names, read_requested_model
@@ -21,6 +22,7 @@ from dynamo_mm.control.restarter import PROBE_SECONDS, Restarter
 from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.protocol.link import listen
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ class Supervisor:
         self._one_start = asyncio.Lock()  # or two would count on the same free memory
         self._has_started = False
         self._chores = Chores()
+        self._orders = Chores()  # they go on during a drain
+        self._listener: asyncio.Server | None = None
 
     async def start(self) -> None:
         """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
@@ -50,9 +54,11 @@ class Supervisor:
             model.is_serving = True
             self.models.append(model)
         check_names(name for model in self.models for name in model.names)
+        talk = partial(take_orders, self._obey, self._orders.begin)
+        self._listener, address = await listen(runtime.own_address(), talk)
         self.frontends += [
             ManagedFrontend(
-                self._config, number, self.frontends, self.models, self._announce, self._obey
+                self._config, number, self.frontends, self.models, self._announce, address
             )
             for number in range(self._config.frontends)
         ]
@@ -74,7 +80,10 @@ class Supervisor:
 
     async def stop(self) -> None:
         await self._chores.end()
-        await asyncio.gather(*(each.stop() for each in self.frontends))
+        await asyncio.gather(*(each.restarter.stop() for each in self.frontends))
+        if self._listener:
+            self._listener.close()
+        await self._orders.end()
         await asyncio.gather(*(model.stop() for model in self.models))
 
     async def resize(self, counts: Mapping[str, int], name: str | None = None) -> None:
@@ -144,7 +153,7 @@ class Supervisor:
                 return
         raise RequestError(f"No adapter is named {name[:80]!r}.", 404, param="lora_name")
 
-    async def _obey(self, name: str, arguments: tuple[Any, ...]) -> Any:
+    async def _obey(self, name: str, /, *arguments: Any) -> Any:
         if name in JOURNAL:
             return await getattr(self._journal, name)(*arguments)
         assert name in ADMINISTRATION

@@ -1,22 +1,25 @@
-"""The connection between a router and a worker: length-prefixed messages over TCP.
+"""The connection from a frontend to a worker or its supervisor: length-prefixed messages over TCP.
 
 Tokens don't travel as Ray calls, which cost ten times as much CPU on cores that the model needs.
-A closed socket also reports a worker's death at once. The caller opens with the worker's secret,
+A closed socket also reports a worker's death at once. The caller opens with the listener's secret,
 which it learns through Ray; nothing is decoded before that has matched.
 """
 
 import asyncio
 import hmac
-from contextlib import suppress
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from typing import Any
 
 from dynamo_mm.protocol import codec
 
-SECRET_BYTES = 32
 HEARTBEAT_SECONDS = 1.0
 _HEADER_BYTES = 8
 _GREETING_SECONDS = 10.0
-READ_BUFFER_BYTES = 4 * 1024 * 1024
+_READ_BUFFER_BYTES = 4 * 1024 * 1024
+
+Address = tuple[str, int, bytes]  # a listener's host, port and secret
 
 
 class Link:
@@ -28,16 +31,9 @@ class Link:
     @classmethod
     async def connect(cls, host: str, port: int, secret: bytes) -> "Link":
         async with asyncio.timeout(_GREETING_SECONDS):
-            reader, writer = await asyncio.open_connection(host, port, limit=READ_BUFFER_BYTES)
+            reader, writer = await asyncio.open_connection(host, port, limit=_READ_BUFFER_BYTES)
         writer.write(secret)
         return cls(reader, writer)
-
-    async def authenticate(self, secret: bytes) -> bool:
-        try:
-            async with asyncio.timeout(_GREETING_SECONDS):
-                return hmac.compare_digest(await self._reader.readexactly(SECRET_BYTES), secret)
-        except (OSError, EOFError):
-            return False
 
     def send(self, value: Any) -> None:
         """Never blocks or fails: a broken link shows in `receive`."""
@@ -73,3 +69,21 @@ class Link:
 
     def close(self) -> None:
         self._writer.transport.abort()
+
+
+async def listen(
+    host: str, talk: Callable[[Link], Awaitable[None]]
+) -> tuple[asyncio.Server, Address]:
+    """`talk` gets each link that opens with the secret. The link is closed when it ends."""
+    secret = secrets.token_bytes(32)
+
+    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # asyncio would log the cancellation that a closing loop brings.
+        ends = suppress(OSError, EOFError, asyncio.CancelledError)
+        with ends, closing(Link(reader, writer)) as link:
+            given = await asyncio.wait_for(reader.readexactly(len(secret)), _GREETING_SECONDS)
+            if hmac.compare_digest(given, secret):
+                await talk(link)
+
+    server = await asyncio.start_server(greet, host, 0, limit=_READ_BUFFER_BYTES)
+    return server, (host, server.sockets[0].getsockname()[1], secret)

@@ -119,6 +119,11 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
         node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
+def own_address() -> str:
+    """That of this host's node, which is loopback in a private cluster."""
+    return sys.modules["ray"].util.get_node_ip_address()
+
+
 def leaving_nodes() -> set[str]:
     """The ids of the nodes that are waiting for their actors to leave."""
     from ray._private.state import state
