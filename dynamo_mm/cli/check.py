@@ -1,12 +1,14 @@
-"""`dynamo-mm check`: try an installation from end to end, aggregated and split."""
+"""`dynamo-mm check`: try an installation from end to end, or the engine alone on a GPU."""
 
 import argparse
 import logging
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dynamo_mm.cli.flags import add_deployment_flags
+from dynamo_mm.cli.flags import add_deployment_flags, argument_type
 from dynamo_mm.config.flags import FLAGS, for_own_client, read_deployment
+from dynamo_mm.config.values import positive
 from dynamo_mm.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
@@ -22,17 +24,35 @@ _GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": 32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [the flags of serve]"
-    parser.epilog = f"Without --model, it runs {_SMALL_MODEL}."
+    parser.usage = "%(prog)s [the flags of serve]\n       %(prog)s gpu [flags]"
+    parser.epilog = f"Without --model, it runs {_SMALL_MODEL}, aggregated and split."
+    help = "check and time the engine on a GPU, with no Ray, network, weights or install"
+    parts = parser.add_subparsers(dest="part", prog=parser.prog, metavar="gpu")
+    add = parts.add_parser("gpu", help=help, description=help, allow_abbrev=False).add_argument
+    add("--device", default="cuda", help="default: cuda")
+    add("--config", type=Path, metavar="FILE", help="another Qwen2.5-VL config.json than the 7B's")
+    speed: dict[str, Any] = {"type": argument_type(positive), "help": "default: an H100 SXM's"}
+    add("--bandwidth", default=3350, metavar="GB/S", **speed)
+    add("--peak", default=989, metavar="TFLOP/S", **speed)
     add_deployment_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any check failed."""
+    given = {name: text for name in FLAGS if (text := getattr(args, name)) is not None}
+    if args.part is None:
+        return _check_servers(given)
+    for name in given:
+        raise StartupError(f"{FLAGS[name].flag} does not apply to `check gpu`")
+    from dynamo_mm.bench.gpu_check.command import check_gpu
+
+    return int(not check_gpu(args))
+
+
+def _check_servers(given: dict[str, Any]) -> int:
     from dynamo_mm.client.client import Client
     from dynamo_mm.control.deployment import Deployment
 
-    given = {name: text for name, text in vars(args).items() if text is not None}
     for name in given.keys() & {"workers", "prefill", "decode"}:
         raise StartupError(f"{FLAGS[name].flag} does not apply: check tries both topologies")
     if "log_level" not in given:

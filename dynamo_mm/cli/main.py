@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module, metadata
 from typing import Any
 
@@ -15,14 +16,14 @@ from dynamo_mm.errors import RequestError, StartupError
 logger = logging.getLogger(__name__)
 
 # Each names a module here that has `add_arguments(parser)` and `run(args)`, and may
-# have `rewrite(words)`.
+# have `parse(words)`, which then leaves argparse only the help.
 COMMANDS = {
     "serve": "serve a model behind an OpenAI-compatible API",
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "convert": "turn PDFs, scans and pictures into Markdown",
     "encode": "write the embeddings of images, videos or audio to a file",
-    "check": "try this installation on a small model, aggregated and split",
+    "check": "try this installation on a small model, or the engine on a GPU",
     "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",
     "head": "start a cluster that other hosts can join",
@@ -40,7 +41,8 @@ _LOG_FLAGS = FLAGS["log_level"], FLAGS["log_format"]
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="dynamo-mm", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=metadata.version("dynamo-mm"))
+    with suppress(metadata.PackageNotFoundError):  # a clone runs without an install
+        parser.add_argument("--version", action="version", version=metadata.version("dynamo-mm"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     module: Any = None
     for name, summary in COMMANDS.items():
@@ -51,9 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logs.set_up()
     log_format = "text"
     try:
-        if hasattr(module, "rewrite"):
-            argv = [argv[0], *module.rewrite(argv[1:])]
-        args = parser.parse_args(argv)
+        parses = hasattr(module, "parse") and not {"-h", "--help"} & {*argv}
+        args = module.parse(argv[1:]) if parses else parser.parse_args(argv)
         if "log_level" in args:
             given = read_flags(args, _LOG_FLAGS)
             log_format = given.get("log_format", log_format)

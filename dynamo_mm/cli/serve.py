@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dynamo_mm.cli import vllm_line
 from dynamo_mm.cli.flags import add_deployment_flags
+from dynamo_mm.cli.vllm_line import CONFIG, read_line
+from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
-from dynamo_mm.config.models import read_server
+from dynamo_mm.config.models import read_files, read_server
 from dynamo_mm.control.deployment import Deployment
+from dynamo_mm.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +36,24 @@ _POOLING_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    vllm_line.add_line_arguments(parser)
+    parser.usage = "%(prog)s [MODEL] [flags]"
+    help = "YAML of these flags, which override it, or of several models"
+    parser.add_argument(CONFIG, metavar="FILE", help=help)
     add_deployment_flags(parser)
 
 
-def rewrite(words: Sequence[str]) -> list[str]:
-    return vllm_line.rewrite(words)
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """In place of argparse, which cannot read vLLM's lines."""
+    line = read_line(words)
+    files = [Path(each.values[0]) for each in line if each.flag == CONFIG]
+    texts, lists = read_files(files, [each for each in line if each.flag != CONFIG])
+    if "model" not in texts and any(e.flag == "--served-model-name" and e.values[1:] for e in line):
+        raise StartupError("name the model before --served-model-name, which takes all after it")
+    return argparse.Namespace(**dict.fromkeys(FLAGS) | texts, lists_of_models=lists)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = read_server(vars(args), [Path(file) for file in args.config])
+    config = read_server(vars(args), args.lists_of_models)
     started = time.monotonic()
     # SIGINT too, which a shell's background jobs are born ignoring.
     for number in (signal.SIGINT, signal.SIGTERM):

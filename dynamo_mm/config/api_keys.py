@@ -6,15 +6,14 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from dynamo_mm.config.engine_file import Entry, read_entries
 from dynamo_mm.config.frontend import read_api_key
 from dynamo_mm.config.values import Reader, boolean, number, read_value, whole
+from dynamo_mm.config.yaml_file import YamlKey, read_yaml
 from dynamo_mm.errors import StartupError
 
 
@@ -58,16 +57,17 @@ _READERS: dict[str, Reader] = {
     "models": str,
     "admin": boolean,
 }
+_SHAPE = "the file must hold only `keys:`, and under it a list of keys"
+_FIELDS = f"a key has only the fields {', '.join(_READERS)}"
 
 
 def read_api_keys(path: Path) -> dict[bytes, ApiKey]:
     """By the SHA-256 of each key."""
-    listed = list(read_entries(path))
-    if [entry.name for entry in listed] != ["keys"] or not (items := listed[0].items()):
-        raise StartupError(f"{path} must hold only `keys:`, and under it a list of keys")
+    if not (listed := _listed(path)):
+        raise StartupError(f"{path} lists no keys: {_SHAPE}")
     keys: dict[bytes, ApiKey] = {}
-    for place, entries in items:
-        values = _values(entries, place)
+    for place, fields in listed.items(_among(_READERS, _FIELDS)):
+        values = {name: _value(field) for name, field in fields.items()}
         digests = [values.pop(name) for name in ("key", "sha256") if name in values]
         if len(digests) != 1 or "tenant" not in values:
             raise StartupError(f"{place}: it needs a tenant, and either a key or its sha256")
@@ -85,9 +85,9 @@ def add_api_key(path: Path, key: str, tenant: str, *, admin: bool) -> None:
         with open(path, "a+b", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             earlier = path.read_bytes()
-            if list(read_entries(path)):
+            if listed := _listed(path):
                 read_api_keys(path)
-                indent = " " * next(read_entries(path)).node.start_mark.column
+                indent = " " * listed.node.start_mark.column
             else:
                 lines, indent = ["keys:", *(f"  {line}" for line in lines)], ""
             added = "\n" * (earlier[-1:] not in b"\n") + "".join(f"{indent}{x}\n" for x in lines)
@@ -109,17 +109,21 @@ def _is_valid(content: bytes) -> bool:
             return False
 
 
-def _values(entries: list[Entry], place: str) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for entry in entries:
-        if entry.name not in _READERS:  # it may be a key that was put in a name's place
-            raise StartupError(f"{place}: a key has only the fields {', '.join(_READERS)}")
-        if entry.name in values:
-            raise entry.error("is given twice")
-        if entry.is_null:
-            raise entry.error("has no value")
-        if entry.name == "models" and not isinstance(entry.node, yaml.MappingNode):
-            values["models"] = tuple(entry.texts())
-        else:
-            values[entry.name] = entry.read(_READERS[entry.name])
-    return values
+def _listed(path: Path) -> YamlKey | None:
+    return read_yaml(path, _among(["keys"], _SHAPE)).get("keys")
+
+
+def _among(names: Collection[str], complaint: str) -> Reader:
+    def meaning(name: str) -> str:
+        if name not in names:  # it may be a key that was put in a name's place
+            raise ValueError(complaint)
+        return name
+
+    return meaning
+
+
+def _value(field: YamlKey) -> Any:
+    if field.is_null:
+        raise field.error("has no value")
+    reader = _READERS[field.name]
+    return tuple(field.read_all(reader)) if field.name == "models" else field.read(reader)

@@ -10,6 +10,8 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 MOST_DRAFTS = 31
 OWN_LAYER = "mtp"
 GRAPH_LIMIT = "cuda_graph_config.max_batch_size"
+# They all bound the KV pool, and the smallest applies.
+KV_LIMITS = ("kv_max_tokens", "kv_max_bytes", "free_gpu_memory_fraction", "gpu_memory_utilization")
 
 
 def _transfer_backend(text: str) -> str:
@@ -115,7 +117,7 @@ class EngineConfig:
 
     # These apply on CUDA. None stands for "not set", so that a CPU worker can report the others.
     free_gpu_memory_fraction: float | None = setting(
-        None, fraction, "the share that holds KV", keys=["kv_cache_config.*", "kv_cache_*"]
+        None, fraction, "the share that holds KV", keys=["kv_cache_config.*"]
     )
     gpu_memory_utilization: float | None = setting(
         None, fraction, "the share of a GPU for weights and KV together", form="SHARE"
@@ -123,8 +125,5 @@ class EngineConfig:
     enforce_eager: bool = setting(False, boolean, "capture no CUDA graphs")
     disable_overlap_scheduler: bool | None = _file_only(None, boolean, "never plan during a step")
     cuda_graph_batch_sizes: tuple[int, ...] | None = _file_only(
-        None,
-        _sizes_up_to,
-        "empty turns graphs off",
-        keys=[GRAPH_LIMIT, "cuda_graph_max_batch_size"],
+        None, _sizes_up_to, "empty turns graphs off", keys=[GRAPH_LIMIT]
     )

@@ -3,14 +3,14 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from dynamo_mm.config import trtllm
-from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.engine import KV_LIMITS, EngineConfig
 from dynamo_mm.config.engine_file import read_engine_file
 from dynamo_mm.config.engine_keys import GRAPHS
 from dynamo_mm.config.setting import pick, setting, settings_of
@@ -51,66 +51,69 @@ class EngineChoice:
             return self._trtllm_engines(given, topology)
         if "runtime_env" in given:
             raise StartupError("--runtime-env needs --engine trtllm")
-        flags, defaults = pick(EngineConfig, given), dict[str, Any]()
+        flags, defaults, ignored = pick(EngineConfig, given), dict[str, Any](), list[str]()
         if space := os.environ.get(_VLLM_KV_SPACE):
             size = read_value(_VLLM_KV_SPACE, not_negative, space)
             defaults["kv_max_bytes"] = int(size * 2**30) or None
-        if flags.get("kv_max_bytes"):  # or the smaller of the two would apply
-            flags["kv_max_tokens"] = None
-        values = {role: {**defaults, **flags} for role in topology.counts}
-        ignored: dict[str, None] = {}
-        for source, roles in self._files(topology):
-            file = read_engine_file(source)
-            ignored |= dict.fromkeys(file.ignored)
-            for role in roles:
-                values[role] |= file.settings | flags
-        # The vision tower is never divided.
-        values.get("encode", {}).pop("tensor_parallel_size", None)
-        engines = {role: EngineConfig(**each) for role, each in values.items()}
+        engines = {}
+        files = self._merged(topology, lambda file: read_engine_file(file, ignored))
+        for role, values in files.items():
+            for name in _displaced(flags):
+                values.pop(name, None)
+            if flags.get("enforce_eager") is False and not values.get("cuda_graph_batch_sizes"):
+                values["cuda_graph_batch_sizes"] = None
+            values = defaults | values | flags
+            if role == "encode":  # the vision tower is never divided
+                values["tensor_parallel_size"] = 1
+            engines[role] = EngineConfig(**values)
         _check_agreement(engines)
-        if ignored:
-            logger.warning("These keys do not apply to this engine: %s", ", ".join(ignored))
+        if names := ", ".join(dict.fromkeys(ignored)):
+            logger.warning("These keys do not apply to this engine: %s", names)
         return engines
 
-    def _files(self, topology: Topology) -> Iterator[tuple[Path, list[str]]]:
-        if self.extra_engine_args:
-            yield self.extra_engine_args, list(topology.counts)
+    def _merged(
+        self, topology: Topology, read: Callable[[Path], dict[str, Any]]
+    ) -> dict[str, dict[str, Any]]:
+        """By role, what its files say."""
+        common = read(self.extra_engine_args) if self.extra_engine_args else {}
+        values = {role: dict(common) for role in topology.counts}
         for role in ("encode", "prefill", "decode"):
-            if source := getattr(self, f"{role}_engine_args"):
+            if file := getattr(self, f"{role}_engine_args"):
                 topology.require_role(f"--{role}-engine-args", role)
-                yield source, [role]
+                values[role] |= read(file)
+        return values
 
     def _trtllm_engines(self, given: dict[str, Any], topology: Topology) -> dict[str, EngineConfig]:
         if not (given.keys() & {"runtime_env", "ray_address"} or find_spec("tensorrt_llm")):
             raise StartupError(trtllm.NOT_INSTALLED)
         for name in filter(given.get, (*_OURS_ALONE, "encode")):
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine trtllm")
-        names = [name for name in _SETTINGS if name in given and name not in _OURS_ALONE]
-        flags = {_SETTINGS[name].keys[0]: given[name] for name in names}
-        defaults = {}
+        flags = {name: given[name] for name in _SETTINGS.keys() & given.keys() - {*_OURS_ALONE}}
+        is_eager, defaults = flags.pop("enforce_eager", None), {}
         if flags.pop("enable_lora", False):
             # It has no default for these.
             most = given.get("max_loras", EngineConfig.max_loras)
             defaults = {"lora_config.max_loras": most, "lora_config.max_cpu_loras": most}
-        if flags.pop("enforce_eager", False):
-            flags[GRAPHS] = None
-        if given.get("kv_max_bytes"):
-            flags["kv_cache_config.max_tokens"] = None
-        layers = [(trtllm.read_trtllm_file(file), roles) for file, roles in self._files(topology)]
-        values: dict[str, dict[str, Any]] = dict.fromkeys(topology.counts, defaults)
-        for layer, roles in [*layers, (flags, list(values))]:
-            off = tuple(f"{key}." for key, value in layer.items() if value is None)
-            for role in roles:
-                kept = {key: old for key, old in values[role].items() if not key.startswith(off)}
-                values[role] = kept | layer
-        return {
-            role: trtllm.TrtllmConfig(
-                tensor_parallel_size=math.prod(each.get(key, 1) for key in trtllm.RANK_KEYS),
-                arguments=trtllm.nested(each),
+        engines: dict[str, EngineConfig] = {}
+        for role, values in self._merged(topology, trtllm.read_trtllm_file).items():
+            for name in {*_displaced(flags), *flags}:
+                # A flag takes the spelling that the file has.
+                keys = [key for key in _SETTINGS[name].keys if values.pop(key, None) is not None]
+                if flags.get(name) is not None:
+                    values |= dict.fromkeys(keys or _SETTINGS[name].keys[:1], flags[name])
+            if is_eager is not None:
+                values[GRAPHS] = None if is_eager else {}
+            engines[role] = trtllm.TrtllmConfig(
+                tensor_parallel_size=math.prod(values.get(key, 1) for key in trtllm.RANK_KEYS),
+                arguments=trtllm.nested(defaults | values),
                 runtime_env=self.runtime_env,
             )
-            for role, each in values.items()
-        }
+        return engines
+
+
+def _displaced(flags: Mapping[str, Any]) -> tuple[str, ...]:
+    """A flag that sizes the KV pool replaces the files' limits, or a smaller one would win."""
+    return KV_LIMITS if any(map(flags.get, KV_LIMITS)) else ()
 
 
 def _check_agreement(engines: dict[str, EngineConfig]) -> None:

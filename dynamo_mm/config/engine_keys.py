@@ -1,19 +1,14 @@
-"""What each key of an engine file means here. The names are TensorRT-LLM's."""
+"""What each key of an engine file means here. The names are TensorRT-LLM 1.2's."""
 
-from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.config.engine import GRAPH_LIMIT, EngineConfig
 from dynamo_mm.config.setting import settings_of
 from dynamo_mm.config.values import Reader, boolean, not_negative, whole
 
 GRAPHS = "cuda_graph_config"
 GRAPH_SIZES = f"{GRAPHS}.batch_sizes"
-GRAPH_SWITCH = "use_cuda_graph"
 DRAFT_KIND = "speculative_config.decoding_type"
 
-# Each key's field of EngineConfig, and the reader of its value.
-SETTINGS: dict[str, tuple[str, Reader]] = {
-    **{each.keys[0]: (each.name, each.reader) for each in settings_of(EngineConfig)},
-    "enable_overlap_scheduler": ("disable_overlap_scheduler", lambda text: not boolean(text)),
-}
+SETTINGS = {key: each for each in settings_of(EngineConfig) for key in each.keys}
 
 SECTIONS = (
     "kv_cache_config",
@@ -22,16 +17,24 @@ SECTIONS = (
     "speculative_config",
     "lora_config",
 )
-# Its keys moved to the top level.
-OLD_SECTION = "pytorch_backend_config"
-OLD_NAMES = {
-    **{old: each.keys[0] for each in settings_of(EngineConfig) for old in each.keys[1:]},
+# Keys of earlier versions, and what to write in their place.
+RETIRED = {
+    "pytorch_backend_config": "its keys at the top level",
+    "use_cuda_graph": f"`{GRAPHS}: null` for false, and nothing for true",
     "cuda_graph_batch_sizes": GRAPH_SIZES,
+    "cuda_graph_max_batch_size": GRAPH_LIMIT,
     "cuda_graph_padding_enabled": f"{GRAPHS}.enable_padding",
     f"{GRAPHS}.padding_enabled": f"{GRAPHS}.enable_padding",
+    "enable_overlap_scheduler": "disable_overlap_scheduler, with the opposite value",
     "kv_cache_dtype": "kv_cache_config.dtype",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "cache_transceiver_config.max_num_tokens": "cache_transceiver_config.max_tokens_in_buffer",
     "autotuner_enabled": "enable_autotuner",
+    "enable_trtllm_sampler": "sampler_type",
+    "torch_compile_enabled": "torch_compile_config",
+    "moe_backend": "moe_config.backend",
+    "moe_load_balancer": "moe_config.load_balancer",
+    "moe_max_num_tokens": "moe_config.max_num_tokens",
 }
 
 _ONLY_TENSORS = "this engine divides a model only by tensor_parallel_size"
@@ -93,7 +96,6 @@ IGNORED = frozenset(
         "enable_layerwise_nvtx_marker",
         "enable_lm_head_tp_in_adp",
         "enable_min_latency",
-        "enable_trtllm_sampler",
         "garbage_collection_gen0_threshold",
         "gpus_per_node",
         "guided_decoding_backend",
@@ -106,10 +108,7 @@ IGNORED = frozenset(
         "lora_config.lora_target_modules",
         "lora_config.max_cpu_loras",
         "lora_config.max_lora_rank",
-        "moe_backend",
         "moe_config",
-        "moe_load_balancer",
-        "moe_max_num_tokens",
         "num_postprocess_workers",
         "orchestrator_type",
         "perf_metrics_max_requests",
@@ -126,11 +125,14 @@ IGNORED = frozenset(
         "speculative_config.max_matching_ngram_size",
         "stream_interval",
         "torch_compile_config",
-        "torch_compile_enabled",
         "trust_remote_code",
     }
 )
 
-KNOWN = frozenset(
-    {*SETTINGS, *SECTIONS, *FIXED, *UNSUPPORTED, *IGNORED, GRAPH_SIZES, GRAPH_SWITCH, DRAFT_KIND}
-)
+KNOWN = frozenset({*SETTINGS, *SECTIONS, *FIXED, *UNSUPPORTED, *IGNORED, GRAPH_SIZES, DRAFT_KIND})
+
+
+def current(name: str) -> str:
+    if name in RETIRED:
+        raise ValueError(f"{name} is not a key of TensorRT-LLM 1.2: write {RETIRED[name]}")
+    return name

@@ -1,4 +1,4 @@
-"""Several models in one server: which settings each has of its own, and how they are read."""
+"""A server and its models, from flags and the files of `--config`, or from a request."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.config.engine_file import read_entries
+from dynamo_mm.config.engine import KV_LIMITS
 from dynamo_mm.config.flags import FLAGS, KEYWORDS, read_deployment
-from dynamo_mm.config.values import suggestion
+from dynamo_mm.config.spellings import OFF, ON, TAKES_VALUE, GivenFlag, flag_named, texts_of
+from dynamo_mm.config.values import boolean, suggestion
+from dynamo_mm.config.yaml_file import YamlKey, read_yaml
 from dynamo_mm.errors import StartupError
 
-SECTION = "models"
+_MODELS = "models"
 SERVER_WIDE = frozenset(
     {
         *("host", "port", "api_key", "api_keys", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
@@ -25,19 +27,91 @@ SERVER_WIDE = frozenset(
 )
 # By a flag's name without its dashes.
 ModelTexts = Mapping[str, Sequence[str]]
+# By typed setting, the others in a file that would contradict it.
+_DISPLACES: dict[str, Sequence[str]] = {
+    **dict.fromkeys(KV_LIMITS, KV_LIMITS),
+    **dict.fromkeys(("prefill", "decode"), ("workers",)),
+    "workers": ("prefill", "decode"),
+    "text_only": ("modality",),
+    "modality": ("text_only",),
+    "--runner": ("task",),
+    "task": ("--runner", "--convert"),
+}
 
 
-def read_model(given: ModelTexts, server: DeploymentConfig) -> DeploymentConfig:
-    """Nothing but the settings of the whole server comes from `server`."""
-    texts: dict[str, Any] = {}
+def read_files(
+    files: Iterable[Path], typed: Sequence[GivenFlag]
+) -> tuple[dict[str, Any], list[YamlKey]]:
+    """The texts of the files' flags under the typed ones, and the files' lists of models."""
+    beaten = {name for each in typed for name in (each.setting, *_DISPLACES.get(each.setting, ()))}
+    stored, lists = list[GivenFlag](), list[YamlKey]()
+    for file in files:
+        keys = read_yaml(file, lambda name: name if name == _MODELS else _setting_of(name))
+        lists += [keys.pop(_MODELS)] if _MODELS in keys else []
+        stored += [each for each in _flags(keys) if each.setting not in beaten]
+    return texts_of([*stored, *typed]), lists
+
+
+def read_server(texts: Mapping[str, Any], lists: Sequence[YamlKey]) -> DeploymentConfig:
+    """As `read_deployment`, with the models of these lists."""
+    server = read_deployment(texts)
+    if not lists:
+        return server
+    for name in FLAGS.keys() - SERVER_WIDE:
+        if texts.get(name) is not None:
+            raise lists[0].error(f"lists the models, so give {FLAGS[name].flag} under each")
+    models: list[DeploymentConfig] = []
+    for place, keys in (item for each in lists for item in each.items(_setting_of)):
+        flags = _flags(keys)
+        try:
+            models.append(_read_model(texts_of(flags), server))
+        except StartupError as error:
+            raise StartupError(f"{place}: {error}") from None
+    return replace(models[0], others=tuple(models[1:]))
+
+
+def read_requested_model(
+    name: str, given: ModelTexts, server: DeploymentConfig
+) -> DeploymentConfig:
+    """From a request, which may neither run code on the server nor have its files read out."""
+    flags: dict[str, GivenFlag] = {}
     for key, values in given.items():
-        if (flag := KEYWORDS.get(key.replace("-", "_"))) is None:
+        if (each := KEYWORDS.get(key.replace("-", "_"))) is None:
             raise StartupError(f"{key[:80]} is not a setting of a model{suggestion(key, KEYWORDS)}")
-        if flag.name in SERVER_WIDE:
-            raise StartupError(f"{key} is a setting of the whole server, not of one model")
-        if flag.name in texts or (len(values) != 1 and not (flag.repeats or flag.per_role)):
+        if each.name in flags:
             raise StartupError(f"{key} takes one value")
-        texts[flag.name] = values if flag.repeats or flag.per_role else values[0]
+        flags[each.name] = GivenFlag(each.flag, values)
+    texts = texts_of(list(flags.values()))
+    if "runtime_env" in texts:
+        raise StartupError("runtime_env can be given only when the server starts")
+    if "{" not in texts.get("chat_template", "{"):
+        raise StartupError("chat_template must be the template itself, not a file's name")
+    if texts.setdefault("served_model_name", name) != name:
+        raise StartupError("served_model_name differs from the name in the path")
+    return _read_model(texts, server)
+
+
+def _setting_of(name: str) -> str:
+    return GivenFlag(flag_named(name)[0], ()).setting
+
+
+def _flags(keys: Mapping[str, YamlKey]) -> list[GivenFlag]:
+    flags = []
+    for key in keys.values():
+        flag, is_negated = flag_named(key.name)
+        if key.is_null:
+            continue
+        if not TAKES_VALUE[flag]:
+            flags.append(GivenFlag(flag, OFF if key.read(boolean) == is_negated else ON))
+        else:
+            flags.append(GivenFlag(flag, key.texts()))
+    return flags
+
+
+def _read_model(texts: dict[str, Any], server: DeploymentConfig) -> DeploymentConfig:
+    """Nothing but the settings of the whole server comes from `server`."""
+    for name in texts.keys() & SERVER_WIDE:
+        raise StartupError(f"{name} is a setting of the whole server, not of one model")
     if "model" not in texts:
         raise StartupError("it needs a model")
     own = read_deployment(texts | {"ray_address": server.ray_address})
@@ -48,43 +122,6 @@ def read_model(given: ModelTexts, server: DeploymentConfig) -> DeploymentConfig:
     media = replace(own.frontend.media, **shared(server.frontend.media))
     frontend = replace(own.frontend, **shared(server.frontend), media=media)
     return replace(own, **shared(server), frontend=frontend)
-
-
-def read_requested_model(
-    name: str, given: ModelTexts, server: DeploymentConfig
-) -> DeploymentConfig:
-    """From a request, which may neither run code on the server nor have its files read out."""
-    given = {key.replace("-", "_"): values for key, values in given.items()}
-    if "runtime_env" in given:
-        raise StartupError("runtime_env can be given only when the server starts")
-    if any("{" not in text for text in given.get("chat_template", ())):
-        raise StartupError("chat_template must be the template itself, not a file's name")
-    if list(given.get("served_model_name", [name])) != [name]:
-        raise StartupError("served_model_name differs from the name in the path")
-    return read_model({**given, "served_model_name": [name]}, server)
-
-
-def read_server(texts: Mapping[str, Any], files: Sequence[Path]) -> DeploymentConfig:
-    """As `read_deployment`, with the models that these files of `--config` list."""
-    sections = [e for file in files for e in read_entries(file) if e.name == SECTION]
-    server = read_deployment(texts)
-    if not sections:
-        return server
-    for name in FLAGS.keys() - SERVER_WIDE:
-        if texts.get(name) is not None:
-            raise sections[0].error(f"lists the models, so give {FLAGS[name].flag} under each")
-    models: list[DeploymentConfig] = []
-    for place, entries in (item for section in sections for item in section.items()):
-        given = {entry.name: entry.texts() for entry in entries if not entry.is_null}
-        if len({entry.name for entry in entries}) < len(entries):
-            raise StartupError(f"{place}: a key is given twice; does a model lack its dash?")
-        try:
-            models.append(read_model(given, server))
-        except StartupError as error:
-            raise StartupError(f"{place}: {error}") from None
-    if not models:
-        raise sections[0].error("lists none")
-    return replace(models[0], others=tuple(models[1:]))
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -21,7 +21,7 @@ class Setting:
     help: str
     name: str = ""
     form: str = ""  # of its value, where the name does not tell
-    # Today's spelling comes first, then older ones. "*" stands for the setting's name.
+    # Our spelling comes first, then other tools'. "*" stands for the setting's name.
     flags: Sequence[str] = ("--*",)
     keys: Sequence[str] = ("*",)  # in an engine file, for the settings of an engine
     repeats: bool = False  # the values of a repeated flag are joined with commas

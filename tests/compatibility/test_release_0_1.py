@@ -60,9 +60,9 @@ def test_keywords_of_llm():
     assert {flag.replace("-", "_") for flag in flags - {"help", "model-path"}} <= KEYWORDS.keys()
 
 
-def test_engine_keys():
-    accepted = {*engine_keys.KNOWN, *engine_keys.OLD_NAMES} - engine_keys.UNSUPPORTED.keys()
-    assert set(SURFACE["engine_keys"]) <= accepted
+def test_engine_keys_are_accepted_or_name_their_successor():
+    accepted = engine_keys.KNOWN - engine_keys.UNSUPPORTED.keys()
+    assert set(SURFACE["engine_keys"]) <= {*accepted, *engine_keys.RETIRED}
 
 
 @pytest.mark.parametrize("flags", SURFACE["settings"])

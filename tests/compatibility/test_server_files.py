@@ -1,6 +1,5 @@
 """The server and key files of the manual at 759fedb open whole."""
 
-import argparse
 from pathlib import Path
 
 from dynamo_mm.cli import serve
@@ -12,10 +11,8 @@ RELEASE = Path(__file__).with_name("release_759fedb")
 
 def test_a_server_file_and_its_keys(monkeypatch):
     monkeypatch.chdir(RELEASE)
-    parser = argparse.ArgumentParser()
-    serve.add_arguments(parser)
-    args = parser.parse_args(serve.rewrite(["--config", "server.yaml"]))
-    config = read_server(vars(args), [Path("server.yaml")])
+    args = serve.parse(["--config", "server.yaml"])
+    config = read_server(vars(args), args.lists_of_models)
     assert {model.name: list(model.roles) for model in config.models} == {
         "vision": ["prefill", "decode"],
         "search": ["aggregated"],

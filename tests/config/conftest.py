@@ -1,9 +1,7 @@
-import argparse
-
 import pytest
 
 from dynamo_mm.cli import serve
-from dynamo_mm.config.flags import read_deployment
+from dynamo_mm.config.models import read_server
 
 
 @pytest.fixture
@@ -12,11 +10,8 @@ def configure(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     def parse(*words):
-        parser = argparse.ArgumentParser()
-        serve.add_arguments(parser)
-        return read_deployment(
-            vars(parser.parse_args(serve.rewrite([str(word) for word in words])))
-        )
+        args = serve.parse([str(word) for word in words])
+        return read_server(vars(args), args.lists_of_models)
 
     return parse
 

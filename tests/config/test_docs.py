@@ -9,7 +9,7 @@ from dynamo_mm.cli.main import main
 from dynamo_mm.config.api_keys import read_api_keys
 from dynamo_mm.config.engine_keys import SETTINGS
 from dynamo_mm.config.flags import FLAGS
-from dynamo_mm.config.models import read_server
+from dynamo_mm.config.models import read_files, read_server
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.config.setting import settings_of
 from dynamo_mm.errors import StartupError
@@ -47,7 +47,7 @@ def test_the_teams_example_is_closed_until_its_commands_make_keys(tmp_path, monk
         read_api_keys(Path("pasted.yaml"))
     for command in re.findall(r"^dynamo-mm (key [\w -]+)", read("docs/team.md"), re.MULTILINE):
         assert main(command.split()) == 0
-    config = read_server({}, [Path("server.yaml")])
+    config = read_server(*read_files([Path("server.yaml")], []))
     assert [model.name for model in config.models] == ["vision", "search"]
     assert [key.admin for key in read_api_keys(Path("keys.yaml")).values()] == [True, False]
     assert "host" not in server

@@ -19,17 +19,16 @@ tensor_parallel_size: 1
 moe_expert_parallel_size: 1
 max_batch_size: 16
 max_num_tokens: 8192  # é
-use_cuda_graph: false
-kv_cache_dtype: auto
+cuda_graph_config: null
 kv_cache_config:
+  dtype: auto
   enable_block_reuse: false
   free_gpu_memory_fraction: 0.30
 cache_transceiver_config:
   backend: default
   max_tokens_in_buffer: 8448
-pytorch_backend_config:
-  enable_overlap_scheduler: false
-  print_iter_log: true
+disable_overlap_scheduler: true
+print_iter_log: true
 """
 
 
@@ -44,9 +43,9 @@ pytorch_backend_config:
     ],
     ids=["clean", "bom-crlf", "utf-16", "document-marks", "other-spellings"],
 )
-def test_a_dynamo_file_loads_with_its_old_spellings(write, content):
-    file = read_engine_file(write(content))
-    assert EngineConfig(**file.settings) == EngineConfig(
+def test_a_dynamo_file_loads_however_it_was_saved(write, content):
+    ignored = []
+    assert EngineConfig(**read_engine_file(write(content), ignored)) == EngineConfig(
         max_batch_size=16,
         max_num_tokens=8192,
         cuda_graph_batch_sizes=(),
@@ -54,7 +53,7 @@ def test_a_dynamo_file_loads_with_its_old_spellings(write, content):
         free_gpu_memory_fraction=0.3,
         disable_overlap_scheduler=True,
     )
-    assert file.ignored == [
+    assert ignored == [
         "trust_remote_code",
         "cache_transceiver_config.max_tokens_in_buffer",
         "print_iter_log",
@@ -62,7 +61,7 @@ def test_a_dynamo_file_loads_with_its_old_spellings(write, content):
 
 
 def test_every_engine_setting_has_a_key():
-    settable = {name for name, _ in engine_keys.SETTINGS.values()}
+    settable = {each.name for each in engine_keys.SETTINGS.values()}
     assert settable == {field.name for field in fields(EngineConfig)}
 
 
@@ -78,7 +77,7 @@ def test_every_engine_setting_has_a_key():
     ],
 )
 def test_values_mean_what_a_person_would_expect(write, content, expected):
-    assert read_engine_file(write(content)).settings == expected
+    assert read_engine_file(write(content), []) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,15 +85,14 @@ def test_values_mean_what_a_person_would_expect(write, content, expected):
     [
         ("cuda_graph_config: null", ()),
         ("cuda_graph_config: {}", None),
-        ("use_cuda_graph: true", None),
         ("cuda_graph_config: {max_batch_size: 20}", (1, 2, 4, 8, 16, 20)),
         ("cuda_graph_config: {batch_sizes: [4, 1, 4], max_batch_size: 4}", (1, 4)),
-        ("pytorch_backend_config: {use_cuda_graph: true, cuda_graph_batch_sizes: [2]}", (2,)),
-        ("cuda_graph_max_batch_size: 8\nuse_cuda_graph: false", ()),
+        ("cuda_graph_config.batch_sizes: [2]", (2,)),
+        ("cuda_graph_config.max_batch_size: 8\ncuda_graph_config:", ()),
     ],
 )
 def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
-    assert read_engine_file(write(content)).settings == {"cuda_graph_batch_sizes": sizes}
+    assert read_engine_file(write(content), []) == {"cuda_graph_batch_sizes": sizes}
 
 
 @pytest.mark.parametrize(
@@ -105,9 +103,11 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("kv_cache_config: {enable_blok_reuse: no}", "mean kv_cache_config.enable_block_reuse"),
         ("kv_cache_config:\nenable_block_reuse: no", "kv_cache_config.enable_block_reuse.*indent"),
         ("dtype: auto\ndtype: float32", "line 2: dtype is already set on line 1"),
-        ("dtype: auto\npytorch_backend_config: {dtype: auto}", "dtype is already set"),
-        ("&a {pytorch_backend_config: *a}", "already set"),
-        ("enable_overlap_scheduler: on\ndisable_overlap_scheduler: on", "contradicts"),
+        ("lora_config: {max_loras: 1}\nlora_config.max_loras: 1", "max_loras is already set"),
+        ("&a {kv_cache_config: *a}", "kv_cache_config.kv_cache_config is not a known key"),
+        ("speculative_config: {max_draft_len: 1, num_nextn_predict_layers: 2}", "already set"),
+        ("enable_overlap_scheduler: on", "line 1: .* write disable_overlap_scheduler"),
+        ("pytorch_backend_config: {dtype: auto}", "write its keys at the top level"),
         ("max_num_tokens: 8,192", "max_num_tokens must be a whole number .* not '8,192'"),
         ("max_num_tokens: true", "max_num_tokens must be a whole number"),
         ("max_num_tokens: 1.5", "max_num_tokens must be a whole number"),
@@ -115,10 +115,10 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("enable_chunked_prefill: 2", "must be true or false"),
         ("kv_cache_config: 4", "kv_cache_config must hold"),
         ("kv_cache_config: {free_gpu_memory_fraction: 90}", "at most 1"),
-        ("cuda_graph_batch_sizes: 4", "must be a list"),
+        ("cuda_graph_config.batch_sizes: 4", "must be a list"),
         ("cuda_graph_config: {batch_sizes: [8], max_batch_size: 4}", "goes above"),
         ("pipeline_parallel_size: 8", "pipeline_parallel_size cannot be '8'"),
-        ("kv_cache_dtype: fp8", "kv_cache_dtype cannot be 'fp8'"),
+        ("kv_cache_dtype: fp8", "write kv_cache_config.dtype"),
         ("kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
         ("cache_transceiver_config: {backend: MPI}", "backend must be one of"),
         ("speculative_config: {decoding_type: Eagle}", "decoding_type"),
@@ -131,7 +131,7 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
 )
 def test_a_mistake_is_named_with_its_file(write, content, message):
     with pytest.raises(StartupError, match=f"engine.yaml.*{message}"):
-        read_engine_file(write(content))
+        read_engine_file(write(content), [])
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ counts = st.integers(2, 2**40)
 def test_settings_survive_any_style_of_yaml(scratch, top, kv, flow, quotes):
     document = {**top, "kv_cache_config": kv}
     scratch.write_text(yaml.safe_dump(document, default_flow_style=flow, default_style=quotes))
-    assert read_engine_file(scratch).settings == top | kv
+    assert read_engine_file(scratch, []) == top | kv
 
 
 names = st.sampled_from(sorted({key.rpartition(".")[2] for key in engine_keys.KNOWN})) | st.text()
@@ -179,6 +179,6 @@ documents = st.dictionaries(st.sampled_from(sorted(engine_keys.KNOWN)) | names, 
 def test_any_file_loads_or_is_refused_in_one_line(scratch, content):
     scratch.write_bytes(content)
     try:
-        EngineConfig(**read_engine_file(scratch).settings)
+        EngineConfig(**read_engine_file(scratch, []))
     except StartupError as error:
         assert str(scratch) in str(error) and len(str(error).splitlines()) == 1

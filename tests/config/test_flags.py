@@ -96,6 +96,13 @@ def test_flags_beat_a_roles_file_which_beats_the_common_file(configure, write, c
         ("--quantization none", "quantization: int8", {}),
         ("--enable-prefix-caching", "kv_cache_config: {enable_block_reuse: false}", {}),
         ("--kv-cache-memory-bytes 99", "kv_cache_config: {max_tokens: 5}", {"kv_max_bytes": 99}),
+        ("--kv-cache-memory-bytes 99", "gpu_memory_utilization: 0.1", {"kv_max_bytes": 99}),
+        (
+            "--gpu-memory-utilization 0.9",
+            "kv_cache_config: {free_gpu_memory_fraction: 0.1, max_gpu_total_bytes: 9}",
+            {"gpu_memory_utilization": 0.9},
+        ),
+        ("--no-enforce-eager", "cuda_graph_config: null", {}),
     ],
 )
 def test_a_flag_beats_a_file_however_that_puts_it(configure, write, flags, content, expected):

@@ -5,8 +5,8 @@ import shlex
 import pytest
 import trustme
 
-from dynamo_mm.cli.vllm_flags import DONE_ANYWAY, LIMITED, NO_EFFECT
 from dynamo_mm.config.flags import KEYWORDS, read_keywords
+from dynamo_mm.config.vllm_flags import DONE_ANYWAY, LIMITED, NO_EFFECT
 from dynamo_mm.errors import StartupError
 
 TEMPLATE = "{% for m in messages %}\n{{ m.content }}{% endfor %}\n"
@@ -92,6 +92,9 @@ def test_no_flag_has_two_meanings():
         ("m -q bitsandbytes", "--quantization"),
         ("m --max-model-len 4x", "whole number"),
         ("m n", "already named"),
+        ("m --max-modle-len 4", "--max-modle-len is not .*did you mean --max-model-len"),
+        ("m --no-port 4", "--no-port is not a flag"),
+        ("--mm-encoder-only m", "--mm-encoder-only is not supported"),
         ("m --seed", "--seed needs a value"),
         ("--served-model-name a org/m", "name the model before"),
         ("--api-key one secret", "takes one key; name the model before it$"),
@@ -122,8 +125,32 @@ def test_a_config_file_is_flags_that_typed_ones_override(line, write, encoding):
 
 
 @pytest.mark.parametrize(
+    ("typed", "stored"),
+    [
+        ("--workers 2", "prefill: 1\ndecode: 1"),
+        ("--decode 2", "data-parallel-size: 3"),
+        ("--kv-cache-memory-bytes 9G", "gpu-memory-utilization: 0.1"),
+        ("--no-text-only", "modality: text"),
+        ("--runner pooling", "task: generate"),
+        ("--kv-cache-dtype auto --enforce-eager", "kv-cache-dtype: fp8\nno-enforce-eager: true"),
+    ],
+)
+def test_a_typed_flag_beats_a_config_file_however_that_puts_it(line, write, typed, stored):
+    assert line(f"{typed} --config {write(stored)}") == line(typed)
+
+
+def test_a_listed_model_takes_what_a_line_takes(line, write):
+    file = write("models:\n- {model: m, served-model-name: [a, b], runner: pooling, seed: 0}")
+    assert line(f"--config {file}") == line("m --served-model-name a b --runner pooling")
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("models:\n- model: a\n  model: b", "line 3: .*lack its dash"),
+        ("models:\n- model: a\n  port: 1", "line 2: port is a setting of the whole server"),
+        ("models: []", "line 1: models must be a list"),
+        ("port: [1, 2]", "port takes one value"),
         ("port: 1\nmax-modle-len: 4", "line 2: .*did you mean max_model_len"),
         ("max-seq-len: 4\nmax_model_len: 5", "already set on line 1"),
         ("enforce-eager: maybe", "line 1: enforce-eager must be true or false"),

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,6 +9,7 @@ import transformers as tf
 
 from dynamo_mm.bench.gpu_check import command, draws, packing, roofline, subject
 from dynamo_mm.bench.gpu_check.runners import Ours
+from dynamo_mm.cli.main import main
 from dynamo_mm.engine.noise import RowNoise
 from dynamo_mm.models.families.qwen_towers import Qwen25Tower
 from dynamo_mm.models.registry import open_model
@@ -22,7 +25,7 @@ def check(checkpoint, tmp_path, monkeypatch, capsys):
     config.save_pretrained(tmp_path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     flags = ["--device", device, "--config", str(tmp_path / "config.json")]
-    return lambda: (command.main(flags), capsys.readouterr().out)
+    return lambda: (main(["check", "gpu", *flags]), capsys.readouterr().out)
 
 
 def test_it_times_both_and_accepts_a_right_answer(check):
@@ -31,6 +34,18 @@ def test_it_times_both_and_accepts_a_right_answer(check):
     assert len(re.findall(r"^(int4|FP8) (decode|prefill), .*%$", output, re.M)) == 6
     assert "--quantization int4 answers" in output
     assert len(re.findall(r"^(decode|prefill), .*%$", output, re.M)) == 3
+
+
+def test_the_command_starts_without_an_install_or_a_servers_packages():
+    code = """if True:
+        import importlib.metadata as metadata, runpy, sys
+        sys.modules |= dict.fromkeys("aiohttp av nixl pillow_heif psutil ray uvloop".split())
+        version = metadata.version
+        metadata.version = lambda name: version("not-installed" if name == "dynamo-mm" else name)
+        runpy.run_module("dynamo_mm", run_name="__main__")"""
+    words = [sys.executable, "-c", code, "check", "gpu", "--device", "cpu", "--config", "none"]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (1, "dynamo-mm: none is not a file\n")
 
 
 def test_it_notices_a_broken_tower(check, monkeypatch):

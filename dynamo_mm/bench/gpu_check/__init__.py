@@ -1,1 +1,1 @@
-"""`python -m dynamo_mm.gpu_check`. It needs no Ray, network, weights or install."""
+"""`dynamo-mm check gpu`. It needs no Ray, network, weights or install."""

@@ -4,7 +4,7 @@ import argparse
 import gc
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import transformers as tf
 
 from dynamo_mm.bench.gpu_check import draws, packing, roofline, subject
 from dynamo_mm.bench.gpu_check.runners import Ours, Transformers
+from dynamo_mm.errors import StartupError
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.request import Sampling, Token
 
@@ -33,25 +34,23 @@ _CPU_PACKED_FACTOR = 6
 Timer = Callable[[np.ndarray, int, int], float]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m dynamo_mm.gpu_check", description=__doc__)
-    add = parser.add_argument
-    add("--device", default="cuda", type=torch.device)
-    add("--config", type=Path, metavar="FILE", help="another Qwen2.5-VL config.json than the 7B's")
-    add("--bandwidth", type=float, default=3350, metavar="GB/S", help="default: an H100 SXM's")
-    add("--peak", type=float, default=989, metavar="TFLOP/S", help="default: an H100 SXM's")
-    args = parser.parse_args(argv)
+def check_gpu(args: argparse.Namespace) -> bool:
+    """Whether all was right. `args` has the flags of `dynamo-mm check gpu`."""
+    try:
+        args.device = torch.device(args.device)
+    except RuntimeError:
+        raise StartupError(f"--device must be as in cuda:0 or cpu, not {args.device!r}") from None
     if args.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
+        raise StartupError("torch finds no GPU")
     if args.config and not args.config.is_file():
-        parser.error(f"{args.config} is not a file")
+        raise StartupError(f"{args.config} is not a file")
     config = (
         tf.Qwen2_5_VLConfig.from_pretrained(args.config) if args.config else subject.seven_billion()
     )
     with tempfile.TemporaryDirectory() as folder:
         print("Writing a checkpoint with random weights", flush=True)
         subject.write_checkpoint(config, args.device, Path(folder))
-        return 0 if _Check(config, Path(folder), args).run() else 1
+        return _Check(config, Path(folder), args).run()
 
 
 class _Check:

@@ -56,30 +56,23 @@ class PoolPlan:
         return kv + [group.pool(max(slots, _LEAST_SLOTS), size, dtype) for group in states]
 
     def count_blocks(self, room: int, device: torch.device) -> int:
-        """How many to make in `room` bytes."""
+        """How many to make in `room` bytes: the least that any of the `KV_LIMITS` allows."""
         config, size = self.config, self.config.tokens_per_block
-        asked = []
-        if config.kv_max_tokens:
-            asked.append(-(-config.kv_max_tokens // size))
-        if config.kv_max_bytes:
-            asked.append(self._most_in(config.kv_max_bytes))
+        limits = [-(-config.kv_max_tokens // size)] if config.kv_max_tokens else []
+        limits += [self._most_in(config.kv_max_bytes)] if config.kv_max_bytes else []
         if device.type == "cuda":
             # With a share of the whole GPU, `room` already leaves the rest free.
             usual = 1 if config.gpu_memory_utilization else _USUAL_GPU_FRACTION
-            fraction = config.free_gpu_memory_fraction or usual
-            blocks = min([*asked, self._most_in(int(room * fraction))])
-        elif asked:
-            blocks = min(asked)
-            if self._bytes(blocks) > room:
-                raise StartupError(
-                    f"too little memory: kv_cache_config asks for {gib(self._bytes(blocks))}, "
-                    f"and this worker has {gib(room)} to spare"
-                )
-        else:
-            wanted = max(self._most_in(_USUAL_HOST_POOL_BYTES), -(-self.context // size))
-            blocks = min(wanted, self._most_in(room))
+            limits.append(self._most_in(int(room * (config.free_gpu_memory_fraction or usual))))
+        wanted = max(self._most_in(_USUAL_HOST_POOL_BYTES), -(-self.context // size))
+        blocks = min(limits or [wanted, self._most_in(room)])
         if blocks < 1:
             raise StartupError("too little memory: the KV cache has no room for a single block")
+        if self._bytes(blocks) > room:
+            raise StartupError(
+                f"too little memory: kv_cache_config asks for {gib(self._bytes(blocks))}, "
+                f"and this worker has {gib(room)} to spare"
+            )
         if config.max_seq_len and blocks * size < self.context:
             reason = f"the KV cache has room for {blocks * size} tokens"
             raise StartupError(f"max_seq_len is {self.context}, but {reason}")

@@ -12,23 +12,22 @@ from dynamo_mm.errors import StartupError
 from tests.engine.trtllm.conftest import IS_REAL
 
 ROOT = Path(__file__).parents[3]
-OLD_FILE = """\
+FILE = """\
 backend: pytorch
 tensor_parallel_size: 2
 pipeline_parallel_size: "2"
-moe_backend: TRTLLM
-kv_cache_dtype: fp8
+moe_config: {backend: TRTLLM}
 max_seq_len:
 kv_cache_config:
+  dtype: fp8
   enable_block_reuse: false
 cache_transceiver_config:
   backend: default
-  max_num_tokens: 8448
-pytorch_backend_config:
-  use_cuda_graph: true
-  cuda_graph_batch_sizes: [1, 2]
-  enable_overlap_scheduler: false
-  print_iter_log: true
+  max_tokens_in_buffer: 8448
+cuda_graph_config:
+  batch_sizes: [1, 2]
+disable_overlap_scheduler: true
+print_iter_log: true
 """
 
 
@@ -45,10 +44,10 @@ def assert_accepted(arguments):
     assert llmapi.TorchLlmArgs(model="any", **arguments).model == "any"
 
 
-def test_old_spellings_become_arguments_that_it_takes(serving, tmp_path):
+def test_files_and_flags_become_arguments_that_it_takes(serving, tmp_path):
     common, decode = tmp_path / "all.yaml", tmp_path / "decode.yaml"
-    common.write_bytes(OLD_FILE.replace("\n", "\r\n").encode("utf-8-sig"))
-    decode.write_text("use_cuda_graph: false\nkv_cache_config: {max_tokens: 99}")
+    common.write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
+    decode.write_text("cuda_graph_config: null\nkv_cache_config: {max_tokens: 99}")
     roles = configure(
         *("--prefill", 1, "--extra-engine-args", common, "--decode-engine-args", decode),
         *("--tensor-parallel-size", 4, "--kv-block-size", 64),
@@ -73,12 +72,19 @@ def test_old_spellings_become_arguments_that_it_takes(serving, tmp_path):
         assert_accepted(role.engine.arguments)
     (eager,) = configure("--enforce-eager", "--extra-engine-args", common).roles.values()
     assert eager.engine.arguments["cuda_graph_config"] is None
+    (sized,) = configure("--kv-cache-memory-bytes", 9, "--extra-engine-args", decode).roles.values()
+    assert sized.engine.arguments["kv_cache_config"] == {"max_gpu_total_bytes": 9}
 
 
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
-        ("kv_cache_dtype: a\nkv_cache_config: {dtype: b}", "", "line 2.* already set on line 1"),
+        ("moe_backend: a", "", "line 1: .* write moe_config.backend"),
+        (
+            "kv_cache_config.dtype: a\nkv_cache_config: {dtype: b}",
+            "",
+            "line 2.* already set on line 1",
+        ),
         ("model: other", "", "give the model with --model"),
         ("tensor_parallel_size: many", "", "line 1: tensor_parallel_size"),
         ("moe_config: !!python/name:os.system", "", "cannot be read"),
