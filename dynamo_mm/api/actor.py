@@ -15,6 +15,7 @@ from dynamo_mm.protocol.status import ModelState
 from dynamo_mm.router.router import Router
 
 if TYPE_CHECKING:
+    from dynamo_mm.media.pipeline import MediaCommons
     from dynamo_mm.serving.service import Service
 
 
@@ -44,7 +45,7 @@ class FrontendActor(BaseActor):
         router = Router(config.router)
         try:
             service = await asyncio.to_thread(
-                _open_service, config, router, is_first=not self._models
+                _open_service, config, router, self._catalog.media, is_first=not self._models
             )
         except BaseException:
             await router.close()
@@ -101,7 +102,9 @@ class FrontendActor(BaseActor):
             await self._catalog.tracer.close()
 
 
-def _open_service(config: DeploymentConfig, router: Router, *, is_first: bool) -> "Service":
+def _open_service(
+    config: DeploymentConfig, router: Router, media: "MediaCommons", *, is_first: bool
+) -> "Service":
     # A later model is not frozen, so that it can be collected when it is replaced.
     with importing() if is_first else nullcontext():
         from dynamo_mm.models.loading.download import fetch_model
@@ -109,6 +112,5 @@ def _open_service(config: DeploymentConfig, router: Router, *, is_first: bool) -
         from dynamo_mm.serving.service import Service
 
         folder = fetch_model(config.model, config.revision, settings_only=True)
-        return Service(
-            config.frontend, open_model(folder, task=config.task, settings_only=True), router
-        )
+        model = open_model(folder, task=config.task, settings_only=True)
+        return Service(config.frontend, model, router, media)

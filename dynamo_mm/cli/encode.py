@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import math
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dynamo_mm.cli.flags import add_flags, argument_type, read_flags
 from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.values import json_object
-from dynamo_mm.errors import StartupError
+from dynamo_mm.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
 
-    from dynamo_mm.media.parts import PreparedMedia
+    from dynamo_mm.media.parts import Kind, PreparedMedia
     from dynamo_mm.models.interface import Tower
     from dynamo_mm.models.registry import Model
 
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.output.parent.is_dir():
         raise StartupError(f"the output's folder does not exist: {args.output.parent}")
 
+    import asyncio
+
     import torch
 
     from dynamo_mm.kernels import default_dtype, select_kernels
@@ -51,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     model = open_model(fetch_model(args.model, args.revision))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    items = _prepare(args, model, on_gpu=device.type == "cuda")
+    items = asyncio.run(_prepare(args, model, on_gpu=device.type == "cuda"))
     dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)
     with torch.inference_mode():
         tower = model.load_tower(select_kernels(device, dtype))
@@ -65,32 +68,32 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prepare(args: argparse.Namespace, model: Model, *, on_gpu: bool) -> list[PreparedMedia]:
-    import asyncio
-
-    from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
-    from dynamo_mm.media.offline import prepare_files
+async def _prepare(args: argparse.Namespace, model: Model, *, on_gpu: bool) -> list[PreparedMedia]:
+    """An item for each file or page. An image part's content tells a picture from a clip."""
+    from dynamo_mm.media.offline import own_pipeline
     from dynamo_mm.media.parts import MediaOptions, MediaPart
 
     adapter = model.load_adapter(model.load_tokenizer())
     if adapter is None:
         raise StartupError(f"{args.model} takes no media in a chat, so there is nothing to encode")
-    parts = [
-        MediaPart(
-            "video_url" if args.video else "image_url",
-            name if "://" in name else str(Path(name).absolute()),
-            detail=args.detail,
-            param=name,
-        )
-        for name in args.media
-    ]
-    # The files and the machine are the user's own.
-    policy = MediaPolicy(
-        allowed_local_media_path=Path("/"), max_file_size_mb=math.inf, media_decode_timeout=86400
-    )
-    options = MediaOptions(args.mm_processor_kwargs, args.media_io_kwargs)
-    config = FrontendConfig(args.model, image_budget=args.image_budget, media=policy)
-    return asyncio.run(prepare_files(parts, options, config, model, adapter, on_gpu=on_gpu))
+    kind: Kind = "video_url" if args.video else "image_url"
+    if set(adapter.markers) == {"audio"}:  # of a video, it takes the sound
+        kind = "audio_url"
+    options, items = MediaOptions(args.mm_processor_kwargs, args.media_io_kwargs), []
+    async with own_pipeline(model, adapter, args.image_budget, on_gpu=on_gpu) as media:
+        for name in args.media:
+            part = MediaPart(kind, _source(name), detail=args.detail, param=name)
+            try:
+                # What fits the context depends on the pruning rate of the request that sends it.
+                (found,) = await media.prepare([part], options, sys.maxsize)
+                items += [replace(item, data=tuple(await item.loaded())) for item in found]
+            except RequestError as error:
+                raise RequestError(f"{name}: {error}", error.status) from error
+    return items
+
+
+def _source(name: str) -> str:
+    return name if "://" in name else str(Path(name).absolute())
 
 
 def _encode(tower: Tower, tile: np.ndarray) -> torch.Tensor:

@@ -25,6 +25,8 @@ SERVER_WIDE = frozenset(
         *("log_level", "log_format", "otlp_traces_endpoint", "otel_variables"),
     }
 )
+# Of the whole server too, but a model may name its own share.
+_MEDIA_CACHE = "mm_processor_cache_gb"
 # By a flag's name without its dashes.
 ModelTexts = Mapping[str, Sequence[str]]
 # By typed setting, the others in a file that would contradict it.
@@ -57,7 +59,7 @@ def read_server(texts: Mapping[str, Any], lists: Sequence[YamlKey]) -> Deploymen
     server = read_deployment(texts)
     if not lists:
         return server
-    for name in FLAGS.keys() - SERVER_WIDE:
+    for name in FLAGS.keys() - SERVER_WIDE - {_MEDIA_CACHE}:
         if texts.get(name) is not None:
             raise lists[0].error(f"lists the models, so give {FLAGS[name].flag} under each")
     models: list[DeploymentConfig] = []
@@ -114,6 +116,7 @@ def _read_model(texts: dict[str, Any], server: DeploymentConfig) -> DeploymentCo
         raise StartupError(f"{name} is a setting of the whole server, not of one model")
     if "model" not in texts:
         raise StartupError("it needs a model")
+    texts.setdefault(_MEDIA_CACHE, str(server.frontend.mm_processor_cache_gb))
     own = read_deployment(texts | {"ray_address": server.ray_address})
 
     def shared(config: Any) -> dict[str, Any]:

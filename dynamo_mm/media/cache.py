@@ -1,6 +1,7 @@
 """The cache of processed media, and the sharing of work that is under way."""
 
 import asyncio
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, replace
@@ -16,11 +17,16 @@ _BOOKKEEPING_BYTES = 512
 
 
 class ProcessorCache:
-    """Least recently used first out. A tile that several entries have is held and counted once."""
+    """One model's share of a frontend's cache, which is as large as the largest share may be.
 
-    def __init__(self, capacity_bytes: int) -> None:
+    Least recently used first out. A tile that several entries have is held and counted once.
+    """
+
+    def __init__(self, capacity_bytes: int, shares: set["ProcessorCache"]) -> None:
         self._capacity = capacity_bytes
+        self._shares = shares
         self._entries: OrderedDict[Hashable, Items] = OrderedDict()
+        self._used_at: dict[Hashable, float] = {}
         self._tiles: dict[bytes, TileData] = {}
         self._uses: Counter[bytes] = Counter()
         self.bytes = 0
@@ -29,6 +35,7 @@ class ProcessorCache:
         items = self._entries.get(key)
         if items is not None:
             self._entries.move_to_end(key)
+            self._used_at[key] = time.monotonic()
         return items
 
     def put(self, key: Hashable, items: Items) -> Items:
@@ -39,10 +46,29 @@ class ProcessorCache:
         items = tuple(replace(item, data=tuple(map(self._hold, item.data))) for item in items)
         self.bytes += _overhead(items)
         self._release(self._entries.pop(key, ()))
-        self._entries[key] = items
-        while self.bytes > self._capacity:
-            self._release(self._entries.popitem(last=False)[1])
+        self._entries[key], self._used_at[key] = items, time.monotonic()
+        self._shares.add(self)
+        self._trim()
         return items
+
+    def close(self) -> None:
+        """A decoding that ends later keeps nothing either."""
+        self._capacity = 0
+        self._trim()
+        self._shares.discard(self)
+
+    def _trim(self) -> None:
+        while self.bytes > self._capacity:
+            self._drop_oldest()
+        capacity = max((share._capacity for share in self._shares), default=0)
+        while sum(share.bytes for share in self._shares) > capacity:
+            held = (share for share in self._shares if share._entries)
+            min(held, key=lambda share: share._used_at[next(iter(share._entries))])._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        key, items = self._entries.popitem(last=False)
+        del self._used_at[key]
+        self._release(items)
 
     def _hold(self, tile: TileSource) -> TileSource:
         if not isinstance(tile, TileData):

@@ -37,7 +37,7 @@ _KINDS: dict[str | None, Kind] = {"video": "video_url", "audio": "audio_url", No
 
 
 @dataclass(frozen=True)
-class Job:
+class DecodeJob:
     part: MediaPart
     content: Content
     settings: Settings
@@ -72,7 +72,7 @@ class MediaDecoder:
         found = await self._lanes.for_reading(0).run(lambda _: find_modality(blob))
         return replace(part, kind=_KINDS[found])
 
-    async def decode(self, job: Job) -> Items:
+    async def decode(self, job: DecodeJob) -> Items:
         """The items before pruning."""
         blob = job.content.blob
         lane = self._lanes.for_decoding(blob.size)
@@ -94,7 +94,7 @@ class MediaDecoder:
             return await outcome.run(partial(self._image, job))
         return outcome
 
-    def clip_tokens(self, job: Job) -> int:
+    def clip_tokens(self, job: DecodeJob) -> int:
         """What a clip takes at most by default. A quarter of the context is left for text."""
         return min(job.max_tokens, self._model.shape.max_positions) * 3 // 4 // job.clips
 
@@ -106,13 +106,13 @@ class MediaDecoder:
         if modality not in self._adapter.markers:
             raise RequestError(f"This model takes no {modality} input.")
 
-    def _image_or_lane(self, job: Job, lane: Lane, checkpoint: Checkpoint) -> Items | Lane:
+    def _image_or_lane(self, job: DecodeJob, lane: Lane, checkpoint: Checkpoint) -> Items | Lane:
         blob = job.content.blob
         pixels = count_pixels(blob, self._policy.max_image_pixels)
         fitting = self._lanes.for_decoding(blob.size, pixels)
         return self._image(job, checkpoint) if fitting is lane else fitting
 
-    def _image(self, job: Job, checkpoint: Checkpoint) -> Items:
+    def _image(self, job: DecodeJob, checkpoint: Checkpoint) -> Items:
         image = decode_page(job.content.blob, 0, self._policy.max_image_pixels)
         options, low_detail = job.settings.processor, job.part.detail == "low"
         # Models read text at the size at which they were trained on it, often an enlarged one.
@@ -121,7 +121,7 @@ class MediaDecoder:
         processed = self._adapter.process_image(image, options, low_detail=low_detail)
         return (self._item(processed, job),)
 
-    def _video(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+    def _video(self, job: DecodeJob, checkpoint: Checkpoint) -> PreparedMedia:
         settings, tokens, fps = job.settings, self.clip_tokens(job), job.settings.fps
         clip: Clip | FrameList
         if frames := job.content.frames:
@@ -137,7 +137,7 @@ class MediaDecoder:
         processed = self._adapter.process_video(clip.sample(plan.times, plan.transform))
         return replace(self._item(processed, job), planned_tokens=tokens)
 
-    def _check_plan(self, clip: Clip | FrameList, plan: FramePlan, job: Job) -> None:
+    def _check_plan(self, clip: Clip | FrameList, plan: FramePlan, job: DecodeJob) -> None:
         """The first frame tells what the others will cost."""
         frames = len(plan.times)
         if frames > self._policy.max_video_frames:
@@ -152,7 +152,7 @@ class MediaDecoder:
         check_tokens(kept_rows(tiles, rows, job.settings.pruning_rate), job.max_tokens)
         check_bytes(tiles * tile.nbytes, self._policy)
 
-    def _audio(self, job: Job, checkpoint: Checkpoint) -> PreparedMedia:
+    def _audio(self, job: DecodeJob, checkpoint: Checkpoint) -> PreparedMedia:
         adapter, policy = self._adapter, self._policy
         assert isinstance(adapter, AudioAdapter)
 
@@ -165,11 +165,11 @@ class MediaDecoder:
         samples = decode_audio(job.content.blob, rate, seconds, progress)
         return self._item(adapter.process_audio(samples), job)
 
-    def _item(self, processed: Processed, job: Job) -> PreparedMedia:
+    def _item(self, processed: Processed, job: DecodeJob) -> PreparedMedia:
         rows = self._adapter.tile_rows(processed.layout)
         return build_item(processed.layout, processed.tiles, rows, job.settings.salt)
 
-    def _embeddings(self, job: Job) -> Items:
+    def _embeddings(self, job: DecodeJob) -> Items:
         blob, grid = job.content.blob, job.content.grid
         check_bytes(blob.size + (grid.size if grid else 0), self._policy)
         file = read_tensor_file(blob)
@@ -181,7 +181,7 @@ class MediaDecoder:
         check_bytes(sum(item.rows for item in items) * width * 4, self._policy)
         return tuple(self._embedded_item(item, job) for item in items)
 
-    def _embedded_item(self, item: embeddings.Embedded, job: Job) -> PreparedMedia:
+    def _embedded_item(self, item: embeddings.Embedded, job: DecodeJob) -> PreparedMedia:
         if item.layout is None:
             if job.part.kind == "video_url":
                 raise RequestError("A video's embeddings must come from `dynamo-mm encode`.")

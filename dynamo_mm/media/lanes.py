@@ -1,10 +1,12 @@
 """Thread pools by size of job, so that a small image never waits for a large clip."""
 
 import asyncio
+import copy
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -32,6 +34,12 @@ class Lane:
         self._ledger = Ledger(_HALF_LIFE_SECONDS)
         self._queue: FairQueue[Future[Any]] = FairQueue(self._ledger)
         self._jobs: dict[Future[Any], tuple[Callable[[], Any], Standing]] = {}
+
+    def within(self, seconds: float) -> "Lane":
+        """The same threads and queue, with another deadline."""
+        lane = copy.copy(self)
+        lane._seconds = seconds
+        return lane
 
     async def run(self, job: Callable[[Checkpoint], _T]) -> _T:
         over = threading.Event()
@@ -83,39 +91,36 @@ class Lane:
         del future, job  # or a failure's traceback would hold the job's file until a collection
 
 
-class Lanes:
+def open_lanes() -> dict[str, Lane]:
     """The thread counts also bound the memory that decoding takes."""
+    cores = os.cpu_count() or 1
+    threads = {
+        "small": max(2, min(cores, 16)),
+        "large": max(2, min(cores // 2, 8)),
+        "huge": 1,
+        "video": max(2, min(cores // 4, 8)),
+        "audio": max(2, min(cores // 4, 8)),
+        "bulk": 2,
+        "pages": max(8, min(2 * cores, 32)),  # they mostly wait
+    }
+    return {name: Lane(name, count, math.inf) for name, count in threads.items()}
 
-    def __init__(self, seconds: float) -> None:
-        cores = os.cpu_count() or 1
-        self._small = Lane("small", max(2, min(cores, 16)), seconds)
-        self._large = Lane("large", max(2, min(cores // 2, 8)), seconds)
-        self._huge = Lane("huge", 1, seconds)
-        self.video = Lane("video", max(2, min(cores // 4, 8)), seconds)
-        self._long_audio = Lane("audio", max(2, min(cores // 4, 8)), seconds)
-        self._bulk = Lane("bulk", 2, seconds)
-        self.pages = Lane("pages", max(8, min(2 * cores, 32)), seconds)  # they mostly wait
+
+class Lanes:
+    """A frontend's lanes, with one model's deadline."""
+
+    def __init__(self, shared: Mapping[str, Lane], seconds: float) -> None:
+        self._lanes = {name: lane.within(seconds) for name, lane in shared.items()}
+        self.video, self.pages = self._lanes["video"], self._lanes["pages"]
 
     def for_reading(self, size: int) -> Lane:
         """For copying and hashing, which take time but little memory."""
-        return self._small if size <= 16 * MB else self._bulk
+        return self._lanes["small" if size <= 16 * MB else "bulk"]
 
     def for_decoding(self, size: int, pixels: int = 0) -> Lane:
         if size <= 4 * MB and pixels <= 4_500_000:
-            return self._small
-        return self._large if size <= 64 * MB and pixels <= 2**26 else self._huge
+            return self._lanes["small"]
+        return self._lanes["large" if size <= 64 * MB and pixels <= 2**26 else "huge"]
 
     def for_audio(self, size: int) -> Lane:
-        return self._large if size <= 4 * MB else self._long_audio
-
-    def close(self) -> None:
-        for lane in (
-            self._small,
-            self._large,
-            self._huge,
-            self.video,
-            self._long_audio,
-            self._bulk,
-            self.pages,
-        ):
-            lane.close()
+        return self._lanes["large" if size <= 4 * MB else "audio"]

@@ -1,56 +1,35 @@
-"""The server's own steps from media to tiles, for a command that runs without a server."""
+"""The server's own way from media to tiles, for a command that runs without a server."""
 
-import sys
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.errors import RequestError
-from dynamo_mm.media.cache import ProcessorCache
-from dynamo_mm.media.decoder import Job, MediaDecoder
-from dynamo_mm.media.lanes import Lanes
-from dynamo_mm.media.options import resolve
-from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
-from dynamo_mm.media.sources import Sources
-from dynamo_mm.media.tensor_files import is_tensor_file
+from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
+from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
 from dynamo_mm.models.interface import MediaAdapter
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
+# The files and the machine are the user's own.
+_POLICY = MediaPolicy(
+    allowed_local_media_path=Path("/"), max_file_size_mb=math.inf, media_decode_timeout=86400
+)
 
-async def prepare_files(
-    parts: Sequence[MediaPart],
-    options: MediaOptions,
-    config: FrontendConfig,
+
+@asynccontextmanager
+async def own_pipeline(
     model: "Model",
-    adapter: MediaAdapter,
+    adapter: MediaAdapter | None,
+    image_budget: str | int = "off",
     *,
-    on_gpu: bool,
-) -> list[PreparedMedia]:
-    """An item for each part or page. Its content tells an image from a video and from audio."""
-    settings = resolve(options, config, adapter.option_names, on_gpu=on_gpu)
-    lanes = Lanes(config.media.media_decode_timeout)
-    sources = Sources(config.media, lanes)
-    decoder = MediaDecoder(config.media, model, adapter, lanes, ProcessorCache(0))
-
-    async def prepare(part: MediaPart) -> Sequence[PreparedMedia]:
-        try:
-            content = await sources.read(part)
-            if is_tensor_file(content.blob):
-                raise RequestError("The file is not an image, a video or audio.")
-            part = await decoder.identify(part, content)
-            if part.modality == "video" and set(adapter.markers) == {"audio"}:
-                part = replace(part, kind="audio_url")
-            # What fits the context depends on the pruning rate of the request that sends it.
-            items = await decoder.decode(Job(part, content, settings, sys.maxsize))
-            return [replace(item, data=tuple(await item.loaded())) for item in items]
-        except RequestError as error:
-            raise RequestError(f"{part.param}: {error}", error.status) from error
-
+    on_gpu: bool = False,
+) -> AsyncIterator[MediaPipeline]:
+    config = FrontendConfig("", image_budget=image_budget, media=_POLICY)
+    pipeline = MediaPipeline(config, model, adapter, lambda: on_gpu, MediaCommons())
     try:
-        return [item for part in parts for item in await prepare(part)]
+        yield pipeline
     finally:
-        lanes.close()
-        await sources.close()
+        await pipeline.close()

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,9 @@ from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media.audio import decode_audio
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.cache import Items, ProcessorCache, SharedWork
-from dynamo_mm.media.decoder import Job, MediaDecoder
+from dynamo_mm.media.decoder import DecodeJob, MediaDecoder
 from dynamo_mm.media.fetch import MAX_LINK_LENGTH
-from dynamo_mm.media.lanes import Checkpoint, Lanes
+from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes, open_lanes
 from dynamo_mm.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.media.options import Settings, resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
@@ -39,6 +39,14 @@ _MOST_UNEXPECTED_CLIPS = 64  # their files are held together
 _USUAL_BYTES = (16 * MB, 128 * MB)  # that a picture and a clip decode to
 
 
+@dataclass(frozen=True)
+class MediaCommons:
+    """What the models of a frontend share, so that more of them take no more threads or memory."""
+
+    lanes: dict[str, Lane] = field(default_factory=open_lanes)
+    cache: set[ProcessorCache] = field(default_factory=set)
+
+
 class MediaPipeline:
     """Used from one event loop. Bad server settings raise `StartupError`."""
 
@@ -47,14 +55,15 @@ class MediaPipeline:
         config: FrontendConfig,
         model: "Model",
         adapter: MediaAdapter | None,
-        towers_on_gpu: Callable[[], bool] = lambda: False,
+        towers_on_gpu: Callable[[], bool],
+        commons: MediaCommons,
     ) -> None:
         self._config = config
         self._towers_on_gpu = towers_on_gpu
         self._option_names = adapter.option_names if adapter else frozenset()
-        self._lanes = Lanes(config.media.media_decode_timeout)
+        self._lanes = Lanes(commons.lanes, config.media.media_decode_timeout)
         self._sources = Sources(config.media, self._lanes)
-        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB))
+        self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB), commons.cache)
         self._decoder = None
         if adapter is not None and not config.text_only:
             self._decoder = MediaDecoder(config.media, model, adapter, self._lanes, self._cache)
@@ -129,7 +138,7 @@ class MediaPipeline:
 
     async def close(self) -> None:
         self._shared.cancel()
-        self._lanes.close()
+        self._cache.close()
         await self._sources.close()
 
     async def _prepare(
@@ -165,7 +174,7 @@ class MediaPipeline:
         async def process(loaded: tuple[list[int], Content]) -> None:
             for index in loaded[0]:
                 with _blaming(parts[index]):
-                    job = Job(parts[index], loaded[1], settings, max_tokens, clips)
+                    job = DecodeJob(parts[index], loaded[1], settings, max_tokens, clips)
                     async with claim.room(_USUAL_BYTES[job.part.kind == "video_url"]):
                         deliver(index, await self._process(job, decoder))
 
@@ -212,7 +221,7 @@ class MediaPipeline:
         self.cache_hits += 1
         return known, items
 
-    async def _process(self, job: Job, decoder: MediaDecoder) -> Items:
+    async def _process(self, job: DecodeJob, decoder: MediaDecoder) -> Items:
         key = _cache_key(job.content.digest, job.part, job.settings)
         # The room is not in the key, so that a uuid finds its clip beside any number of others.
         items, room = self._cache.get(key), decoder.clip_tokens(job)

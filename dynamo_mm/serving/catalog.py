@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.pipeline import MediaCommons
 from dynamo_mm.serving.adapters import Adapter
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.metrics import Metrics
@@ -32,6 +33,7 @@ class Target(NamedTuple):
 class Catalog:
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
+        self.media = MediaCommons()
         self.services: list[Service] = []  # with those that are starting or being replaced
         self.serving: list[Service] = []
         self._metrics: dict[str, Metrics] = {}

@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.activity import Activity
 from dynamo_mm.serving.adapters import Adapter, open_adapter
@@ -28,7 +28,9 @@ _LEAST_COUNTED_TOKENS = 262_144
 
 
 class Service:
-    def __init__(self, config: FrontendConfig, model: "Model", backend: Backend) -> None:
+    def __init__(
+        self, config: FrontendConfig, model: "Model", backend: Backend, commons: MediaCommons
+    ) -> None:
         self.config = config
         self.name = config.served_model_name
         self.backend = backend
@@ -45,7 +47,7 @@ class Service:
         self.vocabulary = (InputVocabulary if model.pooling else Vocabulary)(
             tokenizer, model.shape.vocab_size
         )
-        self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu)
+        self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu, commons)
         self.prompts = PromptBuilder(
             tokenizer, self.vocabulary, adapter, self.media, config.default_chat_template_kwargs
         )

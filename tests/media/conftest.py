@@ -6,7 +6,7 @@ import pytest
 import uvloop
 
 from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
-from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
 from dynamo_mm.models.registry import open_model
 from tests.media.harness import Client
 from tests.support.media import MediaServer
@@ -29,12 +29,15 @@ def start(tiny):
     """Starts a pipeline with these server settings."""
     pipelines = []
 
-    def start(family="smolvlm", adapter=None, towers_on_gpu=lambda: False, **settings):
+    def start(
+        family="smolvlm", adapter=None, towers_on_gpu=lambda: False, commons=None, **settings
+    ):
         names = {field.name for field in fields(MediaPolicy)} & settings.keys()
         policy = MediaPolicy(**{name: settings.pop(name) for name in names})
         config = FrontendConfig("tiny", media=policy, **settings)
         model, own = tiny(family)
-        pipelines.append(MediaPipeline(config, model, adapter or own, towers_on_gpu))
+        commons = commons or MediaCommons()
+        pipelines.append(MediaPipeline(config, model, adapter or own, towers_on_gpu, commons))
         return Client(pipelines[-1], runner)
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

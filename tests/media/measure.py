@@ -22,7 +22,7 @@ from PIL import ExifTags, Image
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.frontend import MB, FrontendConfig, MediaPolicy
 from dynamo_mm.media.parts import MediaOptions, MediaPart
-from dynamo_mm.media.pipeline import MediaPipeline
+from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
 from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from tests.support.media import clip_bytes, data_url, image_url, picture, video_url
@@ -77,7 +77,9 @@ def reset_peak_memory():
 
 async def measure(path, model, adapter):
     policy = MediaPolicy(allowed_local_media_path=path.parent)
-    pipeline = MediaPipeline(FrontendConfig(DEFAULT_MODEL, media=policy), model, adapter)
+    pipeline = MediaPipeline(
+        FrontendConfig(DEFAULT_MODEL, media=policy), model, adapter, lambda: False, MediaCommons()
+    )
 
     async def timed(kind, source, salt="", detail="auto"):
         start = time.perf_counter()

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dynamo_mm.config.models import read_files, read_server
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import video as sampling
+from dynamo_mm.media.lanes import Lane
+from dynamo_mm.media.pipeline import MediaCommons
 from tests.media.harness import part, video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture
 
@@ -121,6 +124,39 @@ def test_the_least_recently_used_goes_first(start):
     assert counts(client) == (2, 3)
     client.item(OTHER)
     assert counts(client) == (2, 4)
+
+
+def test_models_share_one_cache_and_never_each_others_entries(start):
+    commons, room = MediaCommons(), 40_000 / 2**30  # two images
+    first, second = (start(commons=commons, mm_processor_cache_gb=room) for _ in range(2))
+    uncached = start(commons=commons, mm_processor_cache_gb=0)
+    for client, content in ((first, PNG), (second, PNG), (first, PNG), (uncached, PNG)):
+        client.item(content)
+    assert [counts(each) for each in (first, second, uncached)] == [(1, 1), (0, 1), (0, 1)]
+    first.item(OTHER)
+    assert second.pipeline.cache_bytes == uncached.pipeline.cache_bytes == 0
+    assert 20_000 < first.pipeline.cache_bytes <= 40_000
+    first.run(first.pipeline.close())
+    first.item(PNG)  # as a request that outlived its model
+    assert first.pipeline.cache_bytes == 0
+    assert len(commons.cache) == 1
+
+
+def test_models_share_threads_and_keep_their_own_deadlines(start, tiny, monkeypatch):
+    commons = MediaCommons()
+    commons.lanes["small"] = Lane("small", 1, 0)
+    patient, hasty = start(commons=commons), start(commons=commons, media_decode_timeout=0.05)
+    gate = Gate(monkeypatch, tiny("smolvlm")[1], "process_image")
+
+    async def compete():
+        held = asyncio.create_task(patient.send(PNG))
+        await gate.reached()
+        with pytest.raises(RequestError, match=r"Other media kept this waiting for 0\.05"):
+            await hasty.send(OTHER)
+        gate.open()
+        return await held
+
+    assert patient.run(compete())
 
 
 def test_one_decoding_outlives_the_request_that_began_it(start, tiny, monkeypatch):
@@ -240,3 +276,12 @@ def test_a_uuid_whose_media_is_gone_or_was_cut_otherwise_is_refused(start):
     client.refusal(part(None, uuid="x", detail="low"), match="again with its data")
     client.item(OTHER)
     client.refusal(part(None, uuid="x"), match="again with its data")
+
+
+def test_a_model_may_size_its_share_of_the_media_cache(tmp_path):
+    file = tmp_path / "server.yaml"
+    models = "models:\n  - model: a/b\n    mm-processor-cache-gb: 0\n  - model: a/c\n"
+    for top, shared in (("", 0.5), ("mm-processor-cache-gb: 3\n", 3)):
+        file.write_text(top + models)
+        server = read_server(*read_files([file], []))
+        assert [each.frontend.mm_processor_cache_gb for each in server.models] == [0, shared]

@@ -19,6 +19,7 @@ def lone_frontend(config, model, backend, administer=None, journal=None):
             raise RequestError("This deployment has no supervisor.", 409)
         return await administer(name, *arguments)
 
-    catalog, services = Catalog(), [Service(config, model, backend)]
+    catalog = Catalog()
+    services = [Service(config, model, backend, catalog.media)]
     catalog.set_services(services, services)
     return Frontend(config, catalog, order)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +10,12 @@ import torch
 
 from dynamo_mm.bench.verify.question import Question
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
 from dynamo_mm.engine.interface import Engine
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.errors import StartupError
+from dynamo_mm.media.offline import own_pipeline
 from dynamo_mm.media.parts import MediaPart
-from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
 from dynamo_mm.protocol.request import Sampling, TileData, Token
@@ -38,17 +36,12 @@ class Answer:
 
 async def build_prompt(model: Model, tokenizer: Any, question: Question) -> BuiltPrompt:
     adapter, context = model.load_adapter(tokenizer), model.shape.max_positions
-    policy = MediaPolicy(max_file_size_mb=math.inf, media_decode_timeout=86400)
-    media = MediaPipeline(FrontendConfig(_JOB, image_budget="off", media=policy), model, adapter)
-    builder = PromptBuilder(
-        tokenizer, Vocabulary(tokenizer, model.shape.vocab_size), adapter, media, {}
-    )
-    try:
+    vocabulary = Vocabulary(tokenizer, model.shape.vocab_size)
+    async with own_pipeline(model, adapter) as media:
+        builder = PromptBuilder(tokenizer, vocabulary, adapter, media, {})
         if not (tokenizer.chat_template or question.image):
             return await builder.plain(question.text, "", context, add_special_tokens=True)
         return await builder.chat(Chat([Utterance("user", _content(question))]), "", context)
-    finally:
-        await media.close()
 
 
 def _content(question: Question) -> Parts:
