@@ -1,7 +1,9 @@
 """The HTTP server: what every request passes through, and how it starts and ends."""
 
 import asyncio
+import json
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 from aiohttp import web
@@ -20,10 +22,12 @@ from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.memory import Claim, MemoryBudget
 from dynamo_mm.media.requester import REQUESTER, Requester
+from dynamo_mm.protocol.origin import MOST_ORIGINS, ORIGIN_HEADER
 from dynamo_mm.serving.activity import Activity
 from dynamo_mm.serving.catalog import Catalog
 from dynamo_mm.serving.run import HUNG_UP
 
+_REQUESTER = web.RequestKey("requester", Requester)
 _BY_PATH = {route.path: route for route in ROUTES}
 _CLOSE_SECONDS = 0.5
 _REFUSAL_SECONDS = 2.0  # to tell the requests that a stop cuts short
@@ -47,6 +51,7 @@ class Frontend:
         )
         self._app[SITE], self._app[BACKGROUND] = self.site, self._background
         self._app.add_routes(web.route(each.method, each.path, each.handler) for each in ROUTES)
+        self._app.on_response_prepare.append(_state_origin)
         if config.allowed_origins:
             self._app.on_response_prepare.append(self._origins.mark)
         if config.api_keys:
@@ -103,9 +108,8 @@ class Frontend:
                 held.callback(self._handlers.pop, task)
                 claim = Claim(self.site.memory, request[CALLER].tenant)
                 held.callback(claim.release)
-                held.callback(
-                    REQUESTER.reset, REQUESTER.set(Requester(request[CALLER].standing, claim))
-                )
+                request[_REQUESTER] = Requester(request[CALLER].standing, claim)
+                held.callback(REQUESTER.reset, REQUESTER.set(request[_REQUESTER]))
                 return await handler(request)
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.raw_path[:200]}"
@@ -117,6 +121,14 @@ class Frontend:
             return web.Response(status=HUNG_UP)
         except Exception as error:
             return error_response(request, as_request_error(error))
+
+
+async def _state_origin(request: web.Request, response: web.StreamResponse) -> None:
+    """Never with a refusal: the hash of a file that is not media may be a secret."""
+    asker = request.get(_REQUESTER)
+    if asker and asker.origin and response.status == 200 and request[CALLER].standing.is_batch:
+        stated = dict(islice(asker.origin.items(), MOST_ORIGINS))
+        response.headers[ORIGIN_HEADER] = json.dumps(stated)
 
 
 async def _state_limits(request: web.Request, response: web.StreamResponse) -> None:

@@ -13,7 +13,7 @@ from dynamo_mm.config.values import not_negative, read_value, whole
 from dynamo_mm.errors import StartupError
 
 if TYPE_CHECKING:
-    from dynamo_mm.client.batch.results import Results
+    from dynamo_mm.client.batch.results import ResultFile
     from dynamo_mm.client.batch.source import Source
 
 _MAX_TOKENS = "1024"
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _file_job(args: argparse.Namespace) -> Iterator[tuple["Source", "Results"]]:
+def _file_job(args: argparse.Namespace) -> Iterator[tuple["Source", "ResultFile"]]:
     from dynamo_mm.client.batch.requests import RequestFile
     from dynamo_mm.client.batch.results import open_results
 
@@ -79,7 +79,9 @@ def _file_job(args: argparse.Namespace) -> Iterator[tuple["Source", "Results"]]:
 
 
 @contextmanager
-def _folder_job(args: argparse.Namespace, server: Server) -> Iterator[tuple["Source", "Results"]]:
+def _folder_job(
+    args: argparse.Namespace, server: Server
+) -> Iterator[tuple["Source", "ResultFile"]]:
     from dynamo_mm.client.batch.folder import Folder, Question, read_schema
     from dynamo_mm.client.batch.results import open_results
     from dynamo_mm.client.batch.table import journal_of, write_table
@@ -101,7 +103,7 @@ def _folder_job(args: argparse.Namespace, server: Server) -> Iterator[tuple["Sou
                 write_table(args.output, folder, results, schema)
 
 
-def _summarize(source: "Source", results: "Results", output: Path) -> None:
+def _summarize(source: "Source", results: "ResultFile", output: Path) -> None:
     if not (results.answered or results.failed):
         return
     total, units = len(source.ids), f"{source.unit}s"

@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any page failed."""
-    from dynamo_mm.client.convert.job import Job
+    from dynamo_mm.client.convert.job import ConvertJob
     from dynamo_mm.media.documents.choice import PageChoice
 
     server = Server(args, **_OWN_SERVER)
     dpi = args.dpi and read_value("--dpi", positive, args.dpi)
-    job = Job(args.inputs, args.output, args.prompt, PageChoice.read(args.pages, dpi, "--"))
+    job = ConvertJob(args.inputs, args.output, args.prompt, PageChoice.read(args.pages, dpi, "--"))
     with interruptible():
         done = server.run(lambda connection, most: job.run(connection, most, server.asked_model))
     summary = f"{done.pages - len(done.failures)} of {done.pages} pages are in {args.output}."

@@ -156,12 +156,12 @@ class Client:
         model: str | None = None,
     ) -> Conversion:
         """As `dynamo-mm convert`. A page that fails is listed in the result, and raises nothing."""
-        from dynamo_mm.client.convert.job import Job
+        from dynamo_mm.client.convert.job import ConvertJob
         from dynamo_mm.media.documents.choice import PageChoice
 
         given = [sources] if isinstance(sources, str | os.PathLike) else sources
         *paths, target = (Path(each).expanduser() for each in (*given, output))
-        job = Job(paths, target, prompt, PageChoice.read(pages, dpi, ""))
+        job = ConvertJob(paths, target, prompt, PageChoice.read(pages, dpi, ""))
         return self._wait(job.run(self._connection, max(concurrency, 1), model))
 
     def close(self) -> None:

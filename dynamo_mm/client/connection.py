@@ -13,10 +13,12 @@ import aiohttp
 from yarl import URL
 
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.protocol.origin import ORIGIN_HEADER
 
 UNREACHABLE, TIMED_OUT = 502, 504
 # Set in a task whose requests nobody waits for, so that a server lets others go first.
 IS_BATCH = ContextVar("is_batch", default=False)
+STATED_ORIGIN = ContextVar("stated_origin", default="{}")  # of the task's last reply
 _CONNECT_SECONDS = 30
 _LONGEST_EVENT = 2**24
 
@@ -92,6 +94,7 @@ class Connection:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
+                STATED_ORIGIN.set(response.headers.get(ORIGIN_HEADER, "{}"))
                 yield response
         except aiohttp.ClientError as error:
             if getattr(error, "errno", None) == errno.ECONNREFUSED:

@@ -12,6 +12,7 @@ from dynamo_mm.protocol.fairness import Standing
 class Requester:
     standing: Standing = field(default_factory=Standing)
     claim: Claim = field(default_factory=lambda: Claim(MemoryBudget(sys.maxsize), ""))
+    origin: dict[str, str] = field(default_factory=dict)  # as in protocol/origin.py
 
 
 REQUESTER: ContextVar[Requester] = ContextVar("requester")

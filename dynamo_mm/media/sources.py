@@ -22,7 +22,9 @@ from dynamo_mm.media.fetch import Fetcher, is_link
 from dynamo_mm.media.lanes import Lanes
 from dynamo_mm.media.local_files import LocalFile
 from dynamo_mm.media.parts import MediaPart
+from dynamo_mm.media.requester import requester
 from dynamo_mm.media.signatures import is_still_image
+from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key
 
 _T = TypeVar("_T")
 # Text up to this length takes under a millisecond, which is what waking a thread can cost.
@@ -67,9 +69,12 @@ class Sources:
         if part.kind == "input_audio":
             return Content(await self._decode(read_base64, source))
         if is_link(source):
-            return Content(await self._fetcher.fetch(source))
-        file = await self._lanes.for_reading(0).run(lambda _: LocalFile(source, self._policy))
-        return Content(await self._lanes.for_reading(file.size).run(lambda _: file.read()))
+            blob = await self._fetcher.fetch(source)
+        else:
+            file = await self._lanes.for_reading(0).run(lambda _: LocalFile(source, self._policy))
+            blob = await self._lanes.for_reading(file.size).run(lambda _: file.read())
+        requester().origin[link_key(source)] = blob.digest.hex()[:DIGEST_DIGITS]
+        return Content(blob)
 
     async def close(self) -> None:
         await self._fetcher.close()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.pipeline import MediaCommons
+from dynamo_mm.media.requester import requester
 from dynamo_mm.serving.adapters import Adapter
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.metrics import Metrics
@@ -65,6 +66,7 @@ class Catalog:
         service, name, adapter = self.choose(run.caller, request.model, tasks)
         run.held.enter_context(service.activity.running())
         run.bind(name, adapter, self.metrics(service), request.priority)
+        requester().origin["model"] = service.fingerprint(adapter)
         return service
 
     def choose(self, caller: Caller, name: str | None, tasks: Sequence[str] = ()) -> Target:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request, Source
+from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId, Source
 from dynamo_mm.client.connection import Reply
 from dynamo_mm.client.media import Image
 from dynamo_mm.client.options import Options, request_body
@@ -26,7 +26,10 @@ _SUFFIXES = {
 
 @dataclass(frozen=True)
 class Question:
-    """A whole answer does not depend on the token limit, so raising that keeps the others."""
+    """A whole answer does not depend on the token limit, so raising that keeps the others.
+
+    Stored ids are hashes of its `repr`, so its name and its fields stay.
+    """
 
     prompt: str
     schema: dict[str, Any] | None
@@ -105,13 +108,15 @@ class Folder(Source):
         if question.schema:
             self._options["guided_json"] = question.schema
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[BatchRequest]:
+        model = self._options.get("model")
         for number, (path, name, key) in enumerate(
             zip(self._files, self.names, self.ids, strict=True)
         ):
-            yield Request(number + 1, key, name, model=self._options.get("model"), media=(path,))
+            gist = gist_of(name, replace(self._question, model=""))
+            yield BatchRequest(number + 1, key, name, model=model, media=(path,), gist=gist)
 
-    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[BatchRequest]:
         question = self._question
         for request in (each for each in self.requests() if each.id not in kept):
             # The server tells a clip from a picture by its content.
@@ -121,7 +126,7 @@ class Folder(Source):
             except RequestError as error:
                 yield replace(request, fault=str(error))
 
-    def name(self, request: Request) -> str:
+    def name(self, request: BatchRequest) -> str:
         return str(request.custom_id)
 
     def fault_of(self, reply: Reply) -> str | None:
@@ -138,4 +143,8 @@ def content_id(path: Path, name: str, question: object) -> str:
         stamp = path.stat().st_size, path.stat().st_mtime_ns
     except OSError:
         stamp = 0, 0
-    return ID_PREFIX + hashlib.sha256(ascii((name, stamp, question)).encode()).hexdigest()[:32]
+    return ID_PREFIX + gist_of(name, stamp, question)
+
+
+def gist_of(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]

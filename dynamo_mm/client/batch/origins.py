@@ -6,20 +6,23 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.requests import ROUTES
-from dynamo_mm.client.batch.results import Results
-from dynamo_mm.client.batch.source import Request, Source
+from dynamo_mm.client.batch.results import ResultFile
+from dynamo_mm.client.batch.source import BatchRequest, Source
 from dynamo_mm.client.connection import Reply
+from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key
 
 _CHECKS_AT_ONCE = 16
 _CAUSES = {"model": "the model or its settings changed", "media": "their media changed"}
 
 
-class Origins:
+class AnswerOrigins:
     """An origin has a digest of the model and one of the media, or None where none is to be had."""
 
     def __init__(
@@ -27,37 +30,62 @@ class Origins:
     ) -> None:
         self._cards = cards
         self._ask = ask
+        self._used: dict[str, str] = {}  # fingerprints, by the model's name
         # A document's pages come together, and share one reading of it.
-        self._of_file = lru_cache(64)(lambda path: asyncio.create_task(_file_digest(path)))
+        self._digest = lru_cache(64)(lambda *what: asyncio.create_task(self._find_digest(*what)))
 
-    async def of(self, request: Request) -> dict[str, Any]:
+    async def expected(self, request: BatchRequest) -> dict[str, Any]:
+        """Before it is sent, so that a file that changes meanwhile is taken for changed."""
         card = self._card(request)
-        media = [await self._digest(each, card) for each in request.media]
+        if "fingerprint" in card:
+            self._used[card["id"]] = card["fingerprint"]
+        media = [await self._digest(m) if isinstance(m, Path) else None for m in request.media]
         # Another maker's server says at most where its weights are from.
-        return {
-            "model": card.get("fingerprint") or card.get("root") or card.get("id"),
-            "media": media,
-        }
+        model = card.get("fingerprint") or card.get("root") or card.get("id")
+        return {"model": model, "media": media} | ({"gist": request.gist} if request.gist else {})
 
-    async def review(self, source: Source, results: Results) -> None:
+    async def complete(
+        self, origin: dict[str, Any], request: BatchRequest, header: str = "{}"
+    ) -> None:
+        """By the reply's header. Only a link that it leaves out is fetched for its digest."""
+        card = self._card(request)
+        if "fingerprint" in card:
+            stated = json.loads(header)
+            origin["model"] = stated.get("model", origin["model"])
+            for at, link in enumerate(request.media):
+                if isinstance(link, str):
+                    digest = stated.get(link_key(link))
+                    origin["media"][at] = digest or await self._digest(link, card["id"])
+
+    def replaced(self, cards: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The models that the run has used, and that those cards show to have changed since."""
+        now = {card.get("id"): card.get("fingerprint") for card in cards}
+        return [name for name, then in self._used.items() if now.get(name, then) != then]
+
+    async def review(self, source: Source, results: ResultFile) -> None:
         """Forgets the answers that no longer hold, and says what happens to all of them."""
         stale: dict[str, str] = {}
         unknown: set[str] = set()
         causes, names = Counter[str](), set(results.others.values())
+        by_gist = {results.row(key).get("origin", {}).get("gist"): key for key in results.others}
+        by_gist.pop(None, None)
         requests = source.requests() if results.kept or names else iter(())
 
         async def check() -> None:
             for request in requests:
-                if request.id not in results.kept:
+                key = request.id
+                if key not in results.kept and request.gist in by_gist and self._card(request):
+                    results.reuse(by_gist[request.gist], key)
+                if key not in results.kept:
                     causes["their prompt, options or file changed"] += request.custom_id in names
-                elif then := results.row(request.id).get("origin"):
-                    now = await self.of(request)
+                elif then := results.row(key).get("origin"):
+                    await self.complete(now := await self.expected(request), request)
                     if changed := _difference(then, now):
-                        stale[request.id] = _CAUSES[changed]
+                        stale[key] = _CAUSES[changed]
                     elif None in (*then["media"], *now["media"]):
-                        unknown.add(request.id)
+                        unknown.add(key)
                 else:
-                    unknown.add(request.id)
+                    unknown.add(key)
 
         await asyncio.gather(*(check() for _ in range(_CHECKS_AT_ONCE)))
         if _CAUSES["model"] in stale.values():  # so it is not the one that these were kept for
@@ -78,7 +106,7 @@ class Origins:
             )
         print(*notes, sep="\n", end="\n" * bool(notes), file=sys.stderr)
 
-    def _card(self, request: Request) -> Mapping[str, Any]:
+    def _card(self, request: BatchRequest) -> Mapping[str, Any]:
         """As the server chooses."""
         if request.model:
             return next((card for card in self._cards if card.get("id") == request.model), {})
@@ -86,13 +114,13 @@ class Origins:
         able = (card for task in tasks for card in self._cards if card.get("task", task) == task)
         return next(able, {})
 
-    async def _digest(self, media: Path | str, card: Mapping[str, Any]) -> str | None:
+    async def _find_digest(self, media: Path | str, model: str = "") -> str | None:
         if isinstance(media, Path):
-            return await self._of_file(media)
-        if "fingerprint" not in card:
-            return None
-        reply = await self._ask("/digest", json.dumps({"model": card["id"], "url": media}).encode())
-        return None if reply.error else reply.body["digest"]
+            return await asyncio.to_thread(_file_digest, media)
+        with suppress(RequestError):
+            reply = await self._ask("/digest", json.dumps({"model": model, "url": media}).encode())
+            return None if reply.error else reply.body["digest"][:DIGEST_DIGITS]
+        return None
 
 
 def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
@@ -102,12 +130,7 @@ def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return "media" if any(old and new and old != new for old, new in pairs) else None
 
 
-async def _file_digest(path: Path) -> str | None:
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-    try:
-        return await asyncio.to_thread(read)
-    except OSError:
-        return None
+def _file_digest(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_DIGITS]
+    return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.client.batch.source import CHAT, ID_PREFIX, CustomId, Request, Source
+from dynamo_mm.client.batch.source import CHAT, ID_PREFIX, BatchRequest, CustomId, Source
 from dynamo_mm.errors import StartupError
 
 # With the tasks of the models that a server takes for each, the best first.
@@ -39,10 +39,10 @@ class RequestFile(Source):
         self._path = path
         self.ids = survey(path)
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[BatchRequest]:
         return map(parse, read_lines(self._path))
 
-    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[BatchRequest]:
         unseen = dict(kept)
         taken: set[object] = set(kept.values())
         for line in read_lines(self._path):
@@ -55,7 +55,7 @@ class RequestFile(Source):
                 taken.add(request.custom_id)
             yield request
 
-    def name(self, request: Request) -> str:
+    def name(self, request: BatchRequest) -> str:
         return f"line {request.number}"
 
 
@@ -82,7 +82,7 @@ def survey(path: Path) -> list[str]:
     return [line.id for line in read_lines(path)]
 
 
-def parse(line: Line) -> Request:
+def parse(line: Line) -> BatchRequest:
     custom_id = None
     try:
         fields = _load(line.text)
@@ -91,9 +91,11 @@ def parse(line: Line) -> Request:
         custom_id = fields["custom_id"]
         route, body = _call(fields)
         model, media = str(fields["body"].get("model") or ""), tuple(_links(fields["body"]))
-        return Request(line.number, line.id, custom_id, route, body, None, model or None, media)
+        return BatchRequest(
+            line.number, line.id, custom_id, route, body, None, model or None, media
+        )
     except ValueError as error:
-        return Request(line.number, line.id, custom_id, fault=str(error))
+        return BatchRequest(line.number, line.id, custom_id, fault=str(error))
 
 
 def _links(body: dict[str, Any]) -> Iterator[str]:

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from dynamo_mm.client.batch.source import ID_PREFIX, CustomId, Request
+from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId
 from dynamo_mm.client.connection import Reply
 from dynamo_mm.errors import StartupError
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
-class Results:
+class ResultFile:
     """`kept` has the custom_id of each line that an earlier run answered, by the line's id.
 
     `others` has the same for answers whose lines have since changed, or are another question's.
@@ -66,7 +66,7 @@ class Results:
 
     def add(
         self,
-        request: Request,
+        request: BatchRequest,
         reply: Reply | None,
         error: tuple[str, str] | None,
         origin: Mapping[str, Any] | None = None,
@@ -79,14 +79,14 @@ class Results:
             and {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body},
             "error": error and {"code": error[0], "message": error[1], "line": request.number},
         } | ({"origin": origin} if origin and not error else {})
-        # A lone surrogate becomes the escape that JSON has for it.
-        line = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
-        self._note(line, request.id)
-        with writing(self.path):
-            while line:
-                line = line[os.write(self._file.fileno(), line) :]
+        self._append(row)
         self.answered += error is None
         self.failed += error is not None
+
+    def reuse(self, other_id: str, request_id: str) -> None:
+        """Keeps one of `others` as the answer to that request."""
+        self._append(self.row(other_id) | {"id": request_id})
+        self.kept[request_id] = self.others[other_id]
 
     def row(self, request_id: str) -> Any:
         """As it was written, or None."""
@@ -95,6 +95,14 @@ class Results:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
+
+    def _append(self, row: Mapping[str, Any]) -> None:
+        # A lone surrogate becomes the escape that JSON has for it.
+        line = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        self._note(line, row["id"])
+        with writing(self.path):
+            while line:
+                line = line[os.write(self._file.fileno(), line) :]
 
     def _index(self) -> None:
         self._places = {}
@@ -124,7 +132,7 @@ class Results:
 @contextmanager
 def open_results(
     path: Path, ids: Collection[str], names: Collection[object] = (), *, shared: bool = False
-) -> Iterator[Results]:
+) -> Iterator[ResultFile]:
     """Keeps the answers to `ids`. Drops failures, to be tried again, and a half-written line.
 
     An answer to another id is refused, unless its custom_id is in `names` or the file is `shared`.
@@ -133,7 +141,7 @@ def open_results(
         raise StartupError(f"the output must be a regular file: {path}")
     with ExitStack() as stack:
         with writing(path):
-            results = Results(path, stack, ids, None if shared else names)
+            results = ResultFile(path, stack, ids, None if shared else names)
         yield results
         with writing(path):
             results.sync()

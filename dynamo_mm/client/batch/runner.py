@@ -11,11 +11,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dynamo_mm.client.batch.origins import Origins
-from dynamo_mm.client.batch.results import Results
-from dynamo_mm.client.batch.source import Request, Source
-from dynamo_mm.client.batch.window import Window
-from dynamo_mm.client.connection import IS_BATCH, TIMED_OUT, UNREACHABLE, Connection, Reply
+from dynamo_mm.client.batch.origins import AnswerOrigins
+from dynamo_mm.client.batch.results import ResultFile
+from dynamo_mm.client.batch.source import BatchRequest, Source
+from dynamo_mm.client.batch.window import SendWindow
+from dynamo_mm.client.connection import (
+    IS_BATCH,
+    STATED_ORIGIN,
+    TIMED_OUT,
+    UNREACHABLE,
+    Connection,
+    Reply,
+)
 from dynamo_mm.errors import RequestError, StartupError
 
 OUTAGE_SECONDS = 60.0  # enough for a frontend or a worker to be replaced
@@ -64,17 +71,17 @@ async def _wait_out_outage(connection: Connection) -> None:
 
 class Runner:
     def __init__(
-        self, connection: Connection, source: Source, results: Results, concurrency: int
+        self, connection: Connection, source: Source, results: ResultFile, concurrency: int
     ) -> None:
         self._connection = connection
         self._source = source
         self._results = results
-        self._window = Window(concurrency, source.first_window)
+        self._window = SendWindow(concurrency, source.first_window)
 
     async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
         IS_BATCH.set(True)
-        self._origins = Origins(await model_cards(self._connection), self._ask)
+        self._origins = AnswerOrigins(await model_cards(self._connection), self._ask)
         await self._origins.review(self._source, self._results)
         self._source.begin(self._results)
         self._progress = tqdm(
@@ -95,21 +102,29 @@ class Runner:
             raise errors.exceptions[0] from None
         finally:
             self._progress.close()
+        with suppress(RequestError):  # the server may be gone, now that all is answered
+            reply = await self._connection.call("/v1/models")
+            for name in self._origins.replaced([] if reply.error else reply.body.get("data") or []):
+                raise StartupError(
+                    f"the model {name!r} was replaced during the run: "
+                    "the same command redoes the answers of the earlier one"
+                )
 
-    async def _answer(self, request: Request) -> None:
+    async def _answer(self, request: BatchRequest) -> None:
         reply, error, origin = None, None, None
         if request.fault:
             error = "invalid_line", request.fault
         else:
             try:
-                # First, so that a file that changes meanwhile is taken for changed.
-                origin = await self._origins.of(request)
+                origin = await self._origins.expected(request)
                 started = time.monotonic()
                 reply = await self._send(partial(self._source.send, self._connection, request))
                 if reply.status == 200:
                     self._window.answered(time.monotonic() - started)
                 fault = self._source.fault_of(reply)
                 error = ("request_failed", fault) if fault else None
+                if not fault:
+                    await self._origins.complete(origin, request, STATED_ORIGIN.get())
             except RequestError as failure:
                 error = "no_answer", str(failure)
         self._results.add(request, reply, error, origin)
@@ -144,7 +159,7 @@ class Runner:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _report(self, request: Request, message: str) -> None:
+    def _report(self, request: BatchRequest, message: str) -> None:
         failed = self._results.failed
         self._progress.set_postfix(failed=failed, refresh=False)
         if failed <= _FAILURES_SHOWN:

@@ -10,7 +10,7 @@ from dynamo_mm.client.batch.window import FIRST_SIZE
 from dynamo_mm.client.connection import Connection, Reply
 
 if TYPE_CHECKING:
-    from dynamo_mm.client.batch.results import Results
+    from dynamo_mm.client.batch.results import ResultFile
 
 ID_PREFIX = "batch_req_"
 CHAT = "/v1/chat/completions"
@@ -19,7 +19,7 @@ CustomId = str | int
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     number: int
     id: str  # of the content, so that an answer is never taken for an edited request's
     custom_id: CustomId | None = None
@@ -28,6 +28,7 @@ class Request:
     fault: str | None = None  # why it cannot be sent
     model: str | None = None  # None for the server's choice
     media: tuple[Path | str, ...] = ()  # our files, and the links and paths that the server reads
+    gist: str | None = None  # as the id, without a file's date and the model's name
 
 
 class Source(ABC):
@@ -36,24 +37,24 @@ class Source(ABC):
     first_window = FIRST_SIZE  # how many requests it starts with
 
     @abstractmethod
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[BatchRequest]:
         """All of them, for what they depend on. They need no bodies."""
 
-    def begin(self, results: "Results") -> None:  # noqa: B027
+    def begin(self, results: "ResultFile") -> None:  # noqa: B027
         """The answers that are kept are known."""
 
     @abstractmethod
-    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
-        """`kept` is as in `Results`."""
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[BatchRequest]:
+        """`kept` is as in `ResultFile`."""
 
     @abstractmethod
-    def name(self, request: Request) -> str: ...
+    def name(self, request: BatchRequest) -> str: ...
 
-    async def send(self, connection: Connection, request: Request) -> Reply:
+    async def send(self, connection: Connection, request: BatchRequest) -> Reply:
         """As `Connection.call`. It may be repeated."""
         return await connection.call(request.route, request.body)
 
-    def ended(self, request: Request) -> None:  # noqa: B027
+    def ended(self, request: BatchRequest) -> None:  # noqa: B027
         """Its result has been written."""
 
     def fault_of(self, reply: Reply) -> str | None:

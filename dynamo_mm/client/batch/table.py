@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.folder import Folder
-from dynamo_mm.client.batch.results import Results, whole_file, writing
+from dynamo_mm.client.batch.results import ResultFile, whole_file, writing
 from dynamo_mm.errors import StartupError
 
 # With the wide forms of the four signs, which some spreadsheets take for them.
@@ -30,7 +30,7 @@ def journal_of(table: Path) -> Path:
 
 
 def write_table(
-    path: Path, folder: Folder, results: Results, schema: dict[str, Any] | None
+    path: Path, folder: Folder, results: ResultFile, schema: dict[str, Any] | None
 ) -> None:
     stamp = path.with_name(f".{path.name}.digest")
     with writing(path):
@@ -48,7 +48,9 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-def _rows(folder: Folder, results: Results, schema: dict[str, Any] | None) -> Iterator[list[Any]]:
+def _rows(
+    folder: Folder, results: ResultFile, schema: dict[str, Any] | None
+) -> Iterator[list[Any]]:
     outcomes = [_outcome(results.row(key), schema is not None) for key in folder.ids]
     declared = (schema or {}).get("properties")
     columns = dict.fromkeys(declared if isinstance(declared, dict) else ())

@@ -10,7 +10,7 @@ _GROW_BELOW_SECONDS, _SHRINK_ABOVE_SECONDS = 60, 180
 _SMALLEST_FULL_SIZE = 8
 
 
-class Window:
+class SendWindow:
     """Two cores are full with a few requests and a GPU needs hundreds, so it finds its size."""
 
     def __init__(self, largest: int, first: int = FIRST_SIZE) -> None:

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.client.batch.folder import content_id
-from dynamo_mm.client.batch.results import Results, open_results, whole_file, writing
+from dynamo_mm.client.batch.folder import content_id, gist_of
+from dynamo_mm.client.batch.results import ResultFile, open_results, whole_file, writing
 from dynamo_mm.client.batch.runner import Runner, model_card
-from dynamo_mm.client.batch.source import CustomId, Request, Source
+from dynamo_mm.client.batch.source import BatchRequest, CustomId, Source
 from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
 from dynamo_mm.client.convert import markdown
 from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, page_of
-from dynamo_mm.client.convert.reading import Reading, read_page
+from dynamo_mm.client.convert.reading import PageText, read_page
 from dynamo_mm.client.convert.recipes import choose_recipe
 from dynamo_mm.client.results import Conversion, Failure
 from dynamo_mm.errors import RequestError, StartupError
@@ -36,7 +36,7 @@ class _File:
     opened: Document | Blob | None = None  # while its pages are under way
 
 
-class Job:
+class ConvertJob:
     """Making it reads the inputs' headers, so that a mistake shows before a model is loaded."""
 
     def __init__(
@@ -80,7 +80,7 @@ class _Pages(Source):
         prompt: str | None,
         dpi: float | None,
     ) -> None:
-        self._card = card
+        self._card, self._prompt = card, prompt
         self._recipe = choose_recipe(card["id"], card.get("page_format"), prompt)
         self._size = card.get("page_edge") or _USUAL_EDGE, dpi
         self._pages: list[tuple[_File, int]] = []
@@ -94,30 +94,33 @@ class _Pages(Source):
         self.failures: list[Failure] = []
         self.lane = Lane("pages", _DRAWING_THREADS, 60 * PDFIUM_SECONDS)
 
-    def begin(self, results: Results) -> None:
+    def begin(self, results: ResultFile) -> None:
         self._results = results
         for file in self._files:
             file.left = sum(key not in results.kept for key in file.ids)
             if not file.left:
                 self._write(file)
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[BatchRequest]:
         model = self._card["id"]
         for number, (key, (file, page)) in enumerate(zip(self.ids, self._pages, strict=True)):
             each, name = file.input, f"{file.name}, page {page + 1}"
-            yield Request(number, key, name, fault=each.fault, model=model, media=(each.path,))
+            request = BatchRequest(
+                number, key, name, fault=each.fault, model=model, media=(each.path,)
+            )
+            yield replace(request, gist=gist_of(name, self._prompt, self._size))
 
-    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[Request]:
+    def remaining(self, kept: Mapping[str, CustomId]) -> Iterator[BatchRequest]:
         return (request for request in self.requests() if request.id not in kept)
 
-    def name(self, request: Request) -> str:
+    def name(self, request: BatchRequest) -> str:
         file, page = self._pages[request.number]
         return str(file.input.path) if file.input.fault else f"{file.input.path}, page {page + 1}"
 
-    async def send(self, connection: Connection, request: Request) -> Reply:
+    async def send(self, connection: Connection, request: BatchRequest) -> Reply:
         try:
             page = await self.lane.run(partial(self._draw, *self._pages[request.number]))
-            reading = Reading("")
+            reading = PageText("")
             if page:
                 reading = await read_page(connection, *page, self._recipe, self._card)
         except RequestError as error:
@@ -129,7 +132,7 @@ class _Pages(Source):
     def fault_of(self, reply: Reply) -> str | None:
         return super().fault_of(reply) or reply.body["fault"]
 
-    def ended(self, request: Request) -> None:
+    def ended(self, request: BatchRequest) -> None:
         file, _ = self._pages[request.number]
         file.left -= 1
         if not file.left:

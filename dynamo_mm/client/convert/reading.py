@@ -20,14 +20,14 @@ _MOST_TOKENS = 8192  # of a page, where the context is far longer
 _CHARACTERS_PER_CHECK = 128
 
 
-class Reading(NamedTuple):
+class PageText(NamedTuple):
     text: str
     fault: str | None = None  # the text is then what came before it
 
 
 async def read_page(
     connection: Connection, picture: bytes, layer: str, recipe: Recipe, card: Mapping[str, Any]
-) -> Reading:
+) -> PageText:
     """`layer` is the page's own text, and `card` the model's. Raises `RequestError`."""
     prompt: list[Any] = [Image(picture, "high"), *filter(None, [recipe.prompt])]
     options: Any = {"skip_special_tokens": not recipe.needs_special_tokens, "model": card["id"]}
@@ -43,12 +43,12 @@ async def read_page(
             break
     text, fault = readings[0] if readings[-1].fault else readings[-1]
     try:
-        return Reading(await asyncio.to_thread(recipe.to_markdown, text), fault)
+        return PageText(await asyncio.to_thread(recipe.to_markdown, text), fault)
     except ValueError as error:
-        return Reading("", fault or f"The model's answer could not be read: {error}.")
+        return PageText("", fault or f"The model's answer could not be read: {error}.")
 
 
-async def _stream(connection: Connection, body: bytes) -> Reading:
+async def _stream(connection: Connection, body: bytes) -> PageText:
     text, checked, is_cut = "", 0, False
     async with aclosing(connection.events("/v1/chat/completions", body)) as events:
         async for event in events:
@@ -58,5 +58,5 @@ async def _stream(connection: Connection, body: bytes) -> Reading:
             if len(text) >= checked + _CHARACTERS_PER_CHECK:
                 checked = len(text)
                 if (start := loop_start(text)) is not None:
-                    return Reading(text[:start], "The model kept repeating itself.")
-    return Reading(text, "The model's answer reached the token limit." if is_cut else None)
+                    return PageText(text[:start], "The model kept repeating itself.")
+    return PageText(text, "The model's answer reached the token limit." if is_cut else None)

@@ -31,7 +31,7 @@ _MOST_FONTS_NAMED = 3
 _LARGEST_UNIT = 75_000  # as in Acrobat
 
 
-class _Refusal(Exception):
+class _Unreadable(Exception):
     pass
 
 
@@ -50,8 +50,8 @@ def main(verb: str, seconds: int, *job: int) -> int:
         verbs: Any = {"measure": partial(_measure, content), "draw": _draw, "read": _read}
         verbs |= {"turn": _turn, "units": partial(_units, content)}
         output = verbs[verb](document, *job)
-    except (_Refusal, pypdfium2.PdfiumError) as error:
-        reason = str(error) if isinstance(error, _Refusal) else "is damaged"
+    except (_Unreadable, pypdfium2.PdfiumError) as error:
+        reason = str(error) if isinstance(error, _Unreadable) else "is damaged"
         sys.stdout.buffer.write(reason.encode())
         return REFUSED
     sys.stdout.buffer.write(output)
@@ -66,9 +66,9 @@ def _open(content: Any) -> Any:
     except pypdfium2.PdfiumError as error:
         raw = pypdfium2.raw
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            raise _Refusal("is encrypted. Save a copy without its password") from None
+            raise _Unreadable("is encrypted. Save a copy without its password") from None
         is_empty = error.err_code == raw.FPDF_ERR_SUCCESS
-        raise _Refusal("has no pages" if is_empty else "is damaged or cut short") from None
+        raise _Unreadable("has no pages" if is_empty else "is damaged or cut short") from None
 
 
 def _measure(content: Any, document: Any, most_pages: int) -> bytes:
@@ -77,9 +77,9 @@ def _measure(content: Any, document: Any, most_pages: int) -> bytes:
     # PDFium mends what it can, and would draw the pages that are missing as blank ones.
     is_mended = not raw.FPDF_DocumentHasValidCrossReferenceTable(document)
     if is_mended and content.rfind(b"%%EOF", 0) < content.rfind(b"endobj", 0):
-        raise _Refusal("is cut short")
+        raise _Unreadable("is cut short")
     if len(document) > most_pages:
-        raise _Refusal(f"has {len(document):,} pages, over the limit of {most_pages:,}")
+        raise _Unreadable(f"has {len(document):,} pages, over the limit of {most_pages:,}")
     return json.dumps([document.get_page_size(page) for page in range(len(document))]).encode()
 
 
@@ -99,7 +99,7 @@ def _draw(document: Any, index: int, width: int, height: int) -> bytes:
         page.close()
         page = document[index]
     if fonts := sorted(set(_missing_fonts(page)))[:_MOST_FONTS_NAMED]:
-        raise _Refusal(
+        raise _Unreadable(
             f"has text in {' and '.join(fonts)}, which the file does not embed and this host "
             "cannot draw. Save the PDF with its fonts embedded, or install the font. For Chinese, "
             "Japanese and Korean, Debian's and Ubuntu's fonts-noto-cjk will do"

@@ -69,7 +69,7 @@ def test_the_window_fills_up_to_its_count_or_its_bytes(
 
 
 def test_the_window_shrinks_when_requests_queue_for_long():
-    pace = window.Window(512)
+    pace = window.SendWindow(512)
     for _ in range(100):
         pace.answered(400)
     assert pace.size == 8

@@ -3,12 +3,15 @@
 import json
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.frontend import MediaPolicy
+from dynamo_mm.serving.service import Service
 from tests.api.scripted import scripted_server
 from tests.client.batch.lines import request, rows, write
 from tests.support.media import image_bytes, picture
@@ -78,6 +81,47 @@ def test_lines_are_redone_when_their_text_media_or_model_changes(checkpoint, tmp
     assert len(rows(tmp_path / ".out.replaced")) == 4
 
 
+def test_a_link_that_works_once_is_fetched_once_and_its_answer_kept(checkpoint, tmp_path, capsys):
+    class Once(BaseHTTPRequestHandler):
+        def do_GET(self):
+            fetches.append(self.path)
+            self.send_response(410 if fetches[1:] else 200)
+            self.end_headers()
+            self.wfile.write(image_bytes(picture()))
+
+    fetches, source, output = [], tmp_path / "in", tmp_path / "out"
+    media = MediaPolicy(allowed_media_domains=("127.0.0.1",))
+    with (
+        HTTPServer(("127.0.0.1", 0), Once) as site,
+        scripted_server(checkpoint("smolvlm"), media=media) as server,
+    ):
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{site.server_port}/a"}}
+        write(source, [request("seen", [part], max_tokens=9)])
+        for count, answer in enumerate("ab", 1):
+            server.backend.say(answer)
+            assert main(["batch", str(source), "-o", str(output), "--url", server.client.url]) == 0
+            assert answers(output) == {"seen": "a"} and len(fetches) == count
+        site.shutdown()
+    assert "cannot be checked" in capsys.readouterr().err
+
+
+def test_a_model_that_is_replaced_during_a_run_is_noticed(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
+    words = ["batch", str(tmp_path / "in"), "-o", str(tmp_path / "out"), "--concurrency", "1"]
+    write(tmp_path / "in", [request("first"), request("second")])
+    with scripted_server(checkpoint("smolvlm")) as server:
+        server.backend.say("a")
+        monkeypatch.setattr(Service, "fingerprint", lambda *_: str(not server.backend.generations))
+        assert main([*words, "--url", server.client.url]) != 0
+        assert "was replaced during the run" in capsys.readouterr().err
+        server.backend.say("b")
+        monkeypatch.setattr(Service, "fingerprint", lambda *_: "False")
+        assert main([*words, "--url", server.client.url]) == 0
+    assert answers(tmp_path / "out") == {"first": "b", "second": "a"}
+
+
 @pytest.mark.parametrize(("command", "output"), [("batch", "out.csv"), ("convert", "out")])
 def test_a_folder_is_redone_where_it_changed(checkpoint, tmp_path, capsys, command, output):
     def run(server, prompt="Read."):
@@ -93,6 +137,8 @@ def test_a_folder_is_redone_where_it_changed(checkpoint, tmp_path, capsys, comma
     with scripted_server(checkpoint("smolvlm")) as server:
         count, said = run(server)
         assert count == 2 and f"Passing over {folder / 'memo.docx'}" in said
+        assert run(server)[0] == 0
+        os.utime(folder / "a.pdf", (2, 2))
         assert run(server)[0] == 0
         swap(folder / "b.bmp", 1)
         count, said = run(server)
