@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,14 +16,13 @@ from dynamo_mm.api.actor import FrontendActor
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.control.adapter_files import AdapterFiles
 from dynamo_mm.control.ray import network, runtime
-from dynamo_mm.control.restarter import ActorPlan, Restarter, describe
+from dynamo_mm.control.ray.restarter import ActorPlan, Restarter, describe
 from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.link import Address
 
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
-_ANSWER_SECONDS = 5.0
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -72,21 +71,12 @@ class ManagedFrontend:
                     return await self._sync(actor, self._opened)
         return None
 
-    async def reachable_workers(self, model: ServedModel) -> int | None:
-        counts = await self.restarter.ask("probe", timeout=_ANSWER_SECONDS)
-        return None if counts is None else counts.get(model.number, 0)
-
-    async def latency_totals(self, name: str) -> Mapping[str, float]:
-        return await self.restarter.ask("latency_totals", name, timeout=_ANSWER_SECONDS) or {}
-
     async def drain_model(self, model: ServedModel, seconds: float) -> None:
-        await self.restarter.ask(
-            "drain_model", model.number, seconds, timeout=seconds + _ANSWER_SECONDS
-        )
+        await self.restarter.ask("drain_model", model.number, seconds, takes=seconds)
 
     async def drain(self) -> None:
         seconds = self._config.drain_timeout
-        await self.restarter.ask("drain", seconds, timeout=seconds + _ANSWER_SECONDS)
+        await self.restarter.ask("drain", seconds, takes=seconds)
 
     def _plan(self) -> ActorPlan:
         if labels := self._config.frontend_labels:

@@ -36,7 +36,7 @@ class RoleLoad:
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowLoad:
     """Times are means, in seconds, over the tokens of the window."""
 
     seconds: float
@@ -57,7 +57,7 @@ class RolePlan:
 
 
 def plan(
-    config: DeploymentConfig, plans: Mapping[str, RolePlan], window: Window
+    config: DeploymentConfig, plans: Mapping[str, RolePlan], window: WindowLoad
 ) -> dict[str, RolePlan]:
     """The next plans. A role stays between the size that it started with and `max_workers`."""
     streams = "decode" if "decode" in plans else "aggregated"
@@ -81,11 +81,11 @@ def plan(
     return result
 
 
-def _prompts_role(window: Window) -> str:
+def _prompts_role(window: WindowLoad) -> str:
     return "prefill" if "prefill" in window.roles else "aggregated"
 
 
-def _late_roles(window: Window, target: float) -> set[str]:
+def _late_roles(window: WindowLoad, target: float) -> set[str]:
     """The roles that make first tokens miss their target."""
     # By Little's law. Unlike measured times, it counts requests that are still waiting.
     queued, stayed = {}, {}

@@ -4,32 +4,22 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
-from dynamo_mm.control.planner import RoleLoad, RolePlan, Window, plan
-from dynamo_mm.control.restarter import PROBE_SECONDS
+from dynamo_mm.control.planner import RoleLoad, RolePlan, WindowLoad, plan
+from dynamo_mm.control.ray.restarter import PROBE_SECONDS
 from dynamo_mm.control.workers import WorkerPool
 from dynamo_mm.protocol.status import WorkerStats
-
-if TYPE_CHECKING:
-    from dynamo_mm.control.frontends import ManagedFrontend
 
 logger = logging.getLogger(__name__)
 
 
 class PlannerLoop:
-    def __init__(
-        self,
-        pool: WorkerPool,
-        frontends: Sequence["ManagedFrontend"],
-        aim: Callable[[str, int], None],
-    ) -> None:
+    def __init__(self, pool: WorkerPool, aim: Callable[[str, int], None]) -> None:
         """`aim` sets a role's size, without waiting for workers to start or drain."""
         self._pool = pool
-        self._frontends = frontends
         self._aim = aim
         self._totals: dict[str, Mapping[str, float]] = {}  # as last read, by actor
 
@@ -51,7 +41,7 @@ class PlannerLoop:
                     )
                     self._aim(role, decided.size)
 
-    async def _measure(self) -> Window:
+    async def _measure(self) -> WindowLoad:
         config, started = self._pool.config, time.monotonic()
         samples = [self._gauges()]
         count = max(1, round(config.planner_interval / PROBE_SECONDS))
@@ -72,7 +62,7 @@ class PlannerLoop:
                 last_jobs=jobs[-1],
                 served=int(added["encode" if role == "encode" else "first_tokens"]),
             )
-        return Window(
+        return WindowLoad(
             seconds,
             roles,
             first_token=added["first_token"] / firsts,
@@ -98,13 +88,12 @@ class PlannerLoop:
 
     async def _increases(self) -> Mapping[str, float]:
         """Since the last call: the frontends' latency totals, and the work of each role."""
-        latencies = await asyncio.gather(
-            *(each.latency_totals(self._pool.config.name) for each in self._frontends)
-        )
+        frontends, model = self._pool.frontends(), self._pool.config.name
+        latencies = await asyncio.gather(*(each.ask("latency_totals", model) for each in frontends))
         totals = {
             name: figures or self._totals.get(name, {})
-            for frontend, figures in zip(self._frontends, latencies, strict=True)
-            for name in frontend.restarter.actor_names
+            for frontend, figures in zip(frontends, latencies, strict=True)
+            for name in frontend.actor_names
         }
         for worker in self._pool.workers:
             if worker.state in ("ready", "draining"):

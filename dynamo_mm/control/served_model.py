@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from dynamo_mm.control.adapter_files import AdapterFiles
 from dynamo_mm.control.chores import Chores
@@ -12,9 +11,6 @@ from dynamo_mm.control.planner_loop import PlannerLoop
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.status import ModelState
-
-if TYPE_CHECKING:
-    from dynamo_mm.control.frontends import ManagedFrontend
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +21,7 @@ _ROOM_SECONDS = (60.0, 900.0)
 
 
 class ServedModel:
-    def __init__(
-        self,
-        number: int,
-        pool: WorkerPool,
-        adapters: dict[str, AdapterFiles],
-        frontends: Sequence["ManagedFrontend"],
-    ) -> None:
+    def __init__(self, number: int, pool: WorkerPool, adapters: dict[str, AdapterFiles]) -> None:
         self.number = number
         self.config = pool.config
         self.workers = pool.workers
@@ -40,7 +30,6 @@ class ServedModel:
         self.is_serving = False
         self.is_retiring = False
         self._pool = pool
-        self._frontends = frontends
         self._chores = Chores()
 
     @property
@@ -66,7 +55,7 @@ class ServedModel:
 
     def begin_planning(self) -> None:
         if self.config.is_planned:
-            self._chores.begin(PlannerLoop(self._pool, self._frontends, self._aim).run())
+            self._chores.begin(PlannerLoop(self._pool, self._aim).run())
 
     async def end_planning(self) -> None:
         await self._chores.end()
@@ -79,9 +68,10 @@ class ServedModel:
         """Wait until every frontend that runs has reached every ready worker."""
         deadline = time.monotonic() + _CONNECT_SECONDS
         while time.monotonic() < deadline:
-            reached = await asyncio.gather(*(f.reachable_workers(self) for f in self._frontends))
+            probes = await asyncio.gather(*(each.ask("probe") for each in self._pool.frontends()))
+            reached = [counts.get(self.number, 0) for counts in probes if counts is not None]
             ready = sum(worker.state == "ready" for worker in self.workers)
-            if min((count for count in reached if count is not None), default=-1) >= ready:
+            if min(reached, default=-1) >= ready:
                 return True
             await asyncio.sleep(0.02)
         return False

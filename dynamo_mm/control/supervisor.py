@@ -18,7 +18,7 @@ from dynamo_mm.control.chores import Chores
 from dynamo_mm.control.frontends import ManagedFrontend
 from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.control.ray import runtime
-from dynamo_mm.control.restarter import PROBE_SECONDS, Restarter
+from dynamo_mm.control.ray.restarter import PROBE_SECONDS, Restarter
 from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
@@ -181,8 +181,8 @@ class Supervisor:
             name: await asyncio.to_thread(read_listed, name, source)
             for name, source in config.lora_modules.items()
         }
-        pool = WorkerPool(config, company, self._announce, self._workers)
-        return ServedModel(next(self._numbers), pool, adapters, self.frontends)
+        pool = WorkerPool(config, company, self._announce, self._workers, self._frontends)
+        return ServedModel(next(self._numbers), pool, adapters)
 
     async def _start_listed(self) -> None:
         """In turn, so that each sees what memory the others have left."""
@@ -245,6 +245,9 @@ class Supervisor:
 
     def _workers(self) -> list[ManagedWorker]:
         return [worker for model in self.models for worker in model.workers]
+
+    def _frontends(self) -> list[Restarter]:
+        return [frontend.restarter for frontend in self.frontends]
 
     def _announce(self) -> None:
         for frontend in self.frontends:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dynamo_mm.config.deployment import DeploymentConfig
-from dynamo_mm.control.resources import (
+from dynamo_mm.control.ray.resources import (
     check_own_host,
     count_actors,
     gpus_per_actor,
     listed_devices,
     plan_worker,
 )
-from dynamo_mm.control.restarter import PROBE_SECONDS, ActorPlan, Restarter
+from dynamo_mm.control.ray.restarter import PROBE_SECONDS, ActorPlan, Restarter
 from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.status import Endpoint, EngineInfo, Member, WorkerStats, WorkerStatus
 from dynamo_mm.workers.spec import WorkerSpec
@@ -35,6 +35,7 @@ class WorkerPool:
     company: Sequence[DeploymentConfig]  # the models that divide the GPUs, with this one
     on_change: Callable[[], None]
     everyone: Callable[[], list["ManagedWorker"]]  # the workers of all models
+    frontends: Callable[[], list[Restarter]]
     workers: list["ManagedWorker"] = field(default_factory=list)
     # By node, the most that was ever seen free: later our own workers have taken some of it.
     room: dict[str, int] = field(default_factory=dict)

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from dynamo_mm.protocol.codec import message
+
 EMBEDDINGS = "embeddings"
 
 
@@ -29,6 +31,17 @@ class Stripe(NamedTuple):
     length: int
 
 
+@message
+class PageRead:
+    """The offered pages, from number `first` on, go into our own `pages`."""
+
+    offer: bytes
+    region: str
+    first: int
+    pages: Sequence[int]
+    stripe: Stripe | None = None
+
+
 class Transport(Protocol):
     name: str
 
@@ -38,16 +51,8 @@ class Transport(Protocol):
     def revoke(self, lease: str) -> None:
         """After this the pages may be reused: a read that overlaps the reuse will fail."""
 
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None = None,
-    ) -> None:
-        """Start to copy the offered pages, from number `first` on, into our own `pages`.
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        """Start to copy.
 
         `done(True)` means that all arrived while the lease held. It is called once, on another
         thread, and only when nothing more will be written; for a frozen owner that can be late.
@@ -67,15 +72,7 @@ class NoTransport:
     def revoke(self, lease: str) -> None:
         pass
 
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None = None,
-    ) -> None:
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
         done(False)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ import torch
 from nixl import _bindings as nixl
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import Stripe
+from dynamo_mm.transfer.interface import PageRead
 
 logger = logging.getLogger(__name__)
 
@@ -107,16 +107,8 @@ class NixlTransport:
         if stamp is not None and stamps[stamp % _STAMP_SLOTS] == stamp:
             stamps[stamp % _STAMP_SLOTS] = 0
 
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None = None,
-    ) -> None:
-        self._new_reads.put(self._read(codec.decode(offer), region, first, pages, done, stripe))
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        self._new_reads.put(self._read(codec.decode(read.offer), read, done))
 
     def close(self) -> None:
         self._new_reads.put(None)
@@ -143,20 +135,17 @@ class NixlTransport:
             reads = [read for read in reads if next(read, True) is None]
 
     def _read(
-        self,
-        offer: NixlOffer,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None,
+        self, offer: NixlOffer, read: PageRead, done: Callable[[bool], None]
     ) -> Generator[None, None, None]:
         slot = next(self._next_fetch) % _STAMP_SLOTS
-        remote_pages = offer.pages[first : first + len(pages)].copy()
+        remote_pages = offer.pages[read.first : read.first + len(read.pages)].copy()
         remote_stamp = np.array([[offer.stamp_address, self._stamps.element_size(), 0]], np.uint64)
-        target = self._regions[region]
-        own_pages, own_stamp = _describe(target, pages), _describe(self._fetched_stamps, [slot])
-        if stripe:
+        target = self._regions[read.region]
+        own_pages, own_stamp = (
+            _describe(target, read.pages),
+            _describe(self._fetched_stamps, [slot]),
+        )
+        if stripe := read.stripe:
             remote_pages = _cut(remote_pages, stripe.runs, stripe.source_start, stripe.length)
             own_pages = _cut(own_pages, stripe.runs, stripe.target_start, stripe.length)
         try:

@@ -12,7 +12,7 @@ import ray
 import torch
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import Stripe
+from dynamo_mm.transfer.interface import PageRead
 
 logger = logging.getLogger(__name__)
 
@@ -46,41 +46,26 @@ class ObjectStoreTransport:
         for token in self._tokens.pop(lease, ()):
             del self._copies[token]
 
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None = None,
-    ) -> None:
-        target = self._regions[region]
-        self._readers.submit(lambda: done(self._copy(offer, target, first, pages, stripe)))
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        self._readers.submit(lambda: done(self._copy(read)))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _copy(
-        self,
-        offer: bytes,
-        target: torch.Tensor,
-        first: int,
-        pages: Sequence[int],
-        stripe: Stripe | None,
-    ) -> bool:
-        actor_name, token = codec.decode(offer)
+    def _copy(self, read: PageRead) -> bool:
+        actor_name, token = codec.decode(read.offer)
+        target, pages = self._regions[read.region], list(read.pages)
         try:
             owner = ray.get_actor(actor_name)
             (reference,) = owner.offered.remote(token).future().result(_FETCH_SECONDS)
-            data = reference.future().result(_FETCH_SECONDS)[first : first + len(pages)]
+            data = reference.future().result(_FETCH_SECONDS)[read.first : read.first + len(pages)]
             source = torch.tensor(data, device=target.device)
-            if stripe:
-                runs, source_start, target_start, length = stripe
+            if read.stripe:
+                runs, source_start, target_start, length = read.stripe
                 source = source.view(len(pages), runs, -1).narrow(2, source_start, length)
                 target = target.view(torch.uint8).view(len(target), runs, -1)
                 target = target.narrow(2, target_start, length)
-            target[list(pages)] = source.view(target.dtype)
+            target[pages] = source.view(target.dtype)
         except Exception as error:  # whatever went wrong, the engine must hear that the read ended
             logger.warning("A read from the object store failed: %s", type(error).__name__)
             return False

@@ -7,12 +7,12 @@ that is still one whole block at a time. Every rank holds all of a state that ha
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from dataclasses import replace
 
 import torch
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import EMBEDDINGS, Stripe, TransportFactory
+from dynamo_mm.transfer.interface import EMBEDDINGS, PageRead, Stripe, TransportFactory
 
 
 @codec.message
@@ -22,23 +22,6 @@ class ShardedOffer:
     parts: tuple[bytes, ...]  # by rank
 
 
-class OtherRanks(Protocol):
-    def __len__(self) -> int: ...
-
-    def offer(self, lease: str, region: str, blocks: Sequence[int]) -> list[bytes]: ...
-
-    def revoke(self, lease: str) -> None: ...
-
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        blocks: Sequence[int],
-        done: Callable[[bool], None],
-    ) -> None: ...
-
-
 class ShardedTransport:
     def __init__(
         self,
@@ -46,50 +29,32 @@ class ShardedTransport:
         regions: Mapping[str, torch.Tensor],
         rank: int = 0,
         size: int = 1,
-        others: OtherRanks | None = None,
     ) -> None:
-        """Rank 0 passes each call about a cache on to `others`. The embeddings are its alone."""
         self._own = connect(regions)
         self.name = self._own.name
         self._regions = regions
         self._rank = rank
         self._size = size
-        self._others = others
 
     def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
-        own = self._own.offer(lease, region, pages)
-        if region == EMBEDDINGS or not self._others:
-            return own
-        return codec.encode(ShardedOffer((own, *self._others.offer(lease, region, pages))))
+        return self._own.offer(lease, region, pages)
 
     def revoke(self, lease: str) -> None:
         self._own.revoke(lease)
-        if self._others:
-            self._others.revoke(lease)
-
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        pages: Sequence[int],
-        done: Callable[[bool], None],
-        stripe: Stripe | None = None,
-    ) -> None:
-        if region == EMBEDDINGS or not offer:
-            self._own.read(offer, region, first, pages, done, stripe)
-            return
-        opened = codec.decode(offer)
-        parts = opened.parts if isinstance(opened, ShardedOffer) else (offer,)
-        sources = self._sources(parts, self._regions[region])
-        done = _when_all(len(sources) + len(self._others or ()), done)
-        if self._others:
-            self._others.read(offer, region, first, pages, done)
-        for part, part_stripe in sources:
-            self._own.read(part, region, first, pages, done, part_stripe)
 
     def close(self) -> None:
         self._own.close()
+
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        if read.region == EMBEDDINGS or not read.offer:
+            self._own.read(read, done)
+            return
+        opened = codec.decode(read.offer)
+        parts = opened.parts if isinstance(opened, ShardedOffer) else (read.offer,)
+        sources = self._sources(parts, self._regions[read.region])
+        done = when_all(len(sources), done)
+        for part, stripe in sources:
+            self._own.read(replace(read, offer=part, stripe=stripe), done)
 
     def _sources(
         self, parts: Sequence[bytes], kv: torch.Tensor
@@ -113,7 +78,7 @@ class ShardedTransport:
         return sources
 
 
-def _when_all(count: int, done: Callable[[bool], None]) -> Callable[[bool], None]:
+def when_all(count: int, done: Callable[[bool], None]) -> Callable[[bool], None]:
     results: list[bool] = []
     lock = threading.Lock()
 

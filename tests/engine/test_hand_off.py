@@ -99,7 +99,7 @@ class HeldReads:
     def __init__(self):
         self.pending = []
 
-    def read(self, offer, region, first, pages, done):
+    def read(self, read, done):
         self.pending.append(done)
 
 

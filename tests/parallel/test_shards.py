@@ -9,7 +9,7 @@ from dynamo_mm.kernels import select_kernels
 from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import cache_region
+from dynamo_mm.transfer.interface import PageRead, cache_region
 from dynamo_mm.transfer.sharded import ShardedOffer, ShardedTransport
 from tests.parallel.threads import CPU, on_every_rank
 from tests.support.local import nixl_transport
@@ -91,7 +91,7 @@ def test_what_cannot_be_divided_is_refused_by_name(checkpoint, tmp_path):
 
 def read(transport, offer):
     outcome = queue.SimpleQueue()
-    transport.read(offer, KV, 1, [2, 0], outcome.put)
+    transport.read(PageRead(offer, KV, 1, [2, 0]), outcome.put)
     return outcome.get(timeout=30)
 
 

@@ -14,7 +14,7 @@ from dynamo_mm.protocol.request import Tile
 from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.policy import Demand, Policy
-from dynamo_mm.transfer.interface import cache_region
+from dynamo_mm.transfer.interface import PageRead, cache_region
 from tests.support.local import nixl_transport
 
 WORKERS = 1000
@@ -75,7 +75,7 @@ def transfers():
         offers.append(pipe.recv())
 
     def read():
-        transport.read(offers.pop(), cache_region(0), 0, blocks := scattered(), done.put)
+        transport.read(PageRead(offers.pop(), cache_region(0), 0, blocks := scattered()), done.put)
         assert done.get(timeout=60) and pool[blocks[-1], 0, 0, 0, 0, 0] == 1
 
     def copy():

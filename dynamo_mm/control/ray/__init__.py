@@ -1,1 +1,1 @@
-"""Starting and joining Ray."""
+"""Starting and joining Ray, and placing and watching its actors."""

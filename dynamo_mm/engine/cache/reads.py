@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dynamo_mm.engine.reporter import Reporter
-from dynamo_mm.transfer.interface import EMBEDDINGS, Transport
+from dynamo_mm.transfer.interface import EMBEDDINGS, PageRead, Transport
 
 Post = Callable[[Callable[[], None]], None]
 
@@ -64,7 +64,7 @@ class PendingReads:
             finished = time.monotonic()
             self._post(lambda: end(succeeded, finished))
 
-        self._transport.read(offer, region, first, pages, done)
+        self._transport.read(PageRead(offer, region, first, pages), done)
 
     def has_overdue(self) -> bool:
         oldest = next(iter(self._timed), None)

@@ -52,14 +52,10 @@ class Follower:
                 self._answer(self._transport.offer(order.lease, order.region, order.blocks))
             case orders.RevokeBlocks():
                 self._transport.revoke(order.lease)
-            case orders.ReadBlocks(number):
+            case orders.ReadBlocks(number, read):
                 self._finish_steps()
                 self._transport.read(
-                    order.offer,
-                    order.region,
-                    order.first,
-                    order.blocks,
-                    lambda succeeded: self._answer(orders.ReadEnded(number, succeeded)),
+                    read, lambda succeeded: self._answer(orders.ReadEnded(number, succeeded))
                 )
 
     def close(self) -> None:

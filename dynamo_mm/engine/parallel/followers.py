@@ -11,12 +11,17 @@ from typing import Any
 from dynamo_mm.engine.parallel import orders
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import codec
+from dynamo_mm.transfer.interface import EMBEDDINGS, PageRead, Transport
+from dynamo_mm.transfer.sharded import ShardedOffer, when_all
 
 _ANSWER_SECONDS = 600.0
 
 
 class Followers:
-    """After any fault the ranks may be out of step, so `fault` is final."""
+    """Also the worker's transport: all ranks move their caches, and rank 0 alone the embeddings.
+
+    After any fault the ranks may be out of step, so `fault` is final.
+    """
 
     def __init__(self, connections: Sequence[Connection]) -> None:
         self.fault: Exception | None = None
@@ -24,12 +29,13 @@ class Followers:
         self._offers: dict[Any, queue.SimpleQueue[bytes | None]] = {
             connection: queue.SimpleQueue() for connection in connections
         }
-        self._reads: dict[int, Callable[[bool], None]] = {}
+        self._reads: dict[tuple[Any, int], Callable[[bool], None]] = {}
         self._read_numbers = itertools.count()
         threading.Thread(target=self._listen, name="ranks", daemon=True).start()
 
-    def __len__(self) -> int:
-        return len(self._connections)
+    def beside(self, own: Transport) -> Transport:
+        self._own, self.name = own, own.name
+        return self
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -48,39 +54,35 @@ class Followers:
             for connection in self._connections:
                 connection.send_bytes(data)
 
-    def offer(self, lease: str, region: str, blocks: Sequence[int]) -> list[bytes]:
-        self.tell(orders.OfferBlocks(lease, region, tuple(blocks)))
-        offers = []
+    def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
+        offers = [self._own.offer(lease, region, pages)]
+        if region == EMBEDDINGS:
+            return offers[0]
+        self.tell(orders.OfferBlocks(lease, region, tuple(pages)))
         with self.in_step():
             for answers in self._offers.values():
                 if (offer := answers.get(timeout=_ANSWER_SECONDS)) is None:
                     raise EOFError
                 offers.append(offer)
-        return offers
+        return codec.encode(ShardedOffer(tuple(offers)))
 
     def revoke(self, lease: str) -> None:
+        self._own.revoke(lease)
         if self.fault is None:
             self.tell(orders.RevokeBlocks(lease))
 
-    def read(
-        self,
-        offer: bytes,
-        region: str,
-        first: int,
-        blocks: Sequence[int],
-        done: Callable[[bool], None],
-    ) -> None:
-        """Each follower calls `done` once."""
-        for connection in self._connections:
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        if read.region != EMBEDDINGS and read.offer:
+            done = when_all(1 + len(self._connections), done)
             number = next(self._read_numbers)
-            self._reads[number] = done
-            order = orders.ReadBlocks(number, offer, region, first, tuple(blocks))
-            with self.in_step():
-                connection.send_bytes(codec.encode(order))
+            self._reads |= {(connection, number): done for connection in self._connections}
+            self.tell(orders.ReadBlocks(number, read))
+        self._own.read(read, done)
 
     def close(self) -> None:
         for connection in self._connections:
             orders.hang_up(connection)
+        self._own.close()
 
     def _listen(self) -> None:
         try:
@@ -89,7 +91,7 @@ class Followers:
                 for connection in wait(self._connections):
                     answer = codec.decode(connection.recv_bytes())
                     if isinstance(answer, orders.ReadEnded):
-                        self._reads.pop(answer.number)(answer.succeeded)
+                        self._reads.pop((connection, answer.number))(answer.succeeded)
                     else:
                         self._offers[connection].put(answer)
         except (EOFError, OSError):

@@ -25,7 +25,7 @@ class LeaderEngine(TorchEngine):
         followers = self._followers = Followers(orders.connect_ranks(ranks))
 
         def connect_all(regions: Mapping[str, torch.Tensor]) -> Transport:
-            return ShardedTransport(connect, regions, 0, ranks.size, followers)
+            return followers.beside(ShardedTransport(connect, regions, 0, ranks.size))
 
         steps: Any = _SharedSteps(loaded, ranks, followers)
         graphs, bank = (steps if part else None for part in (loaded.graphs, loaded.decoder_bank))
@@ -43,10 +43,6 @@ class LeaderEngine(TorchEngine):
         if fault := self._followers.fault:
             raise ConnectionError("this worker's ranks are no longer in step") from fault
         return report
-
-    def close(self) -> None:
-        self._followers.close()
-        super().close()
 
 
 class _SharedSteps:

@@ -16,6 +16,7 @@ import numpy as np
 from dynamo_mm.engine.parallel.collectives import Collectives
 from dynamo_mm.protocol import codec
 from dynamo_mm.protocol.request import LowRank
+from dynamo_mm.transfer.interface import PageRead
 
 
 @codec.message
@@ -56,10 +57,7 @@ class RevokeBlocks:
 @codec.message
 class ReadBlocks:
     number: int
-    offer: bytes
-    region: str
-    first: int
-    blocks: tuple[int, ...]
+    read: PageRead
 
 
 @codec.message

@@ -94,6 +94,13 @@ def test_both_frontends_give_the_answer_of_transformers(cluster, expected, oracl
     answer(cluster, frontend=1).assert_same(expected)
 
 
+def test_a_response_is_stored_from_another_host_than_the_supervisors(cluster):
+    near, far = (client.responses for client in cluster.clients)
+    stored = cluster.head.call(far.create, model="test", input="Hi", max_output_tokens=4)
+    for responses in (near, far):
+        assert cluster.head.call(responses.retrieve, stored.id) == stored
+
+
 def test_kv_crosses_the_wire(cluster, expected):
     wait_until(lambda: is_idle(cluster))
     counted, carried = workers(cluster)["decode-0"], cluster.decode.bytes_received()

@@ -13,7 +13,7 @@ import numpy as np
 
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.control.planner import RoleLoad, RolePlan, Window, plan
+from dynamo_mm.control.planner import RoleLoad, RolePlan, WindowLoad, plan
 
 ROLES = ("encode", "prefill", "decode")
 TILES, PROMPT_TOKENS, ANSWER_TOKENS = 4, 1000, 200
@@ -29,7 +29,7 @@ LOAD_STEP = ((200, 10), (850, 30), (200, 20))
 class Moment:
     minute: float
     sizes: dict
-    window: Window
+    window: WindowLoad
     refused: int
 
 
@@ -147,7 +147,7 @@ class Simulation:
         first_token, encoding = (
             sums[n] / max(sums["firsts"], 1) for n in ("first_token", "encoding")
         )
-        return Window(
+        return WindowLoad(
             seconds,
             roles,
             first_token=first_token + self._fetch_seconds,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.control.resources import fits_on
+from dynamo_mm.control.ray.resources import fits_on
 from dynamo_mm.errors import StartupError
 from dynamo_mm.workers import trtllm_actor
 from dynamo_mm.workers.actor import WorkerActor

@@ -18,6 +18,7 @@ from dynamo_mm.hosting import Placement
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
 _START_SECONDS = 3600.0  # a large model may have to be downloaded on its host
 _PLACEMENT_NOTICE_SECONDS = 20.0
 _BACKOFF_SECONDS = (0.5, 30.0)
@@ -62,12 +63,12 @@ class Restarter:
         self.state = state
         self._on_change()
 
-    async def ask(self, method: str, *arguments: Any, timeout: float) -> Any:
-        """None from an actor that is not ready, has died or is late."""
+    async def ask(self, method: str, *arguments: Any, takes: float = 0.0) -> Any:
+        """None from an actor that is not ready, has died, or is late after what it `takes`."""
         if self.state == "ready" and self.actors:
             with suppress(RayError, TimeoutError):
                 answer = getattr(self.actors[0], method).remote(*arguments)
-                return await asyncio.wait_for(answer, timeout)
+                return await asyncio.wait_for(answer, takes + _ANSWER_SECONDS)
         return None
 
     async def stop(self) -> None:

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.control.ray import runtime
-from dynamo_mm.control.restarter import ActorPlan
+from dynamo_mm.control.ray.restarter import ActorPlan
 from dynamo_mm.errors import StartupError
 from dynamo_mm.workers.actor import WorkerActor
 from dynamo_mm.workers.rank_actors import FollowerActor, LeaderActor
