@@ -7,23 +7,33 @@ from functools import partial
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
-from dynamo_mm.protocol.messages import Generate, JobEvent, Offer, Output
-from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
+from dynamo_mm.protocol.messages import Compute, JobEvent, Offer, Output
+from dynamo_mm.protocol.request import (
+    Export,
+    Findings,
+    Generate,
+    Inspection,
+    Pool,
+    Prompt,
+    Sampling,
+    Task,
+    Token,
+)
+from dynamo_mm.router.asset_relay import AssetRelay
 from dynamo_mm.router.interface import Trace
-from dynamo_mm.router.peer import Job
+from dynamo_mm.router.peer import PeerJob
 from dynamo_mm.router.policy import Pick
-from dynamo_mm.router.tile_relay import TileRelay
 
 
 @dataclass(eq=False)
-class Choice:
+class Continuation:
     index: int
     sampling: Sampling
     output: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Route:
+class Placement:
     decode: Pick
     prefill: Pick | None  # None where the decode worker computes the prompt
     cache_keys: Sequence[bytes]
@@ -39,18 +49,19 @@ class Attempt:
         self,
         request_id: str,
         prompt: Prompt,
-        choices: Sequence[Choice],
-        route: Route,
-        relay: TileRelay,
+        inspection: Inspection | None,
+        choices: Sequence[Continuation],
+        route: Placement,
+        relay: AssetRelay,
         trace: Trace,
-        on_token: Callable[[Choice, Token], None],
+        on_token: Callable[[Continuation, Token], None],
         on_findings: Callable[[Findings], None],
         on_fault: Callable[[RequestError], None],
     ) -> None:
         self.relay = relay
         self._trace = trace
         self._request_id = request_id
-        self._prompt = replace(prompt, inspection=None)  # only the prompt's own job inspects it
+        self._prompt = prompt
         self._on_token = on_token
         self._on_findings = on_findings
         self._on_fault = on_fault
@@ -60,34 +71,27 @@ class Attempt:
         self._prefilled_at: float | None = None
 
         decode, prefill = route.decode, route.prefill
-        self._jobs: dict[Choice, Job] = {}
+        self._jobs = {
+            choice: decode.peer.open(partial(self._on_decode_event, choice)) for choice in choices
+        }
         self._unsent = list(choices)
-        if not choices:
-            job = decode.peer.open(self._on_event, self._on_loss, decode.cost, route.cache_keys)
-            self._leader = self._prompt_job = job
-            decode.peer.send(Generate(job.id, request_id, prompt, None))
+        leader = self._jobs[choices[0]] if choices else decode.peer.open(self._on_event)
+        self._leader = self._prompt_job = leader
+        decode.peer.expect(leader, 0.0 if prefill else decode.cost, route.cache_keys)
+        if isinstance(inspection, Pool):
+            self._send(leader, inspection)
             return
-        for choice in choices:
-            leads = not self._jobs
-            self._jobs[choice] = decode.peer.open(
-                partial(self._on_decode_event, choice),
-                self._on_loss,
-                decode.cost if leads and not prefill else 0.0,
-                route.cache_keys if leads else (),
-            )
-        self._leader = self._prompt_job = self._jobs[choices[0]]
-        if prefill is None:
-            self._send(self._unsent.pop(0), prompt)
-            # No token may come before the findings.
-            if prompt.inspection is None:
-                self._start_decoding()
+        first: Generate | Export
+        if prefill:
+            self._prompt_job, first = prefill.peer.open(self._on_event), Export(choices[0].sampling)
+            prefill.peer.expect(self._prompt_job, prefill.cost, route.cache_keys)
         else:
-            job = prefill.peer.open(self._on_event, self._on_loss, prefill.cost, route.cache_keys)
-            self._prompt_job = job
-            output, sampling = tuple(choices[0].output), choices[0].sampling
-            prefill.peer.send(
-                Generate(job.id, request_id, prompt, None, output, decode_sampling=sampling)
-            )
+            first = Generate(self._unsent.pop(0).sampling)
+        task = replace(inspection, then=first) if inspection else first
+        self._send(self._prompt_job, task, choices[0].output)
+        # No token may come before the findings.
+        if not (prefill or inspection):
+            self._start_decoding()
 
     @property
     def decode_worker_id(self) -> str:
@@ -110,7 +114,7 @@ class Attempt:
         trace.prefill_seconds = prefilled - encoded
         trace.transfer_seconds = now - prefilled
 
-    def stop(self, choice: Choice, *, cancel: bool = True) -> None:
+    def stop(self, choice: Continuation, *, cancel: bool = True) -> None:
         if job := self._jobs.pop(choice, None):
             self._close(job, cancel=cancel)
 
@@ -119,24 +123,21 @@ class Attempt:
             self.stop(choice)
         self._close(self._prompt_job)
 
-    def _close(self, job: Job, *, cancel: bool = True) -> None:
+    def _close(self, job: PeerJob, *, cancel: bool = True) -> None:
         job.peer.close(job, cancel=cancel)
         self.relay.forget(job)
 
     def _start_decoding(self) -> None:
         unsent, self._unsent = self._unsent, []
         for choice in unsent:
-            self._send(choice, self._prompt)
+            if job := self._jobs.get(choice):
+                expects_kv = job is self._leader and job is not self._prompt_job
+                self._send(job, Generate(choice.sampling, expects_kv), choice.output)
 
-    def _send(self, choice: Choice, prompt: Prompt) -> None:
-        if job := self._jobs.get(choice):
-            expects_kv = job is self._leader and job is not self._prompt_job
-            output = tuple(choice.output)
-            job.peer.send(
-                Generate(job.id, self._request_id, prompt, choice.sampling, output, expects_kv)
-            )
+    def _send(self, job: PeerJob, task: Task, output: Sequence[int] = ()) -> None:
+        job.peer.send(Compute(job.id, self._request_id, self._prompt, task, tuple(output)))
 
-    def _on_decode_event(self, choice: Choice, job: Job, event: JobEvent) -> None:
+    def _on_decode_event(self, choice: Continuation, job: PeerJob, event: JobEvent) -> None:
         if type(event) is not Output:
             self._on_event(job, event)
             return
@@ -145,7 +146,7 @@ class Attempt:
         self.relay.note_token()
         self._on_token(choice, event.token)
 
-    def _on_event(self, job: Job, event: JobEvent) -> None:
+    def _on_event(self, job: PeerJob, event: JobEvent) -> None:
         match event:
             case messages.Started() if job is self._prompt_job:
                 self._started = event
@@ -159,7 +160,7 @@ class Attempt:
                 if source == "prediction":
                     self._trace.accepted_prediction_tokens += accepted
                     self._trace.rejected_prediction_tokens += drafted - accepted
-            case messages.NeedTiles():
+            case messages.NeedAssets():
                 self.relay.supply(job, event.keys)
             case messages.Inspected():
                 self._on_findings(event.findings)
@@ -176,6 +177,3 @@ class Attempt:
                 self._close(self._prompt_job)
             case messages.Failed():
                 self._on_fault(RequestError(event.reason, event.status))
-
-    def _on_loss(self, job: Job) -> None:
-        self._on_fault(RequestError("A worker was lost.", 503))

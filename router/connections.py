@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dynamo_mm.protocol.link import Link
-from dynamo_mm.protocol.status import Endpoint, Member, WorkerStatus
+from dynamo_mm.protocol.status import Member, WorkerAddress, WorkerStatus
 from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer
 
@@ -27,7 +27,7 @@ class WorkerConnections:
         self._on_change = on_change
         self._members: dict[str, Member] = {}
         self._peers: dict[str, Peer] = {}
-        self._listening: dict[Endpoint, asyncio.Task[None]] = {}
+        self._listening: dict[WorkerAddress, asyncio.Task[None]] = {}
 
     def set_members(self, members: Sequence[Member]) -> None:
         self._members = {member.status.id: member for member in members}
@@ -77,7 +77,7 @@ class WorkerConnections:
                 self.serving[member.status.role].append(self._peers[worker_id])
         self._on_change()
 
-    async def _stay_connected(self, worker_id: str, endpoint: Endpoint) -> None:
+    async def _stay_connected(self, worker_id: str, endpoint: WorkerAddress) -> None:
         while True:
             try:
                 if self._state(worker_id) == "ready":
@@ -88,7 +88,7 @@ class WorkerConnections:
                 logger.exception("The connection to %s failed", worker_id)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def _listen(self, worker_id: str, endpoint: Endpoint) -> None:
+    async def _listen(self, worker_id: str, endpoint: WorkerAddress) -> None:
         link = await Link.connect(endpoint.host, endpoint.port, endpoint.secret)
         peer = Peer(worker_id, endpoint.engine, link, self.index, secrets.token_hex(8))
         try:

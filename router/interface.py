@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dynamo_mm.protocol.request import Findings, Prompt, Sampling, TileSource, Token
+from dynamo_mm.protocol.request import AssetSource, Findings, Inspection, Prompt, Sampling, Token
 from dynamo_mm.protocol.status import WorkerStatus
 
 
@@ -52,7 +52,7 @@ class Generation(Protocol):
     """A running request. Its owner must call `close`."""
 
     trace: Trace
-    findings: Findings | None  # of the prompt's inspection, from the first token on
+    findings: Findings | None  # of its inspection, from the first token on
 
     def __aiter__(self) -> AsyncIterator[list[tuple[int, Token]]]:
         """Yield the (choice, token) pairs that have arrived, until every choice has ended.
@@ -88,11 +88,12 @@ class Backend(Protocol):
     def submit(
         self,
         prompt: Prompt,
-        tiles: Mapping[bytes, TileSource],
+        assets: Mapping[bytes, AssetSource],
         choices: Sequence[Sampling],
         written: Sequence[int] = (),
+        inspection: Inspection | None = None,
     ) -> Generation:
-        """Start a request. `tiles` has the content of every tile that the prompt names.
+        """Start a request. `assets` has every tile and adapter that the prompt names.
 
         Each choice goes on after the `written` tokens.
 

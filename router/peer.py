@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dynamo_mm.protocol.link import Link
-from dynamo_mm.protocol.messages import Cancel, Command, JobEvent, Report, SupplyTile
-from dynamo_mm.protocol.request import TileData
+from dynamo_mm.protocol.messages import Cancel, Command, Failed, JobEvent, Report, Supply
+from dynamo_mm.protocol.request import Asset
 from dynamo_mm.protocol.status import EngineInfo, WorkerStats
 from dynamo_mm.router.cache_index import CacheIndex
 
@@ -19,13 +19,12 @@ _WAITING_JOB_COST = 512.0
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class PeerJob:
     id: str
     peer: "Peer"
-    on_event: Callable[["Job", JobEvent], None]
-    on_loss: Callable[["Job"], None]
-    cost: float  # of the prompt work that it still has to do
-    expected: Sequence[bytes]  # the cache keys that it will bring to its worker
+    on_event: Callable[["PeerJob", JobEvent], None]
+    cost: float = 0.0  # of the prompt work that it still has to do
+    expected: Sequence[bytes] = ()  # the cache keys that it will bring to its worker
 
 
 class Peer:
@@ -37,35 +36,33 @@ class Peer:
         self.link = link
         self.slot = index.join()
         self.stats = WorkerStats()
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, PeerJob] = {}
         self.load = 0.0  # kept up to date, since every decision reads every peer's
         self._backlog = 0.0
         self._index = index
         self._job_ids = (f"{job_prefix}.{number}" for number in itertools.count())
-        self._tiles: deque[SupplyTile] = deque()
+        self._assets: deque[Supply] = deque()
         self._sending: asyncio.Task[None] | None = None
 
-    def open(
-        self,
-        on_event: Callable[[Job, JobEvent], None],
-        on_loss: Callable[[Job], None],
-        cost: float = 0.0,
-        expected: Sequence[bytes] = (),
-    ) -> Job:
+    def open(self, on_event: Callable[[PeerJob, JobEvent], None]) -> PeerJob:
         """From now on the job counts as load. The caller sends its command, now or later."""
-        job = Job(next(self._job_ids), self, on_event, on_loss, cost, expected)
+        job = PeerJob(next(self._job_ids), self, on_event)
         self.jobs[job.id] = job
-        self._reweigh(cost)
-        self._index.expect(self.slot, expected)
+        self._reweigh(0.0)
         return job
 
-    def settle(self, job: Job) -> None:
+    def expect(self, job: PeerJob, cost: float, keys: Sequence[bytes]) -> None:
+        job.cost, job.expected = cost, keys
+        self._reweigh(cost)
+        self._index.expect(self.slot, keys)
+
+    def settle(self, job: PeerJob) -> None:
         """The job's prompt work is over."""
         self._reweigh(-job.cost)
         self._index.settle(self.slot, job.expected)
         job.cost, job.expected = 0.0, ()
 
-    def close(self, job: Job, *, cancel: bool = True) -> None:
+    def close(self, job: PeerJob, *, cancel: bool = True) -> None:
         if self.jobs.pop(job.id, None):
             self.settle(job)
             if cancel:
@@ -74,11 +71,11 @@ class Peer:
     def send(self, command: Command) -> None:
         self.link.send(command)
 
-    def supply(self, job: Job, data: TileData) -> None:
-        """Tiles leave one by one, so that a long video holds up neither tokens nor commands."""
-        self._tiles.append(SupplyTile(job.id, data))
+    def supply(self, job: PeerJob, asset: Asset) -> None:
+        """Assets leave one by one, so that a long video holds up neither tokens nor commands."""
+        self._assets.append(Supply(job.id, asset))
         if self._sending is None:
-            self._sending = asyncio.create_task(self._send_tiles())
+            self._sending = asyncio.create_task(self._send_assets())
 
     def take(self, report: Report) -> None:
         if stats := report.stats:
@@ -95,7 +92,7 @@ class Peer:
         for job in list(self.jobs.values()):
             if job.id in self.jobs:
                 self.close(job, cancel=False)
-                job.on_loss(job)
+                job.on_event(job, Failed(job.id, "A worker was lost.", 503))
         self._index.leave(self.slot)
 
     def _reweigh(self, added_backlog: float) -> None:
@@ -105,9 +102,9 @@ class Peer:
         queue = _WAITING_JOB_COST * self.stats.waiting
         self.load = self._backlog + _RUNNING_JOB_COST * jobs + queue
 
-    async def _send_tiles(self) -> None:
-        while self._tiles:
-            if (command := self._tiles.popleft()).job in self.jobs:
+    async def _send_assets(self) -> None:
+        while self._assets:
+            if (command := self._assets.popleft()).job in self.jobs:
                 self.send(command)
                 await self.link.drain()
                 await asyncio.sleep(0)

@@ -6,40 +6,40 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.logs import REQUEST_ID, about
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.request import (
+    AssetSource,
     Findings,
+    Inspection,
+    Pool,
     Prompt,
-    Tile,
-    TileSource,
     Token,
-    is_embedding,
+    needs_tower,
 )
-from dynamo_mm.router.attempt import Attempt, Choice, Route
+from dynamo_mm.router.asset_relay import AssetRelay
+from dynamo_mm.router.attempt import Attempt, Continuation, Placement
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Move, Trace
 from dynamo_mm.router.policy import Demand, Policy
-from dynamo_mm.router.tile_relay import TileRelay
 
 logger = logging.getLogger(__name__)
 
 
-class Request:
+class RoutedRequest:
     def __init__(
         self,
         prompt: Prompt,
-        tiles: Mapping[bytes, TileSource],
-        choices: Sequence[Choice],
+        inspection: Inspection | None,
+        assets: Mapping[bytes, AssetSource],
+        choices: Sequence[Continuation],
         config: RouterConfig,
         connections: WorkerConnections,
         policy: Policy,
-        on_close: Callable[["Request"], None],
+        on_close: Callable[["RoutedRequest"], None],
     ) -> None:
         self.trace = Trace()
         self.findings: Findings | None = None
@@ -48,13 +48,13 @@ class Request:
         self._log_id = REQUEST_ID.get()
         self._id = f"{self._log_id}/{secrets.token_hex(8)}"  # one client's request may be several
         self._prompt = prompt
-        self._tiles = tiles
+        self._inspection = inspection  # until its findings come
+        self._assets = assets
         self._config = config
         self._connections = connections
         self._policy = policy
         self._on_close = on_close
         self._unfinished = {choice.index: choice for choice in choices}
-        self._pooling = not choices  # until its findings come, or it is closed
         self._attempt: Attempt | None = None
         self._arrived: list[tuple[int, Token]] = []
         self._error: RequestError | None = None
@@ -68,7 +68,7 @@ class Request:
                 yield arrived
             elif self._error:
                 raise self._error
-            elif not (self._unfinished or self._pooling):
+            elif not (self._unfinished or self._inspection):
                 return
             else:
                 self._changed.clear()
@@ -82,8 +82,8 @@ class Request:
 
     def close(self) -> None:
         self._unfinished.clear()
-        self._pooling = False
-        self._tiles = {}  # a request of many inputs keeps each one's generation to its end
+        self._inspection = None
+        self._assets = {}  # a request of many inputs keeps each one's generation to its end
         self._give_up_attempt()
         self._changed.set()
         self._on_close(self)
@@ -92,11 +92,11 @@ class Request:
         """Start whatever waits for a worker, if there now is one."""
         if self._attempt:
             self._attempt.relay.place()
-        elif (self._unfinished or self._pooling) and (route := self._route()):
-            relay = TileRelay(
+        elif (self._unfinished or self._inspection) and (route := self._route()):
+            relay = AssetRelay(
                 self._id,
                 self._prompt,
-                self._tiles,
+                self._assets,
                 self._connections,
                 self._policy,
                 self._on_fault,
@@ -104,9 +104,8 @@ class Request:
             )
             choices = list(self._unfinished.values())
             listeners = self._on_token, self._on_findings, self._on_fault
-            self._attempt = Attempt(
-                self._id, self._prompt, choices, route, relay, self.trace, *listeners
-            )
+            asked = self._id, self._prompt, self._inspection, choices
+            self._attempt = Attempt(*asked, route, relay, self.trace, *listeners)
 
     def check_deadline(self, now: float) -> None:
         advanced_at = self._attempt.relay.advanced_at if self._attempt else 0.0
@@ -121,23 +120,22 @@ class Request:
     def has_begun(self) -> bool:
         return self.trace.decode_worker_id is not None
 
-    @cached_property
-    def _tiles_to_encode(self) -> list[Tile]:
-        tiles = {tile.key: tile for item in self._prompt.items for tile in item.tiles}
-        return [tile for key, tile in tiles.items() if not is_embedding(self._tiles[key])]
-
-    def _route(self) -> Route | None:
+    def _route(self) -> Placement | None:
         serving, config = self._connections.serving, self._config
-        role = ("prefill" if self._pooling else "decode") if "decode" in serving else "aggregated"
+        role = (
+            ("decode" if self._unfinished else "prefill") if "decode" in serving else "aggregated"
+        )
         if not (peers := serving.get(role)):
             return None
         output = next((choice.output for choice in self._unfinished.values()), [])
         tokens, engine = self._prompt.length + len(output), peers[0].engine
         hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
-        reuses = engine.shares_blocks and self._prompt.first_inspected != 0
-        demand = Demand(
-            tokens, hashes if reuses else (), self._tiles_to_encode, self._prompt.adapter
-        )
+        # An inspection makes no use of the cache, but for the tokens before a pooled span.
+        asked = self._inspection
+        reuses = engine.shares_blocks and (not asked or (isinstance(asked, Pool) and asked.start))
+        distinct = {tile.key: tile for item in self._prompt.items for tile in item.tiles}
+        tiles = [tile for key, tile in distinct.items() if needs_tower(self._assets[key])]
+        demand = Demand(tokens, hashes if reuses else (), tiles, self._prompt.adapter)
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
         keys += filter(None, [demand.adapter])
         decode = self._policy.for_prompt(role, peers, demand)
@@ -146,12 +144,12 @@ class Request:
             and decode.uncached_tokens <= config.max_local_prefill_tokens
             and not decode.uncached_rows
         ):
-            return Route(decode, None, keys)
+            return Placement(decode, None, keys)
         if not (peers := serving.get("prefill")):
             return None
-        return Route(decode, self._policy.for_prompt("prefill", peers, demand), keys)
+        return Placement(decode, self._policy.for_prompt("prefill", peers, demand), keys)
 
-    def _on_token(self, choice: Choice, token: Token) -> None:
+    def _on_token(self, choice: Continuation, token: Token) -> None:
         if self.trace.decode_worker_id is None and self._attempt:
             self._attempt.describe(self._submitted_at)
         self._progress_at = time.monotonic()
@@ -164,9 +162,8 @@ class Request:
             self.stop(choice.index, cancel=False)
 
     def _on_findings(self, findings: Findings) -> None:
-        self.findings = findings
-        self._prompt = replace(self._prompt, inspection=None)
-        if self._pooling and self._attempt:
+        self.findings, self._inspection = findings, None
+        if not self._unfinished and self._attempt:
             self._attempt.describe(self._submitted_at)
             self.close()
 

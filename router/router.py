@@ -9,12 +9,12 @@ from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
-from dynamo_mm.protocol.request import Prompt, Sampling, TileSource
+from dynamo_mm.protocol.request import AssetSource, Inspection, Prompt, Sampling
 from dynamo_mm.protocol.status import Member, WorkerStatus
-from dynamo_mm.router.attempt import Choice
+from dynamo_mm.router.attempt import Continuation
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.policy import Policy
-from dynamo_mm.router.request import Request
+from dynamo_mm.router.request import RoutedRequest
 
 
 class Router:
@@ -24,7 +24,7 @@ class Router:
         self._config = config
         self._connections = WorkerConnections(self._place_requests)
         self._policy = Policy(config.router_mode, self._connections.index)
-        self._requests: dict[Request, None] = {}  # oldest first
+        self._requests: dict[RoutedRequest, None] = {}  # oldest first
         self._watching = asyncio.create_task(self._watch())
 
     @property
@@ -50,19 +50,19 @@ class Router:
     def submit(
         self,
         prompt: Prompt,
-        tiles: Mapping[bytes, TileSource],
+        assets: Mapping[bytes, AssetSource],
         choices: Sequence[Sampling],
         written: Sequence[int] = (),
-    ) -> Request:
+        inspection: Inspection | None = None,
+    ) -> RoutedRequest:
         if len(self._requests) >= self._config.max_requests:
             reason = f"The server is full, with {len(self._requests)} requests. Try again shortly."
             if (victim := self._to_shed(prompt.standing)) is None:
                 raise RequestError(reason, 429)
             victim.fail(RequestError(reason, 429))
-        begun = [Choice(index, each, list(written)) for index, each in enumerate(choices)]
-        request = Request(
-            prompt, tiles, begun, self._config, self._connections, self._policy, self._forget
-        )
+        begun = [Continuation(index, each, list(written)) for index, each in enumerate(choices)]
+        parts = self._config, self._connections, self._policy
+        request = RoutedRequest(prompt, inspection, assets, begun, *parts, self._forget)
         self._requests[request] = None
         request.place()
         return request
@@ -73,7 +73,7 @@ class Router:
             request.fail(RequestError("The model has stopped.", 503))
         await self._connections.close()
 
-    def _to_shed(self, own: Standing) -> Request | None:
+    def _to_shed(self, own: Standing) -> RoutedRequest | None:
         """The newest that still waits, of a party that has more than its share of the places."""
         counts = Counter(request.standing.party for request in self._requests)
         fair = (counts[own.party] + 1) / own.share
@@ -84,7 +84,7 @@ class Router:
                 return request
         return None
 
-    def _forget(self, request: Request) -> None:
+    def _forget(self, request: RoutedRequest) -> None:
         self._requests.pop(request, None)
 
     def _place_requests(self) -> None:

@@ -23,7 +23,7 @@ from dynamo_mm.hosting import (
     session_folder,
     usable_cores,
 )
-from dynamo_mm.protocol.status import Endpoint, WorkerStats
+from dynamo_mm.protocol.status import WorkerAddress, WorkerStats
 from dynamo_mm.workers.network import choose_nccl_interface, network_in_use
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
 
@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerActor(BaseActor):
-    async def start(self, spec: WorkerSpec) -> tuple[Endpoint, int]:
+    async def start(self, spec: WorkerSpec) -> tuple[WorkerAddress, int]:
         """Load the engine. Returns how to reach it, and the most threads that it will use."""
         cores = self._prepare(spec)
 

@@ -14,14 +14,14 @@ from dynamo_mm.protocol.messages import (
     Advanced,
     Cancel,
     Command,
+    Compute,
     Encode,
     Failed,
-    Generate,
     JobEvent,
     Output,
     Report,
 )
-from dynamo_mm.protocol.status import Endpoint, WorkerStats
+from dynamo_mm.protocol.status import WorkerAddress, WorkerStats
 from dynamo_mm.workers.cores import CoreShare
 
 logger = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ class WorkerServer:
     def routers(self) -> int:
         return len(self._links)
 
-    async def start(self, host: str) -> Endpoint:
+    async def start(self, host: str) -> WorkerAddress:
         self._loop = asyncio.get_running_loop()
         self._loaded: asyncio.Future[Engine] = self._loop.create_future()
         self._thread.start()
         self._engine = await self._loaded
         self._listener, address = await listen(host, self._talk)
         self._beating = asyncio.create_task(self._beat())
-        return Endpoint(*address, self._engine.info)
+        return WorkerAddress(*address, self._engine.info)
 
     async def close(self) -> None:
         self._hang_up()
@@ -128,7 +128,7 @@ class WorkerServer:
                 self._pass_on(Cancel(job), link)
 
     def _pass_on(self, command: Command, link: Link) -> None:
-        if isinstance(command, Generate | Encode):
+        if isinstance(command, Compute | Encode):
             self._link_of[command.job] = link
             request = self._request_of[command.job] = command.request.partition("/")[0]
             logger.debug("A job has come: %s", type(command).__name__, extra=about(request))

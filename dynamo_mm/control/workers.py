@@ -17,7 +17,7 @@ from dynamo_mm.control.ray.resources import (
 )
 from dynamo_mm.control.ray.restarter import PROBE_SECONDS, ActorPlan, Restarter
 from dynamo_mm.errors import StartupError
-from dynamo_mm.protocol.status import Endpoint, EngineInfo, Member, WorkerStats, WorkerStatus
+from dynamo_mm.protocol.status import EngineInfo, Member, WorkerAddress, WorkerStats, WorkerStatus
 from dynamo_mm.workers.spec import WorkerSpec
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class ManagedWorker:
         self.config = pool.config.roles[role]
         self.retiring = False  # it is being removed for good
         self.stats = WorkerStats()
-        self.endpoint: Endpoint | None = None
+        self.endpoint: WorkerAddress | None = None
         self._pool = pool
         self._gpus = 0.0  # of each of its actors
         self._routers = self._threads = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import codec
-from dynamo_mm.protocol.messages import NeedTiles
+from dynamo_mm.protocol.messages import NeedAssets
 from dynamo_mm.protocol.request import LowRank
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class AdapterCache:
                     leaving = next(iter(self.loaded), None)
                 else:
                     self._asked[key] = job
-                    self._reporter.events.append(NeedTiles(job, (key,)))
+                    self._reporter.events.append(NeedAssets(job, (key,)))
         return len(self.waiting) < waiting
 
     def take(self, key: bytes, content: bytes) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from dynamo_mm.engine.alignment import token_starts
 from dynamo_mm.engine.head import HeadPlan
-from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.noise import select_noise
 from dynamo_mm.engine.sampler import Sampled, sample
@@ -22,7 +21,7 @@ from dynamo_mm.kernels.batch import view_caches
 from dynamo_mm.kernels.staging import to_device, to_host
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.decoder import LayeredDecoder
-from dynamo_mm.protocol.request import Alignment, Token
+from dynamo_mm.protocol.request import Align, Findings, Token
 
 
 @dataclass
@@ -38,6 +37,7 @@ class LaunchedStep:
     # By job, a row for its last known token and for each of its draft's.
     logits: dict[str, torch.Tensor] = field(default_factory=dict)
     states: dict[str, torch.Tensor] = field(default_factory=dict)  # for an MTP layer
+    findings: dict[str, Findings] = field(default_factory=dict)
 
     def result(self) -> list[Token | None]:
         if self.finished is not None:
@@ -53,7 +53,7 @@ class ModelRunner:
         self._position_axes = loaded.model.shape.position_axes
         self._cache = cache
         self._arena = arena
-        self._pooling_head = loaded.model.load_pooling_head() if loaded.decoder else None
+        self.pooling_head = loaded.model.load_pooling_head() if loaded.decoder else None
         self._keeps_states = loaded.draft_model is not None and loaded.draft_model.reads_states
         self._graphs = None if self._keeps_states else loaded.graphs
         self.noise = select_noise(self._device, loaded.model.shape.vocab_size)
@@ -89,10 +89,8 @@ class ModelRunner:
             logits = head.run(self._decoder, hidden)
 
         ending = [chunk for chunk in chunks if chunk.end >= chunk.sequence.known]
-        for sequence, *_ in ending:
-            if sequence.inspector:
-                self._conclude(sequence, sequence.inspector)
-        ending = [chunk for chunk in ending if not chunk.sequence.pools]
+        findings = {s.job: s.inspector.conclude(s) for s, *_ in ending if s.inspector}
+        ending = [chunk for chunk in ending if chunk.samples or chunk.sequence.exports]
         rows = _by_job(ending, logits) if len(logits) > len(sampling) else {}
         exported = {
             c.sequence.job: to_host(rows[c.sequence.job][0]) for c in ending if not c.samples
@@ -100,7 +98,7 @@ class ModelRunner:
         if rows and sampling:
             logits = torch.stack([rows[chunk.sequence.job][0] for chunk in sampling])
         launched = self._sample(chunks, started, logits, exported)
-        launched.logits = rows
+        launched.logits, launched.findings = rows, findings
         if self._keeps_states:
             launched.states = _by_job(ending, hidden[self._to_device(np.array(head.ends, int))])
         return launched
@@ -124,16 +122,7 @@ class ModelRunner:
         row_of = {chunk.sequence.job: row for row, chunk in enumerate(sampling)}
         return LaunchedStep(chunks, started, sampled, row_of, exported, finished)
 
-    def _conclude(self, sequence: Sequence, inspector: Inspector) -> None:
-        if isinstance(inspector.asked, Alignment):
-            inspector.findings = self._align(sequence, inspector.asked)
-        elif sequence.pools:
-            assert self._pooling_head is not None
-            inspector.findings = self._pooling_head(inspector.mean_state())
-            if not np.isfinite(inspector.findings).all():
-                raise FloatingPointError("the pooled values are not numbers")
-
-    def _align(self, sequence: Sequence, asked: Alignment) -> np.ndarray:
+    def align(self, sequence: Sequence, asked: Align) -> np.ndarray:
         """Runs the text once more, since a fused step keeps no queries."""
         assert isinstance(self._decoder, LayeredDecoder)
         start, end = asked.text_start, sequence.prompt_length

@@ -25,7 +25,7 @@ def needs_history(sequence: Sequence) -> bool:
     )
 
 
-class _Logprobs:
+class _AskedLogprobs:
     """Of the rows that ask for them. They are the model's own, before any option changes them."""
 
     def __init__(self, logits: torch.Tensor, counts: dict[int, int]) -> None:
@@ -53,7 +53,7 @@ class Sampled:
     device_token_ids: torch.Tensor
     _token_ids: torch.Tensor
     _scores: torch.Tensor
-    _logprobs: _Logprobs | None
+    _logprobs: _AskedLogprobs | None
 
     def read(self) -> list[Token | None]:
         """None stands for a row in which no token has a finite score."""
@@ -83,7 +83,7 @@ def sample(logits: torch.Tensor, chunks: Many[Chunk], noise: Noise) -> Sampled:
         any_rules |= bool(sampling.allowed_token_ids)
         any_draws |= sampling.temperature >= GREEDY_TEMPERATURE
 
-    logprobs = _Logprobs(logits, counts) if counts else None
+    logprobs = _AskedLogprobs(logits, counts) if counts else None
     if any_rules:
         logit_rules.apply(logits, rows)
     if any_draws:

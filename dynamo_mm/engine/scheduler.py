@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.cache.groups import Group, StateGroup, common_hit
+from dynamo_mm.engine.cache.groups import Group, SnapshotGroup, common_hit
 from dynamo_mm.engine.pacer import token_cost
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Chunk, Sequence, Table
@@ -37,7 +37,7 @@ class Scheduler:
         self._config = config
         self._block_size = config.tokens_per_block
         self.groups = groups
-        self._keeps_states = any(isinstance(group, StateGroup) for group in groups)
+        self._keeps_states = any(isinstance(group, SnapshotGroup) for group in groups)
         self._embeddings = embeddings
         self._reporter = reporter
 

@@ -1,19 +1,19 @@
 """One job's progress through its tokens."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dynamo_mm.config.engine import MOST_DRAFTS
-from dynamo_mm.engine.inspector import Inspector
 from dynamo_mm.engine.token_layout import TokenLayout
 from dynamo_mm.protocol.blocks import BlockHashes
-from dynamo_mm.protocol.messages import Generate
-from dynamo_mm.protocol.request import Pooling
+from dynamo_mm.protocol.messages import Compute
+from dynamo_mm.protocol.request import Findings, Sampling
 
 if TYPE_CHECKING:
     from dynamo_mm.engine.bad_words import BadWords
@@ -30,6 +30,19 @@ class Table:
     claim: int = 0
 
 
+class Inspector(ABC):
+    """Finds what a task wants to know about its prompt, while the chunks are computed."""
+
+    first = 0  # from this token on, cached KV is of no use
+    tokens = np.empty(0, np.int64)  # those whose logits it needs, rising
+
+    def take(self, sequence: "Sequence", place: int, rows: Any) -> None:  # noqa: B027
+        """The logits of `tokens` from that place on. After a fault, the same may come again."""
+
+    @abstractmethod
+    def conclude(self, sequence: "Sequence") -> Findings: ...
+
+
 class Sequence:
     """
     0 ............ computed ............ known
@@ -38,14 +51,13 @@ class Sequence:
 
     def __init__(
         self,
-        command: Generate,
+        command: Compute,
         block_size: int,
         two_way_tokens: Collection[int] = (),
         *,
         share_blocks: bool,
     ) -> None:
         self.job = command.job
-        self.sampling = command.sampling
         self.prompt_length = command.prompt.length
         self.prompt_ids = command.prompt.token_ids  # before pruning, so alike on every worker
         self.layout = TokenLayout(command.prompt, two_way_tokens)
@@ -60,14 +72,14 @@ class Sequence:
         self.grammar: Grammar | None = None
         self.bad_words: BadWords | None = None
         self.is_cornered = False  # they leave it no next token, so it ends
-        # Until its findings have been reported.
-        self.inspector = Inspector(command.prompt) if command.prompt.inspection else None
-        self.pools = isinstance(command.prompt.inspection, Pooling)
+        # Its task sets these.
+        self.sampling: Sampling | None = None
+        self.inspector: Inspector | None = None  # until its findings have been reported
+        self.exports = self.awaits_kv = False
         self.arrived = time.monotonic()
 
         self.started = self.ended = False
         self.has_displaced = False  # another one, to make room for itself
-        self.awaits_kv = command.expects_kv
         self.is_pinned = False  # while its KV is on its way to or from another worker
         self.holds_tiles = False
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet

@@ -117,17 +117,16 @@ class StepExecutor:
                 continue
             if token is not None or not samples:
                 self._scheduler.publish(sequence, end - len(draft))
-            if sequence.inspector and end >= sequence.prompt_length:
-                assert sequence.inspector.findings is not None
-                self._reporter.events.append(Inspected(sequence.job, sequence.inspector.findings))
+            if sequence.inspector and sequence.job in launch.findings:
+                self._reporter.events.append(Inspected(sequence.job, launch.findings[sequence.job]))
                 sequence.inspector = None
             if samples:
                 self._emit(sequence, token, launch.states.get(sequence.job))
-            elif sequence.pools and not sequence.inspector:
-                self._end(sequence.job, None)
-            elif sequence.sampling is None and not sequence.inspector:
+            elif sequence.exports and not sequence.inspector:
                 logits = launch.exported.get(sequence.job)
                 self._kv.export(sequence, end, None if logits is None else logits.numpy())
+            elif not (sequence.sampling or sequence.inspector):
+                self._end(sequence.job, None)
         self._verify(launch)
 
     def _verify(self, launch: LaunchedStep) -> None:

@@ -23,14 +23,15 @@ from dynamo_mm.engine.runner import ModelRunner
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.step_executor import StepExecutor
+from dynamo_mm.engine.tasks import assign
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.engine.tiles.supply import TileSupply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
-from dynamo_mm.protocol.messages import Command, Failed, Generate, Report
-from dynamo_mm.protocol.request import Tile, TileData
+from dynamo_mm.protocol.messages import Command, Compute, Failed, Report
+from dynamo_mm.protocol.request import AdapterData, Tile, TileData
 from dynamo_mm.protocol.status import WorkerStats
 from dynamo_mm.transfer.interface import EMBEDDINGS, TransportFactory, cache_regions
 
@@ -73,7 +74,7 @@ class TorchEngine:
         how = loaded.tower_bank, loaded.kernels.device, scheduler.shares
         encoder = TileEncoder(tower, *how, reporter) if tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
-        runner = ModelRunner(loaded, cache, arena)
+        runner = self._runner = ModelRunner(loaded, cache, arena)
         guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
         self._drafts = DraftPlanner(config, scheduler, guesser, reporter)
         parts = runner, scheduler, self._kv, self._pacer, self._drafts, reporter
@@ -168,13 +169,13 @@ class TorchEngine:
         while admitted := self._scheduler.admit():
             for sequence in admitted:
                 self._tiles.watch(sequence)
-                if sequence.sampling is None and not sequence.inspector:
+                if sequence.exports and not sequence.inspector:
                     self._kv.export(sequence, sequence.computed)
                 self._kv.resume(sequence)
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Generate():
+            case Compute():
                 self._request_of[command.job] = Owner(command.request, command.prompt.standing)
                 self._start(command)
             case messages.Encode():
@@ -182,10 +183,10 @@ class TorchEngine:
                 self._check_room([command.tile])
                 start = partial(self._tiles.waiting.update, {command.job: command})
                 self._adapters.acquire(command.job, command.tile.adapter, start)
-            case messages.SupplyTile(_, TileData(key, adapter=bytes(content))):
+            case messages.Supply(_, AdapterData(key, content)):
                 self._adapters.take(key, content)
-            case messages.SupplyTile() if command.job in self._request_of:
-                self._tiles.take_data(self._request_of[command.job], command.data)
+            case messages.Supply(_, TileData() as data) if command.job in self._request_of:
+                self._tiles.take_data(self._request_of[command.job], data)
             case messages.SupplyOffer() if command.job in self._request_of:
                 self._tiles.take_offer(command)
             case messages.Offer() if command.job in self._sequences:
@@ -193,19 +194,21 @@ class TorchEngine:
             case messages.Cancel():
                 self._end(command.job, None)
 
-    def _start(self, command: Generate) -> None:
-        config, sampling = self._config, command.sampling
-        length = command.prompt.length + (sampling.max_tokens if sampling else len(command.output))
-        if length > self.info.max_seq_len:
-            raise RequestError(
-                f"The request needs {length} tokens, and the limit is {self.info.max_seq_len}."
-            )
+    def _start(self, command: Compute) -> None:
+        config = self._config
         sequence = Sequence(
             command,
             config.tokens_per_block,
             self._two_way_tokens,
             share_blocks=config.enable_block_reuse,
         )
+        assign(sequence, command.task, command.prompt, self._runner)
+        sampling = sequence.sampling
+        length = command.prompt.length + (sampling.max_tokens if sampling else len(command.output))
+        if length > self.info.max_seq_len:
+            raise RequestError(
+                f"The request needs {length} tokens, and the limit is {self.info.max_seq_len}."
+            )
         self._check_room(sequence.layout.tiles)
         if not all(group.can_ever_hold(sequence, length) for group in self._groups):
             raise RequestError(

@@ -171,7 +171,7 @@ class SpeechFormat:
     text_start: int
     longest_context: int
     language_names: Mapping[str, str]  # by ISO 639 code
-    alignment_heads: tuple[tuple[int, int], ...]  # as in `Alignment`
+    alignment_heads: tuple[tuple[int, int], ...]  # as in `Align`
     # The rest are token ids.
     language_tokens: Mapping[str, int]  # by code; empty for a model of one language
     tasks: Mapping[str, tuple[int, ...]]  # "transcribe", and perhaps "translate"

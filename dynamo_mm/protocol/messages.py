@@ -5,23 +5,19 @@ A job is one attempt at one stage of a request. The router makes its id; clients
 
 from dynamo_mm.protocol.codec import message
 from dynamo_mm.protocol.fairness import Standing
-from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Tile, TileData, Token
+from dynamo_mm.protocol.request import Asset, Findings, Prompt, Task, Tile, Token
 from dynamo_mm.protocol.status import WorkerStats
 
 # Router to worker.
 
 
 @message
-class Generate:
-    """Run a prompt. Without `sampling`, pool it, or offer its KV and hold that until `Cancel`."""
-
+class Compute:
     job: str
     request: str  # the same for all jobs of a request
     prompt: Prompt
-    sampling: Sampling | None
+    task: Task
     output: tuple[int, ...] = ()  # what an earlier worker generated
-    expects_kv: bool = False  # wait for `Offer`s instead of computing the prompt
-    decode_sampling: Sampling | None = None  # for an engine whose prefill picks the first token
 
 
 @message
@@ -35,14 +31,14 @@ class Encode:
 
 
 @message
-class SupplyTile:
+class Supply:
     job: str
-    data: TileData
+    asset: Asset
 
 
 @message
 class SupplyOffer:
-    """Answers `NeedTiles` with the offer of the worker that encoded the tile."""
+    """Answers `NeedAssets` with the offer of the worker that encoded the tile."""
 
     job: str
     key: bytes
@@ -85,7 +81,7 @@ class Advanced:
 
 
 @message
-class NeedTiles:
+class NeedAssets:
     """Workers ask for what they lack, so that nobody has to mirror their caches."""
 
     job: str
@@ -108,7 +104,7 @@ class Received:
 
 @message
 class Inspected:
-    """Answers a prompt's `inspection`, before the job's first offer or token."""
+    """Answers an `Inspection`, before the job's first offer or token."""
 
     job: str
     findings: Findings
@@ -148,6 +144,6 @@ class Report:
     evicted: tuple[bytes, ...] = ()
 
 
-Command = Generate | Encode | SupplyTile | SupplyOffer | Offer | Cancel
-PromptEvent = Started | Advanced | NeedTiles | MediaReady | Offer | Received | Inspected
+Command = Compute | Encode | Supply | SupplyOffer | Offer | Cancel
+PromptEvent = Started | Advanced | NeedAssets | MediaReady | Offer | Received | Inspected
 JobEvent = PromptEvent | Drafted | Output | Failed

@@ -1,7 +1,7 @@
 """What a request is made of once its text is tokens and its media is tiles."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -55,12 +55,11 @@ class Tile:
 
 @message
 class TileData:
-    """A tile's content: exactly one of the last three."""
+    """A tile's content: exactly one of the last two."""
 
     key: bytes
     pixels: np.ndarray | None = None  # uint8 [frames, 3, height, width], or int16 [samples]
     embedding: np.ndarray | None = None  # float32 [rows, width]
-    adapter: bytes | None = None  # encoded `LowRank`s
 
 
 @message
@@ -72,6 +71,12 @@ class LowRank:
     up: np.ndarray
 
 
+@message
+class AdapterData:
+    key: bytes  # a hash of its content, so no cache confuses two under one name
+    layers: bytes  # encoded `LowRank`s
+
+
 class PendingTile(NamedTuple):
     """Pixels that are made only if a worker asks for them. It is never sent."""
 
@@ -81,10 +86,14 @@ class PendingTile(NamedTuple):
 
 
 TileSource = TileData | PendingTile
+# Content with a key, which a worker asks for when it lacks it.
+Asset = TileData | AdapterData
+AssetSource = Asset | PendingTile
 
 
-def is_embedding(tile: TileSource) -> bool:
-    return isinstance(tile, TileData) and tile.pixels is None
+def needs_tower(asset: AssetSource) -> TypeGuard[TileSource]:
+    is_pixels = isinstance(asset, TileData) and asset.pixels is not None
+    return is_pixels or isinstance(asset, PendingTile)
 
 
 @message
@@ -104,10 +113,43 @@ class MediaItem:
 
 
 @message
-class Scoring:
-    """Asks for the `Scores` of a prompt's tokens."""
+class Generate:
+    sampling: Sampling
+    expects_kv: bool = False  # wait for `Offer`s instead of computing the prompt
+
+
+@message
+class Export:
+    """Offer the prompt's KV, and hold it until `Cancel`."""
+
+    sampling: Sampling  # for an engine whose prefill picks the first token
+
+
+@message
+class Pool:
+    """Find what the model's head makes of the mean state of these tokens."""
+
+    start: int
+    end: int
+
+
+@message
+class Score:
+    """Find the `Scores` of the prompt's tokens."""
 
     alternatives: int
+    then: Generate | Export | None = None
+
+
+@message
+class Align:
+    """Find when a transcript is spoken: the audio row at which each token starts, and the end."""
+
+    text_start: int
+    first: int  # the transcript's first token; it ends the prompt
+    audio_rows: int  # those that are not padding
+    heads: tuple[tuple[int, int], ...]  # of cross-attention, by layer and number
+    then: Generate | Export | None = None
 
 
 @message
@@ -119,25 +161,8 @@ class Scores:
     ranks: np.ndarray  # int32 [tokens]; the likeliest token has 1
 
 
-@message
-class Alignment:
-    """Asks when a transcript is spoken: the audio row at which each token starts, and the end."""
-
-    text_start: int
-    first: int  # the transcript's first token; it ends the prompt
-    audio_rows: int  # those that are not padding
-    heads: tuple[tuple[int, int], ...]  # of cross-attention, by layer and number
-
-
-@message
-class Pooling:
-    """Asks for the model's head on the mean state of these tokens. No token is generated."""
-
-    start: int
-    end: int
-
-
-Inspection = Scoring | Alignment | Pooling
+Inspection = Pool | Score | Align
+Task = Generate | Export | Inspection
 Findings = Scores | np.ndarray
 
 
@@ -157,16 +182,9 @@ class Prompt:
     items: tuple[MediaItem, ...] = ()
     positions: np.ndarray | None = None  # int32 [3, tokens] where they are not 0, 1, 2, ...
     salt: str = ""
-    inspection: Inspection | None = None
     hints: tuple[Hint, ...] = ()
-    adapter: bytes = b""  # the hash of a LoRA adapter, which is asked for as a tile is
+    adapter: bytes = b""  # the hash of a LoRA adapter
     standing: Standing = Standing()
-
-    @property
-    def first_inspected(self) -> int | None:
-        """From this token on, cached KV is of no use."""
-        asked = self.inspection
-        return None if asked is None else asked.start if isinstance(asked, Pooling) else 0
 
     @property
     def length(self) -> int:

@@ -77,7 +77,7 @@ class EngineInfo:
 
 
 @message
-class Endpoint:
+class WorkerAddress:
     """How to reach a loaded worker."""
 
     host: str
@@ -92,7 +92,7 @@ class Member:
     """A worker as the supervisor knows it."""
 
     status: WorkerStatus
-    endpoint: Endpoint | None = None
+    endpoint: WorkerAddress | None = None
 
 
 @message

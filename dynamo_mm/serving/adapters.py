@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.protocol.request import PendingTile, Tile, TileData, TileSource, is_embedding
+from dynamo_mm.protocol.request import (
+    AdapterData,
+    PendingTile,
+    Tile,
+    TileData,
+    TileSource,
+    needs_tower,
+)
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 
 if TYPE_CHECKING:
@@ -17,23 +24,21 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Adapter:
-    data: TileData  # its key hashes its content, so no cache confuses two under one name
+    data: AdapterData
     changes_tower: bool
 
     def applied_to(self, built: BuiltPrompt) -> BuiltPrompt:
-        key, tiles, items = self.data.key, built.tiles, built.prompt.items
+        key, tiles, items = self.data.key, built.assets, built.prompt.items
         if self.changes_tower:
-            own = {
-                old: _rekeyed(tile, key) for old, tile in tiles.items() if not is_embedding(tile)
-            }
+            own = {old: _rekeyed(tile, key) for old, tile in tiles.items() if needs_tower(tile)}
 
             def adapted(tile: Tile) -> Tile:
                 return Tile(own[tile.key].key, tile.rows, key) if tile.key in own else tile
 
             items = tuple(replace(item, tiles=tuple(map(adapted, item.tiles))) for item in items)
-            tiles = {tile.key: tile for tile in (tiles | own).values()}
+            tiles = {tile.key: tile for tile in {**tiles, **own}.values()}
         prompt = replace(built.prompt, items=items, adapter=key)
-        return replace(built, prompt=prompt, tiles=tiles | {key: self.data})
+        return replace(built, prompt=prompt, assets={**tiles, key: self.data})
 
 
 def open_adapter(name: str, config: bytes, weights: bytes, layers: "AdaptableLayers") -> Adapter:
@@ -45,7 +50,7 @@ def open_adapter(name: str, config: bytes, weights: bytes, layers: "AdaptableLay
         reason = "The adapter %r changes %d layers that no answer depends on, such as %s"
         logger.warning(reason, name, len(read.idle), read.idle[0])
     content = codec.encode(read.layers)
-    return Adapter(TileData(hashlib.sha256(content).digest(), adapter=content), read.changes_tower)
+    return Adapter(AdapterData(hashlib.sha256(content).digest(), content), read.changes_tower)
 
 
 def _rekeyed(tile: TileSource, adapter: bytes) -> TileSource:

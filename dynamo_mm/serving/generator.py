@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
-from dynamo_mm.protocol.request import Scoring
+from dynamo_mm.protocol.request import Score
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.ask import Chat, TextAsk
 from dynamo_mm.serving.output.choice import Choice, EmptyChoice
@@ -101,5 +101,4 @@ def _scored(prompts: Sequence[BuiltPrompt], alternatives: int, copies: int) -> l
             "Ask for fewer prompts, choices or alternatives at once.",
             param="prompt",
         )
-    scoring = Scoring(alternatives)
-    return [replace(each, prompt=replace(each.prompt, inspection=scoring)) for each in prompts]
+    return [replace(each, inspection=Score(alternatives)) for each in prompts]

@@ -42,7 +42,7 @@ class Reports(NamedTuple):
 def start_generation(
     backend: Backend, built: BuiltPrompt, choices: Sequence[Sampling]
 ) -> Generation:
-    return backend.submit(built.prompt, built.tiles, choices)
+    return backend.submit(built.prompt, built.assets, choices, inspection=built.inspection)
 
 
 class Run:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from dynamo_mm.api.app import Frontend
 from dynamo_mm.config.frontend import FrontendConfig
-from dynamo_mm.engine.inspector import Inspector
+from dynamo_mm.engine.tasks import Scorer
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.protocol.request import Token
+from dynamo_mm.protocol.request import Score, Token
 from dynamo_mm.protocol.status import WorkerStats, WorkerStatus
 from dynamo_mm.router.interface import Trace
 from tests.api.client import Client
@@ -19,9 +19,9 @@ HANG = object()
 
 
 class ScriptedGeneration:
-    def __init__(self, backend, prompt, choices):
+    def __init__(self, backend, prompt, choices, inspection):
         self.trace = Trace("w0", "w0")
-        self.findings = Inspector(prompt).findings
+        self.findings = Scorer(prompt, inspection).scores if type(inspection) is Score else None
         self.prompt, self.choices = prompt, choices
         self.stopped = []
         self.closed = threading.Event()
@@ -78,10 +78,10 @@ class ScriptedBackend:
     def workers(self):
         return [WorkerStatus("w0", "aggregated", "ready", stats=WorkerStats(kv_blocks_total=7))]
 
-    def submit(self, prompt, tiles, choices, written=()):
+    def submit(self, prompt, tiles, choices, written=(), inspection=None):
         if self.refusal:
             raise self.refusal
-        self.generations.append(ScriptedGeneration(self, prompt, choices))
+        self.generations.append(ScriptedGeneration(self, prompt, choices, inspection))
         self.submitted.set()
         return self.generations[-1]
 

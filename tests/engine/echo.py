@@ -15,7 +15,7 @@ from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.token_layout import runs_of
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.caches import KvGroup, StateGroup
-from dynamo_mm.protocol.messages import Failed, NeedTiles, Output, SupplyTile
+from dynamo_mm.protocol.messages import Failed, NeedAssets, Output, Supply
 from dynamo_mm.protocol.request import MediaItem, Prompt, Tile, TileData
 from dynamo_mm.transfer.interface import NoTransport
 
@@ -169,10 +169,10 @@ class Echo:
             return False
         for event in self.engine.step().events:
             self.events.append(event)
-            if isinstance(event, NeedTiles):
+            if isinstance(event, NeedAssets):
                 for key in event.keys:
                     data = TileData(key, np.frombuffer(key, np.uint8))
-                    self.engine.submit(SupplyTile(event.job, data))
+                    self.engine.submit(Supply(event.job, data))
             elif isinstance(event, Output):
                 self.tokens.setdefault(event.job, []).append(event.token.token_id)
             elif isinstance(event, Failed):

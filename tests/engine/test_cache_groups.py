@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from dynamo_mm.protocol.messages import Cancel, Generate, Offer, Received
-from dynamo_mm.protocol.request import Sampling
+from dynamo_mm.protocol.messages import Cancel, Compute, Offer, Received
+from dynamo_mm.protocol.request import Export, Generate, Sampling
 from tests.engine.echo import FULL, MIXES, STATE, WINDOW, Echo, expected, make_prompt
 from tests.engine.test_scheduling import predicting, random_pieces, spoiled, submit
 from tests.support.local import nixl_transport
@@ -103,8 +103,10 @@ def split(prefill, decode, job, pieces, count, moved=0, predict=None):
     if predict:
         prompt = predicting(prompt, predict(tokens))
     output = tuple(tokens[:moved])
-    prefill.engine.submit(Generate(job, job, prompt, None, output))
-    decode.engine.submit(Generate(job, job, prompt, Sampling(count), output, expects_kv=True))
+    prefill.engine.submit(Compute(job, job, prompt, Export(Sampling(1)), output))
+    decode.engine.submit(
+        Compute(job, job, prompt, Generate(Sampling(count), expects_kv=True), output)
+    )
     return tokens[moved:]
 
 

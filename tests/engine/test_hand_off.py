@@ -2,8 +2,8 @@
 
 import pytest
 
-from dynamo_mm.protocol.messages import Cancel, Generate, Offer, Received
-from dynamo_mm.protocol.request import Sampling
+from dynamo_mm.protocol.messages import Cancel, Compute, Offer, Received
+from dynamo_mm.protocol.request import Export, Generate, Sampling
 from tests.engine.echo import Echo, expected, make_prompt
 from tests.support.local import nixl_transport
 from tests.support.waiting import wait_until
@@ -21,13 +21,13 @@ def pair(model):
 
 
 def prefill(echo, job="p", prompt=PROMPT):
-    echo.engine.submit(Generate(job, job, prompt, None))
+    echo.engine.submit(Compute(job, job, prompt, Export(Sampling(1))))
     echo.finish()
     return [event for event in echo.events if isinstance(event, Offer) and event.job == job]
 
 
 def start_decode(echo, offers):
-    echo.engine.submit(Generate("d", "d", PROMPT, Sampling(5), expects_kv=True))
+    echo.engine.submit(Compute("d", "d", PROMPT, Generate(Sampling(5), expects_kv=True)))
     for offer in offers:
         echo.engine.submit(Offer("d", offer.handoff, offer.last))
 
@@ -67,9 +67,9 @@ def test_a_step_that_both_samples_and_exports_keeps_their_logits_apart(model, pa
     )
     try:
         before, after = make_prompt([2, 3]), make_prompt([3, 1, 2])
-        both.engine.submit(Generate("before", "before", before[0], Sampling(9)))
-        both.engine.submit(Generate("p", "p", PROMPT, None))
-        both.engine.submit(Generate("after", "after", after[0], Sampling(9)))
+        both.engine.submit(Compute("before", "before", before[0], Generate(Sampling(9))))
+        both.engine.submit(Compute("p", "p", PROMPT, Export(Sampling(1))))
+        both.engine.submit(Compute("after", "after", after[0], Generate(Sampling(9))))
         both.finish()
         assert both.tokens == {"before": expected(before[1], 9), "after": expected(after[1], 9)}
         offers = [event for event in both.events if isinstance(event, Offer)]

@@ -11,8 +11,8 @@ from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.protocol.messages import Generate, Output
-from dynamo_mm.protocol.request import Prompt, Sampling
+from dynamo_mm.protocol.messages import Compute, Output
+from dynamo_mm.protocol.request import Generate, Prompt, Sampling
 from dynamo_mm.transfer.interface import NoTransport
 
 CPU = torch.device("cpu")
@@ -49,7 +49,9 @@ def answers(loaded):
     engine = TorchEngine(loaded, lambda _: NoTransport())
     for job in range(5):
         prompt = Prompt(np.arange(20, 30 + 9 * job, dtype=np.int32))
-        engine.submit(Generate(str(job), str(job), prompt, Sampling(8 + 7 * job, logprobs=0)))
+        engine.submit(
+            Compute(str(job), str(job), prompt, Generate(Sampling(8 + 7 * job, logprobs=0)))
+        )
     tokens = {}
     while engine.wait(0):
         for event in engine.step().events:

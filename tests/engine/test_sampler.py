@@ -14,8 +14,8 @@ from dynamo_mm.engine.noise import BatchNoise, RowNoise, _nucleus_floor
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.kernels import staging
 from dynamo_mm.models.registry import open_model
-from dynamo_mm.protocol.messages import Generate
-from dynamo_mm.protocol.request import Prompt, Sampling, TranscriptRules
+from dynamo_mm.protocol.messages import Compute
+from dynamo_mm.protocol.request import Generate, Prompt, Sampling, TranscriptRules
 from tests.kernels.oracle import INTERPRETED
 
 CPU = torch.device("cpu")
@@ -39,9 +39,11 @@ class EvenTokens:
 
 
 def chunk(output=OUTPUT, **options):
-    command = Generate("job", "job", Prompt(np.array(PROMPT, np.int32)), Sampling(99, **options))
+    command = Compute(
+        "job", "job", Prompt(np.array(PROMPT, np.int32)), Generate(Sampling(99, **options))
+    )
     sequence = Sequence(command, 16, share_blocks=True)
-    sequence.output = list(output)
+    sequence.sampling, sequence.output = command.task.sampling, list(output)
     sequence.grammar = EvenTokens() if "grammar" in options else None
     return Chunk(sequence, sequence.known - 1, sequence.known, True)
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from dynamo_mm.protocol.fairness import Standing
-from dynamo_mm.protocol.messages import Cancel, Generate
-from dynamo_mm.protocol.request import Hint, Sampling
+from dynamo_mm.protocol.messages import Cancel, Compute
+from dynamo_mm.protocol.request import Generate, Hint, Sampling
 from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
 
@@ -21,7 +21,7 @@ def submit(echo, job, pieces, count, predict=None, standing=None, **sampling):
     right = expected(seen, count, echo.groups)
     if predict:
         prompt = predicting(prompt, predict(right))
-    echo.engine.submit(Generate(job, job, prompt, Sampling(count, **sampling)))
+    echo.engine.submit(Compute(job, job, prompt, Generate(Sampling(count, **sampling))))
     return right
 
 

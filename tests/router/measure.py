@@ -39,7 +39,7 @@ def decisions():
     engine, peers = SimpleNamespace(block_size=32), []
     for _ in range(WORKERS):
         peers.append(Peer("", engine, None, index, ""))
-        peers[-1].open(None, None, rng.uniform(0, 4000))
+        peers[-1].expect(peers[-1].open(None), rng.uniform(0, 4000), ())
         for keys in rng.sample(prompts, 10):
             index.update(peers[-1].slot, keys[: rng.randrange(65)] + keys[64:], ())
     policy = Policy("kv", index)

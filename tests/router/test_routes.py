@@ -54,7 +54,7 @@ def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, waiting, ch
     peers = [Peer(str(number), engine, None, index, "") for number in range(3)]
     hashes = [bytes([number]) for number in range(10)]
     index.update(0, hashes, ())
-    peers[0].open(None, None, backlog)
+    peers[0].expect(peers[0].open(None), backlog, ())
     peers[0].take(Report((), WorkerStats(waiting=waiting)))
     policy = Policy(mode, index)
     picks = [policy.for_prompt("prefill", peers, Demand(330, hashes, [])) for _ in range(6)]

@@ -40,7 +40,7 @@ class Ranking(Pooled):
     results: list[Ranked]
 
 
-class Score(Reply):
+class PairScore(Reply):
     object: Literal["score"]
     index: int
     score: float
@@ -48,7 +48,7 @@ class Score(Reply):
 
 class ScoreList(Pooled):
     object: Literal["list"]
-    data: list[Score]
+    data: list[PairScore]
 
 
 class _PooledWriter(Writer):

@@ -94,7 +94,7 @@ class _Starter:
                 "Its frontend was lost, and its model or its media has since changed."
             )
         ids = [token.token_id for token in self.written]
-        return _Resumed(backend.submit(prompt, built.tiles, choices, ids), self.written)
+        return _Resumed(backend.submit(prompt, built.assets, choices, ids), self.written)
 
 
 class Background:

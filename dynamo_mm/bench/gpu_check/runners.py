@@ -13,8 +13,8 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.registry import Model
-from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
-from dynamo_mm.protocol.request import Prompt, Sampling, TileData, Token
+from dynamo_mm.protocol.messages import Compute, Failed, NeedAssets, Output, Supply
+from dynamo_mm.protocol.request import Generate, Prompt, Sampling, TileData, Token
 from dynamo_mm.transfer.interface import NoTransport
 
 _GREEDY = Sampling(1)
@@ -41,13 +41,13 @@ class Ours:
         engine, tokens = self._engine, []
         for seed in range(batch):
             job, own = uuid.uuid4().hex, replace(sampling, seed=seed)
-            engine.submit(Generate(job, job, replace(prompt, salt=job), own))
+            engine.submit(Compute(job, job, replace(prompt, salt=job), Generate(own)))
         while engine.wait(0):
             for event in engine.step().events:
                 if isinstance(event, Failed):
                     raise RuntimeError(event.reason)
-                if isinstance(event, NeedTiles) and tile:
-                    engine.submit(SupplyTile(event.job, tile))
+                if isinstance(event, NeedAssets) and tile:
+                    engine.submit(Supply(event.job, tile))
                 elif isinstance(event, Output):
                     tokens.append(event.token)
         if len(tokens) != batch * sampling.max_tokens:

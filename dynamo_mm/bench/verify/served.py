@@ -17,8 +17,8 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.media.offline import own_pipeline
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.models.registry import Model
-from dynamo_mm.protocol.messages import Failed, Generate, NeedTiles, Output, SupplyTile
-from dynamo_mm.protocol.request import Sampling, TileData, Token
+from dynamo_mm.protocol.messages import Compute, Failed, NeedAssets, Output, Supply
+from dynamo_mm.protocol.request import Generate, Sampling, TileData, Token
 from dynamo_mm.serving.ask import Chat, Parts, Utterance
 from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.prompt.builder import BuiltPrompt, PromptBuilder
@@ -62,7 +62,7 @@ def answer(
 ) -> Answer:
     length, size = built.prompt.length + sampling.max_tokens, model.shape.vocab_size
     config = replace(config, max_seq_len=length, kv_max_tokens=2 * length, max_batch_size=1)
-    loaded = load(model, config, Needs(tower=bool(built.tiles)), device)
+    loaded = load(model, config, Needs(tower=bool(built.assets)), device)
     engine = TorchEngine(loaded, lambda _: NoTransport())
     try:
         tokens = _generate(engine, built, replace(sampling, logprobs=size))
@@ -76,16 +76,16 @@ def answer(
 
 
 def _generate(engine: Engine, built: BuiltPrompt, sampling: Sampling) -> list[Token]:
-    engine.submit(Generate(_JOB, _JOB, built.prompt, sampling))
+    engine.submit(Compute(_JOB, _JOB, built.prompt, Generate(sampling)))
     tokens: list[Token] = []
     while not (tokens and tokens[-1].finish_reason):
         engine.wait(1)
         for event in engine.step().events:
-            if isinstance(event, NeedTiles):
+            if isinstance(event, NeedAssets):
                 for key in event.keys:
-                    tile = built.tiles[key]
+                    tile = built.assets[key]
                     assert isinstance(tile, TileData)
-                    engine.submit(SupplyTile(_JOB, tile))
+                    engine.submit(Supply(_JOB, tile))
             elif isinstance(event, Output):
                 tokens.append(event.token)
             elif isinstance(event, Failed):

@@ -188,7 +188,7 @@ class _States(Table):
     passing: bytes | None = None  # the hash of a snapshot that the next one replaces
 
 
-class StateGroup(Group):
+class SnapshotGroup(Group):
     """A step never changes the state that it reads, so a snapshot is only a slot with a hash.
 
     Those at a sequence's `resume_points` stay. Of its others, only the latest does.

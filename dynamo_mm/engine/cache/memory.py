@@ -11,7 +11,13 @@ import torch
 
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache.block_pool import BlockPool
-from dynamo_mm.engine.cache.groups import FullGroup, Group, StateGroup, WindowGroup, window_blocks
+from dynamo_mm.engine.cache.groups import (
+    FullGroup,
+    Group,
+    SnapshotGroup,
+    WindowGroup,
+    window_blocks,
+)
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.caches import CacheGroup, KvGroup
@@ -107,7 +113,7 @@ def manage(
         is_kv = isinstance(cache, KvGroup)
         pool = BlockPool(len(memory) - (not is_kv), None if groups else reporter)
         if not isinstance(cache, KvGroup):
-            groups.append(StateGroup(pool, size))
+            groups.append(SnapshotGroup(pool, size))
         elif cache.longest_reach:
             groups.append(
                 WindowGroup(pool, size, cache.reach.first_key, cache.longest_reach, chunk)

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dynamo_mm.engine.reporter import Reporter
-from dynamo_mm.protocol.messages import NeedTiles
+from dynamo_mm.protocol.messages import NeedAssets
 from dynamo_mm.protocol.request import Tile
 
 
 @dataclass(eq=False)
-class Entry:
+class CachedTile:
     tile: Tile
     pages: list[int]
     holders: dict[str, None] = field(default_factory=dict)  # jobs, oldest first
@@ -27,13 +27,13 @@ class EmbeddingCache:
     def __init__(self, pages: int, page_rows: int, reporter: Reporter) -> None:
         self.size = pages
         self.page_rows = page_rows
-        self.entries: dict[bytes, Entry] = {}
+        self.entries: dict[bytes, CachedTile] = {}
         self._reporter = reporter
         self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[bytes, Entry] = OrderedDict()  # ready and unheld, oldest first
+        self._idle: OrderedDict[bytes, CachedTile] = OrderedDict()  # ready and unheld, oldest first
         self._idle_pages = 0
-        self._held: dict[str, list[Entry]] = {}
-        self._unasked: dict[Entry, None] = {}
+        self._held: dict[str, list[CachedTile]] = {}
+        self._unasked: dict[CachedTile, None] = {}
 
     @property
     def free(self) -> int:
@@ -80,9 +80,9 @@ class EmbeddingCache:
             entry.asked_through = next(iter(entry.holders))
             keys.setdefault(entry.asked_through, []).append(entry.tile.key)
         self._unasked.clear()
-        self._reporter.events += [NeedTiles(job, tuple(wanted)) for job, wanted in keys.items()]
+        self._reporter.events += [NeedAssets(job, tuple(wanted)) for job, wanted in keys.items()]
 
-    def begin_fill(self, key: bytes) -> Entry | None:
+    def begin_fill(self, key: bytes) -> CachedTile | None:
         """Claim an entry for writing, or return None where its content is no longer wanted."""
         entry = self.entries.get(key)
         if entry is None or entry.ready or entry.filling:
@@ -91,13 +91,13 @@ class EmbeddingCache:
         self._unasked.pop(entry, None)
         return entry
 
-    def end_fill(self, entry: Entry, *, filled: bool) -> None:
+    def end_fill(self, entry: CachedTile, *, filled: bool) -> None:
         entry.filling = False
         entry.ready = filled and self.entries.get(entry.tile.key) is entry
         entry.asked_through = None
         self._settle(entry)
 
-    def disown(self, entry: Entry) -> None:
+    def disown(self, entry: CachedTile) -> None:
         """Let the tile start afresh on other pages. These stay reserved until `end_fill`."""
         if self.entries.get(entry.tile.key) is entry:
             del self.entries[entry.tile.key]
@@ -106,18 +106,18 @@ class EmbeddingCache:
     def _pages_for(self, tile: Tile) -> int:
         return -(-tile.rows // self.page_rows)
 
-    def _create(self, tile: Tile) -> Entry:
+    def _create(self, tile: Tile) -> CachedTile:
         count = self._pages_for(tile)
         while len(self._blank) < count:
             _, oldest = self._idle.popitem(last=False)
             self._idle_pages -= len(oldest.pages)
             self._drop(oldest)
-        entry = self.entries[tile.key] = Entry(tile, [self._blank.pop() for _ in range(count)])
+        entry = self.entries[tile.key] = CachedTile(tile, [self._blank.pop() for _ in range(count)])
         self._unasked[entry] = None
         self._reporter.cache_changes[tile.key] = True
         return entry
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: CachedTile) -> None:
         if entry.filling:
             return
         if entry.holders:
@@ -129,7 +129,7 @@ class EmbeddingCache:
         else:
             self._drop(entry)
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: CachedTile) -> None:
         self.disown(entry)
         self._unasked.pop(entry, None)
         self._blank += reversed(entry.pages)

@@ -12,7 +12,7 @@ import torch
 
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.shares import Shares
-from dynamo_mm.engine.tiles.embedding_cache import Entry
+from dynamo_mm.engine.tiles.embedding_cache import CachedTile
 from dynamo_mm.models.interface import Tower
 from dynamo_mm.models.lora.bank import ALL_ROWS, AdapterBank
 from dynamo_mm.protocol.fairness import OLDEST_TURN, Standing
@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 # A CPU gains nothing from a batch larger than one usual tile, and its first result comes later.
 _BATCH_PIXELS = {"cpu": 3 * 512 * 512, "cuda": 3 * 512 * 512 * 32}
 
-Queued = tuple[Entry, np.ndarray]
-Encoded = tuple[Entry, torch.Tensor | None]
+Queued = tuple[CachedTile, np.ndarray]
+Encoded = tuple[CachedTile, torch.Tensor | None]
 
 
 class Owner(NamedTuple):
@@ -54,7 +54,7 @@ class TileEncoder:
     def busy(self) -> bool:
         return self._work is not None or bool(self._queues)
 
-    def add(self, owner: Owner, entry: Entry, pixels: np.ndarray) -> None:
+    def add(self, owner: Owner, entry: CachedTile, pixels: np.ndarray) -> None:
         self._queues.setdefault(owner, deque()).append((entry, pixels))
 
     def run(self, seconds: float) -> list[Encoded]:

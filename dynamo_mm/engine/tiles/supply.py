@@ -10,7 +10,7 @@ from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
-from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache, Entry
+from dynamo_mm.engine.tiles.embedding_cache import CachedTile, EmbeddingCache
 from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.messages import Encode, MediaReady, Offer, Received, SupplyOffer
@@ -105,13 +105,13 @@ class TileSupply:
             self.leased.discard(job)
             self._cache.release(job)
 
-    def _store(self, entry: Entry, embedding: torch.Tensor | None) -> None:
+    def _store(self, entry: CachedTile, embedding: torch.Tensor | None) -> None:
         filled = embedding is not None and self._arena.write(entry, embedding)
         if not filled:
             self._fail_holders(entry, "The media could not be encoded.", 500)
         self._end_fill(entry, filled=filled)
 
-    def _end_fill(self, entry: Entry, *, filled: bool) -> None:
+    def _end_fill(self, entry: CachedTile, *, filled: bool) -> None:
         self._cache.end_fill(entry, filled=filled)
         if not entry.ready:
             return
@@ -126,13 +126,13 @@ class TileSupply:
                     waited = time.monotonic() - sequence.arrived
                     self._reporter.events.append(MediaReady(job, waited))
 
-    def _offer(self, job: str, entry: Entry) -> None:
+    def _offer(self, job: str, entry: CachedTile) -> None:
         self.running.remove(job)
         self.leased.add(job)
         self._reporter.events.append(
             Offer(job, self._transport.offer(job, EMBEDDINGS, entry.pages))
         )
 
-    def _fail_holders(self, entry: Entry, reason: str, status: int) -> None:
+    def _fail_holders(self, entry: CachedTile, reason: str, status: int) -> None:
         for job in list(entry.holders):
             self._fail(job, RequestError(reason, status))

@@ -7,7 +7,7 @@ from tensorrt_llm import llmapi
 
 from dynamo_mm.config.engine import OWN_LAYER
 from dynamo_mm.engine.trtllm.adapters import LORA_DEFAULTS
-from dynamo_mm.engine.trtllm.families import FAMILIES, Family
+from dynamo_mm.engine.trtllm.families import FAMILIES, LibraryFamily
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import Model
@@ -21,7 +21,7 @@ _TRANSFER_DEFAULTS = {"backend": "DEFAULT", "kv_transfer_timeout_ms": 60_000}
 _USUAL_BUFFER_TOKENS = 32_768
 
 
-def family_of(model: Model) -> Family:
+def family_of(model: Model) -> LibraryFamily:
     kind = model.config.top["model_type"]
     if kind not in FAMILIES:
         raise StartupError(
@@ -34,7 +34,7 @@ def family_of(model: Model) -> Family:
 
 
 def complete_arguments(
-    model: Model, family: Family, given: Mapping[str, Any], role: str
+    model: Model, family: LibraryFamily, given: Mapping[str, Any], role: str
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     """With a note for each given value that had to be changed."""
     drafts = given.get("speculative_config")

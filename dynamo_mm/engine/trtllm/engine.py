@@ -13,12 +13,13 @@ from dynamo_mm.engine.trtllm.adapters import AdapterFolders
 from dynamo_mm.engine.trtllm.arguments import complete_arguments, family_of
 from dynamo_mm.engine.trtllm.faults import LibraryError
 from dynamo_mm.engine.trtllm.inputs import InputBuilder, PreparedInputs
-from dynamo_mm.engine.trtllm.job import Job, JobContext
+from dynamo_mm.engine.trtllm.job import JobContext, LibraryJob
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol import messages
 from dynamo_mm.protocol.codec import PROTOCOL_VERSION
 from dynamo_mm.protocol.messages import Command, Failed, JobEvent, Report
+from dynamo_mm.protocol.request import Export, Generate
 from dynamo_mm.protocol.status import EngineInfo, WorkerStats
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class TrtllmEngine:
         self._changed = threading.Event()
         self._fault: LibraryError | None = None
         self._closing = False
-        self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+        self._jobs: dict[str, tuple[LibraryJob, asyncio.Task[None]]] = {}
         adapters = AdapterFolders(arguments.get("lora_config"))
         self._context = JobContext(
             llm, arguments, InputBuilder(model, family), adapters, Counter(), self._emit
@@ -107,8 +108,11 @@ class TrtllmEngine:
     def _obey(self, command: Command) -> None:
         if self._closing:
             return
-        if isinstance(command, messages.Generate):
-            job = Job(command, self._context)
+        if isinstance(command, messages.Compute):
+            if not isinstance(command.task, Generate | Export):
+                self._emit(Failed(command.job, "TensorRT-LLM cannot honour prompt_logprobs.", 400))
+                return
+            job = LibraryJob(command, command.task, self._context)
             task = self._loop.create_task(job.run())
             self._jobs[command.job] = job, task
             task.add_done_callback(lambda done: self._end(command.job, done))
@@ -116,10 +120,10 @@ class TrtllmEngine:
         elif command.job in self._jobs:
             job, task = self._jobs[command.job]
             match command:
-                case messages.SupplyTile():
-                    job.take(command.data)
+                case messages.Supply():
+                    job.assets.put_nowait(command.asset)
                 case messages.Offer():
-                    job.take(command)
+                    job.offers.put_nowait(command)
                 case messages.Cancel() if job.may_cancel():
                     task.cancel()
 

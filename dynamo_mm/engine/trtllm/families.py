@@ -16,7 +16,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Family:
+class LibraryFamily:
     pixels: Callable[[ModelConfig, Normalize, Items], Tensors] | None = None
     statistics: tuple[Sequence[float], Sequence[float]] = vit.CLIP_STATISTICS
     pixel_dtype: torch.dtype = torch.float32  # its processor rounds every step to this
@@ -24,7 +24,7 @@ class Family:
     whole_prompts: bool = False
 
 
-def normalizer(config: ModelConfig, family: Family) -> Normalize:
+def normalizer(config: ModelConfig, family: LibraryFamily) -> Normalize:
     settings, dtype = read_image_settings(config.directory), family.pixel_dtype
     mean, deviation = (
         torch.tensor(settings.get(name, default), dtype=dtype).view(-1, 1, 1)
@@ -82,12 +82,14 @@ def _llava_next_pixels(config: ModelConfig, normalize: Normalize, items: Items) 
 
 # By the model_type in config.json.
 FAMILIES = {
-    "llama": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "qwen2_vl": Family(_qwen_pixels),
-    "qwen2_5_vl": Family(_qwen_pixels),
-    "qwen3_vl": Family(_qwen_pixels),
-    "llava_next": Family(_llava_next_pixels),
-    "llama4": Family(_llama4_pixels, vit.HALF_STATISTICS, torch.bfloat16, whole_prompts=True),
+    "llama": LibraryFamily(),
+    "qwen2": LibraryFamily(),
+    "qwen3": LibraryFamily(),
+    "qwen2_vl": LibraryFamily(_qwen_pixels),
+    "qwen2_5_vl": LibraryFamily(_qwen_pixels),
+    "qwen3_vl": LibraryFamily(_qwen_pixels),
+    "llava_next": LibraryFamily(_llava_next_pixels),
+    "llama4": LibraryFamily(
+        _llama4_pixels, vit.HALF_STATISTICS, torch.bfloat16, whole_prompts=True
+    ),
 }

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from tensorrt_llm.inputs.multimodal import MultimodalInput
 
-from dynamo_mm.engine.trtllm.families import Family, normalizer
+from dynamo_mm.engine.trtllm.families import LibraryFamily, normalizer
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.registry import Model
-from dynamo_mm.protocol.messages import Generate
+from dynamo_mm.protocol.messages import Compute
 from dynamo_mm.protocol.request import Prompt, TileData
 
 _PREPARED = "prepared"
@@ -34,14 +34,14 @@ class PreparedInputs:
 
 
 class InputBuilder:
-    def __init__(self, model: Model, family: Family) -> None:
+    def __init__(self, model: Model, family: LibraryFamily) -> None:
         self._config = model.config
         self._shape = model.shape
         self._family = family
         self._normalize = normalizer(model.config, family)
         self._has_tower = os.environ.get(_WITHOUT_TOWER) != "1"
 
-    def with_media(self, command: Generate, tiles: Mapping[bytes, TileData]) -> dict[str, Any]:
+    def with_media(self, command: Compute, tiles: Mapping[bytes, TileData]) -> dict[str, Any]:
         """Arguments for a request that computes its prompt. It is slow for a long clip."""
         prompt = command.prompt
         token_ids = np.concatenate([prompt.token_ids, np.array(command.output, np.int32)])
@@ -59,7 +59,7 @@ class InputBuilder:
                 extra["multimodal_input"] = _identify(prompt, slots)
         return _arguments(token_ids.tolist(), data, extra, prompt.salt)
 
-    def without_media(self, command: Generate) -> dict[str, Any]:
+    def without_media(self, command: Compute) -> dict[str, Any]:
         """Arguments for a request that receives its KV.
 
         Its placeholders say nothing of their pictures, so the salt keeps its blocks apart.
@@ -71,7 +71,7 @@ class InputBuilder:
         token_ids = [*prompt.token_ids.tolist(), *command.output]
         return _arguments(token_ids, self._positions(command), {}, salt)
 
-    def _positions(self, command: Generate) -> dict[str, Any]:
+    def _positions(self, command: Compute) -> dict[str, Any]:
         if self._shape.position_axes == 1:
             return {}
         prompt = command.prompt

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,8 @@ from dynamo_mm.engine.trtllm.handoff import Handoff
 from dynamo_mm.engine.trtllm.inputs import InputBuilder
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
-from dynamo_mm.protocol.messages import Generate, JobEvent, Offer, Output
-from dynamo_mm.protocol.request import TileData
+from dynamo_mm.protocol.messages import Compute, JobEvent, Offer, Output
+from dynamo_mm.protocol.request import AdapterData, Asset, Export, Generate
 
 logger = logging.getLogger(__name__)
 
@@ -35,24 +35,15 @@ class JobContext:
     emit: Callable[[JobEvent], None]
 
 
-class Job:
-    def __init__(self, command: Generate, context: JobContext) -> None:
-        sampling = command.sampling or command.decode_sampling
-        assert sampling is not None
+class LibraryJob:
+    def __init__(self, command: Compute, task: Generate | Export, context: JobContext) -> None:
         self.running = False  # inside TensorRT-LLM
-        self._command = command
-        self._sampling = sampling
+        self.offers: asyncio.Queue[Offer] = asyncio.Queue()
+        self.assets: asyncio.Queue[Asset] = asyncio.Queue()
+        self._command, self._task, self._sampling = command, task, task.sampling
         self._context = context
-        self._inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._adapter: asyncio.Queue[bytes] = asyncio.Queue()  # an offer may come before it
-        self._reader = sampling_rules.TokenReader(command, sampling)
+        self._reader = sampling_rules.TokenReader(command, task.sampling)
         self._receiving = self._cancelled = False
-
-    def take(self, content: TileData | Offer) -> None:
-        if isinstance(content, TileData) and content.adapter:
-            self._adapter.put_nowait(content.adapter)
-        else:
-            self._inbox.put_nowait(content)
 
     def may_cancel(self) -> bool:
         """An abort during a KV transfer can hang both engines, so that one is put off."""
@@ -65,18 +56,18 @@ class Job:
         sampling_rules.check(command, self._sampling, self._context.arguments)
         adapters = self._context.adapters
         if (key := command.prompt.adapter) and key not in adapters.requests:
-            self._context.emit(messages.NeedTiles(command.job, (key,)))
-            await asyncio.to_thread(adapters.write, key, await self._adapter.get())
-        if command.sampling is None:
+            adapter: AdapterData = (await self._fetch([key]))[key]
+            await asyncio.to_thread(adapters.write, key, adapter.layers)
+        if isinstance(self._task, Export):
             self._context.emit(Offer(command.job, (await self._prefill()).encode()))
             return
         handoff = Handoff()
-        if command.expects_kv:
-            handoff = Handoff.decode((await self._inbox.get()).handoff)
+        if self._task.expects_kv:
+            handoff = Handoff.decode((await self.offers.get()).handoff)
         if handoff.fields:
             await self._receive_and_generate(handoff)
             return
-        if command.expects_kv:
+        if self._task.expects_kv:
             self._context.emit(messages.Received(command.job))
         if handoff.last_token is not None:
             self._context.emit(Output(command.job, self._reader.token(handoff.last_token)))
@@ -129,14 +120,13 @@ class Job:
     async def _inputs_with_media(self) -> dict[str, Any]:
         command, build = self._command, self._context.inputs.with_media
         keys = {tile.key: None for item in command.prompt.items for tile in item.tiles}
-        tiles: dict[bytes, TileData] = {}
         if not keys:
-            return build(command, tiles)
-        self._context.emit(messages.NeedTiles(command.job, tuple(keys)))
-        while len(tiles) < len(keys):
-            tile = await self._inbox.get()
-            tiles[tile.key] = tile
-        return await asyncio.to_thread(build, command, tiles)
+            return build(command, {})
+        return await asyncio.to_thread(build, command, await self._fetch(keys))
+
+    async def _fetch(self, keys: Collection[bytes]) -> dict[bytes, Any]:
+        self._context.emit(messages.NeedAssets(self._command.job, tuple(keys)))
+        return {asset.key: asset for asset in [await self.assets.get() for _ in keys]}
 
     @contextlib.asynccontextmanager
     async def _submitted(

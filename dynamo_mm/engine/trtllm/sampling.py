@@ -8,19 +8,18 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams
 
 from dynamo_mm.errors import RequestError
-from dynamo_mm.protocol.messages import Generate
+from dynamo_mm.protocol.messages import Compute
 from dynamo_mm.protocol.request import Sampling, Token
 
 _NO_TOKEN = -1
 
 
-def check(command: Generate, sampling: Sampling, arguments: Mapping[str, Any]) -> None:
+def check(command: Compute, sampling: Sampling, arguments: Mapping[str, Any]) -> None:
     """Refuse what it would accept and then ignore. `arguments` are those of `LLM`."""
     refused = {
         "logit_bias": bool(sampling.logit_bias),
         "allowed_token_ids": bool(sampling.allowed_token_ids),
         "bad_words": bool(sampling.bad_words),
-        "prompt_logprobs": command.prompt.inspection is not None,
         "video_pruning_rate": any(item.dropped_rows for item in command.prompt.items),
     }
     _refuse(refused, "")
@@ -51,7 +50,7 @@ def _refuse(asked: Mapping[str, bool], condition: str) -> None:
         raise RequestError(f"TensorRT-LLM cannot honour {name}{condition}.", param=name)
 
 
-def sampling_params(command: Generate, sampling: Sampling) -> SamplingParams:
+def sampling_params(command: Compute, sampling: Sampling) -> SamplingParams:
     """A new object each time, since `generate_async` changes it."""
     done = len(command.output)
     stops, min_tokens = list(sampling.stop_token_ids), sampling.min_tokens - done
@@ -82,7 +81,7 @@ def sampling_params(command: Generate, sampling: Sampling) -> SamplingParams:
 class TokenReader:
     """Gives each token once. The stop rules are ours, so both engines end an answer alike."""
 
-    def __init__(self, command: Generate, sampling: Sampling) -> None:
+    def __init__(self, command: Compute, sampling: Sampling) -> None:
         self._sampling = sampling
         self._earlier = len(command.output)
         self._read = 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 
 from dynamo_mm.errors import CONTEXT_LENGTH_IS, RequestError, StartupError
-from dynamo_mm.protocol.request import Pooling, Prompt
+from dynamo_mm.protocol.request import Pool, Prompt
 from dynamo_mm.serving.ask import Chat, Parts, Utterance
 from dynamo_mm.serving.options import PromptOptions
 from dynamo_mm.serving.output.vocabulary import Vocabulary
@@ -128,7 +128,7 @@ class PoolingPrompts:
             later = positions[:, -1].max() + 1 + np.arange(len(closing), dtype=np.int32)
             positions = np.hstack([positions, np.tile(later, (len(positions), 1))])
         prompt = replace(built.prompt, token_ids=ids.astype(np.int32), positions=positions)
-        return replace(built, prompt=self._pooled(prompt, 0, wording))
+        return replace(built, prompt=prompt, inspection=self._pool(prompt, 0, wording))
 
     def _cut(self, text: str, tokens: int) -> str:
         """Its start, of at most so many tokens."""
@@ -228,13 +228,14 @@ class PoolingPrompts:
         if self._is_encoder:
             positions = np.array([range(len(ids)), [*segments, *[0] * padding]], np.int32)
         prompt = Prompt(np.array(ids, np.int32), (), positions, wording.salt)
-        return BuiltPrompt(self._pooled(prompt, skipped, replace(wording, limit=len(ids))))
+        pool = self._pool(prompt, skipped, replace(wording, limit=len(ids)))
+        return BuiltPrompt(prompt, inspection=pool)
 
-    def _pooled(self, prompt: Prompt, skipped: int, wording: Wording) -> Prompt:
+    def _pool(self, prompt: Prompt, skipped: int, wording: Wording) -> Pool:
         _check_length(length := prompt.length, wording)
         first, method = min(skipped, length - 1), self._settings.method
         start = length - 1 if method == "lasttoken" else first
-        return replace(prompt, inspection=Pooling(start, start + 1 if method == "cls" else length))
+        return Pool(start, start + 1 if method == "cls" else length)
 
 
 def _are_ids(given: Parts | list[int]) -> TypeGuard[list[int]]:

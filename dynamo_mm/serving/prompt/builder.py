@@ -13,7 +13,7 @@ from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.models.interface import MediaAdapter
 from dynamo_mm.offload import offload
-from dynamo_mm.protocol.request import Hint, MediaItem, Prompt, TileSource
+from dynamo_mm.protocol.request import AssetSource, Hint, Inspection, MediaItem, Prompt
 from dynamo_mm.serving.ask import Chat
 from dynamo_mm.serving.output.markup import HERMES_CALLS, THINK_TAGS, Thinking
 from dynamo_mm.serving.output.vocabulary import Vocabulary
@@ -30,11 +30,12 @@ _HINT_CHARACTERS_PER_TOKEN = 8
 @dataclass(frozen=True)
 class BuiltPrompt:
     prompt: Prompt
-    tiles: dict[bytes, TileSource] = field(default_factory=dict)
+    assets: Mapping[bytes, AssetSource] = field(default_factory=dict)
     modalities: tuple[str, ...] = ()  # of each item
     thinking: Thinking = Thinking.NEVER
     media_seconds: float = 0.0
     page_text: str = ""  # of its documents
+    inspection: Inspection | None = None
 
 
 class PromptBuilder:

@@ -9,7 +9,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.tiles import build_item
 from dynamo_mm.models.interface import SpeechFormat
 from dynamo_mm.models.media import Layout
-from dynamo_mm.protocol.request import Alignment, MediaItem, Prompt, Sampling, TranscriptRules
+from dynamo_mm.protocol.request import Align, MediaItem, Prompt, Sampling, TranscriptRules
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 
 _PLACEHOLDER, _PADDING = 0, 1  # the model reads neither id
@@ -51,22 +51,22 @@ class SpeechPrompts:
 
     def aligning(
         self, opening: Sequence[int], spoken: Sequence[int], samples: int
-    ) -> tuple[list[int], Alignment]:
+    ) -> tuple[list[int], Align]:
         """A prompt's text that holds a transcript, and what asks for the times of its tokens."""
         form = self.form
         rows = max(1, samples * form.rows // form.window)
         first = form.text_start + len(opening) + 1
-        alignment = Alignment(form.text_start, first, rows, form.alignment_heads)
+        alignment = Align(form.text_start, first, rows, form.alignment_heads)
         return [*opening, form.no_times, *spoken], alignment
 
     def build(
-        self, samples: np.ndarray, text: Sequence[int], salt: str, alignment: Alignment | None
+        self, samples: np.ndarray, text: Sequence[int], salt: str, alignment: Align | None
     ) -> BuiltPrompt:
         rows = self.form.rows
         audio = build_item(Layout("audio", (rows,)), [samples], [rows], salt)
         item = MediaItem(audio.identifier, 0, rows, _PLACEHOLDER, audio.tiles)
-        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt, alignment)
-        return BuiltPrompt(prompt, {data.key: data for data in audio.data}, ("audio",))
+        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt)
+        return BuiltPrompt(prompt, {d.key: d for d in audio.data}, ("audio",), inspection=alignment)
 
     def transcribing(self, room: int, temperature: float, seed: int) -> Sampling:
         form = self.form

@@ -14,7 +14,7 @@ from dynamo_mm.errors import RequestError, too_long
 from dynamo_mm.media.pipeline import MediaPipeline
 from dynamo_mm.media.voice import RATE, Recording
 from dynamo_mm.offload import offload
-from dynamo_mm.protocol.request import Alignment, Findings, Sampling, Token
+from dynamo_mm.protocol.request import Align, Findings, Sampling, Token
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.ask import SpeechAsk
 from dynamo_mm.serving.output.vocabulary import Vocabulary
@@ -269,7 +269,7 @@ class _Transcription:
         piece: range,
         text: Sequence[int],
         choices: Sequence[Sampling],
-        alignment: Alignment | None = None,
+        alignment: Align | None = None,
     ) -> tuple[list[list[Token]], Findings | None]:
         samples = self._recording.samples[piece.start : piece.stop]
         built = self._prompts.build(samples, text, self._salt, alignment)

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from dynamo_mm.models.layers.vit import PatchTower
-from dynamo_mm.protocol.messages import SupplyTile
+from dynamo_mm.protocol.messages import Supply
 from tests.api.media.chat import ask, clip, counted, image, together
 from tests.api.media.reference import expected, expected_after_pruning
 from tests.support.local import local_deployment
@@ -62,7 +62,7 @@ def test_an_encode_worker_batches_the_tiles_of_several_requests(checkpoint, orac
         submit = engine.submit
 
         def submit_tiles_in_one_step(command):
-            if isinstance(command, SupplyTile):
+            if isinstance(command, Supply):
                 held.append(command)
                 if len(held) == len(pictures):
                     submit(lambda: [engine._obey(supply) for supply in held])

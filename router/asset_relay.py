@@ -1,4 +1,4 @@
-"""Gets each tile that a worker asks for to it: as it came, or from a worker that has a tower."""
+"""Gets each asset that a worker asks for to it: as it came, or from a worker that has a tower."""
 
 import asyncio
 import contextvars
@@ -14,13 +14,13 @@ from dynamo_mm.protocol.messages import (
     Encode,
     Failed,
     JobEvent,
-    NeedTiles,
+    NeedAssets,
     Offer,
     SupplyOffer,
 )
-from dynamo_mm.protocol.request import PendingTile, Prompt, TileData, TileSource, is_embedding
+from dynamo_mm.protocol.request import AssetSource, PendingTile, Prompt, TileData, needs_tower
 from dynamo_mm.router.connections import WorkerConnections
-from dynamo_mm.router.peer import Job
+from dynamo_mm.router.peer import PeerJob
 from dynamo_mm.router.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -28,43 +28,40 @@ logger = logging.getLogger(__name__)
 # A worker asks again after each read that failed.
 _MAX_ASKS = 4
 
-Ask = tuple[Job, bytes]
+_Need = tuple[PeerJob, bytes]
 
 
-class TileRelay:
+class AssetRelay:
     def __init__(
         self,
         request_id: str,
         prompt: Prompt,
-        data: Mapping[bytes, TileSource],
+        data: Mapping[bytes, AssetSource],
         connections: WorkerConnections,
         policy: Policy,
         on_fault: Callable[[RequestError], None],
         context: contextvars.Context,
     ) -> None:
         """Pages are drawn in `context`, which says whose they are."""
-        self.advanced_at = (
-            0.0  # when a worker was last heard to be at the request's prompt or media
-        )
+        self.advanced_at = 0.0  # when a worker was last heard to be at the prompt or its media
         self._context = context
         self._standing = prompt.standing
         self.tiles = {tile.key: tile for item in prompt.items for tile in item.tiles}
         self.encoders: dict[str, None] = {}  # the ids of the workers that were sent pixels
-        self.unplaced: list[Ask] = []  # they wait for a worker with a tower
+        self.unplaced: list[_Need] = []  # they wait for a worker with a tower
         self._request_id = request_id
-        self._adapter = prompt.adapter
         self._data = data
         self._connections = connections
         self._policy = policy
         self._on_fault = on_fault
-        self._sources: dict[Ask, Job] = {}
-        self._loading: dict[Job, set[asyncio.Task[TileData]]] = {}
-        self._asks: Counter[Ask] = Counter()
+        self._sources: dict[_Need, PeerJob] = {}
+        self._loading: dict[PeerJob, set[asyncio.Task[TileData]]] = {}
+        self._asks: Counter[_Need] = Counter()
 
-    def supply(self, asker: Job, keys: Sequence[bytes]) -> None:
+    def supply(self, asker: PeerJob, keys: Sequence[bytes]) -> None:
         for key in keys:
             data = self._data[key]
-            if is_embedding(data) or key == self._adapter:
+            if not needs_tower(data):
                 self._send(asker, data)
             elif asker.peer.engine.has_tower:
                 self.encoders[asker.peer.id] = None
@@ -94,22 +91,22 @@ class TileRelay:
                 self.release(*ask)
                 tile = self.tiles[ask[1]]
                 peer = self._policy.for_tile(peers, tile)
-                job = peer.open(partial(self._on_event, ask), self._on_loss, tile.rows, [tile.key])
-                self._sources[ask] = job
+                job = self._sources[ask] = peer.open(partial(self._on_event, ask))
+                peer.expect(job, tile.rows, [tile.key])
                 peer.send(Encode(job.id, self._request_id, tile, self._standing))
 
-    def release(self, asker: Job, key: bytes) -> None:
+    def release(self, asker: PeerJob, key: bytes) -> None:
         if source := self._sources.pop((asker, key), None):
             source.peer.close(source)
             self._stop_loading(source)
 
-    def forget(self, asker: Job) -> None:
+    def forget(self, asker: PeerJob) -> None:
         self._stop_loading(asker)
         self.unplaced = [ask for ask in self.unplaced if ask[0] is not asker]
         for ask in [ask for ask in self._sources if ask[0] is asker]:
             self.release(*ask)
 
-    def _send(self, asker: Job, data: TileSource) -> None:
+    def _send(self, asker: PeerJob, data: AssetSource) -> None:
         if not isinstance(data, PendingTile):
             asker.peer.supply(asker, data)
             return
@@ -133,14 +130,14 @@ class TileRelay:
         self._loading.setdefault(asker, set()).add(task)
         task.add_done_callback(loaded)
 
-    def _stop_loading(self, asker: Job) -> None:
+    def _stop_loading(self, asker: PeerJob) -> None:
         for task in self._loading.pop(asker, ()):
             task.cancel()
 
-    def _on_event(self, ask: Ask, job: Job, event: JobEvent) -> None:
+    def _on_event(self, ask: _Need, job: PeerJob, event: JobEvent) -> None:
         asker, key = ask
         match event:
-            case NeedTiles():
+            case NeedAssets():
                 self.supply(job, event.keys)
             case Advanced():
                 self.note_advance()
@@ -150,6 +147,3 @@ class TileRelay:
                 asker.peer.send(SupplyOffer(asker.id, key, event.handoff))
             case Failed():
                 self._on_fault(RequestError(event.reason, event.status))
-
-    def _on_loss(self, job: Job) -> None:
-        self._on_fault(RequestError("A worker was lost.", 503))
