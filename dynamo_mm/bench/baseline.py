@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from dynamo_mm.bench.plan import Plan, Reply, Request
+from dynamo_mm.bench.plan import LoadPlan, Query, TimedReply
 from dynamo_mm.bench.results import ServerInfo
-from dynamo_mm.bench.stream import one_line
+from dynamo_mm.client.terminal import one_line
 from dynamo_mm.errors import StartupError
 
 
@@ -38,7 +38,7 @@ class TransformersBaseline:
             raise StartupError(f"transformers cannot load {model}: {one_line(error)}") from error
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
-    def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
+    def run(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
         replies = []
         for user in plan.users:
             for request in user.requests:
@@ -46,9 +46,9 @@ class TransformersBaseline:
                 on_reply()
         return replies
 
-    def _generate(self, request: Request) -> Reply:
+    def _generate(self, request: Query) -> TimedReply:
         # Like a server, it is timed from the encoded image, so preprocessing counts.
-        reply = Reply(request.max_tokens, sent=perf_counter())
+        reply = TimedReply(request.max_tokens, sent=perf_counter())
         inputs = self._processor.apply_chat_template(
             [_with_image_parts(message) for message in request.messages],
             add_generation_prompt=True,

@@ -14,18 +14,18 @@ from time import perf_counter
 import aiohttp
 import uvloop
 
-from dynamo_mm.bench.plan import Plan, Reply, Request, User
+from dynamo_mm.bench.plan import LoadPlan, Query, TimedReply, User
 from dynamo_mm.bench.results import ServerInfo
-from dynamo_mm.bench.stream import one_line, read_stream
-from dynamo_mm.errors import StartupError
-
-MODEL_LIST_TIMEOUT_S = 10
+from dynamo_mm.bench.stream import read_stream
+from dynamo_mm.client.connection import Connection
+from dynamo_mm.client.terminal import one_line
+from dynamo_mm.errors import RequestError, StartupError
 
 
 @dataclass
 class _Exchange:
     body: bytes
-    reply: Reply
+    reply: TimedReply
     headers: dict[str, str]
     times: list[float] = field(default_factory=list)
     reads: list[bytes] = field(default_factory=list)
@@ -37,19 +37,19 @@ class HttpServer:
     def __init__(
         self, label: str, url: str, *, model: str | None, api_key: str | None, timeout_s: float
     ) -> None:
-        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._api = f"{url}/v1"
         self._timeout_s = timeout_s
         # A compressed stream would arrive in batches.
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        listed = uvloop.run(self._list_models())
+        listed = uvloop.run(_list_models(url, api_key))
         if not (model or listed):
             raise StartupError(f"{self._api}/models lists no model")
         self.info = ServerInfo(label=label, address=url, model=model or next(iter(listed)))
         self._adapters = [name for name, parent in listed.items() if parent == self.info.model]
 
-    def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
+    def run(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
         by_user = [
             [self._prepare(request, user) for request in user.requests] for user in plan.users
         ]
@@ -64,32 +64,7 @@ class HttpServer:
                 read_stream(zip(exchange.times, exchange.reads, strict=True), exchange.reply)
         return [exchange.reply for exchange in exchanges]
 
-    def _open(self, timeout_s: float) -> aiohttp.ClientSession:
-        # A connection for each request: a kept one can be closed by the server as it is reused.
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers=self._headers,
-            timeout=aiohttp.ClientTimeout(total=timeout_s),
-        )
-
-    async def _list_models(self) -> dict[str, str | None]:
-        """With the parent of each adapter."""
-        url = f"{self._api}/models"
-        try:
-            async with self._open(MODEL_LIST_TIMEOUT_S) as http, http.get(url) as response:
-                if response.status != 200:
-                    hint = " (check --api-key)" if response.status in (401, 403) else ""
-                    raise StartupError(f"{url} answered {await _refusal(response)}{hint}")
-                cards = json.loads(await response.read())["data"]
-                return {str(card["id"]): card.get("parent") for card in cards}
-        except TimeoutError as error:
-            raise StartupError(f"{url} did not answer in {MODEL_LIST_TIMEOUT_S} s") from error
-        except aiohttp.ClientError as error:
-            raise StartupError(f"Cannot reach {url}: {one_line(error)}") from error
-        except (ValueError, LookupError, TypeError) as error:
-            raise StartupError(f"{url} gave no list of models: {one_line(error)}") from error
-
-    def _prepare(self, request: Request, user: User) -> _Exchange:
+    def _prepare(self, request: Query, user: User) -> _Exchange:
         body = {
             "model": self.info.model,
             "messages": request.messages,
@@ -103,14 +78,14 @@ class HttpServer:
         if self._adapters and request.adapter is not None:
             body["model"] = self._adapters[request.adapter % len(self._adapters)]
         if request.revise:
-            (first,) = self.run(Plan([User([replace(request, revise=None)])]), lambda: None)
+            (first,) = self.run(LoadPlan([User([replace(request, revise=None)])]), lambda: None)
             body["prediction"] = {"type": "content", "content": request.revise(first.text)}
-        reply = Reply(0 if request.may_end else request.max_tokens, user.background)
+        reply = TimedReply(0 if request.may_end else request.max_tokens, user.background)
         headers = {"X-Tenant-Id": user.tenant} if user.tenant else {}
         return _Exchange(json.dumps(body).encode(), reply, headers)
 
     async def _send_all(
-        self, plan: Plan, by_user: list[list[_Exchange]], on_reply: Callable[[], None]
+        self, plan: LoadPlan, by_user: list[list[_Exchange]], on_reply: Callable[[], None]
     ) -> None:
         places = asyncio.Semaphore(plan.concurrency or len(plan.users))
 
@@ -121,7 +96,12 @@ class HttpServer:
                     await self._send(http, exchange)
                     on_reply()
 
-        async with self._open(self._timeout_s) as http:
+        # A connection for each request: a kept one can be closed by the server as it is reused.
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(total=self._timeout_s),
+        ) as http:
             await asyncio.gather(*map(act, plan.users, by_user))
 
     async def _send(self, http: aiohttp.ClientSession, exchange: _Exchange) -> None:
@@ -131,7 +111,8 @@ class HttpServer:
             url = f"{self._api}/chat/completions"
             async with http.post(url, data=exchange.body, headers=exchange.headers) as response:
                 if response.status != 200:
-                    reply.error = await _refusal(response)
+                    reason = one_line(await response.text(errors="replace"))
+                    reply.error = f"HTTP {response.status}: {reason}"
                 while data := await response.content.readany():
                     times.append(perf_counter())
                     reads.append(data)
@@ -142,5 +123,13 @@ class HttpServer:
         reply.finished = perf_counter()
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
-    return f"HTTP {response.status}: {one_line(await response.text(errors='replace'))}"
+async def _list_models(url: str, api_key: str | None) -> dict[str, str | None]:
+    """With the parent of each adapter."""
+    try:
+        async with Connection(url, api_key) as connection:
+            cards = (await connection.call("/v1/models")).checked()["data"]
+        return {str(card["id"]): card.get("parent") for card in cards}
+    except (RequestError, LookupError, TypeError) as error:
+        status = getattr(error, "status", None)
+        hint = f" (status {status}: check --api-key)" if status in (401, 403) else ""
+        raise StartupError(f"{url} gave no list of models: {one_line(error)}{hint}") from error

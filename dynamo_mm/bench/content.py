@@ -32,7 +32,7 @@ _VOCABULARY = """
 WORDS = _VOCABULARY.split()
 
 
-class Content:
+class RandomContent:
     """Equal seeds give equal content. Within one seed, nothing comes twice."""
 
     def __init__(self, *seed: int) -> None:

@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from dynamo_mm.bench.plan import Reply
+from dynamo_mm.bench.plan import TimedReply
 from dynamo_mm.bench.results import Targets
 
 TITLES = {
@@ -20,7 +20,7 @@ TITLES = {
 }
 
 
-def measure(replies: list[Reply], targets: Targets) -> dict[str, float]:
+def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
     """A figure that the replies cannot give, such as the gaps of a single token, is left out."""
     answered = [reply for reply in replies if reply.error is None]
     if not answered:
@@ -45,7 +45,7 @@ def measure(replies: list[Reply], targets: Targets) -> dict[str, float]:
     return figures
 
 
-def _latencies(replies: list[Reply]) -> dict[str, float]:
+def _latencies(replies: list[TimedReply]) -> dict[str, float]:
     first_tokens = [_first_token_ms(reply) for reply in replies]
     figures = {
         "first_token_mean_ms": fmean(first_tokens),
@@ -63,14 +63,14 @@ def _latencies(replies: list[Reply]) -> dict[str, float]:
     return figures
 
 
-def _first_token_ms(reply: Reply) -> float:
+def _first_token_ms(reply: TimedReply) -> float:
     return (reply.token_times[0] - reply.sent) * 1000
 
 
-def _gaps_ms(reply: Reply) -> np.ndarray:
+def _gaps_ms(reply: TimedReply) -> np.ndarray:
     return np.diff(reply.token_times) * 1000
 
 
-def _meets(reply: Reply, targets: Targets) -> bool:
+def _meets(reply: TimedReply, targets: Targets) -> bool:
     longest_gap = float(_gaps_ms(reply).max(initial=0))
     return _first_token_ms(reply) <= targets.first_token_ms and longest_gap <= targets.gap_ms

@@ -2,14 +2,15 @@
 
 import io
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from dynamo_mm.bench.content import Content, Part
-from dynamo_mm.bench.plan import Plan, Request, User
+from dynamo_mm.bench.content import Part, RandomContent
+from dynamo_mm.bench.plan import LoadPlan, User, ask
 from dynamo_mm.errors import RequestError, StartupError
 
 QUESTIONS = (
@@ -33,8 +34,7 @@ _PAGE_TOKENS = 3072
 _PAGES_AT_ONCE = 8
 
 
-def _asked(parts: list[Part], tokens: int, **fields: Any) -> Request:
-    return Request([{"role": "user", "content": parts}], tokens, {"ignore_eos": False, **fields})
+_asked = partial(ask, ignore_eos=False)
 
 
 def _text(text: str) -> Part:
@@ -45,19 +45,21 @@ def _predicted(text: str) -> dict[str, Any]:
     return {"prediction": {"type": "content", "content": text}}
 
 
-def questions(content: Content) -> Plan:
-    return Plan([User([_asked([_text(each)], _ANSWER_TOKENS) for each in QUESTIONS])])
+def questions(content: RandomContent) -> LoadPlan:
+    return LoadPlan([User([_asked([_text(each)], _ANSWER_TOKENS) for each in QUESTIONS])])
 
 
-def useless_prediction(content: Content) -> Plan:
+def useless_prediction(content: RandomContent) -> LoadPlan:
     useless = _predicted(content.words(_ANSWER_TOKENS))
-    return Plan([User([_asked([_text(each)], _ANSWER_TOKENS, **useless) for each in QUESTIONS])])
+    return LoadPlan(
+        [User([_asked([_text(each)], _ANSWER_TOKENS, **useless) for each in QUESTIONS])]
+    )
 
 
-def prediction(content: Content) -> Plan:
+def prediction(content: RandomContent) -> LoadPlan:
     revise = partial(_with_words_changed, content.words(1))
     plain = questions(content).users[0].requests
-    return Plan([User([Request(r.messages, r.max_tokens, r.fields, revise) for r in plain])])
+    return LoadPlan([User([replace(request, revise=revise) for request in plain])])
 
 
 def _with_words_changed(word: str, text: str) -> str:
@@ -67,7 +69,7 @@ def _with_words_changed(word: str, text: str) -> str:
     return "".join(pieces)
 
 
-def receipt(content: Content) -> Plan:
+def receipt(content: RandomContent) -> LoadPlan:
     properties = {name: {"type": kind} for name, kind in _RECEIPT_FIELDS.items()}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     wanted = {"name": "receipt", "schema": schema | {"additionalProperties": False}}
@@ -77,10 +79,10 @@ def receipt(content: Content) -> Plan:
         _asked([content.as_new(_draw_receipt(content)), question], 160, response_format=form)
         for _ in range(4)
     ]
-    return Plan([User(requests)])
+    return LoadPlan([User(requests)])
 
 
-def _draw_receipt(content: Content) -> Image.Image:
+def _draw_receipt(content: RandomContent) -> Image.Image:
     day, cents = content.random.integers((1, 300), (29, 9000)).tolist()
     lines = [
         f"{content.words(2).upper()} CAFE",
@@ -95,7 +97,7 @@ def _draw_receipt(content: Content) -> Image.Image:
     return picture
 
 
-def pages(document: Path, prompt: str, content: Content, *, in_turn: bool) -> Plan:
+def pages(document: Path, prompt: str, content: RandomContent, *, in_turn: bool) -> LoadPlan:
     """As `convert` asks: a page's picture, with its text layer as the prediction."""
     from dynamo_mm.client.convert.inputs import open_input, page_of
     from dynamo_mm.media.blob import Blob
@@ -114,4 +116,4 @@ def pages(document: Path, prompt: str, content: Content, *, in_turn: bool) -> Pl
         users.append(User([_asked(parts, _PAGE_TOKENS, **fields)]))
     if not users:
         raise StartupError(f"{document}: its pages are blank")
-    return Plan(users, concurrency=1 if in_turn else _PAGES_AT_ONCE)
+    return LoadPlan(users, concurrency=1 if in_turn else _PAGES_AT_ONCE)

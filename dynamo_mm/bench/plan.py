@@ -13,7 +13,7 @@ WARM_UP_ARRIVALS = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class Query:
     messages: list[Message]
     max_tokens: int
     fields: dict[str, Any] = field(default_factory=dict)  # more of the body
@@ -26,11 +26,15 @@ class Request:
         return self.fields.get("ignore_eos") is False
 
 
+def ask(parts: list[dict[str, Any]], max_tokens: int, **fields: Any) -> Query:
+    return Query([{"role": "user", "content": parts}], max_tokens, fields)
+
+
 @dataclass(frozen=True)
 class User:
     """Arrives at `start_s` and sends its requests one after another."""
 
-    requests: list[Request]
+    requests: list[Query]
     start_s: float = 0.0
     # Background users disturb the others, and stay out of the others' latency figures.
     background: bool = False
@@ -38,18 +42,18 @@ class User:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     users: list[User]
     # How many users are served at once. With None, nobody waits for anybody.
     concurrency: int | None = None
     # Sent before the clock starts, to fill the server's caches.
-    primer: "Plan | None" = None
+    primer: "LoadPlan | None" = None
 
     @property
     def num_requests(self) -> int:
         return sum(len(user.requests) for user in self.users)
 
-    def shortened(self) -> "Plan":
+    def shortened(self) -> "LoadPlan":
         """A quick plan with the same kinds of request and batch sizes, to warm a server up."""
         at_once = [user for user in self.users if not user.start_s][: self.concurrency]
         later = [user for user in self.users if user.start_s][:WARM_UP_ARRIVALS]
@@ -59,12 +63,12 @@ class Plan:
         return replace(self, users=users)
 
 
-def _shorten(request: Request) -> Request:
+def _shorten(request: Query) -> Query:
     return replace(request, max_tokens=min(request.max_tokens, WARM_UP_TOKENS))
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Times are seconds on `time.perf_counter`. With an error, the tokens are not used."""
 
     max_tokens: int  # 0 where the answer may end before them
@@ -79,10 +83,10 @@ class Reply:
     text: str = ""
 
 
-class Server(Protocol):
+class Contender(Protocol):
     info: ServerInfo
     # Whether it takes only one request at a time, and no video.
     is_baseline: bool
 
-    def run(self, plan: Plan, on_reply: Callable[[], None]) -> list[Reply]:
+    def run(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
         """Send the plan without its primer. A failed request is a reply with an error."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dynamo_mm.bench.figures import TITLES
 from dynamo_mm.bench.results import Results, Series, WorkloadInfo
+from dynamo_mm.client.terminal import columns
 
 # Beyond these, a reader is told that a figure may not mean what it seems to.
 MAX_PROMPT_RATIO = 1.05
@@ -53,7 +54,7 @@ def _details(results: Results) -> str:
                 cells = [_detail(series, figure) for figure in _DETAILS.values()]
                 failed = f"{series.failures.total()}/{series.requests}"
                 rows.append([workload.name, server.label, *cells, failed])
-    return _table(rows)
+    return columns(rows, 2)
 
 
 def _detail(series: Series, figure: str) -> str:
@@ -75,7 +76,7 @@ def _headlines(results: Results) -> str:
             theirs = results.series(workload, server)
             row += [_headline(theirs, figure), number(ours.advantage_over(theirs, figure))]
         rows.append(row)
-    return _table(rows)
+    return columns(rows, 2)
 
 
 def _headline(series: Series, figure: str) -> str:
@@ -110,15 +111,3 @@ def _series_notes(series: Series) -> Iterator[str]:
             f"the background requests got their first token in {number(background)} ms, and "
             f"{series.median('background_overlaps') or 0:g} of them arrived while the others ran"
         )
-
-
-def _table(rows: list[list[str]]) -> str:
-    """The first two columns hold names, and the rest numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < 2 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )

@@ -6,9 +6,9 @@ import zlib
 from collections import Counter
 from itertools import count
 
-from dynamo_mm.bench.content import Content
+from dynamo_mm.bench.content import RandomContent
 from dynamo_mm.bench.figures import TITLES, measure
-from dynamo_mm.bench.plan import Plan, Reply, Server
+from dynamo_mm.bench.plan import Contender, LoadPlan, TimedReply
 from dynamo_mm.bench.report import number
 from dynamo_mm.bench.results import Results, Trial
 from dynamo_mm.bench.workloads import Workload
@@ -17,13 +17,15 @@ from dynamo_mm.bench.workloads import Workload
 SETTLE_S = 1.5
 
 
-def run_workload(workload: Workload, servers: list[Server], repeats: int, results: Results) -> None:
+def run_workload(
+    workload: Workload, servers: list[Contender], repeats: int, results: Results
+) -> None:
     """Add a warm-up and `repeats` trials for each server. One server is loaded at a time."""
     info = workload.info
     results.workloads.append(info)
     servers = [server for server in servers if workload.suits_baseline or not server.is_baseline]
     for repeat in range(repeats + 1):
-        plan = workload.plan(Content(results.seed, zlib.crc32(info.name.encode()), repeat))
+        plan = workload.plan(RandomContent(results.seed, zlib.crc32(info.name.encode()), repeat))
         if not repeat:
             plan = plan.shortened()
         # The order alternates, so that a machine that drifts favours nobody.
@@ -46,7 +48,7 @@ def run_workload(workload: Workload, servers: list[Server], repeats: int, result
             _show(f"{title}: {_outcome(trial, info.headline)}\n")
 
 
-def _send(server: Server, plan: Plan, title: str) -> list[Reply]:
+def _send(server: Contender, plan: LoadPlan, title: str) -> list[TimedReply]:
     done, total = count(), plan.num_requests
 
     def show_count() -> None:

@@ -4,24 +4,18 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dynamo_mm.bench.plan import Reply
+from dynamo_mm.bench.plan import TimedReply
+from dynamo_mm.client.terminal import one_line
 
-MAX_REASON_LENGTH = 200
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
 
 
-def read_stream(reads: Iterable[tuple[float, bytes]], reply: Reply) -> None:
+def read_stream(reads: Iterable[tuple[float, bytes]], reply: TimedReply) -> None:
     """Fill `reply` from (arrival time, bytes) pairs, which may be cut anywhere."""
     try:
         reply.error = _read_chunks(_chunks(reads), reply)
     except (ValueError, LookupError, TypeError, AttributeError):
         reply.error = "the stream holds something other than chat completion chunks"
-
-
-def one_line(text: object) -> str:
-    """A server's words, made safe for a terminal."""
-    printable = "".join(c if c.isprintable() else " " for c in str(text)[:MAX_REASON_LENGTH])
-    return " ".join(printable.split())
 
 
 def _chunks(reads: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]:
@@ -33,7 +27,7 @@ def _chunks(reads: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]
                 yield arrived, json.loads(payload)
 
 
-def _read_chunks(chunks: Iterable[tuple[float, Any]], reply: Reply) -> str | None:
+def _read_chunks(chunks: Iterable[tuple[float, Any]], reply: TimedReply) -> str | None:
     finished = usage = None
     for arrived, chunk in chunks:
         if error := chunk.get("error"):

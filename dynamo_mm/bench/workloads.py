@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from dynamo_mm.bench import jobs
-from dynamo_mm.bench.content import Content, Part
-from dynamo_mm.bench.plan import Message, Plan, Request, User
+from dynamo_mm.bench.content import Part, RandomContent
+from dynamo_mm.bench.plan import LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.results import Headline, SweepPoint, WorkloadInfo
 
 PROMPT_WORDS = 110
@@ -19,74 +19,74 @@ SHORT_ANSWER_TOKENS = 4
 @dataclass(frozen=True)
 class Workload:
     info: WorkloadInfo
-    plan: Callable[[Content], Plan]
+    plan: Callable[[RandomContent], LoadPlan]
     suits_baseline: bool = False
 
 
-def _ask(parts: list[Part], max_tokens: int) -> Request:
-    return Request([{"role": "user", "content": parts}], max_tokens)
+def _ask_about(content: RandomContent, media: Part, max_tokens: int = SHORT_ANSWER_TOKENS) -> Query:
+    return ask([media, content.text(QUESTION_WORDS)], max_tokens)
 
 
-def _ask_about(content: Content, media: Part, max_tokens: int = SHORT_ANSWER_TOKENS) -> Request:
-    return _ask([media, content.text(QUESTION_WORDS)], max_tokens)
+def _streams(content: RandomContent, count: int, max_tokens: int) -> LoadPlan:
+    return LoadPlan([User([ask([content.text(PROMPT_WORDS)], max_tokens)]) for _ in range(count)])
 
 
-def _streams(content: Content, count: int, max_tokens: int) -> Plan:
-    return Plan([User([_ask([content.text(PROMPT_WORDS)], max_tokens)]) for _ in range(count)])
+def _long_prompt(content: RandomContent) -> LoadPlan:
+    return LoadPlan([User([ask([content.text(2000)], SHORT_ANSWER_TOKENS)])])
 
 
-def _long_prompt(content: Content) -> Plan:
-    return Plan([User([_ask([content.text(2000)], SHORT_ANSWER_TOKENS)])])
+def _image_1(content: RandomContent) -> LoadPlan:
+    return LoadPlan([User([_ask_about(content, content.image())])])
 
 
-def _image_1(content: Content) -> Plan:
-    return Plan([User([_ask_about(content, content.image())])])
+def _image_4(content: RandomContent) -> LoadPlan:
+    return LoadPlan(
+        [User([_ask_about(content, content.image(), 64)]) for _ in range(8)], concurrency=4
+    )
 
 
-def _image_4(content: Content) -> Plan:
-    return Plan([User([_ask_about(content, content.image(), 64)]) for _ in range(8)], concurrency=4)
-
-
-def _image_again(content: Content) -> Plan:
+def _image_again(content: RandomContent) -> LoadPlan:
     image = content.image()
     first, *again = (_ask_about(content, image) for _ in range(6))
-    return Plan([User(again)], primer=Plan([User([first])]))
+    return LoadPlan([User(again)], primer=LoadPlan([User([first])]))
 
 
-def _interference(content: Content) -> Plan:
+def _interference(content: RandomContent) -> LoadPlan:
     images = [
         User([_ask_about(content, content.image())], start_s=2 + 1.5 * index, background=True)
         for index in range(6)
     ]
-    return Plan(_streams(content, 4, 256).users + images)
+    return LoadPlan(_streams(content, 4, 256).users + images)
 
 
-def _arriving(content: Content, requests: list[Request], rate: float) -> Plan:
+def _arriving(content: RandomContent, requests: list[Query], rate: float) -> LoadPlan:
     # A Poisson process with a given number of arrivals is uniform over its window. Fixing
     # the window keeps a short run from offering a rate far from the one asked for.
     starts = sorted(content.random.uniform(0, len(requests) / rate, len(requests)))
-    return Plan([User([request], start) for request, start in zip(requests, starts, strict=True)])
+    return LoadPlan(
+        [User([request], start) for request, start in zip(requests, starts, strict=True)]
+    )
 
 
-def _mixed(content: Content) -> Plan:
+def _mixed(content: RandomContent) -> LoadPlan:
     requests = []
     for _ in range(10):
         requests += [
-            _ask([content.text(PROMPT_WORDS)], 64),
+            ask([content.text(PROMPT_WORDS)], 64),
             _ask_about(content, content.image(), 64),
         ]
     return _arriving(content, requests, rate=1)
 
 
-def _video_1(content: Content) -> Plan:
-    return Plan([User([_ask_about(content, content.video())])])
+def _video_1(content: RandomContent) -> LoadPlan:
+    return LoadPlan([User([_ask_about(content, content.video())])])
 
 
-def _chat(content: Content) -> Plan:
-    return Plan([_conversation(content) for _ in range(6)], concurrency=3)
+def _chat(content: RandomContent) -> LoadPlan:
+    return LoadPlan([_conversation(content) for _ in range(6)], concurrency=3)
 
 
-def _conversation(content: Content) -> User:
+def _conversation(content: RandomContent) -> User:
     requests = [_ask_about(content, content.image(), 32)]
     for _ in range(3):
         # Earlier answers are made up, so that every server gets the same history.
@@ -94,31 +94,35 @@ def _conversation(content: Content) -> User:
             {"role": "assistant", "content": content.words(32)},
             {"role": "user", "content": [content.text(QUESTION_WORDS)]},
         ]
-        requests.append(Request(requests[-1].messages + turn, 32))
+        requests.append(Query(requests[-1].messages + turn, 32))
     return User(requests)
 
 
-def _adapters(content: Content) -> Plan:
+def _adapters(content: RandomContent) -> LoadPlan:
     users = enumerate(_streams(content, 16, 128).users)
-    return Plan([User([replace(user.requests[0], adapter=number)]) for number, user in users])
+    return LoadPlan([User([replace(user.requests[0], adapter=number)]) for number, user in users])
 
 
-def _tenants(content: Content, heavy: str | None) -> Plan:
+def _tenants(content: RandomContent, heavy: str | None) -> LoadPlan:
     """`heavy` is the tenant of the burst, if there is one."""
     light = [
-        User([_ask([content.text(PROMPT_WORDS)], 16)], 3 + 2 * number, tenant="light")
+        User([ask([content.text(PROMPT_WORDS)], 16)], 3 + 2 * number, tenant="light")
         for number in range(12)
     ]
     burst = [
-        User([_ask([content.text(PROMPT_WORDS)], 32)], number / 50, background=True, tenant=heavy)
+        User([ask([content.text(PROMPT_WORDS)], 32)], number / 50, background=True, tenant=heavy)
         for number in range(150)
         if heavy
     ]
-    return Plan(light + burst)
+    return LoadPlan(light + burst)
 
 
 def _named(
-    name: str, headline: Headline, plan: Callable[[Content], Plan], *, suits_baseline: bool = False
+    name: str,
+    headline: Headline,
+    plan: Callable[[RandomContent], LoadPlan],
+    *,
+    suits_baseline: bool = False,
 ) -> Workload:
     return Workload(WorkloadInfo(name=name, headline=headline), plan, suits_baseline)
 
@@ -181,16 +185,16 @@ class CustomLoad:
         )
         return Workload(info, partial(self._plan, point))
 
-    def _plan(self, point: SweepPoint, content: Content) -> Plan:
+    def _plan(self, point: SweepPoint, content: RandomContent) -> LoadPlan:
         images = self._draw_images(content)
         requests = [
-            _ask([*shown, content.text(self.prompt_words)], self.output_tokens) for shown in images
+            ask([*shown, content.text(self.prompt_words)], self.output_tokens) for shown in images
         ]
         if point.axis == "concurrency":
-            return Plan([User([request]) for request in requests], concurrency=int(point.value))
+            return LoadPlan([User([request]) for request in requests], concurrency=int(point.value))
         return _arriving(content, requests, point.value)
 
-    def _draw_images(self, content: Content) -> list[list[Part]]:
+    def _draw_images(self, content: RandomContent) -> list[list[Part]]:
         """Each request's images. A repeated image is one that an earlier request showed."""
         total = self.requests * self.images
         can_repeat = content.random.permutation(range(self.images, total))

@@ -1,7 +1,5 @@
 """`dynamo-mm bench`: measure and compare OpenAI-compatible servers."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import platform
@@ -10,21 +8,28 @@ import secrets
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
+from dynamo_mm.bench.client import HttpServer
+from dynamo_mm.bench.plan import Contender
+from dynamo_mm.bench.report import render
+from dynamo_mm.bench.results import Results, SweepPoint, Targets
+from dynamo_mm.bench.runner import run_workload
+from dynamo_mm.bench.workloads import (
+    NAMED,
+    OF_A_DOCUMENT,
+    STANDARD,
+    CustomLoad,
+    Workload,
+    of_document,
+)
 from dynamo_mm.cli.flags import argument_type
+from dynamo_mm.client.connection import base_url
 from dynamo_mm.config.values import number, positive, whole
 from dynamo_mm.errors import StartupError
 
-if TYPE_CHECKING:
-    from dynamo_mm.bench.plan import Server
-    from dynamo_mm.bench.results import Results
-    from dynamo_mm.bench.workloads import Workload
-
 _BASELINE = "transformers:"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_CUSTOM_FLAGS = ("requests", "prompt_words", "output_tokens", "images", "repeated_images")
+_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT])
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
@@ -39,15 +44,7 @@ _share = argument_type(number("a share from 0 to 1", lambda value: 0 <= value <=
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "workloads",
-        nargs="*",
-        metavar="WORKLOAD",
-        help="decode_1, decode_16, long_prompt, image_1, image_4, image_again, interference "
-        "(these seven are the default), mixed, video_1, chat, questions, prediction, "
-        "useless_prediction, receipt, pages, pages_in_turn, adapters, tenants, tenants_idle, "
-        "tenants_unfair",
-    )
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{_KNOWN} (default: the first seven)")
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--url", metavar="[LABEL=]URL", help="the server to measure")
     source("--results", type=Path, metavar="FILE", help="show saved results instead of measuring")
@@ -90,9 +87,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any request failed."""
-    from dynamo_mm.bench.report import render
-    from dynamo_mm.bench.results import Results
-
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise StartupError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
     for path in (args.output, args.plot):
@@ -110,9 +104,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> Results:
-    from dynamo_mm.bench.results import Results, Targets
-    from dynamo_mm.bench.runner import run_workload
-
     workloads = _choose_workloads(args)
     servers = _connect(args, workloads)
     results = Results(
@@ -133,23 +124,19 @@ def _measure(args: argparse.Namespace) -> Results:
 
 
 def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
-    from dynamo_mm.bench.results import SweepPoint
-    from dynamo_mm.bench.workloads import NAMED, OF_A_DOCUMENT, STANDARD, CustomLoad, of_document
-
     named = []
     for name in dict.fromkeys(args.workloads):
         if name in NAMED:
             named.append(NAMED[name])
         elif name not in OF_A_DOCUMENT:
-            known = ", ".join([*NAMED, *OF_A_DOCUMENT])
-            raise StartupError(f"Unknown workload {name!r}. Choose from {known}")
+            raise StartupError(f"Unknown workload {name!r}. Choose from {_KNOWN}")
         elif args.document:
             named.append(of_document(name, args.document, args.page_prompt))
         else:
             raise StartupError(f"The workload {name} needs --document")
     points = [SweepPoint(axis="rate", value=rate) for rate in args.rate or ()]
     points += [SweepPoint(axis="concurrency", value=count) for count in args.concurrency or ()]
-    given = {name: value for name in _CUSTOM_FLAGS if (value := getattr(args, name)) is not None}
+    given = {name: vars(args)[name] for name in vars(CustomLoad()) if vars(args)[name] is not None}
     if given and not points:
         flag = "--" + next(iter(given)).replace("_", "-")
         raise StartupError(f"{flag} shapes a custom load, so it needs --rate or --concurrency")
@@ -163,13 +150,11 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
     return named + [load.at(point) for point in points] or STANDARD
 
 
-def _connect(args: argparse.Namespace, workloads: list[Workload]) -> list[Server]:
-    from dynamo_mm.bench.client import HttpServer
-
+def _connect(args: argparse.Namespace, workloads: list[Workload]) -> list[Contender]:
     labelled = [_split_label(text) for text in [args.url, *args.vs]]
     if len(dict(labelled)) < len(labelled):
         raise StartupError("Two servers have the same label. Name them, as in --vs other=URL")
-    servers: list[Server] = []
+    servers: list[Contender] = []
     for label, address in labelled:
         if address.startswith(_BASELINE):
             if not any(workload.suits_baseline for workload in workloads):
@@ -195,15 +180,7 @@ def _split_label(text: str) -> tuple[str, str]:
     label, address = match.groups() if match else ("", text)
     if address.startswith(_BASELINE):
         return label or "transformers", address
-    if "://" not in address:
-        address = f"http://{address}"
-    try:
-        url = urlsplit(address)
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise StartupError(f"{text!r} is not an address such as http://127.0.0.1:8000")
-    if url.username:
+    if re.match(r"(\w+://)?[^/]*@", address):
         raise StartupError("Give credentials with --api-key: addresses are saved in the results")
-    return label or url.netloc, address
+    url = base_url(address)
+    return label or url.split("/")[2], url

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.cli import remote
+from dynamo_mm.client.terminal import printable
 from dynamo_mm.errors import StartupError
 
 
@@ -86,8 +87,8 @@ async def _print_answer(choices: AsyncIterator[dict[str, Any]]) -> None:
             finish_reason = choice["finish_reason"]
             if thought := choice["delta"].get("reasoning_content"):
                 thinking = True
-                print(remote.printable(thought), end="", file=sys.stderr, flush=True)
-            text = remote.printable(choice["delta"].get("content") or "")
+                print(printable(thought), end="", file=sys.stderr, flush=True)
+            text = printable(choice["delta"].get("content") or "")
             if text := text if started else text.lstrip():
                 if thinking:
                     print("\n", file=sys.stderr)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.cli.flags import add_deployment_flags, argument_type
-from dynamo_mm.config.flags import FLAGS, for_own_client, read_deployment
+from dynamo_mm.config.flags import FLAGS, read_own_deployment
 from dynamo_mm.config.values import positive
 from dynamo_mm.errors import RequestError, StartupError
 
@@ -59,8 +59,7 @@ def _check_servers(given: dict[str, Any]) -> int:
         logging.getLogger("dynamo_mm").setLevel(logging.WARNING)
     passed = True
     for title, topology in _TOPOLOGIES.items():
-        texts = {"model": _SMALL_MODEL, "port": "0", **given, **topology}
-        config = for_own_client(read_deployment(texts))
+        config = read_own_deployment({"model": _SMALL_MODEL, **given, **topology})
         try:
             with Deployment(config) as deployment:
                 client = Client(deployment.url, api_key=config.frontend.api_key)

@@ -7,17 +7,15 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from dynamo_mm import logs
+from dynamo_mm.client.connection import Connection
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
-from dynamo_mm.config.flags import FLAGS, for_own_client, read_deployment
+from dynamo_mm.config.flags import FLAGS, read_own_deployment
 from dynamo_mm.config.frontend import find_api_key
 from dynamo_mm.config.values import positive, read_value, whole
 from dynamo_mm.errors import StartupError
-
-if TYPE_CHECKING:
-    from dynamo_mm.client.connection import Connection
 
 _T = TypeVar("_T")
 
@@ -41,16 +39,12 @@ class Server:
         self.asked_model: str | None = args.url and args.model  # of those that it has
         self.config = _own_deployment(args, defaults)
 
-    def run(self, work: Callable[["Connection", int], Awaitable[_T]]) -> _T:
+    def run(self, work: Callable[[Connection, int], Awaitable[_T]]) -> _T:
         """`work` also gets the concurrency."""
-        from dynamo_mm.client.connection import Connection
 
         async def connected(url: str) -> _T:
-            connection = Connection(url, self._api_key, self._timeout)
-            try:
+            async with Connection(url, self._api_key, self._timeout) as connection:
                 return await work(connection, self._concurrency)
-            finally:
-                await connection.close()
 
         with ExitStack() as stack:
             return asyncio.run(connected(_start(self.config, stack) if self.config else self._url))
@@ -59,8 +53,7 @@ class Server:
 def _own_deployment(args: argparse.Namespace, defaults: dict[str, str]) -> DeploymentConfig | None:
     if args.url is None:
         given = {name: text for name, text in vars(args).items() if text is not None}
-        texts = {"port": "0", "queue_timeout": args.timeout, **defaults, **given}
-        config = for_own_client(read_deployment(texts))
+        config = read_own_deployment({"queue_timeout": args.timeout, **defaults, **given})
         if args.token_gap_target_ms is not None:
             return config
         return replace(config, roles={name: _unpaced(role) for name, role in config.roles.items()})

@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 import json
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import quote
 
 from dynamo_mm.client.connection import Connection
+from dynamo_mm.client.terminal import printable
 from dynamo_mm.config.frontend import API_KEY_VARIABLE, find_api_key
 from dynamo_mm.errors import RequestError, StartupError
 
@@ -17,8 +17,6 @@ Worker = Mapping[str, Any]
 
 # An answer may queue behind long clips. New workers may wait for a node, and then for a download.
 _CALL_SECONDS = 2 * 3600.0
-# A terminal would obey these, and a picture can make a model write them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,38 +28,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @asynccontextmanager
 async def connected(args: argparse.Namespace) -> AsyncIterator[Connection]:
     """A refusal or a failure leaves as a `StartupError` that is safe to print."""
-    connection = Connection(args.url, find_api_key(args.api_key), _CALL_SECONDS)
     try:
-        yield connection
+        async with Connection(args.url, find_api_key(args.api_key), _CALL_SECONDS) as connection:
+            yield connection
     except RequestError as error:
         needs_key = f"the server needs its API key: give --api-key or set {API_KEY_VARIABLE}"
         raise StartupError(needs_key if error.status == 401 else printable(str(error))) from None
-    finally:
-        await connection.close()
 
 
 def ask_workers(
     args: argparse.Namespace, method: str = "", path: str = "/workers", body: Any = None
 ) -> list[Worker]:
     """The workers as they are, or as they are after the change that is asked for."""
-    return asyncio.run(_ask(args, method, path, body and json.dumps(body).encode()))
+
+    async def ask() -> list[Worker]:
+        async with connected(args) as connection:
+            reply = await connection.call(path, body and json.dumps(body).encode(), method)
+            if not isinstance(workers := reply.checked().get("workers"), list):
+                raise StartupError(f"{connection.url} is not a dynamo-mm server")
+            return workers
+
+    return asyncio.run(ask())
 
 
 def model_path(name: str) -> str:
     return f"/models/{quote(name, safe='')}"
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub("", text)
-
-
-async def _ask(
-    args: argparse.Namespace, method: str, path: str, body: bytes | None
-) -> list[Worker]:
-    async with connected(args) as connection:
-        reply = await connection.call(path, body, method)
-        if reply.error:
-            raise reply.error
-    if not isinstance(reply.body.get("workers"), list):
-        raise StartupError(f"{connection.url} is not a dynamo-mm server")
-    return reply.body["workers"]

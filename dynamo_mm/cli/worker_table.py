@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dynamo_mm.cli.remote import Worker, printable
+from dynamo_mm.cli.remote import Worker
+from dynamo_mm.client.terminal import columns, printable
 
 _TEXT_COLUMNS = ("WORKER", "STATE", "NODE", "TRANSFER")
 _NUMBER_COLUMNS = ("RUNNING", "WAITING", "KV USED", "PREFIX HITS", "TILES", "TOKENS")
@@ -35,14 +36,7 @@ def table(workers: Sequence[Worker], earlier: Sequence[Worker] = (), seconds: fl
             base = before.get((worker["id"], worker["pid"])) or tokens
             row.append(round(max(0, tokens - base) / seconds))
         rows.append([printable(str(cell)) for cell in row])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if column < has_several + len(_TEXT_COLUMNS) else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
+    return columns(rows, has_several + len(_TEXT_COLUMNS))
 
 
 def _in_pipeline_order(worker: Worker) -> tuple[bool, bool, int, str]:

@@ -16,8 +16,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dynamo_mm.client.background import Background
 from dynamo_mm.client.connection import base_url
+from dynamo_mm.client.connection_thread import ConnectionThread
 from dynamo_mm.client.options import Options, pooled_input, renumbered, request_body
 from dynamo_mm.client.results import Answer, Conversion
 from dynamo_mm.config.frontend import api_key_variable
@@ -49,10 +49,10 @@ class Client:
     ) -> None:
         self.url = base_url(url)
         key = (api_key or os.environ.get(api_key_variable(), "")).strip()
-        self._background = Background(self.url, key, timeout)
-        self._connection = self._background.connection
+        self._thread = ConnectionThread(self.url, key, timeout)
+        self._connection = self._thread.connection
         # This also runs when the client is dropped, and when the program ends.
-        self._stop = weakref.finalize(self, self._background.stop)
+        self._stop = weakref.finalize(self, self._thread.stop)
         # One thread, because calls may share a PIL image, which two threads cannot load at once.
         self._encoder = ThreadPoolExecutor(1)
         self._lock = threading.Lock()
@@ -194,7 +194,7 @@ class Client:
             if self._closed:
                 work.close()
             self._check_open()
-            return asyncio.run_coroutine_threadsafe(work, self._background.loop)
+            return asyncio.run_coroutine_threadsafe(work, self._thread.loop)
 
     def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
         future = self._submit(work)
@@ -224,10 +224,7 @@ class Client:
         return await asyncio.wrap_future(encoding)
 
     async def _call(self, route: str, body: bytes) -> Any:
-        reply = await self._connection.call(route, body)
-        if error := reply.error:
-            raise error
-        return reply.body
+        return (await self._connection.call(route, body)).checked()
 
     async def _answer(self, body: bytes) -> Answer:
         reply = await self._call(_CHAT, body)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 from yarl import URL
@@ -24,7 +24,7 @@ _LONGEST_EVENT = 2**24
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     request_id: str | None
     body: Any  # None where it was not JSON
@@ -34,6 +34,11 @@ class Reply:
         if self.status == 200 and isinstance(self.body, dict):
             return None
         return _error(self.body, self.status)
+
+    def checked(self) -> Any:
+        if error := self.error:
+            raise error
+        return self.body
 
 
 def base_url(url: str) -> str:
@@ -48,7 +53,7 @@ def base_url(url: str) -> str:
 class Connection:
     """Belongs to the loop that made it. A call with no answer raises a 502 or 504 RequestError."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float = _CONNECT_SECONDS) -> None:
         self.url = base_url(url)
         self.timeout = timeout
         headers = {"Content-Type": "application/json"}
@@ -61,7 +66,13 @@ class Connection:
     async def close(self) -> None:
         await self._http.close()
 
-    async def call(self, path: str, body: bytes | None = None, method: str = "") -> Reply:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def call(self, path: str, body: bytes | None = None, method: str = "") -> HttpReply:
         """Unless told otherwise, a GET without a body and a POST with one."""
         async with self._open(path, body, method) as response:
             return await _reply(response)
@@ -106,13 +117,13 @@ class Connection:
             raise RequestError(f"No whole answer came in {seconds:g} s.", TIMED_OUT) from None
 
 
-async def _reply(response: aiohttp.ClientResponse) -> Reply:
+async def _reply(response: aiohttp.ClientResponse) -> HttpReply:
     content = await response.read()
     try:
         body = json.loads(content)
     except ValueError:
         body = None
-    return Reply(response.status, response.headers.get("X-Request-Id"), body)
+    return HttpReply(response.status, response.headers.get("X-Request-Id"), body)
 
 
 def _error(body: Any, status: int) -> RequestError:

@@ -29,7 +29,7 @@ class LLM(Client):
         **settings: Any,
     ) -> None:
         # The program is the only client, unless it listens on a host of its choice.
-        own = {"port": 0, "queue_timeout": timeout, "enable_mm_embeds": "host" not in settings}
+        own = {"queue_timeout": timeout, "enable_mm_embeds": "host" not in settings}
         counts = {"workers": workers, "encode": encode, "prefill": prefill, "decode": decode}
         config = read_keywords({**own, "model": model, **counts, **settings})
         with ExitStack() as stack:

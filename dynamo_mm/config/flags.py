@@ -89,11 +89,12 @@ def read_keywords(keywords: Mapping[str, Any]) -> DeploymentConfig:
             texts[flag.name] = json.dumps(value) if isinstance(value, dict) else str(value)
     for name in texts.keys() & {"log_level", "log_format"}:
         raise TypeError(f"LLM has no setting {name}: it logs through the `logging` module")
-    return for_own_client(read_deployment(texts))
+    return read_own_deployment(texts)
 
 
-def for_own_client(config: DeploymentConfig) -> DeploymentConfig:
+def read_own_deployment(texts: Mapping[str, Any]) -> DeploymentConfig:
     """A program reaches its own server by an address that no certificate names."""
+    config = read_deployment({"port": "0", **texts})
     if config.frontend.ssl_certfile:
         raise StartupError("--ssl-certfile is only for `dynamo-mm serve`")
     return config

@@ -21,11 +21,10 @@ from dynamo_mm.media.limits import check_bytes, check_tokens
 from dynamo_mm.media.options import Settings
 from dynamo_mm.media.parts import Kind, MediaPart, PreparedMedia
 from dynamo_mm.media.printed import looks_printed
-from dynamo_mm.media.pruning import kept_rows
 from dynamo_mm.media.signatures import is_image, is_pdf, is_tiff
 from dynamo_mm.media.sources import Content
 from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor_file
-from dynamo_mm.media.tiles import build_item
+from dynamo_mm.media.tiles import build_item, kept_rows
 from dynamo_mm.media.video import Clip
 from dynamo_mm.models.interface import AudioAdapter, FramePlan, MediaAdapter, Processed
 from dynamo_mm.models.media import Video

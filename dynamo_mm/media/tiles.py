@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from dynamo_mm.media.parts import PreparedMedia
-from dynamo_mm.media.pruning import kept_rows
 from dynamo_mm.models.media import Layout
 from dynamo_mm.protocol.request import PendingTile, Tile, TileData, TileSource
 
@@ -33,6 +32,11 @@ def build_item(
         data.append(distinct[key])
     tiles = tuple(Tile(tile.key, count) for tile, count in zip(data, rows, strict=True))
     return PreparedMedia(identify(layout, tiles, 0), layout, tiles, tuple(data), 0)
+
+
+def kept_rows(frames: int, rows_per_frame: int, rate: float) -> int:
+    """By Efficient Video Sampling. The first frame always stays whole."""
+    return max(rows_per_frame, int(frames * rows_per_frame * (1 - rate)))
 
 
 def pruned(item: PreparedMedia, rate: float) -> PreparedMedia:

@@ -1,7 +1,7 @@
 import pytest
 
 from dynamo_mm.bench.figures import measure
-from dynamo_mm.bench.plan import Reply
+from dynamo_mm.bench.plan import TimedReply
 from dynamo_mm.bench.results import Series, Targets, Trial
 
 TARGETS = Targets(first_token_ms=1500, gap_ms=600)
@@ -9,7 +9,7 @@ TARGETS = Targets(first_token_ms=1500, gap_ms=600)
 
 def reply(*times, tokens=None, sent=0.0, **fields):
     tokens = tokens or len(times)
-    return Reply(
+    return TimedReply(
         tokens, sent=sent, finished=times[-1], token_times=times, output_tokens=tokens, **fields
     )
 

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynamo_mm.bench.plan import Reply
+from dynamo_mm.bench.plan import TimedReply
 from dynamo_mm.bench.stream import read_stream
 from tests.bench.scripted import ROLE, event, finish, token, usage
 
 
 def read(*chunks):
     """Chunk number n arrives at second n."""
-    reply = Reply(max_tokens=3)
+    reply = TimedReply(max_tokens=3)
     read_stream([(second, event(chunk)) for second, chunk in enumerate(chunks)], reply)
     return reply
 
@@ -53,7 +53,7 @@ def test_a_token_arrives_with_the_last_byte_of_its_line_wherever_reads_are_cut(c
     parts = [part.replace(b"\n", newline) for part in parts]
     data = b"".join(parts)
     ends = [*sorted(cut for cut in cuts if cut < len(data)), len(data)]
-    reply = Reply(max_tokens=1)
+    reply = TimedReply(max_tokens=1)
     read_stream(
         [(end, data[start:end]) for start, end in zip([0, *ends], ends, strict=False)], reply
     )

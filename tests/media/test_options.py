@@ -1,7 +1,7 @@
 import pytest
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.media.pruning import kept_rows
+from dynamo_mm.media.tiles import kept_rows
 from tests.media.harness import video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId, Source
-from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.client.media import Image
 from dynamo_mm.client.options import Options, request_body
 from dynamo_mm.errors import RequestError, StartupError
@@ -129,7 +129,7 @@ class Folder(Source):
     def name(self, request: BatchRequest) -> str:
         return str(request.custom_id)
 
-    def fault_of(self, reply: Reply) -> str | None:
+    def fault_of(self, reply: HttpReply) -> str | None:
         if error := reply.error:
             if error.param == "guided_json":
                 raise StartupError(f"--schema: {error}")

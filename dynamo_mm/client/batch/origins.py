@@ -14,7 +14,7 @@ from typing import Any
 from dynamo_mm.client.batch.requests import ROUTES
 from dynamo_mm.client.batch.results import ResultFile
 from dynamo_mm.client.batch.source import BatchRequest, Source
-from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key
 
@@ -26,7 +26,7 @@ class AnswerOrigins:
     """An origin has a digest of the model and one of the media, or None where none is to be had."""
 
     def __init__(
-        self, cards: Sequence[Mapping[str, Any]], ask: Callable[[str, bytes], Awaitable[Reply]]
+        self, cards: Sequence[Mapping[str, Any]], ask: Callable[[str, bytes], Awaitable[HttpReply]]
     ) -> None:
         self._cards = cards
         self._ask = ask

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId
-from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import StartupError
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -67,7 +67,7 @@ class ResultFile:
     def add(
         self,
         request: BatchRequest,
-        reply: Reply | None,
+        reply: HttpReply | None,
         error: tuple[str, str] | None,
         origin: Mapping[str, Any] | None = None,
     ) -> None:

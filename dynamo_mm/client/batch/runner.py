@@ -21,7 +21,7 @@ from dynamo_mm.client.connection import (
     TIMED_OUT,
     UNREACHABLE,
     Connection,
-    Reply,
+    HttpReply,
 )
 from dynamo_mm.errors import RequestError, StartupError
 
@@ -54,7 +54,7 @@ def _suitability(card: dict[str, Any]) -> tuple[bool, ...]:
     return card.get("task") == "generate", bool(card.get("page_format")), "page_edge" in card
 
 
-def _check_key(connection: Connection, reply: Reply) -> None:
+def _check_key(connection: Connection, reply: HttpReply) -> None:
     if reply.status == 401:
         raise StartupError(f"{connection.url} needs its API key: give --api-key")
 
@@ -134,10 +134,10 @@ class Runner:
             self._report(request, error[1])
         self._progress.update()
 
-    async def _ask(self, path: str, body: bytes) -> Reply:
+    async def _ask(self, path: str, body: bytes) -> HttpReply:
         return await self._send(partial(self._connection.call, path, body))
 
-    async def _send(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
+    async def _send(self, call: Callable[[], Awaitable[HttpReply]]) -> HttpReply:
         deadline = time.monotonic() + self._connection.timeout
         pause, attempts = _FIRST_PAUSE, 1
         while True:
@@ -147,7 +147,7 @@ class Runner:
             except RequestError as error:
                 if error.status == TIMED_OUT or attempts == _ATTEMPTS:
                     raise
-                reply = Reply(UNREACHABLE, None, None)
+                reply = HttpReply(UNREACHABLE, None, None)
             _check_key(self._connection, reply)
             if reply.status == 429 and started < deadline:
                 self._window.turned_away()

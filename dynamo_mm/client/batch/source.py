@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dynamo_mm.client.batch.window import FIRST_SIZE
-from dynamo_mm.client.connection import Connection, Reply
+from dynamo_mm.client.connection import Connection, HttpReply
 
 if TYPE_CHECKING:
     from dynamo_mm.client.batch.results import ResultFile
@@ -50,13 +50,13 @@ class Source(ABC):
     @abstractmethod
     def name(self, request: BatchRequest) -> str: ...
 
-    async def send(self, connection: Connection, request: BatchRequest) -> Reply:
+    async def send(self, connection: Connection, request: BatchRequest) -> HttpReply:
         """As `Connection.call`. It may be repeated."""
         return await connection.call(request.route, request.body)
 
     def ended(self, request: BatchRequest) -> None:  # noqa: B027
         """Its result has been written."""
 
-    def fault_of(self, reply: Reply) -> str | None:
+    def fault_of(self, reply: HttpReply) -> str | None:
         """Why this is no answer. Raises StartupError for what every request would get."""
         return str(reply.error) if reply.error else None

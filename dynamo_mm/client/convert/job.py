@@ -11,7 +11,7 @@ from dynamo_mm.client.batch.folder import content_id, gist_of
 from dynamo_mm.client.batch.results import ResultFile, open_results, whole_file, writing
 from dynamo_mm.client.batch.runner import Runner, model_card
 from dynamo_mm.client.batch.source import BatchRequest, CustomId, Source
-from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, Reply
+from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, HttpReply
 from dynamo_mm.client.convert import markdown
 from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, page_of
 from dynamo_mm.client.convert.reading import PageText, read_page
@@ -117,7 +117,7 @@ class _Pages(Source):
         file, page = self._pages[request.number]
         return str(file.input.path) if file.input.fault else f"{file.input.path}, page {page + 1}"
 
-    async def send(self, connection: Connection, request: BatchRequest) -> Reply:
+    async def send(self, connection: Connection, request: BatchRequest) -> HttpReply:
         try:
             page = await self.lane.run(partial(self._draw, *self._pages[request.number]))
             reading = PageText("")
@@ -126,10 +126,10 @@ class _Pages(Source):
         except RequestError as error:
             if error.status in (UNREACHABLE, TIMED_OUT):
                 raise
-            return Reply(error.status, None, {"error": {"message": str(error)}})
-        return Reply(200, None, reading._asdict())
+            return HttpReply(error.status, None, {"error": {"message": str(error)}})
+        return HttpReply(200, None, reading._asdict())
 
-    def fault_of(self, reply: Reply) -> str | None:
+    def fault_of(self, reply: HttpReply) -> str | None:
         return super().fault_of(reply) or reply.body["fault"]
 
     def ended(self, request: BatchRequest) -> None:

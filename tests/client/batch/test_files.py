@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dynamo_mm.client.batch.requests import Line, parse, read_lines, survey
 from dynamo_mm.client.batch.results import open_results
-from dynamo_mm.client.connection import Reply
+from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import StartupError
 from tests.client.batch.lines import request, rows, write
 
@@ -70,7 +70,7 @@ def finish(source, output):
     with open_results(output, survey(source)) as results:
         left = [parse(line) for line in read_lines(source) if line.id not in results.kept]
         for each in left:
-            results.add(each, Reply(200, "r", {"text": "é\n\ud800"}), None)
+            results.add(each, HttpReply(200, "r", {"text": "é\n\ud800"}), None)
     return len(left)
 
 

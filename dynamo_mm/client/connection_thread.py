@@ -8,7 +8,7 @@ from dynamo_mm.client.connection import Connection
 _STOP_SECONDS = 10.0
 
 
-class Background:
+class ConnectionThread:
     def __init__(self, url: str, api_key: str, timeout: float) -> None:
         async def connect() -> Connection:
             return Connection(url, api_key, timeout)
