@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 
-if TYPE_CHECKING:
-    from dynamo_mm.kernels.reference import Linear
+from dynamo_mm.kernels.reference import Linear
 
-Expert = tuple["Linear", "Linear"]  # into its inner width, with the activation, and back
+Expert = tuple[Linear, Linear]  # into its inner width, with the activation, and back
 
 
 @dataclass(frozen=True, eq=False)

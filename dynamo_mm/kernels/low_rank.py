@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 
-class Update(NamedTuple):
+class LowRankUpdate(NamedTuple):
     """Before the activation, `y[:, outputs] += norm(x) @ down.T @ up.T`."""
 
     outputs: torch.Tensor
@@ -23,7 +23,7 @@ class Packed(NamedTuple):
 
 
 class Adaptable(Protocol):
-    def pack(self, updates: Sequence[Update]) -> Packed: ...
+    def pack(self, updates: Sequence[LowRankUpdate]) -> Packed: ...
 
 
 class PackedAdapter:
@@ -54,7 +54,7 @@ class Selection:
             self.header[:] = len(runs), self._table.ctypes.data
 
 
-def joined(updates: Sequence[Update], outputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+def joined(updates: Sequence[LowRankUpdate], outputs: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The `down` and `up` of one update that does what all of these do."""
     down = torch.cat([update.down for update in updates])
     up = down.new_zeros(outputs, len(down))

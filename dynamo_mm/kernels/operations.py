@@ -3,15 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from dynamo_mm.kernels.batch import CacheView
 from dynamo_mm.kernels.experts import RoutedExperts
-
-if TYPE_CHECKING:
-    from dynamo_mm.kernels.reference import Kernels, Linear, Norm, PagedAttention
+from dynamo_mm.kernels.reference import Linear, Norm, PagedAttention
 
 # Each has one row for each of the step's tokens.
 Values = dict[str, torch.Tensor]
@@ -34,7 +31,7 @@ class Operation(ABC):
 
 @dataclass(eq=False)
 class Product(Operation):
-    linear: "Linear"
+    linear: Linear
     source: str
     target: str
     adds: bool = False
@@ -50,23 +47,20 @@ class Product(Operation):
 
 @dataclass(eq=False)
 class Normalize(Operation):
-    kernels: "Kernels"
-    norm: "Norm"
+    function: Callable[[torch.Tensor, Norm], torch.Tensor]
+    norm: Norm
     source: str
     target: str
     adds: bool = False
 
-    def __post_init__(self) -> None:
-        self.norm = self.norm.to(self.kernels.device, torch.float32)
-
     def run(self, values: Values, caches: Sequence[CacheView]) -> None:
-        y = self.kernels.norm(values[self.source], self.norm)
+        y = self.function(values[self.source], self.norm)
         values[self.target] = y.add_(values[self.target]) if self.adds else y
 
 
 @dataclass(eq=False)
 class Attend(Operation):
-    attention: "PagedAttention"
+    attention: PagedAttention
     source: str
     target: str
     rotary: str | None
@@ -82,7 +76,7 @@ class Attend(Operation):
 
 
 @dataclass(eq=False)
-class Route(Operation):
+class MixExperts(Operation):
     experts: RoutedExperts
     source: str
     logits: str

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import torch
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.kernels.backend import Kernels
 from dynamo_mm.kernels.cpu import backend
 from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
-from dynamo_mm.kernels.reference import Kernels
 
 INSTRUCTION_SET = "DYNAMO_MM_INSTRUCTION_SET"
 

@@ -72,6 +72,12 @@ def as_tiles(images: Sequence[torch.Tensor]) -> list[np.ndarray]:
     return [image[None].numpy().copy() for image in images]
 
 
+def grouped_frames(frames: list[np.ndarray], size: int) -> list[np.ndarray]:
+    """Tiles of `size` frames. The last frame fills up the last of them."""
+    frames = frames + frames[-1:] * (-len(frames) % size)
+    return [np.concatenate(frames[at : at + size]) for at in range(0, len(frames), size)]
+
+
 def clip_frames(info: VideoInfo) -> int:
     """How many frames the clip would have at a constant rate."""
     return max(1, round(info.duration * info.fps))
@@ -135,6 +141,10 @@ class BaseAdapter(MediaAdapter):
 
         size = SizeDict(height=height, width=width)
         return TorchvisionBackend.resize(self._images, image, size, self._images.resample)
+
+    def _shrink(self, height: int, width: int, frame: np.ndarray) -> np.ndarray:
+        """A tile of one frame."""
+        return as_tiles([self._resize(channels_first(frame), height, width)])[0]
 
     def _choose_grid(self, option: str, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
         """For InternVL's rule of cutting, where `option` is the most tiles."""

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from dynamo_mm.kernels.backend import Kernels
 from dynamo_mm.kernels.cpu import backend as cpu
 from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
-from dynamo_mm.kernels.reference import Kernels
 from tests.kernels.oracle import INTERPRETED
 
 CPU = torch.device("cpu")

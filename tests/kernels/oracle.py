@@ -5,7 +5,8 @@ import os
 import torch
 
 from dynamo_mm.kernels import AttentionBatch, Norm, Weight
-from dynamo_mm.kernels.reference import Kernels, normalize, rotate
+from dynamo_mm.kernels.backend import Kernels
+from dynamo_mm.kernels.reference import normalize, rotate
 from dynamo_mm.kernels.weight import LARGEST_INT16, pack_nibbles
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, "reference")

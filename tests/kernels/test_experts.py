@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dynamo_mm.kernels import Routing, Weight
-from dynamo_mm.kernels.reference import ACTIVATIONS, GATED, Kernels
+from dynamo_mm.kernels.backend import Kernels
+from dynamo_mm.kernels.reference import ACTIVATIONS, GATED
 from tests.kernels.oracle import RELATIVE_ERROR, assert_close, place, randn, random_weight
 
 EXPERTS, HIDDEN, INNER = 5, 96, 80

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dynamo_mm.kernels.backend import Kernels
 from dynamo_mm.kernels.batch import segment_table
 from dynamo_mm.kernels.cpu.arguments import checked, norm_arguments
 from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
@@ -21,7 +22,7 @@ from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
 from dynamo_mm.kernels.low_rank import Selection
 from dynamo_mm.kernels.operations import Operation
-from dynamo_mm.kernels.reference import Kernels, Linear, Norm
+from dynamo_mm.kernels.reference import Linear, Norm
 from dynamo_mm.kernels.weight import Weight
 
 _BF16 = torch.bfloat16

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels.cpu.arguments import address, checked, norm_arguments
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.low_rank import Packed, Selection, Update, joined
+from dynamo_mm.kernels.low_rank import LowRankUpdate, Packed, Selection, joined
 from dynamo_mm.kernels.reference import ACTIVATIONS, GATED, Linear, Norm
 from dynamo_mm.kernels.weight import MIXED, Weight
 
@@ -90,14 +90,14 @@ class NativeLinear(Linear):
         self._selection = selection
         self.arguments = (*self.arguments[:-2], selection.header.ctypes.data, number)
 
-    def pack(self, updates: Sequence[Update]) -> Packed:
+    def pack(self, updates: Sequence[LowRankUpdate]) -> Packed:
         """A vector of outputs keeps only its own update's columns, so fused layers cost no more."""
         lanes, panels = self._native.LANES, len(self._weight)
         vectors = [self._slots[update.outputs] // lanes for update in updates]
         owners = torch.cat([own.unique() for own in vectors])
         if len(owners.unique()) < len(owners):
             outputs = torch.arange(len(self._slots))
-            return self.pack([Update(outputs, *joined(updates, len(outputs)))])
+            return self.pack([LowRankUpdate(outputs, *joined(updates, len(outputs)))])
         rank = max(len(update.down) + len(update.down) % 2 for update in updates)
         width = -(-rank * len(updates) // (2 * lanes)) * 2 * lanes
         down = torch.zeros(width, self._inputs + self._inputs % 2, dtype=_BF16)

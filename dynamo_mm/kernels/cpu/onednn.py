@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from dynamo_mm.kernels.reference import Kernels, Linear
+from dynamo_mm.kernels.backend import Kernels
+from dynamo_mm.kernels.reference import Linear
 from dynamo_mm.kernels.weight import Weight
 
 

@@ -19,7 +19,7 @@ from dynamo_mm.kernels.cpu.delta import NativeDeltaRule
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.linear import NativeLinear
 from dynamo_mm.kernels.delta import Recur
-from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Product, Route, Values
+from dynamo_mm.kernels.operations import Attend, MixExperts, Normalize, Operation, Product, Values
 
 _CACHE_ARGUMENTS, _STATE_ARGUMENTS = 8, 5
 _TOKENS, _THREADS = "tokens", "threads"
@@ -48,7 +48,7 @@ def _is_native(operation: Operation) -> bool:
         case Attend():
             is_apart = operation.source != operation.target
             return isinstance(operation.attention, NativeAttention) and is_apart
-        case Route():
+        case MixExperts():
             return isinstance(operation.experts, NativeExperts)
         case Recur():
             return isinstance(operation.rule, NativeDeltaRule)
@@ -115,7 +115,7 @@ class Replay(Operation):
             x, out = self._read(step.source, width), self._write(step.target, width, step.adds)
             keys = [x, _TOKENS, width, out, step.adds, _THREADS]
             return native.norm, norm_arguments(step.norm, width), keys
-        if isinstance(step, Route):
+        if isinstance(step, MixExperts):
             experts: Any = step.experts
             x = self._read(step.source, experts.hidden)
             logits = self._read(step.logits, experts.choices, torch.float32)

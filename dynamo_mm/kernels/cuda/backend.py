@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 
+from dynamo_mm.kernels.backend import Kernels
 from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, segment_table
 from dynamo_mm.kernels.cuda.attention import attention_kernel, merge_kernel
 from dynamo_mm.kernels.cuda.delta import TritonDeltaRule
@@ -15,13 +16,7 @@ from dynamo_mm.kernels.cuda.packed import packed_product
 from dynamo_mm.kernels.cuda.rowwise import norm_kernel, prepare_kernel, swiglu_kernel
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
-from dynamo_mm.kernels.reference import (
-    Kernels,
-    Linear,
-    Norm,
-    PackedLinear,
-    PagedAttention,
-)
+from dynamo_mm.kernels.reference import Linear, Norm, PackedLinear, PagedAttention
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.kernels.weight import Weight
 

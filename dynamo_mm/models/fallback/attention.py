@@ -27,7 +27,7 @@ _UNUSED = (
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """What one layer asks for."""
 
     heads: int
@@ -43,7 +43,7 @@ class Call:
 
 
 # From a call and its [tokens, queries + keys + values] to [tokens, queries].
-Handler = Callable[[Call, torch.Tensor], torch.Tensor]
+Handler = Callable[[AttentionCall, torch.Tensor], torch.Tensor]
 _handler: ContextVar[Handler] = ContextVar("attention handler")
 
 
@@ -68,7 +68,7 @@ class PagedLayers:
         self._places = places
 
         @cache
-        def build(call: Call) -> Any:
+        def build(call: AttentionCall) -> Any:
             heads = call.heads, call.kv_heads, call.head_dim
             return kernels.attention(*heads, call.scale, reach=call.reach, soft_cap=call.soft_cap)
 
@@ -77,7 +77,7 @@ class PagedLayers:
     def handler(self, caches: Sequence[CacheView]) -> Handler:
         places = iter(self._places)
 
-        def attend(call: Call, qkv: torch.Tensor) -> torch.Tensor:
+        def attend(call: AttentionCall, qkv: torch.Tensor) -> torch.Tensor:
             group, layer = next(places)
             pool, batch = caches[group]
             return self._build(call)(qkv.to(pool.dtype), None, pool, layer, batch)
@@ -110,7 +110,7 @@ def _attend(
             raise StartupError(f"its attention takes {name}, which ours lacks")
     width = max(query.shape[3], value.shape[3])
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    call = Call(query.shape[1], key.shape[1], width, scale, softcap or 0.0, attention_mask)
+    call = AttentionCall(query.shape[1], key.shape[1], width, scale, softcap or 0.0, attention_mask)
     # Zeros change no score, so keys and values of unlike widths can share a pool.
     parts = (
         x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (query, key, value)

@@ -20,7 +20,7 @@ from dynamo_mm.models.loading.weights import Weights
 def read_config(directory: Path, given: Json) -> tuple[ModelConfig, Family]:
     architecture = Architecture(directory, given)
     with architecture.refusing():
-        plan, text = Plan(architecture), architecture.text
+        plan, text = FallbackPlan(architecture), architecture.text
         call = plan.found.calls[0]
         sizes = plan.found.vocab_size, text.hidden_size, 0, len(plan.found.calls)
         heads = call.heads, call.kv_heads, call.head_dim
@@ -48,7 +48,7 @@ def _context(text: Any) -> int:
     return min([text.max_position_embeddings, *limits])
 
 
-class Plan:
+class FallbackPlan:
     two_way_tokens = ()
     splits = None
 

@@ -16,7 +16,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 @dataclass(frozen=True)
 class Survey:
-    calls: list[attention.Call]
+    calls: list[attention.AttentionCall]
     products: set[str]  # the names of the linear layers that were called
     vocab_size: int
     embedding_width: int
@@ -29,10 +29,10 @@ def is_product(module: Any) -> bool:
 
 def survey(model: Any, position_axes: int) -> Survey:
     """`model` is on the meta device, and is of no use afterwards."""
-    calls: list[attention.Call] = []
+    calls: list[attention.AttentionCall] = []
     products: set[str] = set()
 
-    def note(call: attention.Call, qkv: torch.Tensor) -> torch.Tensor:
+    def note(call: attention.AttentionCall, qkv: torch.Tensor) -> torch.Tensor:
         calls.append(call)
         return qkv[:, : call.heads * call.head_dim]
 

@@ -16,7 +16,7 @@ from dynamo_mm.models import adapter
 from dynamo_mm.models.config import Json, ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed, Step
-from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers import clip_trunks, vit
 from dynamo_mm.models.loading.weights import Weights, kernel_activation
 from dynamo_mm.models.media import Layout
 from dynamo_mm.models.pooling.encoders import EncoderPlan, TextEncoderModel, text_lengths
@@ -30,11 +30,6 @@ def _width(config: ModelConfig) -> int:
     return config.top["projection_dim"] if _is_clip(config) else config.vision["hidden_size"]
 
 
-def _load_blocks(prefix: str, settings: Json, weights: Weights) -> list[vit.Block]:
-    names = (f"{prefix}encoder.layers.{n}" for n in range(settings["num_hidden_layers"]))
-    return [vit.load_clip_block(name, settings, weights) for name in names]
-
-
 class _Texts(TextEncoderModel):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         text, width = config.text, config.text.hidden_size
@@ -46,8 +41,8 @@ class _Texts(TextEncoderModel):
         self._words = weights.embedding("embeddings.token_embedding", text.vocab_size, width)
         table = "embeddings.position_embedding.weight"
         self._positions = weights.tensor(table, text.max_position_embeddings, width)
-        self._blocks = _load_blocks("", text.settings, weights)
-        norm = weights.norm("final_layer_norm", width, text.settings["layer_norm_eps"], "layer")
+        self._blocks = vit.load_blocks("encoder.layers", text.settings, weights)
+        norm = vit.layer_norm("final_layer_norm", text.settings, weights)
         head = {"text_projection" if self._is_causal else "head": self._width}
         self._head = weights.linear(head, width, bias=not self._is_causal, norm=norm)
 
@@ -75,50 +70,23 @@ def _attend_causally(qkv: torch.Tensor, heads: int, lengths: Sequence[int]) -> t
     return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1).to(qkv.dtype).contiguous()
 
 
-class _Tower(vit.PatchTower):
+class _ClipTower(clip_trunks.ClipTrunk):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        vision, is_clip = config.vision, _is_clip(config)
-        patch, width = vision["patch_size"], vision["hidden_size"]
-        statistics = vit.CLIP_STATISTICS if is_clip else vit.HALF_STATISTICS
-        super().__init__(config, weights.kernels, statistics, patch, 1)
-        name, count = "vision_model.embeddings", (vision["image_size"] // patch) ** 2 + is_clip
-        embedding = {f"{name}.patch_embedding": width}
-        self._embed = weights.linear(embedding, 3, patch, patch, bias=not is_clip)
-        self._positions = weights.tensor(f"{name}.position_embedding.weight", count, width)
-        self._blocks = _load_blocks("vision_model.", vision, weights)
-        self._load_norm = partial(
-            weights.norm, width=width, eps=vision["layer_norm_eps"], kind="layer"
-        )
-        self._last_norm = self._load_norm("vision_model.post_layernorm")
-
-    def _run_blocks(self, x: torch.Tensor, tiles: int) -> vit.Steps[torch.Tensor]:
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._positions)] * tiles)
-        return self._kernels.norm(x, self._last_norm)
-
-
-class _ClipTower(_Tower):
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        super().__init__(config, weights)
+        super().__init__(config, weights, "vision_model")
         width = config.vision["hidden_size"]
-        self._class_token = weights.tensor("vision_model.embeddings.class_embedding", width)
-        self._first_norm = self._load_norm("vision_model.pre_layrnorm")
+        self._last_norm = vit.layer_norm("vision_model.post_layernorm", config.vision, weights)
         self._project = weights.linear({"visual_projection": _width(config)}, width, bias=False)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
-        x = vit.with_class_token(
-            self._embed(self._patches(tiles)), self._class_token, self._positions
-        )
-        x = yield from self._run_blocks(self._kernels.norm(x, self._first_norm), len(tiles))
-        return self._project(x[:: len(self._positions)].contiguous()).split(1)
+        x = self._kernels.norm((yield from self._states(tiles)), self._last_norm)
+        return self._project(x[:: self._length].contiguous()).split(1)
 
 
-class _SiglipTower(_Tower):
+class _SiglipTower(clip_trunks.SiglipTrunk):
     """It pools by attention, from one learned query."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        super().__init__(config, weights)
+        super().__init__(config, weights, "vision_model")
         vision, name = config.vision, "vision_model.head"
         width, inner = vision["hidden_size"], vision["intermediate_size"]
         self._heads = vision["num_attention_heads"]
@@ -127,18 +95,15 @@ class _SiglipTower(_Tower):
         bias = weights.tensor(f"{name}.attention.in_proj_bias", 3 * width)
         self._qkv = weights.kernels.linear(matrix, bias)
         self._output = weights.linear({f"{name}.attention.out_proj": width}, width)
-        activation, norm = (
-            kernel_activation(vision["hidden_act"]),
-            self._load_norm(f"{name}.layernorm"),
-        )
+        activation = kernel_activation(vision["hidden_act"])
+        norm = vit.layer_norm(f"{name}.layernorm", vision, weights)
         self._up = weights.linear(
             {f"{name}.mlp.fc1": inner}, width, activation=activation, norm=norm
         )
         self._down = weights.linear({f"{name}.mlp.fc2": width}, inner)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
-        x = self._embed(self._patches(tiles), self._positions.repeat(len(tiles), 1))
-        x = yield from self._run_blocks(x, len(tiles))
+        x = yield from self._states(tiles)
         query = self._qkv(self._probe).float().view(3, 1, self._heads, 1, -1)[0]
         rows = self._qkv(x).float().view(len(tiles), len(self._positions), 3, self._heads, -1)
         _, keys, values = rows.permute(2, 0, 3, 1, 4)
@@ -147,7 +112,7 @@ class _SiglipTower(_Tower):
         return self._down(self._up(x), x).split(1)
 
 
-class _Adapter(adapter.BaseAdapter):
+class ClipAdapter(adapter.BaseAdapter):
     option_names = frozenset[str]()
 
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
@@ -191,14 +156,7 @@ def _with_text_config(top: Json) -> Json:
     return top | {"text_config": text | {"model_type": top["model_type"]}, "vision_config": vision}
 
 
-_BASE: Json = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-}
-_CLIP = _BASE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-_SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+_CLIP, _SIGLIP = clip_trunks.CLIP_DEFAULTS, clip_trunks.SIGLIP_DEFAULTS
 _CLIP_TEXT = _CLIP | {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
 _TEXTS = {
     "clip": _CLIP_TEXT | {"vocab_size": 49408, "max_position_embeddings": 77, "rms_norm_eps": 0.0},
@@ -207,7 +165,7 @@ _TEXTS = {
 _family = partial(
     Family,
     modalities=("image",),
-    adapter=_Adapter,
+    adapter=ClipAdapter,
     text_defaults=_TEXTS,
     decoder=_describe,
     respell=_with_text_config,
@@ -219,13 +177,13 @@ FAMILIES = {
         "clip",
         tower=_ClipTower,
         defaults={"projection_dim": 512},
-        vision_defaults=_CLIP | {"image_size": 224, "patch_size": 32},
+        vision_defaults=_CLIP,
     ),
     "siglip": _family(
         "SiglipModel",
         "siglip",
         tower=_SiglipTower,
-        vision_defaults=_SIGLIP | {"image_size": 224, "patch_size": 16},
+        vision_defaults=_SIGLIP,
         pads_texts=True,
     ),
 }

@@ -16,6 +16,7 @@ from dynamo_mm.models.families import gemma_text
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
 from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers.clip_trunks import SIGLIP_DEFAULTS, SiglipTrunk
 from dynamo_mm.models.layers.specs import NormSpec
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.media import Layout
@@ -25,35 +26,22 @@ _MOST_CROPS = 16
 _LEAST_RATIO_TO_CROP = 1.2
 
 
-class Gemma3Tower(vit.PatchTower):
+class Gemma3Tower(SiglipTrunk):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        vision, kernels, rows = config.vision, weights.kernels, config.top["mm_tokens_per_image"]
+        vision, rows = config.vision, config.top["mm_tokens_per_image"]
         patch, width, eps = vision["patch_size"], vision["hidden_size"], vision["layer_norm_eps"]
         side = vision["image_size"] // patch
         merge = side // math.isqrt(rows)
         require("count of patches", side**2, rows * merge**2)
-        super().__init__(config, kernels, vit.HALF_STATISTICS, patch, merge)
-        name = "vision_tower.embeddings"
-        self._embed = weights.linear({f"{name}.patch_embedding": width}, 3, patch, patch)
-        self._position_table = weights.tensor(f"{name}.position_embedding.weight", side**2, width)
-        self._order = vit.merge_order(side, side, merge).to(kernels.device)
-        self._blocks = [
-            vit.load_clip_block(f"vision_tower.encoder.layers.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
-        self._norm = weights.norm("vision_tower.post_layernorm", width, eps, "layer")
+        super().__init__(config, weights, "vision_tower", merge)
         name = "multi_modal_projector"
-        matrix = self._position_table.new_empty(config.text.hidden_size, width)
+        matrix = self._positions.new_empty(config.text.hidden_size, width)
         weights.source.read(f"{name}.mm_input_projection_weight", matrix.T)
         norm = NormSpec(f"{name}.mm_soft_emb_norm", eps, offset=1.0).load(weights, width)
         self._project = weights.layer(name, Weight.of(matrix), norm=norm)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
-        x = self._embed(self._patches(tiles), self._position_table[self._order.repeat(len(tiles))])
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._order)] * len(tiles))
-        x = self._kernels.norm(x, self._norm).unflatten(0, (-1, self._merge**2)).mean(1)
+        x = (yield from self._states(tiles)).unflatten(0, (-1, self._merge**2)).mean(1)
         return self._project(x).chunk(len(tiles))
 
 
@@ -116,16 +104,7 @@ GEMMA3 = Family(
     Gemma3Tower,
     Gemma3Adapter,
     GEMMA3_TEXT.defaults | {"mm_tokens_per_image": 256, "image_token_index": 262144},
-    {
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "image_size": 224,
-        "patch_size": 16,
-        "hidden_act": "gelu_pytorch_tanh",
-        "layer_norm_eps": 1e-6,
-    },
+    SIGLIP_DEFAULTS,
     GEMMA3_TEXT.text_defaults,
     decoder=GEMMA3_TEXT.decoder,
 )

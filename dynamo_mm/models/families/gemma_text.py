@@ -7,16 +7,16 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Norm, Reach, Routing
-from dynamo_mm.kernels.operations import Compute, Normalize, Operation, Product, Route, Values
+from dynamo_mm.kernels.operations import Compute, MixExperts, Normalize, Operation, Product, Values
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.families.llama import FULL, QKV, SLIDING
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
-from dynamo_mm.models.layers.decoder import DecoderSpec, Entry, rounded_factor
+from dynamo_mm.models.layers.decoder import DecoderEntry, DecoderSpec, rounded_factor
 from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.rotary import Rope
-from dynamo_mm.models.layers.specs import STREAM, LayerSpec, Norms, NormSpec, Part, Site
+from dynamo_mm.models.layers.specs import STREAM, LayerSpec, Norms, NormSpec, Part, PartSite
 from dynamo_mm.models.loading.sharding import LLAMA_SPLITS, Split
 from dynamo_mm.models.loading.weights import Weights
 
@@ -203,12 +203,12 @@ class _DenseAndExperts(Part):
     routed: Experts
     eps: float
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, hidden, name = site.weights, site.hidden, self.name
 
         def normalize(part: str, source: str, target: str, adds: bool) -> Normalize:
             norm = weights.norm(f"{name}.{part}", hidden, self.eps)
-            return Normalize(weights.kernels, norm, source, target, adds)
+            return weights.kernels.normalizing(norm, source, target, adds)
 
         gains = weights.tensor(f"{name}.router.scale", hidden, dtype=torch.float32)
         for_router = Norm(gains if gains.is_meta else gains * hidden**-0.5, None, self.eps)
@@ -218,10 +218,12 @@ class _DenseAndExperts(Part):
         return [
             *self.dense.load(replace(site, target="dense", adds=False)),
             normalize("post_feedforward_layernorm_1", "dense", site.target, site.adds),
-            Normalize(weights.kernels, for_router, site.source, "for router"),
+            weights.kernels.normalizing(for_router, site.source, "for router"),
             Product(router, "for router", "router logits", gives_logits=True),
             normalize("pre_feedforward_layernorm_2", site.source, "normed", False),
-            Route(self.routed.load_routed(weights, hidden), "normed", "router logits", "routed"),
+            MixExperts(
+                self.routed.load_routed(weights, hidden), "normed", "router logits", "routed"
+            ),
             normalize("post_feedforward_layernorm_2", "routed", site.target, True),
         ]
 
@@ -235,7 +237,7 @@ class _Ending(Part):
     width: int
     eps: float
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, hidden, name = site.weights, site.hidden, self.name
         scalar = weights.tensor(f"{name}.layer_scalar", 1)
         scale = Compute(lambda stream: stream.mul_(scalar), (STREAM,), STREAM)
@@ -249,14 +251,14 @@ class _Ending(Part):
             Product(gate, STREAM, "gates"),
             Compute(lambda x, own: x.mul_(own[:, self.index]), ("gates", _PER_LAYER), "gates"),
             Product(back, "gates", "branch"),
-            Normalize(weights.kernels, norm, "branch", STREAM, adds=True),
+            weights.kernels.normalizing(norm, "branch", STREAM, adds=True),
             scale,
         ]
 
 
 def _gemma4_entry(
-    text: TextConfig, placeholders: list[int], weights: Weights, embed: Entry
-) -> Entry:
+    text: TextConfig, placeholders: list[int], weights: Weights, embed: DecoderEntry
+) -> DecoderEntry:
     """A placeholder is read as padding, also one that the model has written itself."""
     read_as = torch.arange(text.vocab_size)
     read_as[placeholders] = text.settings["pad_token_id"]
@@ -266,7 +268,7 @@ def _gemma4_entry(
     return lambda step: embed(replace(step, token_ids=read_as[step.token_ids]))
 
 
-def _with_inputs_by_layer(text: TextConfig, weights: Weights, embed: Entry) -> Entry:
+def _with_inputs_by_layer(text: TextConfig, weights: Weights, embed: DecoderEntry) -> DecoderEntry:
     settings, kernels = text.settings, weights.kernels
     shape = text.num_hidden_layers, settings["hidden_size_per_layer_input"]
     require("vocab_size_per_layer_input", settings["vocab_size_per_layer_input"], text.vocab_size)

@@ -49,7 +49,7 @@ class _HeadNorms(Linear):
         return y
 
 
-class _Tower(Qwen25Tower):
+class GlmOcrTower(Qwen25Tower):
     _patch_bias = True
 
     def _load_norm(self, name: str, weights: Weights, patches: int = 1) -> Norm:
@@ -84,7 +84,7 @@ class _Tower(Qwen25Tower):
         return self._down(self._up(F.gelu(self._kernels.norm(x, self._late_norm))))
 
 
-class _Adapter(GridAdapter):
+class GlmOcrAdapter(GridAdapter):
     def _fit(self, height: int, width: int, low: int, high: int) -> tuple[int, int]:
         """Its range counts a picture's pixels once for each frame of a group."""
         from transformers.models.glm46v.image_processing_glm46v import smart_resize
@@ -141,8 +141,8 @@ GLM_OCR = Family(
     "GlmOcrForConditionalGeneration",
     "glm_ocr",
     ("image",),
-    _Tower,
-    _Adapter,
+    GlmOcrTower,
+    GlmOcrAdapter,
     defaults={"image_token_id": 59280},
     vision_defaults={
         "depth": 24,

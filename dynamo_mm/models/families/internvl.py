@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ from dynamo_mm.models.media import Layout, Video, VideoInfo
 _START, _ROW, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 _MERGE = 2
 _MAX_PATCHES = 40  # the most tiles that a request may ask for
+_BLOCK = vit.BlockNames(
+    [f"attention.{part}_proj" for part in "qkv"],
+    "attention.projection_layer",
+    ("layernorm_before", "layernorm_after"),
+    ("lambda_1", "lambda_2"),
+)
 
 
 def _square(vision: Json, name: str) -> int:
@@ -46,10 +53,8 @@ class InternVlTower(vit.PatchTower):
         self._position_table = weights.tensor(f"{name}.position_embeddings", 1, side**2 + 1, width)
         order = torch.cat([torch.tensor([0]), 1 + vit.merge_order(side, side, _MERGE)])
         self._order = order.to(weights.kernels.device)
-        self._blocks = [
-            _load_block(f"vision_tower.encoder.layer.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
+        name, bias = "vision_tower.encoder.layer", vision["attention_bias"]
+        self._blocks = vit.load_blocks(name, vision, weights, _BLOCK, qkv_bias=bias)
         name, merged, out = "multi_modal_projector", width * _MERGE**2, config.text.hidden_size
         self._up = weights.linear(
             {f"{name}.linear_1": out},
@@ -62,31 +67,11 @@ class InternVlTower(vit.PatchTower):
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         patches = self._embed(self._patches(tiles))
         x = vit.with_class_token(patches, self._class_token, self._position_table[0, self._order])
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._order)] * len(tiles))
+        x = yield from vit.run_blocks(self._blocks, x, [len(self._order)] * len(tiles))
         x = vit.without_class_token(x, len(tiles))
         x = self._up(x.view(len(x) // _MERGE**2, -1))
         yield
         return self._down(x).chunk(len(tiles))
-
-
-def _load_block(name: str, vision: Json, weights: Weights) -> vit.Block:
-    width, inner, eps = vision["hidden_size"], vision["intermediate_size"], vision["layer_norm_eps"]
-    before, after = (
-        weights.norm(f"{name}.layernorm_{place}", width, eps, "layer")
-        for place in ("before", "after")
-    )
-    attention, activation = f"{name}.attention", kernel_activation(vision["hidden_act"])
-    projections = {f"{attention}.{part}_proj": width for part in "qkv"}
-    return vit.Block(
-        weights.kernels,
-        vision["num_attention_heads"],
-        weights.linear(projections, width, bias=vision["attention_bias"], norm=before),
-        weights.linear({f"{attention}.projection_layer": width}, width, scale=f"{name}.lambda_1"),
-        weights.linear({f"{name}.mlp.fc1": inner}, width, activation=activation, norm=after),
-        weights.linear({f"{name}.mlp.fc2": width}, inner, scale=f"{name}.lambda_2"),
-    )
 
 
 class InternVlAdapter(adapter.BaseAdapter):
@@ -128,7 +113,7 @@ class InternVlAdapter(adapter.BaseAdapter):
         count = max(1, min(wanted, total, max_frames or min(adapter.DEFAULT_MAX_FRAMES, fitting)))
         middles = (int((part + 0.5) * total / count) for part in range(count))
         times = self._sample_times(info, lambda _: middles, self._frame_limit(self._rows))
-        return FramePlan(times, self._shrink_frame)
+        return FramePlan(times, partial(self._shrink, self._size, self._size))
 
     def process_video(self, video: Video) -> Processed:
         layout = Layout("video", (len(video.frames),), video.times, video.info.duration)
@@ -155,10 +140,6 @@ class InternVlAdapter(adapter.BaseAdapter):
         low = adapter.int_option(options, "min_patches", self._images.min_patches, 1, high)
         crop = adapter.bool_option(options, "crop_to_patches", True)
         return {"crop_to_patches": crop, "min_patches": min(low, high), "max_patches": high}
-
-    def _shrink_frame(self, frame: np.ndarray) -> np.ndarray:
-        tile = self._resize(adapter.channels_first(frame), self._size, self._size)
-        return adapter.as_tiles([tile])[0]
 
 
 # The 300M tower. The 6B one, of the models from 26B up, differs in the first two.

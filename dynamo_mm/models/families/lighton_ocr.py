@@ -17,11 +17,11 @@ _FIXED = {
 }
 
 
-class _Tower(pixtral.MergingTower):
+class LightOnOcrTower(pixtral.MergingTower):
     _name, _projector = "vision_encoder", "vision_projection"
 
 
-class _Adapter(pixtral.PixtralAdapter):
+class LightOnOcrAdapter(pixtral.PixtralAdapter):
     def __init__(self, config: ModelConfig, tokenizer: Any) -> None:
         self._image_id = config.top["image_token_id"]
         super().__init__(config, tokenizer)
@@ -40,8 +40,8 @@ LIGHTON_OCR = Family(
     "LightOnOcrForConditionalGeneration",
     "qwen3",
     ("image",),
-    _Tower,
-    _Adapter,
+    LightOnOcrTower,
+    LightOnOcrAdapter,
     defaults={"spatial_merge_size": 2, "image_token_id": 151655, "tie_word_embeddings": True},
     vision_defaults=pixtral.VISION_DEFAULTS,
     respell=lambda config: config | _FIXED,

@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models import adapter, tiling
-from dynamo_mm.models.config import Json, ModelConfig, require
+from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.families import llama4_text
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
@@ -25,6 +25,9 @@ _NEXT_TILE, _NEXT_LINE = "<|tile_x_separator|>", "<|tile_y_separator|>"
 _MERGE = 2
 _MAX_TILES = 64  # that a request may ask for
 _EPS = 1e-5
+_BLOCK = vit.BlockNames(
+    output="self_attn.o_proj", norms=("input_layernorm", "post_attention_layernorm")
+)
 
 
 class Llama4Tower(vit.PatchTower):
@@ -48,10 +51,8 @@ class Llama4Tower(vit.PatchTower):
         order = [torch.tensor([tokens - 1]), vit.merge_order(self._side, self._side, _MERGE)]
         self._order = torch.cat(order).to(kernels.device)
         self._first_norm = weights.norm(f"{name}.layernorm_pre", width, _EPS, "layer")
-        self._blocks = [
-            _load_block(f"{name}.model.layers.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
+        fixed = vision | {"hidden_act": "gelu", "layer_norm_eps": _EPS}
+        self._blocks = vit.load_blocks(f"{name}.model.layers", fixed, weights, _BLOCK)
         self._last_norm = weights.norm(f"{name}.layernorm_post", width, _EPS, "layer")
         mlp = f"{name}.vision_adapter.mlp"
         inner, out = vision["projector_input_dim"], vision["projector_output_dim"]
@@ -81,32 +82,13 @@ class Llama4Tower(vit.PatchTower):
         x = vit.with_class_token(patches, self._class_token, self._position_table[self._order])
         x = self._kernels.norm(x, self._first_norm)
         rotary = self._rotary.repeat(len(tiles), 1)
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._order)] * len(tiles), rotary)
+        x = yield from vit.run_blocks(self._blocks, x, [len(self._order)] * len(tiles), rotary)
         x = self._kernels.norm(vit.without_class_token(x, len(tiles)), self._last_norm)
         x = x.reshape(len(x) // _MERGE**2, -1)
         for projection in self._projections:
             x = projection(x)
             yield
         return x.chunk(len(tiles))
-
-
-def _load_block(name: str, vision: Json, weights: Weights) -> vit.Block:
-    width, inner = vision["hidden_size"], vision["intermediate_size"]
-    before, after = (
-        weights.norm(f"{name}.{place}_layernorm", width, _EPS, "layer")
-        for place in ("input", "post_attention")
-    )
-    qkv = {f"{name}.self_attn.{part}_proj": width for part in "qkv"}
-    return vit.Block(
-        weights.kernels,
-        vision["num_attention_heads"],
-        weights.linear(qkv, width, norm=before),
-        weights.linear({f"{name}.self_attn.o_proj": width}, width),
-        weights.linear({f"{name}.mlp.fc1": inner}, width, activation="gelu", norm=after),
-        weights.linear({f"{name}.mlp.fc2": width}, inner),
-    )
 
 
 class Llama4Adapter(adapter.BaseAdapter):

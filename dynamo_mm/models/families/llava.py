@@ -20,52 +20,25 @@ from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
 from dynamo_mm.models.layers import vit
-from dynamo_mm.models.loading.weights import Weights, kernel_activation
+from dynamo_mm.models.layers.clip_trunks import CLIP_DEFAULTS, ClipTrunk
+from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.media import Layout
 
 _IMAGE = "<image>"
 _CANVASES = "image_grid_pinpoints"  # an option that only a budget sets
 
 
-class LlavaTower(vit.PatchTower):
+class LlavaTower(ClipTrunk):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         top, vision = config.top, config.vision
         require("vision model_type", vision["model_type"], "clip_vision_model")
         require("vision_feature_select_strategy", top["vision_feature_select_strategy"], "default")
-        depth, last = vision["num_hidden_layers"], top["vision_feature_layer"]
-        require("vision_feature_layer", last, *range(-depth, depth + 1))
-        patch, width = vision["patch_size"], vision["hidden_size"]
-        super().__init__(config, weights.kernels, vit.CLIP_STATISTICS, patch, 1)
-        self._side = vision["image_size"] // patch
-        name, text_width = "vision_tower.embeddings", config.text.hidden_size
-        self._embed = weights.linear(
-            {f"{name}.patch_embedding": width}, 3, patch, patch, bias=False
-        )
-        self._class_token = weights.tensor(f"{name}.class_embedding", width)
-        self._positions = weights.tensor(
-            f"{name}.position_embedding.weight", self._side**2 + 1, width
-        )
-        eps = vision["layer_norm_eps"]
-        self._norm = weights.norm("vision_tower.pre_layrnorm", width, eps, "layer")
-        self._blocks = [
-            vit.load_clip_block(f"vision_tower.encoder.layers.{index}", vision, weights)
-            for index in range(last % (depth + 1))
-        ]
-        linear = partial(weights.linear, bias=top["multimodal_projector_bias"])
-        activation = kernel_activation(top["projector_hidden_act"])
-        self._up = linear(
-            {"multi_modal_projector.linear_1": text_width}, width, activation=activation
-        )
-        self._down = linear({"multi_modal_projector.linear_2": text_width}, text_width)
+        super().__init__(config, weights, "vision_tower", vit.feature_depth(config))
+        name, width = "multi_modal_projector", vision["hidden_size"]
+        self._up, self._down = vit.load_projector(name, config, weights, width)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
-        patches = self._embed(self._patches(tiles))
-        x = vit.with_class_token(patches, self._class_token, self._positions)
-        x = self._kernels.norm(x, self._norm)
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._positions)] * len(tiles))
-        x = self._up(vit.without_class_token(x, len(tiles)))
+        x = self._up(vit.without_class_token((yield from self._states(tiles)), len(tiles)))
         yield
         return self._down(x).chunk(len(tiles))
 
@@ -193,17 +166,7 @@ _family = partial(
         "projector_hidden_act": "gelu",
         "multimodal_projector_bias": True,
     },
-    vision_defaults={
-        "model_type": "clip_vision_model",
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "image_size": 224,
-        "patch_size": 32,
-        "hidden_act": "quick_gelu",
-        "layer_norm_eps": 1e-5,
-    },
+    vision_defaults=CLIP_DEFAULTS | {"model_type": "clip_vision_model"},
 )
 LLAVA = _family("LlavaForConditionalGeneration", tower=LlavaTower, adapter=LlavaAdapter)
 LLAVA_NEXT = _family(

@@ -24,7 +24,7 @@ _PATCH_LIMITS = (256, 2**16)  # likewise; with fewer, a sliver would have no row
 _LABEL_TOKENS = 40  # an allowance for the text around one frame
 
 
-class _Adapter(adapter.BaseAdapter):
+class NemotronAdapter(adapter.BaseAdapter):
     def __init__(self, config: ModelConfig, tokenizer: Any, images: Any) -> None:
         super().__init__(config, tokenizer, images)
         self._patch = config.vision["patch_size"]
@@ -61,10 +61,8 @@ class _Adapter(adapter.BaseAdapter):
         return FramePlan(times, partial(self._shrink, *size))
 
     def process_video(self, video: Video) -> Processed:
-        size, fps = self._frames_per_tile, video.info.fps
-        frames = video.frames + video.frames[-1:] * (-len(video.frames) % size)
-        tiles = [np.concatenate(frames[at : at + size]) for at in range(0, len(frames), size)]
-        times = video.times
+        tiles = adapter.grouped_frames(video.frames, self._frames_per_tile)
+        times, fps = video.times, video.info.fps
         if 0 < fps <= 1000:  # the model's labels give a frame a whole number of milliseconds
             times = tuple(round(time * fps) * int(1000 / fps) / 1000 for time in times)
         grid = len(tiles), self._count_rows(*tiles[0].shape[2:])
@@ -92,11 +90,8 @@ class _Adapter(adapter.BaseAdapter):
     def _count_rows(self, height: int, width: int) -> int:
         return height * width // (self._patch * radio.MERGE) ** 2
 
-    def _shrink(self, height: int, width: int, frame: np.ndarray) -> np.ndarray:
-        return adapter.as_tiles([self._resize(adapter.channels_first(frame), height, width)])[0]
 
-
-class TiledAdapter(_Adapter):
+class TiledAdapter(NemotronAdapter):
     """V2 cuts an image as InternVL does."""
 
     option_names = frozenset({"max_num_tiles"})
@@ -138,7 +133,7 @@ class TiledAdapter(_Adapter):
         return self._side, self._side
 
 
-class OmniAdapter(_Adapter):
+class OmniAdapter(NemotronAdapter):
     """Omni keeps an image whole, and takes a clip's frames in pairs."""
 
     option_names = frozenset({"max_num_patches"})

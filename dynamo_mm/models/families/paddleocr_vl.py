@@ -30,7 +30,7 @@ TEXT_DEFAULTS: Json = {
 }
 
 
-class _Tower(vit.PatchTower):
+class PaddleOcrTower(vit.PatchTower):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         vision, name = config.vision, "visual.vision_model"
         patch, width, merge = (
@@ -43,13 +43,10 @@ class _Tower(vit.PatchTower):
         side, table = vision["image_size"] // patch, f"{name}.embeddings.position_embedding.weight"
         positions = weights.tensor(table, side**2, width, dtype=torch.float32)
         self._position_map = positions.unflatten(0, (1, side, side)).permute(0, 3, 1, 2)
-        self._blocks = [
-            vit.load_clip_block(f"{name}.encoder.layers.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
+        self._blocks = vit.load_blocks(f"{name}.encoder.layers", vision, weights)
         projector = "projector" if "projector.pre_norm.weight" in weights.source else "mlp_AR"
         self._norms = (
-            weights.norm(f"{name}.post_layernorm", width, vision["layer_norm_eps"], "layer"),
+            vit.layer_norm(f"{name}.post_layernorm", vision, weights),
             weights.norm(f"{projector}.pre_norm", width, 1e-5, "layer"),
         )
         merged = width * merge**2
@@ -61,9 +58,7 @@ class _Tower(vit.PatchTower):
         x = self._embed(self._patches(tiles), torch.cat(list(map(self._positions, grids))))
         tables = [vit.grid_rotary(*grid, self._merge, self._rates) for grid in grids]
         rotary, segments = to_device(torch.cat(tables), x.device), list(map(len, tables))
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, segments, rotary)
+        x = yield from vit.run_blocks(self._blocks, x, segments, rotary)
         for norm in self._norms:
             x = self._kernels.norm(x, norm)
         x = self._up(x.view(len(x) // self._merge**2, -1))
@@ -76,7 +71,7 @@ class _Tower(vit.PatchTower):
         return table[0].flatten(1).T[order].to(self._kernels.dtype)
 
 
-class _Adapter(GridAdapter):
+class PaddleOcrAdapter(GridAdapter):
     def _fit(self, height: int, width: int, low: int, high: int) -> tuple[int, int]:
         from transformers.models.paddleocr_vl.image_processing_paddleocr_vl import smart_resize
 
@@ -93,8 +88,8 @@ PADDLEOCR_VL = Family(
     "PaddleOCRVLForConditionalGeneration",
     "paddleocr_vl",
     ("image",),
-    _Tower,
-    _Adapter,
+    PaddleOcrTower,
+    PaddleOcrAdapter,
     stored_name=lambda layer: layer.replace("projector.", "mlp_AR.", 1),
     defaults={"image_token_id": 100295, "tie_word_embeddings": True},
     vision_defaults={

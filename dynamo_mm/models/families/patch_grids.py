@@ -48,9 +48,8 @@ class GridAdapter(adapter.BaseAdapter):
         high = min(high, _LOW_DETAIL_ROWS * self._cell**2 if low_detail else adapter.MAX_PIXELS)
         image = self._bounded(image)
         height, width = self._fit(image.height, image.width, min(low, high), high)
-        pixels = self._resize(adapter.channels_first(np.asarray(image)), height, width)
         layout = Layout("image", (1, height // self._patch, width // self._patch))
-        return Processed(layout, adapter.as_tiles([pixels]))
+        return Processed(layout, [self._shrink(height, width, np.asarray(image))])
 
     def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
         # Up to this limit, a picture keeps its own size.

@@ -51,8 +51,6 @@ class PixtralTower(vit.PatchTower):
             top.get("vision_feature_select_strategy", "full"),
             "full",
         )
-        depth, last = vision["num_hidden_layers"], top["vision_feature_layer"]
-        require("vision_feature_layer", last, *range(-depth, depth + 1))
         patch, width = vision["patch_size"], vision["hidden_size"]
         super().__init__(config, weights.kernels, vit.CLIP_STATISTICS, patch, 1)
         self._square = _merge(config)
@@ -64,25 +62,16 @@ class PixtralTower(vit.PatchTower):
         self._norm = weights.norm(f"{self._name}.ln_pre", width, _EPS)
         self._blocks = [
             _load_block(f"{self._name}.transformer.layers.{index}", vision, weights)
-            for index in range(last % (depth + 1))
+            for index in range(vit.feature_depth(config))
         ]
-        text_width, bias = config.text.hidden_size, top["multimodal_projector_bias"]
-        activation = kernel_activation(top["projector_hidden_act"])
-        self._up = weights.linear(
-            {f"{self._projector}.linear_1": text_width}, width, bias=bias, activation=activation
-        )
-        self._down = weights.linear(
-            {f"{self._projector}.linear_2": text_width}, text_width, bias=bias
-        )
+        self._up, self._down = vit.load_projector(self._projector, config, weights, width)
 
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
         grids = [(tile.shape[2] // self._patch, tile.shape[3] // self._patch) for tile in tiles]
         x = self._kernels.norm(self._embed(self._patches(tiles)), self._norm)
         rotary = to_device(torch.cat([self._rotary(*grid) for grid in grids]), x.device)
-        yield
         segments = [height * width for height, width in grids]
-        for block in self._blocks:
-            x = yield from block.run(x, segments, rotary)
+        x = yield from vit.run_blocks(self._blocks, x, segments, rotary)
         x = self._up(self._merged(x, grids))
         yield
         return self._down(x).split([math.prod(n // self._square for n in grid) for grid in grids])
@@ -190,9 +179,8 @@ class PixtralAdapter(adapter.BaseAdapter):
             max(self._cell, math.ceil(math.floor(side / shrink) / self._step) * self._step)
             for side in image.size[::-1]
         )
-        pixels = self._resize(adapter.channels_first(np.asarray(image)), height, width)
         layout = Layout("image", (height // self._cell, width // self._cell))
-        return Processed(layout, adapter.as_tiles([pixels]))
+        return Processed(layout, [self._shrink(height, width, np.asarray(image))])
 
     def budget_options(self, size: tuple[int, int], budget: int) -> Mapping[str, Any]:
         cells = math.isqrt(budget * max(size) // min(size)) // self._cell

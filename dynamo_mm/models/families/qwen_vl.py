@@ -49,12 +49,11 @@ class Qwen2Adapter(GridAdapter):
         groups = math.ceil(len(times) / self._group)
         rows = min(tokens, _MAX_VIDEO_ROWS) // groups - adapter.LABEL_TOKENS
         size = self._frame_size(info, groups, low, high, max(rows, 1) * self._cell**2)
-        return FramePlan(times, partial(self._shrink_frame, *size))
+        return FramePlan(times, partial(self._shrink, *size))
 
     def process_video(self, video: Video) -> Processed:
-        frames = video.frames + video.frames[-1:] * (-len(video.frames) % self._group)
-        tiles = [np.stack(frames[i : i + self._group]) for i in range(0, len(frames), self._group)]
-        grid = (len(tiles), *(side // self._patch for side in frames[0].shape[1:]))
+        tiles = adapter.grouped_frames(video.frames, self._group)
+        grid = (len(tiles), *(side // self._patch for side in tiles[0].shape[2:]))
         return Processed(Layout("video", grid, video.times, video.info.duration), tiles)
 
     def _sample(self, rate: float, cap: int, metadata: Any) -> Any:
@@ -72,9 +71,6 @@ class Qwen2Adapter(GridAdapter):
     ) -> tuple[int, int]:
         high = min(high, frame_limit)
         return self._fit(info.height, info.width, min(low, high), high)
-
-    def _shrink_frame(self, height: int, width: int, frame: np.ndarray) -> np.ndarray:
-        return self._resize(adapter.channels_first(frame), height, width).contiguous().numpy()
 
 
 class Qwen25Adapter(Qwen2Adapter):

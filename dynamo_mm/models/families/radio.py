@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
 from dynamo_mm.models.layers import vit
-from dynamo_mm.models.loading.weights import Weights, kernel_activation
+from dynamo_mm.models.loading.weights import Weights
 
 MERGE = 2
 _MODEL = "vision_model.radio_model.model"
+_SCALES = ("layer_scale1.lambda1", "layer_scale2.lambda1")
 _FIXED: Json = {"use_swiglu_ffn": False, "layerscale_value": 1.0}
 DEFAULTS: Json = _FIXED | {
     "hidden_size": 1280,
@@ -71,14 +72,16 @@ class RadioTower(vit.PatchTower):
         self._positions = lru_cache(maxsize=4)(self._interpolate_positions)
         leading = vision["num_cls_tokens"] + vision["num_registers"]
         self._leading = weights.tensor(f"{name}.cls_token.token", leading, width)
-        self._blocks = [
-            _load_block(f"{_MODEL}.blocks.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
+        # Only transformers saves these factors.
+        scales = _SCALES if f"{_MODEL}.blocks.0.{_SCALES[0]}" in weights.source else ()
+        names = vit.BlockNames(("attn.qkv",), "attn.proj", ("norm1", "norm2"), scales)
+        sized = vision | {"intermediate_size": int(width * vision["mlp_ratio"])}
+        name, bias = f"{_MODEL}.blocks", vision["qkv_bias"]
+        self._blocks = vit.load_blocks(name, sized, weights, names, qkv_bias=bias)
         self._last_norm = None
         if top["text_config"]["num_nextn_predict_layers"]:
             name = "vision_projector.vision_final_layernorm"
-            self._last_norm = weights.norm(name, width, vision["layer_norm_eps"], "layer")
+            self._last_norm = vit.layer_norm(name, vision, weights)
         merged, inner = width * MERGE**2, top["projector_hidden_size"]
         norm = weights.norm("mlp1.0", merged, 1e-5)
         self._up = weights.linear(
@@ -90,9 +93,7 @@ class RadioTower(vit.PatchTower):
         embedded = [self._embed(tile) for tile in tiles]
         x = torch.cat([part for patches in embedded for part in (self._leading, patches)])
         segments = [len(self._leading) + len(patches) for patches in embedded]
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, segments)
+        x = yield from vit.run_blocks(self._blocks, x, segments)
         x = torch.cat([part[len(self._leading) :] for part in x.split(segments)])
         if self._last_norm:
             x = self._kernels.norm(x, self._last_norm)
@@ -117,21 +118,3 @@ class RadioTower(vit.PatchTower):
         grid = torch.einsum("jw,hjc->hwc", shares[:, :width], rows)
         order = to_device(vit.merge_order(height, width, MERGE), table.device)
         return grid.flatten(0, 1)[order].to(table.dtype)
-
-
-def _load_block(name: str, vision: Json, weights: Weights) -> vit.Block:
-    width, eps = vision["hidden_size"], vision["layer_norm_eps"]
-    inner, activation = int(width * vision["mlp_ratio"]), kernel_activation(vision["hidden_act"])
-    before, after = (weights.norm(f"{name}.norm{n}", width, eps, "layer") for n in (1, 2))
-    # Only transformers saves these factors.
-    scales = (f"{name}.layer_scale{n}.lambda1" for n in (1, 2))
-    first, second = (scale if scale in weights.source else None for scale in scales)
-    qkv = {f"{name}.attn.qkv": 3 * width}
-    return vit.Block(
-        weights.kernels,
-        vision["num_attention_heads"],
-        weights.linear(qkv, width, bias=vision["qkv_bias"], norm=before),
-        weights.linear({f"{name}.attn.proj": width}, width, scale=first),
-        weights.linear({f"{name}.mlp.fc1": inner}, width, activation=activation, norm=after),
-        weights.linear({f"{name}.mlp.fc2": width}, inner, scale=second),
-    )

@@ -19,6 +19,7 @@ from dynamo_mm.models.config import ModelConfig, require
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
 from dynamo_mm.models.layers import vit
+from dynamo_mm.models.layers.clip_trunks import SIGLIP_DEFAULTS, SiglipTrunk
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.media import Layout, Video, VideoInfo
 
@@ -27,42 +28,23 @@ _MAX_TILES_PER_SIDE = 6  # the tokenizer has row and column tokens up to here
 _MAX_EDGE = 4096  # the processor's own limit
 
 
-def _patches_per_side(config: ModelConfig) -> int:
-    return config.vision["image_size"] // config.vision["patch_size"]
-
-
-class SmolVlmTower(vit.PatchTower):
+class SmolVlmTower(SiglipTrunk):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        vision, merge = config.vision, config.top["scale_factor"]
-        patch, width, side = vision["patch_size"], vision["hidden_size"], _patches_per_side(config)
-        super().__init__(config, weights.kernels, vit.HALF_STATISTICS, patch, merge)
-        name = "vision_model.embeddings"
-        self._embed = weights.linear({f"{name}.patch_embedding": width}, 3, patch, patch)
-        self._position_table = weights.tensor(f"{name}.position_embedding.weight", side**2, width)
-        # The model finds positions by float32 bucketing, whose rounding it was trained with.
-        coordinates = torch.arange(side) * (1 / torch.tensor(side))
-        buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
-        positions = (buckets[:, None] * side + buckets).flatten()
-        self._positions = positions[vit.merge_order(side, side, merge)].to(weights.kernels.device)
-        self._blocks = [
-            vit.load_clip_block(f"vision_model.encoder.layers.{index}", vision, weights)
-            for index in range(vision["num_hidden_layers"])
-        ]
-        eps = vision["layer_norm_eps"]
-        self._norm = weights.norm("vision_model.post_layernorm", width, eps, "layer")
+        super().__init__(config, weights, "vision_model", config.top["scale_factor"])
         self._project = weights.linear(
             {"connector.modality_projection.proj": config.text.hidden_size},
-            width * merge**2,
+            config.vision["hidden_size"] * self._merge**2,
             bias=False,
         )
 
+    def _position_numbers(self, side: int) -> torch.Tensor:
+        """The model finds them by float32 bucketing, whose rounding it was trained with."""
+        coordinates = torch.arange(side) * (1 / torch.tensor(side))
+        buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
+        return (buckets[:, None] * side + buckets).flatten()
+
     def _encode(self, tiles: Sequence[np.ndarray]) -> vit.Steps[Sequence[torch.Tensor]]:
-        positions = self._position_table[self._positions.repeat(len(tiles))]
-        x = self._embed(self._patches(tiles), positions)
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [len(self._positions)] * len(tiles))
-        x = self._kernels.norm(x, self._norm)
+        x = yield from self._states(tiles)
         return self._project(x.view(len(x) // self._merge**2, -1)).chunk(len(tiles))
 
 
@@ -75,7 +57,7 @@ class Idefics3Adapter(adapter.BaseAdapter):
         self._tile = tile = self._images.max_image_size["longest_edge"]
         require("tile size", tile, config.vision["image_size"])
         require("do_resize", self._images.do_resize, True)
-        self._rows = (_patches_per_side(config) // config.top["scale_factor"]) ** 2
+        self._rows = (tile // config.vision["patch_size"] // config.top["scale_factor"]) ** 2
         self._edge = self._images.size["longest_edge"]
         self._max_edge = max(self._edge, min(_MAX_EDGE, _MAX_TILES_PER_SIDE * tile))
         self._max_side = -(-self._max_edge // tile)
@@ -228,16 +210,8 @@ _family = partial(
     text_type="llama",
     tower=SmolVlmTower,
     defaults={"scale_factor": 2},
-    vision_defaults={
-        "hidden_size": 1152,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 16,
-        "image_size": 224,
-        "patch_size": 32,
-        "hidden_act": "gelu_pytorch_tanh",
-        "layer_norm_eps": 1e-6,
-    },
+    vision_defaults=SIGLIP_DEFAULTS
+    | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32},
 )
 IDEFICS3 = _family(
     "Idefics3ForConditionalGeneration", modalities=("image",), adapter=Idefics3Adapter

@@ -24,7 +24,7 @@ from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import SpeechFormat, Step
 from dynamo_mm.models.layers import audio_encoder, vit
 from dynamo_mm.models.layers.attention import Attention
-from dynamo_mm.models.layers.decoder import DecoderSpec, Entry
+from dynamo_mm.models.layers.decoder import DecoderEntry, DecoderSpec
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.specs import STREAM, LayerSpec, Norms, NormSpec
 from dynamo_mm.models.layers.spectrogram import read_framing
@@ -90,7 +90,7 @@ def _describe(config: ModelConfig) -> DecoderSpec:
 class _AudioEntry:
     """Writes the keys and values of a step's audio, and passes only its text on to the layers."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, embed: Entry) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, embed: DecoderEntry) -> None:
         top, text = config.top, config.text
         width, heads = text.hidden_size, text.num_attention_heads
         self._embed = embed

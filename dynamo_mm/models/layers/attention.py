@@ -9,7 +9,7 @@ import torch
 from dynamo_mm.kernels import Reach
 from dynamo_mm.kernels.operations import Attend, Compute, Operation, Product
 from dynamo_mm.models.caches import KvGroup
-from dynamo_mm.models.layers.specs import POSITIONS, NormSpec, Part, Site
+from dynamo_mm.models.layers.specs import POSITIONS, NormSpec, Part, PartSite
 
 QueryScale = Callable[[torch.Tensor], torch.Tensor]  # from positions to factors, both [tokens, 1]
 
@@ -38,7 +38,7 @@ class Attention(Part):
         reach = self.reach
         return self.kv_of or KvGroup(self.kv_heads, self.head_dim, reach.window, reach.chunk)
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, name, width = site.weights, self.name, self.head_dim
         counts = {"q_proj": self.heads * (1 + self.gated)}
         if not self.kv_of:

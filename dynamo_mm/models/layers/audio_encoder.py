@@ -40,10 +40,7 @@ class AudioEncoder:
         yield
         x = self._first(_neighbourhoods(frames, 1)[: 2 * count])
         x = self._second(_neighbourhoods(x, 2)) + self._positions[:count]
-        yield
-        for block in self._blocks:
-            x = yield from block.run(x, [count])
-        return x
+        return (yield from vit.run_blocks(self._blocks, x, [count]))
 
 
 def _neighbourhoods(x: torch.Tensor, stride: int) -> torch.Tensor:

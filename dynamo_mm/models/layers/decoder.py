@@ -9,20 +9,20 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import CacheView
-from dynamo_mm.kernels.operations import Attend, Normalize, Operation, Values
+from dynamo_mm.kernels.operations import Attend, Operation, Values
 from dynamo_mm.kernels.reference import normalize
 from dynamo_mm.models.caches import CacheGroup, group_layers
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.rotary import TextRotary
-from dynamo_mm.models.layers.specs import POSITIONS, STREAM, LayerSpec, NormSpec, Part, Site
+from dynamo_mm.models.layers.specs import POSITIONS, STREAM, LayerSpec, NormSpec, Part, PartSite
 from dynamo_mm.models.loading.checkpoint import TensorSource
 from dynamo_mm.models.loading.sharding import LLAMA_SPLITS, Split
 from dynamo_mm.models.loading.weights import Weights
 
 # Gives the values that the first layer starts from, STREAM among them, and the step that the
 # layers see. In a decode step it must not wait for the device.
-Entry = Callable[[Step], tuple[Step, Values]]
+DecoderEntry = Callable[[Step], tuple[Step, Values]]
 
 
 @runtime_checkable
@@ -51,7 +51,7 @@ class DecoderSpec:
     two_way_tokens: tuple[int, ...] = ()
     splits: Mapping[str, Split] | None = field(default_factory=lambda: LLAMA_SPLITS)
     wrap_source: Callable[[TensorSource], TensorSource] | None = None
-    wrap_entry: Callable[[Weights, Entry], Entry] | None = None
+    wrap_entry: Callable[[Weights, DecoderEntry], DecoderEntry] | None = None
 
     @property
     def embedding_width(self) -> int:
@@ -117,7 +117,7 @@ class LayeredDecoder:
         self._rotaries = {names[rope]: TextRotary(rope, weights.kernels.device) for rope in ropes}
         operations: list[Operation] = []
         for index, layer in enumerate(spec.layers):
-            site = Site(weights, spec.hidden, rotary=names[layer.rope] if layer.rope else None)
+            site = PartSite(weights, spec.hidden, rotary=names[layer.rope] if layer.rope else None)
             for part, before, after in layer.parts():
                 operations += _load(part, before, after, replace(site, cache=spec.cache_of(part)))
             if index < spec.deep_inputs:
@@ -203,7 +203,7 @@ def _needs_every_token(operation: Operation) -> bool:
 
 
 def _load(
-    part: Part, before: NormSpec | None, after: NormSpec | None, site: Site
+    part: Part, before: NormSpec | None, after: NormSpec | None, site: PartSite
 ) -> list[Operation]:
     weights, hidden = site.weights, site.hidden
     site = replace(site, norm=before.load(weights, hidden) if before else None)
@@ -211,7 +211,7 @@ def _load(
         return part.load(site)
     operations = part.load(replace(site, target="branch", adds=False))
     norm = after.load(weights, hidden)
-    return [*operations, Normalize(weights.kernels, norm, "branch", STREAM, adds=True)]
+    return [*operations, weights.kernels.normalizing(norm, "branch", STREAM, adds=True)]
 
 
 def _deep_input(layer: int) -> str:

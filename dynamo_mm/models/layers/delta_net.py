@@ -8,7 +8,7 @@ from dynamo_mm.kernels import Linear, Weight
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape, Recur
 from dynamo_mm.kernels.operations import Operation, Product
 from dynamo_mm.models.caches import StateGroup
-from dynamo_mm.models.layers.specs import Part, Site
+from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.sharding import Split
 from dynamo_mm.models.loading.weights import Weights
@@ -31,7 +31,7 @@ class DeltaNet(Part):
     def remembers(self) -> StateGroup:
         return StateGroup(sum(self.shape.state_parts), heads=self.shape.key_heads)
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, name, shape = site.weights, self.name, self.shape
         outputs = {f"{name}.{part}": n for part, n in zip(_INPUTS, shape.widths, strict=True)}
         inputs = weights.linear(outputs, site.hidden, bias=False, norm=site.norm)
@@ -43,7 +43,7 @@ class DeltaNet(Part):
             Product(output, "recalled", site.target, site.adds),
         ]
 
-    def _load_rates(self, site: Site) -> Linear:
+    def _load_rates(self, site: PartSite) -> Linear:
         """They are never rounded: they are small, and an error in a decay adds up over tokens."""
         weights, kernels, count = site.weights, site.weights.kernels, self.shape.value_heads
         cut = Cut(0, weights.share(count), count)

@@ -6,9 +6,9 @@ import torch
 
 from dynamo_mm.kernels import Linear, RoutedExperts, Routing, Weight
 from dynamo_mm.kernels.experts import Expert
-from dynamo_mm.kernels.operations import Compute, Normalize, Operation, Product, Route
+from dynamo_mm.kernels.operations import Compute, MixExperts, Operation, Product
 from dynamo_mm.models.layers.mlp import Mlp
-from dynamo_mm.models.layers.specs import Part, Site
+from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.checkpoint import Cut
 from dynamo_mm.models.loading.weights import Weights
 
@@ -31,16 +31,16 @@ class Experts(Part):
     shared_gate: str | None = None  # a layer with one output, whose sigmoid scales `shared`
     shared: Mlp | None = None
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, source, operations = site.weights, site.source, list[Operation]()
         if site.norm:
-            operations.append(Normalize(weights.kernels, site.norm, source, "normed"))
+            operations.append(weights.kernels.normalizing(site.norm, source, "normed"))
             source = "normed"
         router = self.load_gate(weights, self.router, self.routing.experts, site.hidden)
         routed = self.load_routed(weights, site.hidden)
         operations += [
             Product(router, source, "router logits", gives_logits=True),
-            Route(routed, source, "router logits", site.target, site.adds),
+            MixExperts(routed, source, "router logits", site.target, site.adds),
         ]
         beside = replace(site, norm=None, source=source, adds=True)
         if self.shared and self.shared_gate:

@@ -7,7 +7,7 @@ import torch
 from dynamo_mm.kernels.mamba import MambaShape, Scan, StateSpace
 from dynamo_mm.kernels.operations import Operation, Product
 from dynamo_mm.models.caches import StateGroup
-from dynamo_mm.models.layers.specs import Part, Site
+from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.weights import Weights
 
 
@@ -24,7 +24,7 @@ class Mamba(Part):
     def remembers(self) -> StateGroup:
         return StateGroup(sum(self.shape.state_parts))
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         weights, name, bias = site.weights, self.name, self.bias
         outputs = {f"{name}.in_proj": sum(self.shape.widths)}
         projection = weights.linear(outputs, site.hidden, bias=bias, norm=site.norm)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dynamo_mm.kernels import Linear, Norm
 from dynamo_mm.kernels.operations import Operation, Product
 from dynamo_mm.kernels.reference import GATED
-from dynamo_mm.models.layers.specs import Part, Site
+from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.weights import Weights
 
 
@@ -18,7 +18,7 @@ class Mlp(Part):
     up: str = "up_proj"
     down: str = "down_proj"
 
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         up, down = self.linears(site.weights, site.hidden, site.norm)
         return [Product(up, site.source, "inner"), Product(down, "inner", site.target, site.adds)]
 

@@ -7,7 +7,7 @@ import torch
 from dynamo_mm.kernels.operations import Values
 from dynamo_mm.models.caches import CacheGroup
 from dynamo_mm.models.interface import Step
-from dynamo_mm.models.layers.decoder import DecoderSpec, Entry
+from dynamo_mm.models.layers.decoder import DecoderEntry, DecoderSpec
 from dynamo_mm.models.layers.specs import STREAM, LayerSpec, NormSpec
 from dynamo_mm.models.loading.weights import Weights
 
@@ -70,7 +70,7 @@ class Predictor:
     def onward(self, own_hidden: torch.Tensor) -> torch.Tensor:
         return self._kernels.norm(own_hidden, self._own_norm)
 
-    def _joining(self, weights: Weights, embed: Entry) -> Entry:
+    def _joining(self, weights: Weights, embed: DecoderEntry) -> DecoderEntry:
         def enter(step: Step) -> tuple[Step, Values]:
             assert step.media is not None
             norm, tokens = self._kernels.norm, embed(replace(step, media=None))[1][STREAM]

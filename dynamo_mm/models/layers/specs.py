@@ -34,7 +34,7 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
-class Site:
+class PartSite:
     """Where a part is loaded. It reads `source` through `norm`, and writes to `target`."""
 
     weights: Weights
@@ -58,7 +58,7 @@ class Part(ABC):
         return None
 
     @abstractmethod
-    def load(self, site: Site) -> list[Operation]:
+    def load(self, site: PartSite) -> list[Operation]:
         """Values that it names itself last until the next part, which may use the same names.
 
         It also runs on the meta device, where it must do no arithmetic.

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from dynamo_mm.kernels import Kernels, Linear
+from dynamo_mm.kernels import Kernels, Linear, Norm
 from dynamo_mm.kernels.staging import to_device
 from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, require
 from dynamo_mm.models.layers.rotary import rotary_table
@@ -47,25 +47,76 @@ class Block(NamedTuple):
         return x
 
 
-def load_clip_block(name: str, vision: Json, weights: Weights) -> Block:
-    """A block as CLIP and SigLIP name it."""
-    width, inner, eps = vision["hidden_size"], vision["intermediate_size"], vision["layer_norm_eps"]
-    return Block(
-        weights.kernels,
-        vision["num_attention_heads"],
-        weights.linear(
-            {f"{name}.self_attn.{part}_proj": width for part in "qkv"},
-            width,
-            norm=weights.norm(f"{name}.layer_norm1", width, eps, "layer"),
-        ),
-        weights.linear({f"{name}.self_attn.out_proj": width}, width),
-        weights.linear(
-            {f"{name}.mlp.fc1": inner},
-            width,
-            activation=kernel_activation(vision["hidden_act"]),
-            norm=weights.norm(f"{name}.layer_norm2", width, eps, "layer"),
-        ),
-        weights.linear({f"{name}.mlp.fc2": width}, inner),
+class BlockNames(NamedTuple):
+    """Of a block's tensors. The defaults are CLIP's and SigLIP's."""
+
+    qkv: Sequence[str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.out_proj"
+    norms: Sequence[str] = ("layer_norm1", "layer_norm2")
+    scales: Sequence[str] = ()  # factors for the results of attention and of the MLP
+
+
+_CLIP_NAMES = BlockNames()
+
+
+def load_blocks(
+    prefix: str,
+    vision: Json,
+    weights: Weights,
+    names: BlockNames = _CLIP_NAMES,
+    *,
+    depth: int | None = None,
+    qkv_bias: bool = True,
+) -> list[Block]:
+    width, inner = vision["hidden_size"], vision["intermediate_size"]
+    activation, blocks = kernel_activation(vision["hidden_act"]), []
+    for index in range(vision["num_hidden_layers"] if depth is None else depth):
+        name = f"{prefix}.{index}"
+        before, after = (layer_norm(f"{name}.{norm}", vision, weights) for norm in names.norms)
+        first, second = [f"{name}.{scale}" for scale in names.scales] or (None, None)
+        qkv = {f"{name}.{part}": 3 * width // len(names.qkv) for part in names.qkv}
+        layers = (
+            weights.linear(qkv, width, bias=qkv_bias, norm=before),
+            weights.linear({f"{name}.{names.output}": width}, width, scale=first),
+            weights.linear({f"{name}.mlp.fc1": inner}, width, activation=activation, norm=after),
+            weights.linear({f"{name}.mlp.fc2": width}, inner, scale=second),
+        )
+        blocks.append(Block(weights.kernels, vision["num_attention_heads"], *layers))
+    return blocks
+
+
+def run_blocks(
+    blocks: Sequence[Block],
+    x: torch.Tensor,
+    segments: Sequence[int],
+    rotary: torch.Tensor | None = None,
+) -> Steps[torch.Tensor]:
+    yield
+    for block in blocks:
+        x = yield from block.run(x, segments, rotary)
+    return x
+
+
+def layer_norm(name: str, vision: Json, weights: Weights) -> Norm:
+    return weights.norm(name, vision["hidden_size"], vision["layer_norm_eps"], "layer")
+
+
+def feature_depth(config: ModelConfig) -> int:
+    """How many blocks run, where the config names the layer that gives the features."""
+    depth, last = config.vision["num_hidden_layers"], config.top["vision_feature_layer"]
+    require("vision_feature_layer", last, *range(-depth, depth + 1))
+    return last % (depth + 1)
+
+
+def load_projector(
+    name: str, config: ModelConfig, weights: Weights, inputs: int
+) -> tuple[Linear, Linear]:
+    """LLaVA's two layers into the decoder's width."""
+    width, bias = config.text.hidden_size, config.top["multimodal_projector_bias"]
+    activation, up = kernel_activation(config.top["projector_hidden_act"]), f"{name}.linear_1"
+    return (
+        weights.linear({up: width}, inputs, bias=bias, activation=activation),
+        weights.linear({f"{name}.linear_2": width}, width, bias=bias),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dynamo_mm.kernels import Kernels, Linear, Norm, Weight
-from dynamo_mm.kernels.low_rank import Adaptable, PackedAdapter, Selection, Update
+from dynamo_mm.kernels.low_rank import Adaptable, LowRankUpdate, PackedAdapter, Selection
 from dynamo_mm.models.lora.origins import Origin
 from dynamo_mm.protocol.request import LowRank
 
@@ -69,7 +69,7 @@ class AdapterBank:
         self._selection.choose(chosen)
 
 
-def _updates(origin: Origin, adapter: Mapping[str, LowRank]) -> Iterator[Update]:
+def _updates(origin: Origin, adapter: Mapping[str, LowRank]) -> Iterator[LowRankUpdate]:
     end = 0
     for layer, _, rows in origin.parts:
         start, end = end, end + len(rows)
@@ -77,4 +77,6 @@ def _updates(origin: Origin, adapter: Mapping[str, LowRank]) -> Iterator[Update]
             up = torch.tensor(stored.up)[rows]
             if origin.factors is not None:
                 up *= origin.factors.cpu()[start:end, None]
-            yield Update(torch.arange(start, end), torch.tensor(stored.down)[:, origin.columns], up)
+            yield LowRankUpdate(
+                torch.arange(start, end), torch.tensor(stored.down)[:, origin.columns], up
+            )
