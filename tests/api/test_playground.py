@@ -62,6 +62,7 @@ def test_a_chat_with_media_streams_and_shows_its_stages(browser, scripted):
     with opened(browser, scripted) as page:
         expect(page.locator("#model")).to_have_text("tiny")
         expect(page.locator(".worker")).to_contain_text("KV blocks 0 of 7")
+        expect(page.locator(".worker")).not_to_contain_text("false")
         page.evaluate(_DROP, ["a.png", "image/png", list(image_bytes(picture(1)))])
         scripted.backend.say(" One ", HANG, "東京.")
         send(page, "What?")

@@ -16,13 +16,13 @@ let running = null; // the AbortController of the answer being written
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   node.className = className;
-  node.append(...children);
+  node.append(...children.filter((child) => child !== false));
   return node;
 }
 
 const fact = (label, value, className = "") =>
   element("span", className, `${label} `, element("b", "", value));
-const facts = (...items) => element("div", "facts", ...items.filter(Boolean));
+const facts = (...items) => element("div", "facts", ...items);
 const count = (number) => number.toLocaleString("en");
 const duration = (ms) =>
   ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms.toFixed(ms < 10 ? 1 : 0)} ms`;
