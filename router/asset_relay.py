@@ -108,7 +108,7 @@ class AssetRelay:
 
     def _send(self, asker: PeerJob, data: AssetSource) -> None:
         if not isinstance(data, PendingTile):
-            asker.peer.supply(asker, data)
+            asker.peer.supply(asker, data, self._standing)
             return
 
         def loaded(task: asyncio.Task[TileData]) -> None:
@@ -124,7 +124,7 @@ class AssetRelay:
                 self._on_fault(RequestError("The media could not be decoded.", 500))
             else:
                 self.note_advance()
-                asker.peer.supply(asker, task.result())
+                asker.peer.supply(asker, task.result(), self._standing)
 
         task = asyncio.create_task(data.load(), context=self._context.copy())
         self._loading.setdefault(asker, set()).add(task)

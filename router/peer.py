@@ -2,10 +2,10 @@
 
 import asyncio
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from dynamo_mm.protocol.fairness import FairQueue, Ledger, Standing
 from dynamo_mm.protocol.link import Link
 from dynamo_mm.protocol.messages import Cancel, Command, Failed, JobEvent, Report, Supply
 from dynamo_mm.protocol.request import Asset
@@ -16,6 +16,7 @@ from dynamo_mm.router.cache_index import CacheIndex
 _RUNNING_JOB_COST = 64.0
 # A job that found no room waits for a whole answer to end, and so would the next.
 _WAITING_JOB_COST = 512.0
+_HALF_LIFE_ASSETS = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +26,12 @@ class PeerJob:
     on_event: Callable[["PeerJob", JobEvent], None]
     cost: float = 0.0  # of the prompt work that it still has to do
     expected: Sequence[bytes] = ()  # the cache keys that it will bring to its worker
+
+
+@dataclass(eq=False)
+class _Parcel:
+    command: Supply
+    standing: Standing
 
 
 class Peer:
@@ -41,7 +48,8 @@ class Peer:
         self._backlog = 0.0
         self._index = index
         self._job_ids = (f"{job_prefix}.{number}" for number in itertools.count())
-        self._assets: deque[Supply] = deque()
+        self._sent = Ledger(_HALF_LIFE_ASSETS)
+        self._assets = FairQueue[_Parcel](self._sent)
         self._sending: asyncio.Task[None] | None = None
 
     def open(self, on_event: Callable[[PeerJob, JobEvent], None]) -> PeerJob:
@@ -71,9 +79,9 @@ class Peer:
     def send(self, command: Command) -> None:
         self.link.send(command)
 
-    def supply(self, job: PeerJob, asset: Asset) -> None:
+    def supply(self, job: PeerJob, asset: Asset, standing: Standing) -> None:
         """Assets leave one by one, so that a long video holds up neither tokens nor commands."""
-        self._assets.append(Supply(job.id, asset))
+        self._assets.add(_Parcel(Supply(job.id, asset), standing))
         if self._sending is None:
             self._sending = asyncio.create_task(self._send_assets())
 
@@ -104,8 +112,9 @@ class Peer:
 
     async def _send_assets(self) -> None:
         while self._assets:
-            if (command := self._assets.popleft()).job in self.jobs:
-                self.send(command)
+            if (parcel := self._assets.take()).command.job in self.jobs:
+                self._sent.charge(parcel.standing, 1)
+                self.send(parcel.command)
                 await self.link.drain()
                 await asyncio.sleep(0)
         self._sending = None

@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.protocol.fairness import Standing
+from dynamo_mm.protocol.fairness import Ledger, Standing
 from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
 from dynamo_mm.protocol.request import AssetSource, Inspection, Prompt, Sampling
 from dynamo_mm.protocol.status import Member, WorkerStatus
@@ -75,14 +74,11 @@ class Router:
 
     def _to_shed(self, own: Standing) -> RoutedRequest | None:
         """The newest that still waits, of a party that has more than its share of the places."""
-        counts = Counter(request.standing.party for request in self._requests)
-        fair = (counts[own.party] + 1) / own.share
-        for request in reversed(self._requests if len(counts) > (own.party in counts) else {}):
-            other = request.standing
-            is_over = other.party != own.party and (counts[other.party] - 1) / other.share >= fair
-            if is_over and not request.has_begun:
-                return request
-        return None
+        places = Ledger.counting(self._requests)
+        fair = places.used(own, 1)
+        others = (r for r in self._requests if r.standing.party != own.party and not r.has_begun)
+        over = [request for request in others if places.used(request.standing, -1) >= fair]
+        return places.last(over) if over else None
 
     def _forget(self, request: RoutedRequest) -> None:
         self._requests.pop(request, None)

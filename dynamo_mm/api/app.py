@@ -106,7 +106,7 @@ class Frontend:
                 assert task is not None
                 self._handlers[task] = request
                 held.callback(self._handlers.pop, task)
-                claim = Claim(self.site.memory, request[CALLER].tenant)
+                claim = Claim(self.site.memory, request[CALLER].standing)
                 held.callback(claim.release)
                 request[_REQUESTER] = Requester(request[CALLER].standing, claim)
                 held.callback(REQUESTER.reset, REQUESTER.set(request[_REQUESTER]))

@@ -5,11 +5,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import codec
-from dynamo_mm.protocol.messages import NeedAssets
-from dynamo_mm.protocol.request import LowRank
+from dynamo_mm.protocol.fairness import Ledger, Standing
+from dynamo_mm.protocol.request import AdapterData, LowRank
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,9 @@ class Holder(Protocol):
 
 
 class _Waiter(NamedTuple):
+    job: str
     key: bytes
+    standing: Standing
     start: Callable[[], None]
 
 
@@ -30,82 +33,77 @@ class AdapterCache:
         self,
         size: int,
         holders: Sequence[Holder],
+        missing: MissingAssets,
         reporter: Reporter,
         fail: Callable[[str, RequestError], None],
     ) -> None:
-        self.loaded: OrderedDict[bytes, set[str]] = OrderedDict()  # with their jobs; stalest first
+        # Those that are loaded or on their way, with their jobs; stalest first.
+        self.held: OrderedDict[bytes, set[str]] = OrderedDict()
         self.waiting: dict[str, _Waiter] = {}
         self._size = size
         self._holders = holders
+        self._missing = missing
         self._reporter = reporter
         self._fail = fail
-        self._asked: dict[bytes, str] = {}  # the job through which each is on its way
 
-    def acquire(self, job: str, key: bytes, start: Callable[[], None]) -> None:
+    def acquire(self, job: str, key: bytes, standing: Standing, start: Callable[[], None]) -> None:
         """`start` is called once the adapter is there. It then stays until `release`."""
         if not key:
             start()
         elif self._holders:
-            self.waiting[job] = _Waiter(key, start)
+            self.waiting[job] = _Waiter(job, key, standing, start)
         else:
             raise RequestError("This worker was started without --enable-lora.", 500)
 
     def release(self, job: str) -> None:
-        if (waiter := self.waiting.pop(job, None)) and self._asked.get(waiter.key) == job:
-            del self._asked[waiter.key]
-        for jobs in self.loaded.values():
+        self.waiting.pop(job, None)
+        for key, jobs in list(self.held.items()):
             jobs.discard(job)
+            if not jobs and self._missing.drop(key):
+                del self.held[key]
 
-    def admit(self) -> bool:
+    def admit(self, ledger: Ledger) -> bool:
         """Returns whether any job started.
 
         While one waits for room, the stalest adapter takes no new job, so that it comes free.
         """
-        leaving, is_full, waiting = None, False, len(self.waiting)
-        for job, (key, start) in list(self.waiting.items()):
-            if key in self.loaded:
-                if key != leaving:
+        leaving, waiting = None, len(self.waiting)
+        for job, key, _, start in ledger.order(self.waiting.values()):
+            if key not in self.held and not (leaving or self._make_room_for(key)):
+                leaving = next(iter(self.held))
+            if key in self.held and (key != leaving or job in self.held[key]):
+                self.held[key].add(job)
+                if key not in self._missing:
                     del self.waiting[job]
-                    self.loaded[key].add(job)
-                    self.loaded.move_to_end(key)
+                    self.held.move_to_end(key)
                     start()
-            elif key not in self._asked and not is_full:
-                if is_full := not self._make_room():
-                    leaving = next(iter(self.loaded), None)
-                else:
-                    self._asked[key] = job
-                    self._reporter.events.append(NeedAssets(job, (key,)))
         return len(self.waiting) < waiting
 
-    def take(self, key: bytes, content: bytes) -> None:
-        if self._asked.pop(key, None) is None:
+    def take(self, adapter: AdapterData) -> None:
+        if not self._missing.drop(key := adapter.key):
             return
-        jobs = [job for job, waiter in self.waiting.items() if waiter.key == key]
         try:
-            adapter = codec.decode(content)
+            layers = codec.decode(adapter.layers)
             for holder in self._holders:
-                holder.load(key, adapter)
+                holder.load(key, layers)
         except Exception:
             logger.exception("An adapter could not be loaded")
-            self._drop(key)
-            for job in jobs:
+            for job in self._drop(key):
                 self._fail(job, RequestError("A worker could not load the adapter.", 500))
-            return
-        self.loaded[key] = set(jobs)
-        self._reporter.cache_changes[key] = True
-        self._reporter.counters["adapters_loaded"] += 1
-        for job in jobs:
-            self.waiting.pop(job).start()
+        else:
+            self._reporter.cache_changes[key] = True
+            self._reporter.counters["adapters_loaded"] += 1
 
-    def _make_room(self) -> bool:
-        if len(self.loaded) + len(self._asked) < self._size:
-            return True
-        if key := next((key for key, jobs in self.loaded.items() if not jobs), None):
-            self._drop(key)
-        return key is not None
+    def _make_room_for(self, key: bytes) -> bool:
+        if len(self.held) >= self._size:
+            if not (idle := next((key for key, jobs in self.held.items() if not jobs), None)):
+                return False
+            self._drop(idle)
+        self._missing.want(key, self.held.setdefault(key, set()))
+        return True
 
-    def _drop(self, key: bytes) -> None:
-        self.loaded.pop(key, None)
+    def _drop(self, key: bytes) -> set[str]:
         self._reporter.cache_changes[key] = False
         for holder in self._holders:
             holder.drop(key)
+        return self.held.pop(key)

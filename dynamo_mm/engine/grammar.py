@@ -49,9 +49,6 @@ class Grammar:
             raise RequestError(f"The output format cannot be followed: {cause}")
 
 
-Constraints = tuple[Grammar | None, BadWords | None]
-
-
 class ConstraintCompiler:
     """Slow, above all the first time, so it is called off the engine's thread."""
 
@@ -75,7 +72,9 @@ class ConstraintCompiler:
         end_token = min(self._model.stop_token_ids(tokenizer), default=0)
         return Spellings(tokenizer, self._model.shape.vocab_size, end_token)
 
-    def compile(self, sampling: Sampling, output: Sequence[int]) -> Constraints:
+    def compile(
+        self, sampling: Sampling, output: Sequence[int]
+    ) -> tuple[Grammar | None, BadWords | None]:
         return (
             None if sampling.grammar is None else self._grammar(sampling.grammar, output),
             self._spellings.bar(sampling.bad_words) if sampling.bad_words else None,

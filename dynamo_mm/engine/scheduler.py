@@ -1,6 +1,7 @@
 """Decides which tokens each step computes. It deals in counts and block numbers only."""
 
 import bisect
+import itertools
 import time
 from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
@@ -32,17 +33,18 @@ class Scheduler:
         reporter: Reporter,
     ) -> None:
         self.shares = Shares()
-        self.waiting = FairQueue[Sequence](self.shares.ledger)
+        self.waiting = FairQueue[Sequence](self.shares)
         self.running: dict[str, Sequence] = {}  # oldest first
+        self._turns = itertools.count()
         self._config = config
-        self._block_size = config.tokens_per_block
+        self.block_size = config.tokens_per_block
         self.groups = groups
         self._keeps_states = any(isinstance(group, SnapshotGroup) for group in groups)
         self._embeddings = embeddings
         self._reporter = reporter
 
     def queue(self, sequence: Sequence, *, first: bool = False) -> None:
-        self.waiting.add(sequence, sequence.standing, size_class(sequence), first=first)
+        self.waiting.add(sequence, size_class(sequence), first=first)
 
     def schedule(self, prefill_allowance: float, crowding: Container[Party] = ()) -> list[Chunk]:
         """Every decode, then prefill up to the token budget and an allowance of `token_cost`.
@@ -55,7 +57,9 @@ class Scheduler:
         chunks = self._schedule_decodes(crowding)
         budget = self._config.max_num_tokens - sum(chunk.end - chunk.start for chunk in chunks)
         decodes = len(chunks)
-        for sequence in self.shares.prefill_order(prompts):
+        for sequence in self.shares.order(
+            prompts, lambda s: s.known - s.computed, next(self._turns)
+        ):
             if budget <= 0 or prefill_allowance <= 0:
                 break
             if sequence.party in crowding or sequence.job not in self.running:
@@ -74,7 +78,7 @@ class Scheduler:
         """Start waiting sequences, in turn, each with room for all of its known tokens."""
         admitted: list[Sequence] = []
         passed: set[Sequence] = set()
-        while heads := list(self.waiting.heads(passed)):
+        while heads := self.waiting.heads(passed):
             # Behind one that has to wait, only those start that bring their own room.
             if not any(self._try(each, passed, admitted, leads=each is heads[0]) for each in heads):
                 break
@@ -92,9 +96,9 @@ class Scheduler:
         while has_turn or (may_displace and self._displace_for(sequence, passed)):
             has_turn = False
             hashes = sequence.hashes.extend(sequence.output)
-            reusable = (sequence.prompt_length + len(sequence.output) - 1) // self._block_size
+            reusable = (sequence.prompt_length + len(sequence.output) - 1) // self.block_size
             if sequence.inspector:
-                reusable = sequence.inspector.first // self._block_size * bool(self.groups)
+                reusable = sequence.inspector.first // self.block_size * bool(self.groups)
             seen = self.groups[0].longest_hit(hashes, reusable) if reusable else 0
             if seen < reusable and self._is_under_way(sequence, seen):
                 passed.add(sequence)
@@ -131,7 +135,7 @@ class Scheduler:
             return 0
         left = sequence.sampling.max_tokens - len(sequence.output) - 1
         if self._keeps_states:  # a step that passed a block's end would leave no snapshot there
-            left = min(left, -sequence.known % self._block_size, _MOST_DRAFTS_WITH_STATES)
+            left = min(left, -sequence.known % self.block_size, _MOST_DRAFTS_WITH_STATES)
         return min(left, self._config.max_draft_tokens) * bool(sequence.output)
 
     def with_draft(self, chunk: Chunk, tokens: Many[int]) -> Chunk:
@@ -227,7 +231,7 @@ class Scheduler:
             while not group.can_grow(sequence, table, sequence.known):
                 # Blocks under a read or a lease would not come free.
                 free = (s for s in self.running.values() if s.sampling and not s.awaits_kv)
-                victim = self.shares.to_preempt(free)
+                victim = self.shares.last(free)
                 self.restart(victim)
                 self._reporter.counters["preemptions"] += 1
                 if victim is sequence:
@@ -266,7 +270,7 @@ class Scheduler:
     def _is_under_way(self, sequence: Sequence, block: int) -> bool:
         """Whether a running sequence is about to publish this block, so that waiting is free."""
         wanted = sequence.hashes.values[block]
-        size = self._block_size
+        size = self.block_size
         return not sequence.awaits_kv and any(
             other.tables[0].published <= block < min(len(other.hashes.values), other.known // size)
             and other.hashes.values[block] == wanted
@@ -281,7 +285,7 @@ class Scheduler:
         cached_tiles = self._embeddings.acquire(sequence.job, sequence.layout.tiles)
         if cached_tiles is None:
             return False
-        size = self._block_size
+        size = self.block_size
         sequence.tables = [group.admit(sequence, hit) for group in self.groups]
         sequence.computed, sequence.holds_tiles = hit * size, bool(sequence.layout.tiles)
         if self._keeps_states:

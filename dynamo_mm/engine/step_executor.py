@@ -10,7 +10,7 @@ from collections.abc import Sequence as Many
 import torch
 
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
-from dynamo_mm.engine.drafts.planner import DraftPlanner
+from dynamo_mm.engine.drafts.drafter import Drafter
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.runner import LaunchedStep, ModelRunner
@@ -33,7 +33,7 @@ class StepExecutor:
         scheduler: Scheduler,
         kv: KvExchange,
         pacer: Pacer,
-        drafts: DraftPlanner,
+        drafter: Drafter,
         reporter: Reporter,
         end: End,
         *,
@@ -44,24 +44,29 @@ class StepExecutor:
         self._scheduler = scheduler
         self._kv = kv
         self._pacer = pacer
-        self._drafts = drafts
+        self._drafter = drafter
         self._reporter = reporter
         self._end = end
         self._overlap = overlap
         self._last_commit = 0.0
         self.in_flight: LaunchedStep | None = None
 
-    def run(self, chunks: Many[Chunk]) -> None:
+    def run(self, chunks: list[Chunk], draft_seconds: float) -> None:
+        may_overlap = self._overlap and not any(needs_history(c.sequence) for c in chunks)
+        chunks, overlaps = self._drafter.propose(chunks, draft_seconds, may_overlap=may_overlap)
+        self._launch(chunks)
+        if not overlaps:
+            self._commit()
+
+    def _launch(self, chunks: Many[Chunk]) -> None:
         try:
             launch = self._runner.launch(chunks, self.in_flight) if chunks else None
         except Exception as error:
             self._isolate(chunks, error)
             return
         self._scheduler.advance(chunks)
-        self.commit()
+        self._commit()
         self.in_flight = launch
-        if not self._overlap or any(c.draft or needs_history(c.sequence) for c in chunks):
-            self.commit()
 
     def sample_received(self) -> bool:
         """Give a first token to each sequence whose KV has arrived. Returns whether any had."""
@@ -85,30 +90,25 @@ class StepExecutor:
         if torch.cuda.is_initialized():
             # This raises if the fault has broken the device, and the worker is then replaced.
             torch.cuda.synchronize()
-        self.commit()
+        self._commit()
         if len(chunks) > 1 or chunks[0].draft:
-            self._run_each(chunks)
+            for chunk in chunks:
+                if not chunk.sequence.ended:
+                    self._launch([self._scheduler.prepare_again(chunk)])
+                    self._commit()
         elif isinstance(error, RequestError):
             self._end(chunks[0].sequence.job, error)
         else:
             logger.error("A step failed", exc_info=error)
             self._end(chunks[0].sequence.job, RequestError("The model failed on this input.", 500))
 
-    def _run_each(self, chunks: Many[Chunk]) -> None:
-        self.commit()
-        for chunk in chunks:
-            if not chunk.sequence.ended:
-                self.run([self._scheduler.prepare_again(chunk)])
-                self.commit()
-
-    def commit(self) -> None:
+    def _commit(self) -> None:
         launch, self.in_flight = self.in_flight, None
         if launch is None:
             return
         tokens = iter(launch.result())
         now = time.perf_counter()
         seconds = now - max(launch.started, self._last_commit)
-        self._pacer.observe(launch.chunks, seconds - self._drafts.observe(launch.chunks, seconds))
         self._last_commit = now
         self._reporter.counters["steps"] += 1
         for sequence, _, end, samples, draft in launch.chunks:
@@ -121,13 +121,15 @@ class StepExecutor:
                 self._reporter.events.append(Inspected(sequence.job, launch.findings[sequence.job]))
                 sequence.inspector = None
             if samples:
-                self._emit(sequence, token, launch.states.get(sequence.job))
+                self._emit(sequence, token)
             elif sequence.exports and not sequence.inspector:
                 logits = launch.exported.get(sequence.job)
                 self._kv.export(sequence, end, None if logits is None else logits.numpy())
             elif not (sequence.sampling or sequence.inspector):
                 self._end(sequence.job, None)
         self._verify(launch)
+        on_drafts = self._drafter.learn(launch.chunks, launch.states, seconds)
+        self._pacer.observe(launch.chunks, seconds - on_drafts)
 
     def _verify(self, launch: LaunchedStep) -> None:
         """While a draft has been right, draw its next row just as a step of its own would."""
@@ -135,13 +137,11 @@ class StepExecutor:
         for row in itertools.count(1):
             right = []
             for chunk in going:
-                sequence, guessed = chunk.sequence, list(chunk.draft[row - 1 : row])
-                is_right = bool(guessed) and sequence.output[-1:] == guessed
-                if is_right and not sequence.ended:
-                    right.append(chunk)
+                if row > len(chunk.draft) or chunk.sequence.ended:
                     continue
-                self._drafts.conclude(chunk, row - 1 + is_right)
-                if guessed and not sequence.ended:
+                if chunk.sequence.output[-1] == chunk.draft[row - 1]:
+                    right.append(chunk)
+                else:
                     self._scheduler.reject(chunk)
             if not (going := right):
                 return
@@ -151,7 +151,7 @@ class StepExecutor:
                     self._scheduler.advance([step])
                     if token is not None:
                         self._scheduler.publish(sequence, step.end)
-                    self._emit(sequence, token, launch.states.get(sequence.job), row)
+                    self._emit(sequence, token)
 
     def _draw(self, steps: list[Chunk], launch: LaunchedStep, row: int) -> list[Token | None]:
         try:
@@ -163,13 +163,7 @@ class StepExecutor:
             self._isolate(steps, error)
             return [None]
 
-    def _emit(
-        self,
-        sequence: Sequence,
-        token: Token | None,
-        states: torch.Tensor | None = None,
-        row: int = 0,
-    ) -> None:
+    def _emit(self, sequence: Sequence, token: Token | None) -> None:
         if token is None:
             reason = "The model gave no finite score for any token."
             self._end(sequence.job, RequestError(reason, 500))
@@ -178,7 +172,6 @@ class StepExecutor:
         assert sampling is not None
         sequence.unread -= 1
         sequence.output.append(token.token_id)
-        self._drafts.note(sequence, None if states is None else states[row])
         if token.token_id in sampling.stop_token_ids or sequence.is_cornered:
             token = dataclasses.replace(token, finish_reason="stop")
         elif len(sequence.output) >= sampling.max_tokens:

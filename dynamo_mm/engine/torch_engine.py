@@ -4,18 +4,19 @@ import logging
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 
 from dynamo_mm.engine.adapters import AdapterCache
+from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import PendingReads
+from dynamo_mm.engine.drafts.drafter import Drafter
 from dynamo_mm.engine.drafts.model import ModelGuesser
-from dynamo_mm.engine.drafts.planner import DraftPlanner
-from dynamo_mm.engine.grammar import ConstraintCompiler, Constraints
+from dynamo_mm.engine.grammar import ConstraintCompiler
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
@@ -53,6 +54,7 @@ class TorchEngine:
         self._two_way_tokens = loaded.model.shape.two_way_tokens
         self._constraints = ConstraintCompiler(loaded.model)
         self._grammar_thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._uncompiled: list[Sequence] = []  # only that thread takes from it
         self._inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
         self._taken: list[Work] = []
         self._request_of: dict[str, Owner] = {}  # of every job
@@ -61,23 +63,24 @@ class TorchEngine:
 
         reporter = self._reporter = Reporter()
         groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, reporter)
-        cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, reporter)
+        missing = self._missing = MissingAssets(reporter)
+        cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, missing, reporter)
         arena = EmbeddingArena(loaded.embeddings)
         scheduler = self._scheduler = Scheduler(config, groups, cache, reporter)
         self._pacer = Pacer(config.token_gap_target_ms / 1000, shares_cores=shares_cores)
         timeout = config.kv_transfer_timeout_ms / 1000
         reads = self._reads = PendingReads(transport, regions, timeout, self._inbox.put, reporter)
-        self._kv = KvExchange(transport, reads, scheduler, config.tokens_per_block, reporter)
         banks = [bank for bank in (loaded.decoder_bank, loaded.tower_bank) if bank]
-        self._adapters = AdapterCache(config.max_loras, banks, reporter, self._end)
+        self._adapters = AdapterCache(config.max_loras, banks, missing, reporter, self._end)
+        self._kv = KvExchange(transport, reads, scheduler, reporter, self._adapters.release)
         tower, draft_model = loaded.tower, loaded.draft_model
         how = loaded.tower_bank, loaded.kernels.device, scheduler.shares
         encoder = TileEncoder(tower, *how, reporter) if tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
         runner = self._runner = ModelRunner(loaded, cache, arena)
         guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
-        self._drafts = DraftPlanner(config, scheduler, guesser, reporter)
-        parts = runner, scheduler, self._kv, self._pacer, self._drafts, reporter
+        drafter = Drafter(config, scheduler, guesser, reporter)
+        parts = runner, scheduler, self._kv, self._pacer, drafter, reporter
         self._executor = StepExecutor(*parts, self._end, overlap=loaded.overlap)
 
     def submit(self, command: Command) -> None:
@@ -95,13 +98,10 @@ class TorchEngine:
     def step(self) -> Report:
         self._take_in()
         # A first token or an ask for media goes out at once, or it would arrive a step late.
-        is_urgent = self._executor.sample_received() or self._cache.has_unasked
+        is_urgent = self._executor.sample_received() | self._missing.ask()
         self._only_reported = is_urgent and not self._only_reported
-        self._cache.ask_for_missing()
         self._has_work = self._only_reported or self._compute()
-        for job in self._kv.take_exported():
-            self._adapters.release(job)
-        self._has_work |= self._adapters.admit()
+        self._has_work |= self._adapters.admit(self._scheduler.shares) | self._missing.ask()
         return self._reporter.take_report()
 
     def stats(self) -> WorkerStats:
@@ -123,7 +123,7 @@ class TorchEngine:
 
     def cached_keys(self) -> tuple[bytes, ...]:
         blocks = tuple(self._groups[0].pool.block_of) if self._groups else ()
-        return (*blocks, *self._cache.entries, *self._adapters.loaded)
+        return (*blocks, *self._cache.entries, *self._adapters.held)
 
     def close(self) -> None:
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
@@ -143,12 +143,10 @@ class TorchEngine:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)
         launched = self._executor.in_flight
-        if launched and self._drafts.is_promising(launched.chunks):
-            self._executor.commit()
         allowance = self._pacer.prefill_allowance(spare, streaming=streaming)
         chunks = self._scheduler.schedule(allowance, crowding)
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
-        self._executor.run(self._drafts.extend(chunks, spare - self._pacer.prefill_seconds(chunks)))
+        self._executor.run(chunks, spare - self._pacer.prefill_seconds(chunks))
         return encoding or bool(launched or chunks) or known != len(self._scheduler.running)
 
     def _take_in(self) -> None:
@@ -164,7 +162,7 @@ class TorchEngine:
                 self._end(work.job, _as_request_error(error))
         self._reads.expire()
         # Offers go first: they free another worker, and an export that is complete frees a slot.
-        self._adapters.admit()
+        self._adapters.admit(self._scheduler.shares)
         self._tiles.admit(self._scheduler.shares)
         while admitted := self._scheduler.admit():
             for sequence in admitted:
@@ -182,9 +180,9 @@ class TorchEngine:
                 self._request_of[command.job] = Owner(command.request, command.standing)
                 self._check_room([command.tile])
                 start = partial(self._tiles.waiting.update, {command.job: command})
-                self._adapters.acquire(command.job, command.tile.adapter, start)
-            case messages.Supply(_, AdapterData(key, content)):
-                self._adapters.take(key, content)
+                self._adapters.acquire(command.job, command.tile.adapter, command.standing, start)
+            case messages.Supply(_, AdapterData() as adapter):
+                self._adapters.take(adapter)
             case messages.Supply(_, TileData() as data) if command.job in self._request_of:
                 self._tiles.take_data(self._request_of[command.job], data)
             case messages.SupplyOffer() if command.job in self._request_of:
@@ -216,28 +214,28 @@ class TorchEngine:
                 "once, which the KV cache has no room for. Send less, or raise max_num_tokens."
             )
         self._sequences[command.job] = sequence
-        self._adapters.acquire(command.job, sequence.adapter, partial(self._queue, sequence))
+        start = partial(self._queue, sequence)
+        self._adapters.acquire(command.job, sequence.adapter, sequence.standing, start)
 
     def _queue(self, sequence: Sequence) -> None:
         sampling = sequence.sampling
         if sampling is None or (sampling.grammar is None and not sampling.bad_words):
             self._scheduler.queue(sequence)
-            return
-        compiling = self._grammar_thread.submit(
-            self._constraints.compile, sampling, sequence.output
-        )
-        compiling.add_done_callback(
-            lambda done: self._inbox.put(lambda: self._queue_constrained(sequence, done))
-        )
-
-    def _queue_constrained(self, sequence: Sequence, compiled: Future[Constraints]) -> None:
-        if sequence.ended:
-            return
-        if error := compiled.exception():
-            self._end(sequence.job, _as_request_error(error))
         else:
-            sequence.grammar, sequence.bad_words = compiled.result()
-            self._scheduler.queue(sequence)
+            self._uncompiled.append(sequence)
+            self._grammar_thread.submit(self._compile_next)
+
+    def _compile_next(self) -> None:
+        sequence = self._scheduler.shares.order(self._uncompiled.copy())[0]
+        self._uncompiled.remove(sequence)
+        assert sequence.sampling is not None
+        try:
+            compiled = self._constraints.compile(sequence.sampling, sequence.output)
+        except Exception as error:
+            self._inbox.put(partial(self._end, sequence.job, _as_request_error(error)))
+        else:
+            sequence.grammar, sequence.bad_words = compiled
+            self._inbox.put(lambda: None if sequence.ended else self._scheduler.queue(sequence))
 
     def _check_room(self, tiles: list[Tile]) -> None:
         if not self._cache.can_ever_hold(tiles):
@@ -253,7 +251,6 @@ class TorchEngine:
         self._reporter.working.discard(job)
         self._kv.forget(job)
         self._tiles.forget(job)
-        self._drafts.forget(job)
         self._adapters.release(job)
         if sequence := self._sequences.pop(job, None):
             sequence.ended = True

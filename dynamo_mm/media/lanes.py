@@ -26,14 +26,19 @@ class _Abandoned(Exception):
     pass
 
 
+class _Call(Future[_T]):
+    def __init__(self, job: Callable[[], _T], standing: Standing) -> None:
+        super().__init__()
+        self.job, self.standing = job, standing
+
+
 class Lane:
     def __init__(self, name: str, threads: int, seconds: float) -> None:
         self._pool = ThreadPoolExecutor(threads, f"media-{name}")
         self._seconds = seconds
         self._lock = threading.Lock()
         self._ledger = Ledger(_HALF_LIFE_SECONDS)
-        self._queue: FairQueue[Future[Any]] = FairQueue(self._ledger)
-        self._jobs: dict[Future[Any], tuple[Callable[[], Any], Standing]] = {}
+        self._queue: FairQueue[_Call[Any]] = FairQueue(self._ledger)
 
     def within(self, seconds: float) -> "Lane":
         """The same threads and queue, with another deadline."""
@@ -48,10 +53,9 @@ class Lane:
             if over.is_set():
                 raise _Abandoned
 
-        future, standing = Future[_T](), requester().standing
+        future = _Call(partial(job, checkpoint), requester().standing)
         with self._lock:
-            self._jobs[future] = partial(job, checkpoint), standing
-            self._queue.add(future, standing)
+            self._queue.add(future)
         self._pool.submit(self._run_next)
         try:
             async with asyncio.timeout(self._seconds):
@@ -65,30 +69,28 @@ class Lane:
             over.set()
             with self._lock:
                 self._queue.discard(future)
-                self._jobs.pop(future, None)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         with self._lock:
-            for future in self._jobs:
-                future.cancel()
+            while self._queue:
+                self._queue.take().cancel()
 
     def _run_next(self) -> None:
         with self._lock:
-            if (future := next(self._queue.heads(), None)) is None:
+            if not self._queue:
                 return
-            self._queue.take(future)
-            job, standing = self._jobs.pop(future)
+            future = self._queue.take()
         if not future.set_running_or_notify_cancel():
             return
         started = time.monotonic()
         try:
-            future.set_result(job())
+            future.set_result(future.job())
         except BaseException as error:
             future.set_exception(error)
         with self._lock:
-            self._ledger.charge(standing, time.monotonic() - started)
-        del future, job  # or a failure's traceback would hold the job's file until a collection
+            self._ledger.charge(future.standing, time.monotonic() - started)
+        del future  # or a failure's traceback would hold the job's file until a collection
 
 
 def open_lanes() -> dict[str, Lane]:

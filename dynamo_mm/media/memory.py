@@ -1,12 +1,12 @@
 """The memory that a frontend's requests hold together, in bodies and in decoded media."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.fairness import Ledger, Standing
 
 _WAIT_SECONDS = 600
 # Large needs leave a quarter free. Small ones pass them within it, so neither kind starves.
@@ -16,6 +16,7 @@ _LARGE, _LARGE_FILL = 1 / 16, 3 / 4
 @dataclass(eq=False)
 class _Need:
     claim: "Claim"
+    standing: Standing
     size: int
     granted: asyncio.Future[None]
 
@@ -28,10 +29,10 @@ class MemoryBudget:
     used: int = 0
     _needs: list[_Need] = field(default_factory=list)
     _holders: set["Claim"] = field(default_factory=set)
-    _by_tenant: Counter[str] = field(default_factory=Counter)
+    _ledger: Ledger = field(default_factory=Ledger)
 
     async def take(self, claim: "Claim", size: int) -> None:
-        need = _Need(claim, size, asyncio.get_running_loop().create_future())
+        need = _Need(claim, claim.standing, size, asyncio.get_running_loop().create_future())
         self._needs.append(need)
         self._grant()
         try:
@@ -52,9 +53,7 @@ class MemoryBudget:
     def _count(self, claim: "Claim", size: int) -> None:
         claim.held += size
         self.used += size
-        self._by_tenant[claim.tenant] += size
-        if not self._by_tenant[claim.tenant]:
-            del self._by_tenant[claim.tenant]
+        self._ledger.charge(claim.standing, size)
         (self._holders.add if claim.held else self._holders.discard)(claim)
 
     def _grant(self) -> None:
@@ -66,7 +65,7 @@ class MemoryBudget:
     def _next(self) -> _Need | None:
         needs = [need for need in self._needs if not need.granted.done()]
         # Those that hold some go first, since finishing them frees it.
-        needs.sort(key=lambda need: (self._by_tenant[need.claim.tenant], not need.claim.held))
+        needs = self._ledger.order(sorted(needs, key=lambda need: not need.claim.held))
         room, is_passing = float(self.capacity - self.used), False
         for need in needs:
             if need.size <= self.capacity * _LARGE:
@@ -86,8 +85,8 @@ class MemoryBudget:
 class Claim:
     """One request's part. Its owner must call `release`."""
 
-    def __init__(self, budget: MemoryBudget, tenant: str) -> None:
-        self.tenant = tenant
+    def __init__(self, budget: MemoryBudget, standing: Standing) -> None:
+        self.standing = standing
         self.held = self.decoding = 0
         self._budget = budget
         self._body = 0
@@ -118,7 +117,7 @@ class Claim:
 
     def copy(self) -> "Claim":
         """For work that outlives its request."""
-        kept = Claim(self._budget, self.tenant)
+        kept = Claim(self._budget, self.standing)
         kept.hold_media(self.held)
         return kept
 

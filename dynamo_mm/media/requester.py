@@ -11,7 +11,7 @@ from dynamo_mm.protocol.fairness import Standing
 @dataclass
 class Requester:
     standing: Standing = field(default_factory=Standing)
-    claim: Claim = field(default_factory=lambda: Claim(MemoryBudget(sys.maxsize), ""))
+    claim: Claim = field(default_factory=lambda: Claim(MemoryBudget(sys.maxsize), Standing()))
     origin: dict[str, str] = field(default_factory=dict)  # as in protocol/origin.py
 
 

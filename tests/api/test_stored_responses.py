@@ -9,6 +9,7 @@ import pytest
 from dynamo_mm.api.responses.journal import Journal
 from dynamo_mm.api.responses.shelf import Record, Shelf
 from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.serving.output.markup import HERMES_CALLS
 from tests.api.client import data_url, picture, user
 from tests.api.scripted import scripted_server
@@ -93,10 +94,10 @@ def test_a_shelf_stays_in_bounds_and_a_flood_spares_other_tenants():
     async def check():
         draw, shelf, records = random.Random(0), Shelf(200_000, 60), {}
         items = [bytes([number]) * 5000 for number in range(100)]
-        shelf.put("quiet", Record("kept", b"{}", items[:1], {}))
+        shelf.put(Standing("quiet"), Record("kept", b"{}", items[:1], {}))
         for key in map(str, range(300)):
             records[key] = Record(key, b"{}", draw.choices(items, k=8), {f"o{key}": b"same"})
-            shelf.put("loud", records[key])
+            shelf.put(Standing("loud"), records[key])
             held = shelf.answer("items", "loud", list(records))
             assert all(found == records[name].items for name, found in held.items())
             distinct = {id(item): len(item) for found in held.values() for item in found}

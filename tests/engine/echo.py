@@ -15,8 +15,9 @@ from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.engine.token_layout import runs_of
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.caches import KvGroup, StateGroup
+from dynamo_mm.protocol import codec
 from dynamo_mm.protocol.messages import Failed, NeedAssets, Output, Supply
-from dynamo_mm.protocol.request import MediaItem, Prompt, Tile, TileData
+from dynamo_mm.protocol.request import AdapterData, MediaItem, Prompt, Tile, TileData
 from dynamo_mm.transfer.interface import NoTransport
 
 VOCABULARY = 200
@@ -172,6 +173,8 @@ class Echo:
             if isinstance(event, NeedAssets):
                 for key in event.keys:
                     data = TileData(key, np.frombuffer(key, np.uint8))
+                    if len(key) == 1:  # an adapter that changes nothing
+                        data = AdapterData(key, codec.encode(()))
                     self.engine.submit(Supply(event.job, data))
             elif isinstance(event, Output):
                 self.tokens.setdefault(event.job, []).append(event.token.token_id)

@@ -1,7 +1,15 @@
+import random
+import threading
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
+from dynamo_mm.engine.tiles.encoder import Owner
 from dynamo_mm.protocol.fairness import FairQueue, Ledger, Standing
-from tests.engine.echo import MIXES, Echo
+from dynamo_mm.protocol.messages import Compute, MediaReady, Output
+from dynamo_mm.protocol.request import Generate, Sampling
+from tests.engine.echo import MIXES, Echo, make_prompt
 from tests.engine.test_scheduling import submit
 
 HEAVY, LIGHT = Standing("heavy"), Standing("light")
@@ -36,6 +44,45 @@ def test_tenants_that_both_have_more_to_do_are_served_by_their_weights(model):
     while len(echo.tokens) < 120:
         echo.step()
     assert 85 <= sum(job.startswith("a") for job in echo.tokens) <= 95
+
+
+def first_served(echo, kind, count):
+    """Steps until so many jobs have had an event of that kind, and gives their tenants."""
+    while len(jobs := dict.fromkeys(e.job for e in echo.events if isinstance(e, kind))) < count:
+        assert echo.engine.wait(10) and echo.step()
+    return Counter(job[0] for job in list(jobs)[:count])
+
+
+def test_the_tower_is_divided_by_weight(model):
+    echo = Echo(model, pages=128, kv_max_tokens=8192, max_batch_size=128)
+    echo.engine._tiles._encoder._batch_pixels = 1
+    for number in range(120):
+        standing = Standing("a", 3) if number >= 60 else Standing("b", 1)
+        submit(echo, f"{standing.tenant}{number}", [(number, 9)], 1, standing=standing)
+    assert 27 <= first_served(echo, MediaReady, 40)["a"] <= 33
+
+
+def test_adapters_are_loaded_by_weight(model):
+    echo = Echo(model, enable_lora=True, max_loras=1, kv_max_tokens=4096)
+    for number in range(120):
+        standing = Standing("a", 3) if number >= 60 else Standing("b", 1)
+        prompt = replace(make_prompt([1] * 9)[0], adapter=bytes([number]), standing=standing)
+        job = f"{standing.tenant}{number}"
+        echo.engine.submit(Compute(job, job, prompt, Generate(Sampling(1))))
+    assert 29 <= first_served(echo, Output, 40)["a"] <= 31
+
+
+def test_the_grammars_of_a_tenant_that_has_used_less_for_its_weight_go_first(model):
+    echo, gate, compiled = Echo(model), threading.Event(), []
+    engine, standings = echo.engine, {"b": Standing("b", 1), "a": Standing("a", 3)}
+    engine._constraints.compile = lambda asked, _: compiled.append(asked.grammar) or (None, None)
+    engine._grammar_thread.submit(gate.wait, 30)
+    for name, standing in standings.items():
+        engine._scheduler.shares.charge(standing, 50 * standing.weight**0.5)
+        submit(echo, name, [1], 1, standing=standing, grammar=name)
+    echo.step()
+    gate.set()
+    assert first_served(echo, Output, 2) and compiled == ["a", "b"]
 
 
 def test_pictures_count_towards_a_share(model):
@@ -111,8 +158,25 @@ def test_a_ledger_forgets_old_use_and_idle_parties():
     for number in range(10_000):
         ledger.charge(Standing(str(number)), 10)
     assert len(ledger._used) < 500
-    assert ledger.used(("9989", False)) == pytest.approx(ledger.used(("9999", False)) / 2)
+    assert ledger.used(Standing("9989")) == pytest.approx(ledger.used(Standing("9999")) / 2)
     queue = FairQueue(ledger)
     for name in ("9999", "0", "9990"):
-        queue.add(name, Standing(name))
-    assert list(queue.heads()) == ["0", "9990", "9999"]
+        queue.add(Owner(name, Standing(name)))
+    assert [owner.request for owner in queue.heads()] == ["0", "9990", "9999"]
+
+
+def test_a_queue_keeps_the_ledgers_order():
+    rng, ledger = random.Random(0), Ledger(100)
+    queue, sizes, turns = FairQueue(ledger), {}, Counter()
+    for number in range(500):
+        standing = Standing((name := rng.choice("abc")), ord(name) - 96, rng.randint(-1, 1))
+        ledger.charge(standing, rng.random())
+        queue.add(owner := Owner(str(number), standing), size := rng.randrange(3))
+        sizes[owner] = size
+        if number > 100:
+            first = ledger.order(sizes)[0].standing.tenant
+            taken = ledger.order(sizes, sizes.get, turns[first])[0]
+            assert queue.take() == taken
+            del sizes[taken]
+            turns[first] = (turns[first] + 1) * any(o.standing.tenant == first for o in sizes)
+            ledger.charge(taken.standing, 5)

@@ -128,7 +128,7 @@ class Background:
             _Recipe(bare, run.caller, run.created, run.prompt_tokens, starter.digest)
         )
         try:
-            await self._order("begin", run.caller.tenant, recipe, opening, writer.usage())
+            await self._order("begin", run.caller.standing, recipe, opening, writer.usage())
         except RequestError as error:
             # The tenant's room in the store is a limit like its key's.
             raise OverLimitError(str(error), 1) if error.status == 429 else error from None
@@ -185,7 +185,7 @@ class Background:
         self._hold(run, orphan.turn, self._resume(run, recipe, orphan))
 
     async def _resume(self, run: Run, recipe: _Recipe, orphan: Orphan) -> None:
-        claim = Claim(self._site.memory, run.caller.tenant)
+        claim = Claim(self._site.memory, run.caller.standing)
         REQUESTER.set(Requester(run.caller.standing, claim))
         run.held.callback(claim.release)
         service = self._catalog.assign(run, recipe.request, GENERATE)

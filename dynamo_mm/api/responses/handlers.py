@@ -28,13 +28,14 @@ class _Responses(Endpoint):
     ) -> Delivery:
         if body.background and body.store is False:
             raise RequestError("A background response has to be stored.", param="store")
-        site, tenant = request.app[SITE], run.caller.tenant
-        history = await recall(site, body, tenant)
+        site, caller = request.app[SITE], run.caller
+        history = await recall(site, body, caller.tenant)
         if body.background:
             reply = await request.app[BACKGROUND].begin(service, run, body, history)
             return partial(_deliver_begun, request, run, reply)
         events = await service.start(run, history.ask)
-        writer = self.writer(service, run, body, history, partial(site.order, "put", tenant))
+        keep = partial(site.order, "put", caller.standing)
+        writer = self.writer(service, run, body, history, keep)
         return partial(writer.deliver, run, events, request)
 
 

@@ -16,6 +16,7 @@ from dynamo_mm.api.responses.growing import GrowingResponse
 from dynamo_mm.api.responses.shelf import Record, Shelf, record_of
 from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.request import Token
 
 LEASE_SECONDS = 5.0
@@ -42,7 +43,7 @@ class Orphan(NamedTuple):
 
 @dataclass
 class _Running:
-    tenant: str
+    standing: Standing
     recipe: bytes  # what a frontend needs to go on, beside the items
     items: Sequence[bytes]
     reply: bytes
@@ -66,22 +67,23 @@ class Journal:
         self.shelf = Shelf(int(config.response_store_mb * MB), config.response_store_seconds)
         self.running: dict[str, _Running] = {}
 
-    async def put(self, tenant: str, record: Record) -> None:
-        self.shelf.put(tenant, record)
+    async def put(self, standing: Standing, record: Record) -> None:
+        self.shelf.put(standing, record)
 
     async def begin(
-        self, tenant: str, recipe: bytes, opening: Record, usage: Mapping[str, Any]
+        self, standing: Standing, recipe: bytes, opening: Record, usage: Mapping[str, Any]
     ) -> None:
         size = len(recipe) + opening.own_bytes + sum(map(len, opening.input))
-        own = sum(each.size for each in self.running.values() if each.tenant == tenant)
-        free = self.shelf.capacity - sum(each.size for each in self.running.values())
-        # No tenant takes more than it leaves, but for its first.
-        if size > free or (own and own + size > free - size):
+        running = self.running.values()
+        own = sum(each.size for each in running if each.standing.tenant == standing.tenant)
+        free = self.shelf.capacity - sum(each.size for each in running)
+        # No tenant takes more for its weight than it leaves, but for its first.
+        if size > free or (own and (own + size) / standing.weight > free - size):
             reason = "Running background responses fill their room (--response-store-mb)."
             raise RequestError(reason, 429)
         events = list(opening.events)
         self.running[opening.id] = _Running(
-            tenant, recipe, opening.input, opening.reply, events, usage, size
+            standing, recipe, opening.input, opening.reply, events, usage, size
         )
 
     async def exchange(
@@ -140,7 +142,7 @@ class Journal:
 
     def _own(self, tenant: str, key: str) -> _Running | None:
         entry = self.running.get(key)
-        return entry if entry and entry.tenant == tenant else None
+        return entry if entry and entry.standing.tenant == tenant else None
 
     def _write(self, key: str, entry: _Running, update: Update) -> None:
         if update.tokens:
@@ -172,5 +174,5 @@ class Journal:
 
     def _end(self, key: str, reply: bytes, output: Mapping[str, bytes]) -> None:
         entry = self.running.pop(key)
-        self.shelf.put(entry.tenant, Record(key, reply, entry.items, output, entry.events))
+        self.shelf.put(entry.standing, Record(key, reply, entry.items, output, entry.events))
         entry.wake_readers()

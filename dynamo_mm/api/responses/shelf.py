@@ -1,12 +1,13 @@
 """The responses that a server keeps, within a size and for a time."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dynamo_mm.api.http.wording import joined, json_text
+from dynamo_mm.protocol.fairness import Ledger, Standing
 
 # What Python spends beside the bytes: on a response, and on each place where an item stands.
 _RESPONSE_BYTES, _PLACE_BYTES = 1024, 160
@@ -42,24 +43,26 @@ async def record_of(response: dict[str, Any], given: Sequence[bytes]) -> Record:
 class _Tenant:
     """Holds equal items once, so that a conversation takes no more than its length."""
 
+    standing: Standing = field(default_factory=Standing)
     records: dict[str, tuple[Record, asyncio.TimerHandle]] = field(default_factory=dict)
     outputs: dict[str, bytes] = field(default_factory=dict)
     contents: dict[bytes, bytes] = field(default_factory=dict)
     uses: Counter[bytes] = field(default_factory=Counter)
-    bytes: int = 0
 
 
 class Shelf:
-    """Used from one event loop. When it is full, the tenant who has most loses their oldest."""
+    """Used from one event loop. When full, who has most for their weight loses their oldest."""
 
     def __init__(self, capacity: int, seconds: float) -> None:
         self.capacity = capacity
         self.bytes = 0
         self._seconds = seconds
-        self._tenants: defaultdict[str, _Tenant] = defaultdict(_Tenant)
+        self._tenants: dict[str, _Tenant] = {}
+        self._ledger = Ledger()
 
-    def put(self, name: str, record: Record) -> None:
-        tenant = self._tenants[name]
+    def put(self, standing: Standing, record: Record) -> None:
+        tenant = self._tenants.setdefault(name := standing.tenant, _Tenant())
+        tenant.standing = Standing(name, standing.weight)  # its batches' are kept like the others
         added = record.own_bytes + sum(map(len, {*record.items} - tenant.contents.keys()))
         held = [tenant.contents.setdefault(item, item) for item in record.items]
         count = len(record.input)
@@ -68,11 +71,11 @@ class Shelf:
         tenant.records[record.id] = replace(record, input=held[:count], output=output), expiry
         tenant.outputs |= output
         tenant.uses.update(held)
-        tenant.bytes += added
+        self._ledger.charge(tenant.standing, added)
         self.bytes += added
         while self.bytes > self.capacity:
-            largest = max(self._tenants, key=lambda each: self._tenants[each].bytes)
-            self.delete(largest, next(iter(self._tenants[largest].records)))
+            largest = self._ledger.last(self._tenants.values())
+            self.delete(largest.standing.tenant, next(iter(largest.records)))
 
     def delete(self, name: str, response_id: str) -> bool:
         tenant = self._tenants.get(name)
@@ -88,7 +91,7 @@ class Shelf:
             if not tenant.uses[item]:
                 del tenant.uses[item], tenant.contents[item]
                 freed += len(item)
-        tenant.bytes -= freed
+        self._ledger.charge(tenant.standing, -freed)
         self.bytes -= freed
         if not tenant.records:
             del self._tenants[name]

@@ -1,6 +1,7 @@
 """Offers a prompt's KV chunk by chunk as it is computed, and takes such offers in."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -45,17 +46,17 @@ class KvExchange:
         transport: Transport,
         reads: PendingReads,
         scheduler: Scheduler,
-        block_size: int,
         reporter: Reporter,
+        on_exported: Callable[[str], None],
     ) -> None:
+        """`on_exported` hears of each job that has offered all of its KV, and only keeps it."""
         self._transport = transport
         self._reads = reads
         self._scheduler = scheduler
-        self._block_size = block_size
+        self._on_exported = on_exported
         self._reporter = reporter
         self._offered_tokens: dict[str, int] = {}
         self._imports: dict[str, _Import] = {}
-        self._exported: list[str] = []
         self.unsampled: list[tuple[Sequence, np.ndarray]] = []  # all their KV has arrived
 
     @property
@@ -69,7 +70,7 @@ class KvExchange:
         """
         job, last = sequence.job, tokens == sequence.known
         start = self._offered_tokens.get(job, 0)
-        end = tokens if last else tokens - tokens % self._block_size
+        end = tokens if last else tokens - tokens % self._scheduler.block_size
         parts = []
         for number, (group, table) in enumerate(self._scheduler.tables(sequence)):
             if last or (group.is_final and end > start):
@@ -83,12 +84,7 @@ class KvExchange:
             self._reporter.events.append(Offer(job, codec.encode(handoff), last))
         if last:
             self._scheduler.retire(sequence)
-            self._exported.append(job)
-
-    def take_exported(self) -> list[str]:
-        """The jobs that have since offered all of their KV, and only keep it."""
-        exported, self._exported = self._exported, []
-        return exported
+            self._on_exported(job)
 
     def accept(self, sequence: Sequence, offer: Offer) -> None:
         if sequence.awaits_kv:

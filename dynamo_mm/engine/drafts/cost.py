@@ -1,7 +1,5 @@
 """What a drafted token adds to a decode step, fitted to the latest steps of a like batch."""
 
-import math
-
 _SMOOTHING = 0.03
 # Without steps that differ in their drafts, the fit has nothing to go by and keeps its slope.
 _STEADINESS = 0.5
@@ -38,12 +36,3 @@ class StepCost:
         slope = min(max(slope, least), most)
         self.plain_seconds = self._seconds - slope * self._drafted
         self.share = max(slope / self.plain_seconds, self._usual_share / 32)
-
-
-class StepCosts:
-    def __init__(self) -> None:
-        self._by_size: dict[int, StepCost] = {}
-
-    def of(self, batch: int) -> StepCost:
-        size = round(4 * math.log2(batch))
-        return self._by_size.get(size) or self._by_size.setdefault(size, StepCost(batch))

@@ -54,26 +54,24 @@ class ModelGuesser:
         self._device = model.pools[0].device
         self._block_size = block_size_of(model.pools[0])
         self.pool = BlockPool(len(model.pools[0]))
-        self._tracks: dict[str, _Track] = {}
+        self._tracks: dict[Sequence, _Track] = {}
         self._token_seconds = 0.0
 
-    def note(self, sequence: Sequence, state: torch.Tensor | None) -> None:
-        """It has a new token, which was drawn from that hidden state."""
-        if self.reads_states and state is None:
-            return
-        if (track := self._tracks.get(sequence.job)) is None:
+    def follow(self, sequence: Sequence, fresh: list[int], states: torch.Tensor | None) -> None:
+        """A step has given it these tokens, which were drawn from those hidden states."""
+        if (track := self._tracks.get(sequence)) is None:
             text = sequence.layout.token_ids[sequence.layout.rows == TEXT].tolist()
-            earlier = [] if self.reads_states else [*text, *sequence.output[:-1]]
-            track = self._tracks[sequence.job] = _Track(sequence, earlier)
-        track.unfed.append(sequence.output[-1])
-        if state is not None and isinstance(self._model.decoder, Predictor):
-            track.states.append(self._model.decoder.state_of(state))
+            earlier = [] if self.reads_states else [*text, *sequence.output[: -len(fresh)]]
+            track = self._tracks[sequence] = _Track(sequence, earlier)
+        track.unfed += fresh
+        if states is not None and isinstance(self._model.decoder, Predictor):
+            track.states += map(self._model.decoder.state_of, states[: len(fresh)])
             del track.unfed[:-_MOST_STATES], track.states[:-_MOST_STATES]
-        track.odds.learn(_UNSEEN, _PRIORS[_UNSEEN], _HOPE * (not track.tokens))
+        track.odds.learn(_UNSEEN, _PRIORS[_UNSEEN], _HOPE * len(fresh) * (not track.tokens))
 
     def promise(self, sequence: Sequence) -> float:
         """The chance that its first token would be right."""
-        track = self._tracks.get(sequence.job)
+        track = self._tracks.get(sequence)
         return track.odds.of[_UNSEEN] if track and track.unfed else 0.0
 
     def guess(
@@ -81,7 +79,7 @@ class ModelGuesser:
     ) -> dict[Sequence, Guess]:
         """Rounds give each sequence one more token, while `pays` says so of their chances."""
         deadline = time.perf_counter() + seconds
-        tracks = [self._tracks[sequence.job] for sequence in room]
+        tracks = [self._tracks[sequence] for sequence in room]
         for track in tracks:
             track.tokens, track.kinds, track.chances = [], [], []
         if not pays([track.next_chance for track in tracks]):
@@ -105,15 +103,15 @@ class ModelGuesser:
             track.unfed, track.states = [], []
         return {track.sequence: Guess("model", track.tokens, track.chances) for track in tracks}
 
-    def learn(self, job: str, drafted: int, accepted: int) -> None:
-        track = self._tracks[job]
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        track = self._tracks[sequence]
         for place, kind in enumerate(track.kinds[: min(drafted, accepted + 1)]):
             track.odds.learn(kind, place < accepted)
             track.odds.learn(_UNSEEN, place < accepted)
 
-    def forget(self, job: str) -> None:
-        if track := self._tracks.pop(job, None):
-            self.pool.release(track.blocks)
+    def forget_ended(self) -> None:
+        for sequence in [each for each in self._tracks if each.ended]:
+            self.pool.release(self._tracks.pop(sequence).blocks)
 
     def _reserve(self, track: _Track, drafts: int) -> bool:
         tokens = track.length + len(track.unfed) + drafts

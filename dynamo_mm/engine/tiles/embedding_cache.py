@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.reporter import Reporter
-from dynamo_mm.protocol.messages import NeedAssets
 from dynamo_mm.protocol.request import Tile
 
 
@@ -18,13 +18,14 @@ class CachedTile:
     tile: Tile
     pages: list[int]
     holders: dict[str, None] = field(default_factory=dict)  # jobs, oldest first
-    asked_through: str | None = None  # the job whose router was asked for the content
     filling: bool = False  # the tower or a read will write to the pages
     ready: bool = False
 
 
 class EmbeddingCache:
-    def __init__(self, pages: int, page_rows: int, reporter: Reporter) -> None:
+    def __init__(
+        self, pages: int, page_rows: int, missing: MissingAssets, reporter: Reporter
+    ) -> None:
         self.size = pages
         self.page_rows = page_rows
         self.entries: dict[bytes, CachedTile] = {}
@@ -33,15 +34,11 @@ class EmbeddingCache:
         self._idle: OrderedDict[bytes, CachedTile] = OrderedDict()  # ready and unheld, oldest first
         self._idle_pages = 0
         self._held: dict[str, list[CachedTile]] = {}
-        self._unasked: dict[CachedTile, None] = {}
+        self._missing = missing
 
     @property
     def free(self) -> int:
         return len(self._blank) + self._idle_pages
-
-    @property
-    def has_unasked(self) -> bool:
-        return bool(self._unasked)
 
     def is_ready(self, key: bytes) -> bool:
         return key in self.entries and self.entries[key].ready
@@ -70,37 +67,26 @@ class EmbeddingCache:
     def release(self, job: str) -> None:
         for entry in reversed(self._held.pop(job, [])):
             del entry.holders[job]
-            if entry.asked_through == job:
-                entry.asked_through = None
             self._settle(entry)
-
-    def ask_for_missing(self) -> None:
-        keys: dict[str, list[bytes]] = {}
-        for entry in self._unasked:
-            entry.asked_through = next(iter(entry.holders))
-            keys.setdefault(entry.asked_through, []).append(entry.tile.key)
-        self._unasked.clear()
-        self._reporter.events += [NeedAssets(job, tuple(wanted)) for job, wanted in keys.items()]
 
     def begin_fill(self, key: bytes) -> CachedTile | None:
         """Claim an entry for writing, or return None where its content is no longer wanted."""
-        entry = self.entries.get(key)
-        if entry is None or entry.ready or entry.filling:
+        if key not in self.entries or not self._missing.drop(key):
             return None
+        entry = self.entries[key]
         entry.filling = True
-        self._unasked.pop(entry, None)
         return entry
 
     def end_fill(self, entry: CachedTile, *, filled: bool) -> None:
         entry.filling = False
         entry.ready = filled and self.entries.get(entry.tile.key) is entry
-        entry.asked_through = None
         self._settle(entry)
 
     def disown(self, entry: CachedTile) -> None:
         """Let the tile start afresh on other pages. These stay reserved until `end_fill`."""
         if self.entries.get(entry.tile.key) is entry:
             del self.entries[entry.tile.key]
+            self._missing.drop(entry.tile.key)
             self._reporter.cache_changes[entry.tile.key] = False
 
     def _pages_for(self, tile: Tile) -> int:
@@ -113,7 +99,7 @@ class EmbeddingCache:
             self._idle_pages -= len(oldest.pages)
             self._drop(oldest)
         entry = self.entries[tile.key] = CachedTile(tile, [self._blank.pop() for _ in range(count)])
-        self._unasked[entry] = None
+        self._missing.want(tile.key, entry.holders)
         self._reporter.cache_changes[tile.key] = True
         return entry
 
@@ -121,8 +107,8 @@ class EmbeddingCache:
         if entry.filling:
             return
         if entry.holders:
-            if not entry.ready and entry.asked_through is None:
-                self._unasked[entry] = None
+            if not entry.ready:
+                self._missing.want(entry.tile.key, entry.holders)
         elif entry.ready:
             self._idle[entry.tile.key] = entry
             self._idle_pages += len(entry.pages)
@@ -131,5 +117,4 @@ class EmbeddingCache:
 
     def _drop(self, entry: CachedTile) -> None:
         self.disown(entry)
-        self._unasked.pop(entry, None)
         self._blank += reversed(entry.pages)

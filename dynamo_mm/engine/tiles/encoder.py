@@ -15,7 +15,7 @@ from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_cache import CachedTile
 from dynamo_mm.models.interface import Tower
 from dynamo_mm.models.lora.bank import ALL_ROWS, AdapterBank
-from dynamo_mm.protocol.fairness import OLDEST_TURN, Standing
+from dynamo_mm.protocol.fairness import Standing
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class TileEncoder:
         self._bank = bank
         self._batch_pixels = _BATCH_PIXELS[device.type]
         self._queues: dict[Owner, deque[Queued]] = {}  # oldest first
-        self._turns = itertools.cycle(range(OLDEST_TURN))
+        self._turns = itertools.count()
         self._batch: list[Queued] = []
         self._work: Generator[None, None, list[Encoded]] | None = None
 
@@ -80,16 +80,11 @@ class TileEncoder:
                 return []
 
     def _take_batch(self) -> list[Queued]:
-        is_oldest_turn = next(self._turns) == OLDEST_TURN - 1
-
-        def rank(owner: Owner) -> tuple[float, ...]:
-            # The least work goes first, so a photo does not wait for a whole video.
-            urgency = () if is_oldest_turn else (owner.standing.priority, len(self._queues[owner]))
-            return self._shares.used(owner.standing), *urgency
-
         batch: list[Queued] = []
         room = self._batch_pixels
-        for owner in sorted(self._queues, key=rank):
+        # The least work goes first, so a photo does not wait for a whole video.
+        queues = self._queues
+        for owner in self._shares.order(queues, lambda each: len(queues[each]), next(self._turns)):
             tiles = self._queues[owner]
             while tiles and (not batch or _joins(tiles[0], batch[0], room)):
                 batch.append(tiles.popleft())

@@ -8,11 +8,11 @@ import torch
 from dynamo_mm.engine.cache.reads import PendingReads
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.sequence import Sequence
-from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import CachedTile, EmbeddingCache
 from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.errors import RequestError
+from dynamo_mm.protocol.fairness import Ledger
 from dynamo_mm.protocol.messages import Encode, MediaReady, Offer, Received, SupplyOffer
 from dynamo_mm.protocol.request import TileData
 from dynamo_mm.transfer.interface import EMBEDDINGS, Transport
@@ -46,9 +46,9 @@ class TileSupply:
     def is_encoding(self) -> bool:
         return self._encoder is not None and self._encoder.busy
 
-    def admit(self, shares: Shares) -> None:
-        for job, command in sorted(self.waiting.items(), key=lambda e: shares.used(e[1].standing)):
-            if self._cache.acquire(job, [command.tile]) is None:
+    def admit(self, ledger: Ledger) -> None:
+        for command in ledger.order(self.waiting.values()):
+            if self._cache.acquire(job := command.job, [command.tile]) is None:
                 break
             del self.waiting[job]
             self.running.add(job)

@@ -15,6 +15,7 @@ import pytest
 from dynamo_mm.api import app
 from dynamo_mm.api.http import wire
 from dynamo_mm.media.memory import Claim, MemoryBudget
+from dynamo_mm.protocol.fairness import Standing
 from tests.api.client import image_part, picture, user
 from tests.api.media.chat import ask, image, together
 from tests.api.scripted import scripted_server
@@ -90,7 +91,7 @@ def test_any_mix_of_claims_and_hang_ups_ends_with_nothing_held(seed):
             await asyncio.sleep(0)
 
     async def request():
-        claim = Claim(budget, rng.choice("ab"))
+        claim = Claim(budget, Standing(rng.choice("ab"), rng.choice([1, 3])))
         try:
             await claim.hold_body(rng.choice([0, 10, 300, 5000]))
             for _ in range(rng.randrange(4)):
@@ -110,7 +111,7 @@ def test_any_mix_of_claims_and_hang_ups_ends_with_nothing_held(seed):
         await asyncio.wait_for(asyncio.gather(*(t for t in tasks if t not in tasks[::5])), 10)
 
     asyncio.run(crowd())
-    assert not (budget.used or budget._needs or budget._holders or budget._by_tenant)
+    assert not (budget.used or budget._needs or budget._holders or budget._ledger._used)
 
 
 @pytest.mark.parametrize(("topology", "role"), [("aggregated", "aggregated"), ("epd", "encode")])

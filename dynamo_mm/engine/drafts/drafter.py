@@ -1,12 +1,14 @@
 """Chooses the guesses that a step checks: those that give more tokens than their time would."""
 
 import logging
+import math
+from collections.abc import Mapping
 from collections.abc import Sequence as Many
 
 import torch
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.drafts.cost import StepCost, StepCosts
+from dynamo_mm.engine.drafts.cost import StepCost
 from dynamo_mm.engine.drafts.guesser import Guesser
 from dynamo_mm.engine.drafts.model import ModelGuesser
 from dynamo_mm.engine.drafts.odds import Guess
@@ -21,7 +23,7 @@ logger = logging.getLogger(__name__)
 _MARGIN = 1.1
 
 
-class DraftPlanner:
+class Drafter:
     """Times are in plain steps of the same batch, unless they are called seconds."""
 
     def __init__(
@@ -35,17 +37,47 @@ class DraftPlanner:
         self._scheduler = scheduler
         self._model = model
         self._reporter = reporter
-        self._costs = StepCosts()
-        self._guessers: dict[str, Guesser] = {}
-        self._sources: dict[str, str] = {}  # of each job's latest draft
+        self._costs: dict[int, StepCost] = {}  # by the batch's size, roughly
+        self._guessers: dict[Sequence, Guesser] = {}
+        self._sources: dict[Sequence, str] = {}  # of the latest drafts
 
-    def extend(self, chunks: list[Chunk], seconds: float) -> list[Chunk]:
-        """The same step with drafts, which take no more than `seconds` and the token budget."""
+    def propose(
+        self, chunks: list[Chunk], seconds: float, *, may_overlap: bool
+    ) -> tuple[list[Chunk], bool]:
+        """The same step with drafts, which take no more than `seconds` and the token budget.
+
+        Also whether the next step may overlap it: a draft needs the tokens before it.
+        """
+        self._guessers = {s: guesser for s, guesser in self._guessers.items() if not s.ended}
+        if self._model:
+            self._model.forget_ended()
+        chunks = self._extend(chunks, seconds)
+        return chunks, may_overlap and not self._is_promising(chunks)
+
+    def learn(
+        self, chunks: Many[Chunk], states: Mapping[str, torch.Tensor], seconds: float
+    ) -> float:
+        """Call it once a step's tokens are in. Returns how much of its time went on drafts."""
+        for chunk in chunks:
+            if self._model and chunk.samples and not chunk.sequence.ended:
+                self._model.follow(chunk.sequence, _given(chunk), states.get(chunk.sequence.job))
+            if chunk.draft:
+                self._conclude(chunk)
+        decodes = [chunk for chunk in chunks if not chunk.is_prefill]
+        if not decodes:
+            return 0.0
+        cost = self._cost(len(decodes))
+        more = sum(chunk.end - chunk.start - 1 for chunk in decodes)
+        if len(decodes) == len(chunks):
+            cost.observe(more, seconds)
+        return min(more * cost.share * cost.plain_seconds, seconds * more / (more + 1))
+
+    def _extend(self, chunks: list[Chunk], seconds: float) -> list[Chunk]:
         decodes = [chunk.sequence for chunk in chunks if chunk.sequence.is_decoding]
         budget = self._config.max_num_tokens - sum(chunk.end - chunk.start for chunk in chunks)
         if not (decodes and (self._config.drafts or self._model)) or min(budget, seconds) <= 0:
             return chunks
-        cost = self._costs.of(len(decodes))
+        cost = self._cost(len(decodes))
         if cost.plain_seconds:
             budget = int(min(budget, seconds / (cost.share * cost.plain_seconds)))
         room = {s: n for s in decodes if (n := min(self._scheduler.draft_room(s), budget))}
@@ -58,7 +90,7 @@ class DraftPlanner:
             self._model = None
             return chunks
         counts = _choose(guesses, len(decodes), cost, budget)
-        self._sources = {sequence.job: guesses[sequence].source for sequence in counts}
+        self._sources = {sequence: guesses[sequence].source for sequence in counts}
         return [
             self._scheduler.with_draft(chunk, guesses[chunk.sequence].tokens[:count])
             if (count := counts.get(chunk.sequence))
@@ -66,57 +98,39 @@ class DraftPlanner:
             for chunk in chunks
         ]
 
-    def is_promising(self, chunks: Many[Chunk]) -> bool:
-        """Whether to wait for a step that is under way, since a guess needs its tokens."""
-        streams = [c.sequence for c in chunks if c.samples and not c.sequence.ended]
-        if not streams:
-            return False
-        least = _MARGIN * self._costs.of(len(streams)).share * len(streams)
+    def _is_promising(self, chunks: Many[Chunk]) -> bool:
+        streams = [chunk.sequence for chunk in chunks if chunk.samples]
+        if not streams or any(chunk.draft for chunk in chunks):
+            return bool(streams)
+        least = _MARGIN * self._cost(len(streams)).share * len(streams)
         worth = sum(
             max(self._guess(s, 4, least).worth, self._model.promise(s) if self._model else 0)
             for s in streams
         )
         return worth > len(streams) / 2
 
-    def observe(self, chunks: Many[Chunk], seconds: float) -> float:
-        """Returns how much of a step's time went on its drafts."""
-        decodes = [chunk for chunk in chunks if not chunk.is_prefill]
-        if not decodes:
-            return 0.0
-        cost = self._costs.of(len(decodes))
-        more = sum(chunk.end - chunk.start - 1 for chunk in decodes)
-        if len(decodes) == len(chunks):
-            cost.observe(more, seconds)
-        return min(more * cost.share * cost.plain_seconds, seconds * more / (more + 1))
-
-    def note(self, sequence: Sequence, state: torch.Tensor | None) -> None:
-        """Call it for each token of an answer."""
-        if self._model:
-            self._model.note(sequence, state)
-
-    def conclude(self, chunk: Chunk, accepted: int) -> None:
-        job, drafted = chunk.sequence.job, len(chunk.draft)
-        source, reporter = self._sources[job], self._reporter
+    def _conclude(self, chunk: Chunk) -> None:
+        sequence, drafted = chunk.sequence, len(chunk.draft)
+        # Only the last token that the step gave can differ from the draft.
+        accepted = sum(a == b for a, b in zip(_given(chunk), chunk.draft, strict=False))
+        source, reporter = self._sources.pop(sequence), self._reporter
         reporter.counters.update(drafted_tokens=drafted, accepted_tokens=accepted)
         # Ahead of the job's tokens, since the last of those ends it.
-        reporter.events.insert(0, Drafted(job, source, drafted, accepted))
-        if chunk.sequence.ended:
-            return
+        reporter.events.insert(0, Drafted(sequence.job, source, drafted, accepted))
         if source == "model" and self._model:
-            self._model.learn(job, drafted, accepted)
-        elif guesser := self._guessers.get(job):
+            self._model.learn(sequence, drafted, accepted)
+        elif guesser := self._guessers.get(sequence):
             guesser.learn(source, drafted, accepted)
 
-    def forget(self, job: str) -> None:
-        self._guessers.pop(job, None)
-        if self._model:
-            self._model.forget(job)
+    def _cost(self, batch: int) -> StepCost:
+        size = round(4 * math.log2(batch))
+        return self._costs.get(size) or self._costs.setdefault(size, StepCost(batch))
 
     def _guess(self, sequence: Sequence, most: int, least_chance: float) -> Guess:
         if not self._config.drafts or least_chance >= 1:
             return Guess("")
-        if (guesser := self._guessers.get(sequence.job)) is None:
-            guesser = self._guessers[sequence.job] = Guesser(sequence)
+        if (guesser := self._guessers.get(sequence)) is None:
+            guesser = self._guessers[sequence] = Guesser(sequence)
         return guesser.guess(most, least_chance)
 
     def _ask_model(
@@ -127,7 +141,7 @@ class DraftPlanner:
         batch: int,
         seconds: float,
     ) -> dict[Sequence, Guess]:
-        cost, tokens, time = self._costs.of(batch), float(batch), 1.0
+        cost, tokens, time = self._cost(batch), float(batch), 1.0
 
         def pays(chances: Many[float]) -> bool:
             nonlocal tokens, time
@@ -142,6 +156,10 @@ class DraftPlanner:
         if not guesses:
             model.round_seconds *= 0.99  # so that one slow round is not the last
         return guesses
+
+
+def _given(chunk: Chunk) -> list[int]:
+    return chunk.sequence.output[chunk.end - len(chunk.draft) - chunk.sequence.prompt_length :]
 
 
 def _choose(
