@@ -33,7 +33,7 @@ class Continuation:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Itinerary:
     decode: Pick
     prefill: Pick | None  # None where the decode worker computes the prompt
     cache_keys: Sequence[bytes]
@@ -51,7 +51,7 @@ class Attempt:
         prompt: Prompt,
         inspection: Inspection | None,
         choices: Sequence[Continuation],
-        route: Placement,
+        route: Itinerary,
         relay: AssetRelay,
         trace: Trace,
         on_token: Callable[[Continuation, Token], None],

@@ -21,7 +21,7 @@ from dynamo_mm.protocol.request import (
     needs_tower,
 )
 from dynamo_mm.router.asset_relay import AssetRelay
-from dynamo_mm.router.attempt import Attempt, Continuation, Placement
+from dynamo_mm.router.attempt import Attempt, Continuation, Itinerary
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Move, Trace
 from dynamo_mm.router.policy import Demand, Policy
@@ -120,11 +120,10 @@ class RoutedRequest:
     def has_begun(self) -> bool:
         return self.trace.decode_worker_id is not None
 
-    def _route(self) -> Placement | None:
+    def _route(self) -> Itinerary | None:
         serving, config = self._connections.serving, self._config
-        role = (
-            ("decode" if self._unfinished else "prefill") if "decode" in serving else "aggregated"
-        )
+        stage = "decode" if self._unfinished else "prefill"
+        role = stage if "decode" in serving else "aggregated"
         if not (peers := serving.get(role)):
             return None
         output = next((choice.output for choice in self._unfinished.values()), [])
@@ -144,10 +143,10 @@ class RoutedRequest:
             and decode.uncached_tokens <= config.max_local_prefill_tokens
             and not decode.uncached_rows
         ):
-            return Placement(decode, None, keys)
+            return Itinerary(decode, None, keys)
         if not (peers := serving.get("prefill")):
             return None
-        return Placement(decode, self._policy.for_prompt("prefill", peers, demand), keys)
+        return Itinerary(decode, self._policy.for_prompt("prefill", peers, demand), keys)
 
     def _on_token(self, choice: Continuation, token: Token) -> None:
         if self.trace.decode_worker_id is None and self._attempt:

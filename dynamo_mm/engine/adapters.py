@@ -3,22 +3,17 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import RequestError
+from dynamo_mm.models.lora.bank import AdapterBank
 from dynamo_mm.protocol import codec
 from dynamo_mm.protocol.fairness import Ledger, Standing
-from dynamo_mm.protocol.request import AdapterData, LowRank
+from dynamo_mm.protocol.request import AdapterData
 
 logger = logging.getLogger(__name__)
-
-
-class Holder(Protocol):
-    def load(self, key: bytes, adapter: Sequence[LowRank]) -> None: ...
-
-    def drop(self, key: bytes) -> None: ...
 
 
 class _Waiter(NamedTuple):
@@ -32,7 +27,7 @@ class AdapterCache:
     def __init__(
         self,
         size: int,
-        holders: Sequence[Holder],
+        banks: Sequence[AdapterBank],
         missing: MissingAssets,
         reporter: Reporter,
         fail: Callable[[str, RequestError], None],
@@ -41,7 +36,7 @@ class AdapterCache:
         self.held: OrderedDict[bytes, set[str]] = OrderedDict()
         self.waiting: dict[str, _Waiter] = {}
         self._size = size
-        self._holders = holders
+        self._banks = banks
         self._missing = missing
         self._reporter = reporter
         self._fail = fail
@@ -50,7 +45,7 @@ class AdapterCache:
         """`start` is called once the adapter is there. It then stays until `release`."""
         if not key:
             start()
-        elif self._holders:
+        elif self._banks:
             self.waiting[job] = _Waiter(job, key, standing, start)
         else:
             raise RequestError("This worker was started without --enable-lora.", 500)
@@ -84,8 +79,8 @@ class AdapterCache:
             return
         try:
             layers = codec.decode(adapter.layers)
-            for holder in self._holders:
-                holder.load(key, layers)
+            for bank in self._banks:
+                bank.load(key, layers)
         except Exception:
             logger.exception("An adapter could not be loaded")
             for job in self._drop(key):
@@ -104,6 +99,6 @@ class AdapterCache:
 
     def _drop(self, key: bytes) -> set[str]:
         self._reporter.cache_changes[key] = False
-        for holder in self._holders:
-            holder.drop(key)
+        for bank in self._banks:
+            bank.drop(key)
         return self.held.pop(key)

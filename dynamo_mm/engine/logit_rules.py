@@ -71,7 +71,7 @@ def _penalize(logits: torch.Tensor, rows: Many[Row]) -> None:
             continue
         output = np.array(sequence.output, np.int64)
         if sampling.repetition_penalty != 1:
-            seen = np.concatenate([sequence.prompt_ids, output])
+            seen = np.concatenate([sequence.prompt.token_ids, output])
             factors.add(row, seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             token_ids, counts = np.unique(output, return_counts=True)

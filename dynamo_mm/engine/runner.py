@@ -15,7 +15,6 @@ from dynamo_mm.engine.sampler import Sampled, sample
 from dynamo_mm.engine.sequence import Chunk, Sequence
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
-from dynamo_mm.engine.tiles.pruning import rows_to_keep
 from dynamo_mm.engine.token_layout import TEXT
 from dynamo_mm.kernels.batch import view_caches
 from dynamo_mm.kernels.staging import to_device, to_host
@@ -185,8 +184,7 @@ class ModelRunner:
         for span in list(layout.unpruned):
             if span.start < part.stop and part.start < span.end:
                 entries = (self._cache.entries[tile.key] for tile in span.item.tiles)
-                frames = (self._arena.read(self._arena.rows_of(entry)) for entry in entries)
-                layout.prune(span, rows_to_keep(frames, span.item.dropped_rows))
+                layout.prune(span, self._arena.rows_to_keep(entries, span.item.dropped_rows))
         rows = layout.rows[part]
         return sequence.arena_rows[rows[rows != TEXT]]
 

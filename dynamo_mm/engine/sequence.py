@@ -59,10 +59,9 @@ class Sequence:
     ) -> None:
         self.job = command.job
         self.prompt_length = command.prompt.length
-        self.prompt_ids = command.prompt.token_ids  # before pruning, so alike on every worker
+        self.prompt = command.prompt  # before pruning, so alike on every worker
         self.layout = TokenLayout(command.prompt, two_way_tokens)
         self.output = list(command.output)
-        self.hints = command.prompt.hints
         self.adapter = command.prompt.adapter
         self.standing = command.prompt.standing
         self.party = self.standing.party

@@ -9,8 +9,8 @@ from collections.abc import Sequence as Many
 
 import torch
 
-from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.drafts.drafter import Drafter
+from dynamo_mm.engine.kv_exchange import KvExchange
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.runner import LaunchedStep, ModelRunner

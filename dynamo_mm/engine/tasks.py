@@ -13,9 +13,7 @@ from dynamo_mm.protocol.blocks import cut_to_length, scored_tokens
 from dynamo_mm.protocol.request import Prompt, Scores
 
 
-def assign(
-    sequence: Sequence, task: request.Task | None, prompt: Prompt, runner: ModelRunner
-) -> None:
+def assign(sequence: Sequence, task: request.Task | None, runner: ModelRunner) -> None:
     match task:
         case request.Generate():
             sequence.sampling, sequence.awaits_kv = task.sampling, task.expects_kv
@@ -25,11 +23,11 @@ def assign(
             assert runner.pooling_head is not None
             sequence.inspector = Averager(task, runner.pooling_head)
         case request.Score():
-            sequence.inspector = Scorer(prompt, task)
-            assign(sequence, task.then, prompt, runner)
+            sequence.inspector = Scorer(sequence.prompt, task)
+            assign(sequence, task.then, runner)
         case request.Align():
             sequence.inspector = Aligner(task, runner)
-            assign(sequence, task.then, prompt, runner)
+            assign(sequence, task.then, runner)
 
 
 class Averager(Inspector):

@@ -11,12 +11,12 @@ import torch
 
 from dynamo_mm.engine.adapters import AdapterCache
 from dynamo_mm.engine.assets import MissingAssets
-from dynamo_mm.engine.cache.kv_exchange import KvExchange
 from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import PendingReads
 from dynamo_mm.engine.drafts.drafter import Drafter
 from dynamo_mm.engine.drafts.model import ModelGuesser
 from dynamo_mm.engine.grammar import ConstraintCompiler
+from dynamo_mm.engine.kv_exchange import KvExchange
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
@@ -200,7 +200,7 @@ class TorchEngine:
             self._two_way_tokens,
             share_blocks=config.enable_block_reuse,
         )
-        assign(sequence, command.task, command.prompt, self._runner)
+        assign(sequence, command.task, self._runner)
         sampling = sequence.sampling
         length = command.prompt.length + (sampling.max_tokens if sampling else len(command.output))
         if length > self.info.max_seq_len:

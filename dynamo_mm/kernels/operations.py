@@ -93,7 +93,7 @@ class MixExperts(Operation):
 
 
 @dataclass(eq=False)
-class Compute(Operation):
+class RowFunction(Operation):
     """Any function of torch that works row by row and does not wait for the device."""
 
     function: Callable[..., torch.Tensor]

@@ -14,7 +14,8 @@ class Guesser:
         self._sequence = sequence
         layout, self._followed = sequence.layout, len(sequence.output)
         own = [*layout.token_ids[layout.rows == TEXT].tolist(), *sequence.output]
-        hints = [Lookup(h.source, as_text(h.tokens.tolist()), grows=False) for h in sequence.hints]
+        given = sequence.prompt.hints
+        hints = [Lookup(h.source, as_text(h.tokens.tolist()), grows=False) for h in given]
         for hint in hints:
             hint.follow(as_text(sequence.output[-8:]))
         repeats = Lookup("repeats", as_text(own[-_SEARCHED_PROMPT_TOKENS:]), grows=True)

@@ -1,5 +1,8 @@
 """The host memory that holds embedding rows, page by page."""
 
+from collections.abc import Iterable
+from itertools import pairwise
+
 import numpy as np
 import torch
 
@@ -26,3 +29,16 @@ class EmbeddingArena:
         if fits:
             self._rows[torch.from_numpy(self.rows_of(entry))] = embedding.to(self._rows)
         return fits
+
+    def rows_to_keep(self, clip: Iterable[CachedTile], dropped: int) -> np.ndarray:
+        """Efficient Video Sampling (arXiv 2510.14624) drops the rows that changed least.
+
+        Gives a mask over all rows of two or more frames. The first stays whole.
+        """
+        frames = (self.read(self.rows_of(entry)).float() for entry in clip)
+        change = [1 - torch.cosine_similarity(now, last, dim=-1) for last, now in pairwise(frames)]
+        scores = torch.cat([torch.full_like(change[0], torch.inf), *change])
+        order = scores.argsort(descending=True, stable=True)
+        keep = np.zeros(len(scores), bool)
+        keep[order[: len(scores) - dropped].numpy()] = True
+        return keep

@@ -7,7 +7,14 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Norm, Reach, Routing
-from dynamo_mm.kernels.operations import Compute, MixExperts, Normalize, Operation, Product, Values
+from dynamo_mm.kernels.operations import (
+    MixExperts,
+    Normalize,
+    Operation,
+    Product,
+    RowFunction,
+    Values,
+)
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.families.llama import FULL, QKV, SLIDING
 from dynamo_mm.models.interface import Step
@@ -240,7 +247,7 @@ class _Ending(Part):
     def load(self, site: PartSite) -> list[Operation]:
         weights, hidden, name = site.weights, site.hidden, self.name
         scalar = weights.tensor(f"{name}.layer_scalar", 1)
-        scale = Compute(lambda stream: stream.mul_(scalar), (STREAM,), STREAM)
+        scale = RowFunction(lambda stream: stream.mul_(scalar), (STREAM,), STREAM)
         if not self.width:
             return [scale]
         linear = partial(weights.linear, bias=False)
@@ -249,7 +256,7 @@ class _Ending(Part):
         norm = weights.norm(f"{name}.post_per_layer_input_norm", hidden, self.eps)
         return [
             Product(gate, STREAM, "gates"),
-            Compute(lambda x, own: x.mul_(own[:, self.index]), ("gates", _PER_LAYER), "gates"),
+            RowFunction(lambda x, own: x.mul_(own[:, self.index]), ("gates", _PER_LAYER), "gates"),
             Product(back, "gates", "branch"),
             weights.kernels.normalizing(norm, "branch", STREAM, adds=True),
             scale,

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from dynamo_mm.kernels import Reach
-from dynamo_mm.kernels.operations import Attend, Compute, Operation, Product
+from dynamo_mm.kernels.operations import Attend, Operation, Product, RowFunction
 from dynamo_mm.models.caches import KvGroup
 from dynamo_mm.models.layers.specs import POSITIONS, NormSpec, Part, PartSite
 
@@ -71,10 +71,10 @@ class Attention(Part):
         queries = attention.widths[0]
         operations: list[Operation] = [Product(projection, site.source, "qkv")]
         if self.values_from_keys and not self.kv_of:
-            operations.append(Compute(partial(_repeat_keys, queries), ("qkv",), "qkv"))
+            operations.append(RowFunction(partial(_repeat_keys, queries), ("qkv",), "qkv"))
         if self.query_scale:
             scaled = partial(_scale_queries, self.query_scale, queries)
-            operations.append(Compute(scaled, ("qkv", POSITIONS), "qkv"))
+            operations.append(RowFunction(scaled, ("qkv", POSITIONS), "qkv"))
         return [
             *operations,
             Attend(attention, "qkv", "attended", site.rotary, *site.cache),

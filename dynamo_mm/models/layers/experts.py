@@ -6,7 +6,7 @@ import torch
 
 from dynamo_mm.kernels import Linear, RoutedExperts, Routing, Weight
 from dynamo_mm.kernels.experts import Expert
-from dynamo_mm.kernels.operations import Compute, MixExperts, Operation, Product
+from dynamo_mm.kernels.operations import MixExperts, Operation, Product, RowFunction
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.checkpoint import Cut
@@ -48,7 +48,7 @@ class Experts(Part):
             operations += [
                 *self.shared.load(replace(beside, target="shared", adds=False)),
                 Product(gate, source, "shared gate"),
-                Compute(_add_gated, (site.target, "shared", "shared gate"), site.target),
+                RowFunction(_add_gated, (site.target, "shared", "shared gate"), site.target),
             ]
         elif self.shared:
             operations += self.shared.load(beside)
