@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dynamo_mm.protocol.fairness import Standing
-from dynamo_mm.protocol.messages import Cancel, Compute
+from dynamo_mm.protocol.messages import Cancel, Compute, NeedAssets
 from dynamo_mm.protocol.request import Generate, Hint, Sampling
 from tests.engine.echo import MIXES, POISON, Echo, expected, make_prompt
 
@@ -184,3 +184,16 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once(model, m
     echo.finish()
     stats = echo.engine.stats()
     assert (stats.prompt_tokens_computed, stats.tiles_encoded) == (40 + 4, 1)
+
+
+@pytest.mark.parametrize(("pieces", "adapter"), [([(1, 9)], b""), ([1], b"a")])
+def test_an_asset_is_asked_for_again_when_the_job_that_asked_has_left(model, pieces, adapter):
+    echo = Echo(model, enable_lora=True, max_loras=1)
+    for number in (1, 2):
+        prompt, seen = make_prompt([number, *pieces])
+        prompt = replace(prompt, adapter=adapter)
+        echo.engine.submit(Compute(str(number), str(number), prompt, Generate(Sampling(3))))
+    (unanswered,) = (e for e in echo.engine.step().events if isinstance(e, NeedAssets))
+    echo.engine.submit(Cancel(unanswered.job))
+    echo.finish()
+    assert echo.tokens == {"2": expected(seen, 3)} and not echo.held()
