@@ -125,7 +125,8 @@ class _Check:
 
     def _answer(self, ours: Ours) -> list[Token]:
         sampling = Sampling(_CHECKED_TOKENS, logprobs=0)
-        return ours.answer(self._question.prompt, sampling, tile=self._question.tile)
+        tile = self._question.tile
+        return ours.answer(self._question.prompt, sampling, tiles={tile.key: tile})
 
     def _judge(self, what: str, tokens: list[Token], form: packing.Packing | None) -> bool:
         inputs = self._question.inputs([token.token_id for token in tokens])

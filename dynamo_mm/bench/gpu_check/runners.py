@@ -1,7 +1,6 @@
 """Our engine and transformers, each driven in this process."""
 
 import time
-import uuid
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,18 +8,15 @@ import numpy as np
 import torch
 import transformers as tf
 
+from dynamo_mm.bench.local_engine import LocalEngine
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.engine.loading import Needs, load
-from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.registry import Model
-from dynamo_mm.protocol.messages import Compute, Failed, NeedAssets, Output, Supply
-from dynamo_mm.protocol.request import Generate, Prompt, Sampling, TileData, Token
-from dynamo_mm.transfer.interface import NoTransport
+from dynamo_mm.protocol.request import Prompt, Sampling
 
 _GREEDY = Sampling(1)
 
 
-class Ours:
+class Ours(LocalEngine):
     def __init__(
         self, model: Model, device: torch.device, kv_tokens: int, quantization: str | None = None
     ) -> None:
@@ -30,29 +26,7 @@ class Ours:
             token_gap_target_ms=0,
             quantization=quantization,
         )
-        loaded = load(model, config, Needs(), device)
-        self._engine = TorchEngine(loaded, lambda _: NoTransport())
-        self.description = self._engine.info.description
-
-    def answer(
-        self, prompt: Prompt, sampling: Sampling, batch: int = 1, tile: TileData | None = None
-    ) -> list[Token]:
-        """The tokens of `batch` copies, which have their own seeds and find nothing cached."""
-        engine, tokens = self._engine, []
-        for seed in range(batch):
-            job, own = uuid.uuid4().hex, replace(sampling, seed=seed)
-            engine.submit(Compute(job, job, replace(prompt, salt=job), Generate(own)))
-        while engine.wait(0):
-            for event in engine.step().events:
-                if isinstance(event, Failed):
-                    raise RuntimeError(event.reason)
-                if isinstance(event, NeedAssets) and tile:
-                    engine.submit(Supply(event.job, tile))
-                elif isinstance(event, Output):
-                    tokens.append(event.token)
-        if len(tokens) != batch * sampling.max_tokens:
-            raise RuntimeError(f"the engine stopped after {len(tokens)} tokens")
-        return tokens
+        super().__init__(model, config, device)
 
     def seconds(
         self, ids: np.ndarray, batch: int, tokens: int, sampling: Sampling = _GREEDY

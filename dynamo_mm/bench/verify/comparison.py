@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dynamo_mm.bench.verify import served
-from dynamo_mm.bench.verify.question import Question, read_image, write_text
+from dynamo_mm.bench.verify.question import SharedPrompt, read_image, write_text
 from dynamo_mm.bench.verify.reference import Reference
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.errors import StartupError
@@ -46,7 +46,7 @@ def verify(
     reference, tokenizer = Reference(model.directory), model.load_tokenizer()
     context = model.shape.max_positions
     text = write_text(tokenizer, text_tokens or _usual_length(reference.window, context))
-    question = Question(text, picture)
+    question = SharedPrompt(text, picture)
 
     built = asyncio.run(served.build_prompt(model, tokenizer, question))
     if built.prompt.length + _ANSWER_TOKENS > context:

@@ -18,7 +18,7 @@ _ENDING = "List the first three crates again."
 
 
 @dataclass(frozen=True)
-class Question:
+class SharedPrompt:
     text: str
     image: Image | None
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from dynamo_mm.bench.verify.question import Question
+from dynamo_mm.bench.verify.question import SharedPrompt
 from dynamo_mm.errors import StartupError
 
 
@@ -28,7 +28,7 @@ class Reference:
         """Of its sliding layers, or 0."""
         return getattr(self._config.get_text_config(), "sliding_window", None) or 0
 
-    def inputs(self, question: Question) -> Any:
+    def inputs(self, question: SharedPrompt) -> Any:
         processor = self._processor
         content: Any = question.text
         if self._takes_media:
