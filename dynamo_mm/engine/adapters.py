@@ -33,7 +33,7 @@ class AdapterCache:
         fail: Callable[[str, RequestError], None],
     ) -> None:
         # Those that are loaded or on their way, with their jobs; stalest first.
-        self.held: OrderedDict[bytes, set[str]] = OrderedDict()
+        self.held: OrderedDict[bytes, dict[str, None]] = OrderedDict()
         self.waiting: dict[str, _Waiter] = {}
         self._size = size
         self._banks = banks
@@ -53,7 +53,7 @@ class AdapterCache:
     def release(self, job: str) -> None:
         self.waiting.pop(job, None)
         for key, jobs in list(self.held.items()):
-            jobs.discard(job)
+            jobs.pop(job, None)
             if not jobs and self._missing.drop(key):
                 del self.held[key]
 
@@ -67,7 +67,7 @@ class AdapterCache:
             if key not in self.held and not (leaving or self._make_room_for(key)):
                 leaving = next(iter(self.held))
             if key in self.held and (key != leaving or job in self.held[key]):
-                self.held[key].add(job)
+                self.held[key][job] = None
                 if key not in self._missing:
                     del self.waiting[job]
                     self.held.move_to_end(key)
@@ -94,10 +94,10 @@ class AdapterCache:
             if not (idle := next((key for key, jobs in self.held.items() if not jobs), None)):
                 return False
             self._drop(idle)
-        self._missing.want(key, self.held.setdefault(key, set()))
+        self._missing.want(key, self.held.setdefault(key, {}))
         return True
 
-    def _drop(self, key: bytes) -> set[str]:
+    def _drop(self, key: bytes) -> dict[str, None]:
         self._reporter.cache_changes[key] = False
         for bank in self._banks:
             bank.drop(key)

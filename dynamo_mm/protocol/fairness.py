@@ -79,9 +79,12 @@ class Ledger:
 
         Without sizes, and in some turns, it is the oldest.
         """
-        if size and not _is_oldest(turn):
-            oldest_first = sorted(oldest_first, key=lambda w: (w.standing.priority, size(w)))
-        return sorted(oldest_first, key=lambda work: self.used(work.standing))
+        works = list(oldest_first)
+        if len(works) > 1:
+            if size and not _is_oldest(turn):
+                works.sort(key=lambda work: (work.standing.priority, size(work)))
+            works.sort(key=lambda work: self.used(work.standing))
+        return works
 
     def last(self, oldest_first: Iterable[_T]) -> _T:
         """What has to make room: the youngest of the party that has used most."""
