@@ -86,7 +86,11 @@ async def _prepare(args: argparse.Namespace, model: Model, *, on_gpu: bool) -> l
             try:
                 # What fits the context depends on the pruning rate of the request that sends it.
                 (found,) = await media.prepare([part], options, sys.maxsize)
-                items += [replace(item, data=tuple(await item.loaded())) for item in found]
+                for item in found:
+                    tiles = tuple(await item.loaded())
+                    if tiles[0].pixels is None:
+                        raise RequestError("The file is not an image, a video or audio.")
+                    items.append(replace(item, data=tiles))
             except RequestError as error:
                 raise RequestError(f"{name}: {error}", error.status) from error
     return items

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 # The files and the machine are the user's own.
 _POLICY = MediaPolicy(
-    allowed_local_media_path=Path("/"), max_file_size_mb=math.inf, media_decode_timeout=86400
+    allowed_local_media_path=Path("/"),
+    max_file_size_mb=math.inf,
+    media_decode_timeout=86400,
+    enable_mm_embeds=True,
 )
 
 

@@ -213,3 +213,6 @@ def test_encode_names_what_is_wrong_and_writes_nothing(tiny, tmp_path):
     with pytest.raises(StartupError, match=r"end in \.safetensors"):
         run_encode("a.png", "-o", tmp_path / "photo.jpg")
     assert not list(tmp_path.iterdir())
+    (tmp_path / "a.pt").write_bytes(torch_bytes(ROWS))
+    with pytest.raises(RequestError, match=r"a\.pt: The file is not an image"):
+        run_encode(tmp_path / "a.pt", *flags)
