@@ -27,7 +27,7 @@ from dynamo_mm.media.tensor_files import TensorFile, is_tensor_file, read_tensor
 from dynamo_mm.media.tiles import build_item, kept_rows
 from dynamo_mm.media.video import Clip
 from dynamo_mm.models.interface import AudioAdapter, FramePlan, MediaAdapter, Processed
-from dynamo_mm.models.media import Video
+from dynamo_mm.models.media import SampledClip
 
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
@@ -144,7 +144,7 @@ class MediaDecoder:
                 f"The video would be sampled to {frames} frames, over the limit of "
                 f"{self._policy.max_video_frames} (--max-video-frames). Lower fps or num_frames."
             )
-        first = Video(clip.info, [plan.transform(clip.first_frame)], plan.times[:1])
+        first = SampledClip(clip.info, [plan.transform(clip.first_frame)], plan.times[:1])
         processed = self._adapter.process_video(first)
         tile, rows = processed.tiles[0], self._adapter.tile_rows(processed.layout)[0]
         tiles = math.ceil(frames / len(tile))

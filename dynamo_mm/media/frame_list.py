@@ -6,7 +6,7 @@ import numpy as np
 
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.images import decode_image
-from dynamo_mm.models.media import Video, VideoInfo
+from dynamo_mm.models.media import SampledClip, VideoInfo
 
 
 class FrameList:
@@ -24,11 +24,11 @@ class FrameList:
 
     def sample(
         self, times: Sequence[float], transform: Callable[[np.ndarray], np.ndarray]
-    ) -> Video:
+    ) -> SampledClip:
         info, shown = self.info, []
         for time in times:
             self._checkpoint()
             blob = self._frames[min(round(time * info.fps), len(self._frames) - 1)]
             image = decode_image(blob, self._max_pixels).resize((info.width, info.height))
             shown.append(transform(np.array(image)))
-        return Video(info, shown, tuple(times))
+        return SampledClip(info, shown, tuple(times))

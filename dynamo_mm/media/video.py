@@ -20,7 +20,7 @@ from dynamo_mm.media.containers import check_frame_size, decode_packet, open_cli
 from dynamo_mm.media.images import on_white
 from dynamo_mm.media.signatures import is_still_image
 from dynamo_mm.media.timeline import Run, Timeline
-from dynamo_mm.models.media import Video, VideoInfo
+from dynamo_mm.models.media import SampledClip, VideoInfo
 
 _DECODER_THREADS = min(os.cpu_count() or 1, 8)
 _UNREADABLE = "The video has no readable frames."
@@ -51,7 +51,7 @@ class Clip:
 
     def sample(
         self, times: Sequence[float], transform: Callable[[np.ndarray], np.ndarray]
-    ) -> Video:
+    ) -> SampledClip:
         """The frames on screen at `times`, less those that cannot be decoded."""
         wanted = self._timeline.packets_at(times)
         frames: dict[int, np.ndarray] = {}
@@ -65,7 +65,7 @@ class Clip:
                     frames[number] = transform(self._view.render(frame))
         if not frames:
             raise RequestError(_UNREADABLE)
-        return Video(
+        return SampledClip(
             self.info,
             [frames[number] for number in wanted if number in frames],
             tuple(time for time, number in zip(times, wanted, strict=True) if number in frames),

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from dynamo_mm.errors import RequestError
 from dynamo_mm.kernels import CacheView
 from dynamo_mm.models.caches import CacheGroup
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class MediaAdapter(ABC):
         """None stands for the model's own rate and cap. Its own keep the clip within `tokens`."""
         raise RequestError("this model does not take video")
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         """`video` holds the transformed frames, which may be fewer than planned."""
         raise RequestError("this model does not take video")
 

@@ -16,7 +16,7 @@ class VideoInfo:
 
 
 @dataclass(frozen=True)
-class Video:
+class SampledClip:
     info: VideoInfo
     frames: list[np.ndarray]  # uint8 [height, width, 3], or what `transform` made of them
     times: tuple[float, ...]  # seconds from the clip's start

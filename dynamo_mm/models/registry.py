@@ -45,7 +45,7 @@ from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.lora.bank import AdapterBank
-from dynamo_mm.models.lora.origins import Tracer
+from dynamo_mm.models.lora.origins import OriginTracer
 from dynamo_mm.models.lora.peft_files import AdaptableLayers
 from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
@@ -359,7 +359,7 @@ def open_model(
 
 
 def _check_weights(config: ModelConfig, family: Family, source: TensorSource, task: str) -> None:
-    traced = Model(config, family, tracer := Tracer(source), task)
+    traced = Model(config, family, tracer := OriginTracer(source), task)
     traced.weight_bytes("decoder", torch.float32)
     traced.weight_bytes("tower", torch.float32)
     if isinstance(source, Checkpoint) and task != "generate":

@@ -10,7 +10,7 @@ from PIL import Image
 from dynamo_mm.engine.token_layout import runs_of
 from dynamo_mm.kernels import select_kernels
 from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
-from dynamo_mm.models.media import Video, VideoInfo
+from dynamo_mm.models.media import SampledClip, VideoInfo
 from dynamo_mm.models.registry import open_model
 
 BLOCK_SIZE = 16
@@ -72,7 +72,7 @@ class Driver:
         info = VideoInfo(len(frames) / fps, fps, frames[0].shape[1], frames[0].shape[0])
         plan = self.adapter.plan_frames(info, options, None, None, 3072)
         sampled = [plan.transform(frames[round(time * fps)]) for time in plan.times]
-        return self.adapter.process_video(Video(info, sampled, plan.times))
+        return self.adapter.process_video(SampledClip(info, sampled, plan.times))
 
     def prompt(self, messages, **options):
         rest = self.tokenizer.apply_chat_template(

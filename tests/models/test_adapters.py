@@ -5,7 +5,7 @@ from PIL import Image
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.adapter import RAW_PIXELS
 from dynamo_mm.models.loading.download import fetch_model
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 from dynamo_mm.models.registry import open_model
 from tests.models.driver import finish, image_part, picture, user, video_part
 from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, RECURRENT_FAMILIES, VIDEO_FAMILIES
@@ -14,7 +14,7 @@ from tests.support.tiny_models import CONTEXT, IMAGE_FAMILIES, RECURRENT_FAMILIE
 def sample(adapter, info, fps=None, max_frames=None, tokens=CONTEXT * 3 // 4, **options):
     plan = adapter.plan_frames(info, options, fps, max_frames, tokens)
     frame = plan.transform(np.asarray(picture(info.width, info.height)))
-    return adapter.process_video(Video(info, [frame] * len(plan.times), plan.times))
+    return adapter.process_video(SampledClip(info, [frame] * len(plan.times), plan.times))
 
 
 def assert_consistent(model, item):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dynamo_mm.models.media import Video, VideoInfo
+from dynamo_mm.models.media import SampledClip, VideoInfo
 from dynamo_mm.models.registry import open_model
 from tests.models.driver import edit_json, picture
 
@@ -82,7 +82,7 @@ def test_nemotron_takes_two_frames_a_second_each_as_one_labelled_tile(nemotron):
     assert (len(numbers), numbers[:4], numbers[-2:]) == (20, [0, 15, 31, 47], [283, 299])
 
     frame = plan.transform(np.asarray(picture(640, 480)))
-    item = nemotron.process_video(Video(info, [frame] * 20, plan.times))
+    item = nemotron.process_video(SampledClip(info, [frame] * 20, plan.times))
     assert [tile.shape for tile in item.tiles] == [(1, 3, 512, 512)] * 20
     lines, tile = nemotron.expand(item.layout).split("\n"), f"<img>{'<image>' * 256}</img>"
     assert lines[3] == f"Frame 3 sampled at 1.02 seconds: {tile}"

@@ -16,7 +16,7 @@ from dynamo_mm.models.families import gemma4_towers as towers
 from dynamo_mm.models.families import gemma_text
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import AudioAdapter, FramePlan, Processed
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 # Before, for each row, and after.
 _TOKENS = {
@@ -81,7 +81,7 @@ class Gemma4Adapter(adapter.BaseAdapter):
         times = self._sample_times(info, sample, self._frame_limit(rows // 2))
         return FramePlan(times, partial(self._fit, rows))
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         layout = Layout("video", self._grid(video.frames[0]), video.times, video.info.duration)
         return Processed(layout, video.frames)
 

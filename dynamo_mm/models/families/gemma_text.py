@@ -16,7 +16,7 @@ from dynamo_mm.kernels.operations import (
     Values,
 )
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
-from dynamo_mm.models.families.llama import FULL, QKV, SLIDING
+from dynamo_mm.models.families.llama import FULL, SLIDING, layer_types, self_attention
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderEntry, DecoderSpec, rounded_factor
@@ -119,11 +119,7 @@ def _decoder(text: TextConfig, layers: list[LayerSpec], offset: float) -> Decode
 def _layer_types(text: TextConfig) -> list[str]:
     count, pattern = text.num_hidden_layers, text.settings.get("sliding_window_pattern", 6)
     usual = [SLIDING if (index + 1) % pattern else FULL for index in range(count)]
-    kinds = text.settings.get("layer_types") or usual
-    for kind in kinds:
-        require("layer type", kind, FULL, SLIDING)
-    require("count of layer_types", len(kinds), count)
-    return kinds
+    return layer_types(text, usual, FULL, SLIDING)
 
 
 def _layer(
@@ -141,14 +137,11 @@ def _layer(
     def norm(part: str) -> NormSpec:
         return NormSpec(f"{name}.{part}", text.rms_norm_eps, offset=offset)
 
-    attention = Attention(
-        f"{name}.self_attn",
-        text.num_attention_heads,
-        text.num_key_value_heads,
-        text.head_dim,
-        Reach(text.settings["sliding_window"] if kind == SLIDING else 0, two_way=two_way),
-        scale,
-        biased=(*QKV, "o_proj") if text.settings.get("attention_bias") else (),
+    attention = self_attention(
+        name,
+        text,
+        reach=Reach(text.settings["sliding_window"] if kind == SLIDING else 0, two_way=two_way),
+        scale=scale,
         q_norm=norm("self_attn.q_norm"),
         k_norm=norm("self_attn.k_norm"),
     )

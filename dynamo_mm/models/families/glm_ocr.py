@@ -6,18 +6,18 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels import Linear, Norm, Weight
+from dynamo_mm.kernels import Linear, Norm
 from dynamo_mm.kernels.reference import normalize
-from dynamo_mm.models.config import Json, ModelConfig, require
+from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.families import llama
-from dynamo_mm.models.families.llama4_text import PairedRotary
 from dynamo_mm.models.families.patch_grids import GridAdapter, refusing_slivers
 from dynamo_mm.models.families.qwen_towers import Grid, Qwen25Tower
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.layers.specs import NormSpec
-from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.checkpoint import TensorSource
+from dynamo_mm.models.loading.views import PairedRotary, SplitLayers
 from dynamo_mm.models.loading.weights import Weights
 
 TEXT_DEFAULTS: Json = {
@@ -93,34 +93,6 @@ class GlmOcrAdapter(GridAdapter):
             return smart_resize(self._group, height, width, self._group, self._cell, low, high)
 
 
-class _Source(PairedRotary):
-    """Also reads a layer's gate_proj and up_proj out of its gate_up_proj."""
-
-    def __init__(self, source: TensorSource, head_dim: int, inner: int) -> None:
-        super().__init__(source, head_dim)
-        self._inner = inner
-
-    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
-        if found := self._half_of(name.removesuffix(".weight")):
-            layer, rows = found
-            own = rows[cut.part.start : cut.part.stop] if cut else rows
-            name, cut = f"{layer}.weight", Cut(0, own, 2 * self._inner)
-        super().read(name, out, cut)
-
-    def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
-        if not (found := self._half_of(layer)):
-            return super().packed(layer, outputs, inputs, dry=dry)
-        both = super().packed(found[0], 2 * outputs, inputs, dry=dry)
-        return both and both.take_outputs(slice(found[1].start, found[1].stop))
-
-    def _half_of(self, layer: str) -> tuple[str, range] | None:
-        parent, _, name = layer.rpartition(".")
-        if name not in _HALVES:
-            return None
-        start = _HALVES.index(name) * self._inner
-        return f"{parent}.gate_up_proj", range(start, start + self._inner)
-
-
 def _describe(config: ModelConfig) -> DecoderSpec:
     text = config.text
     require("attention_bias", bool(text.settings.get("attention_bias")), False)
@@ -133,8 +105,12 @@ def _describe(config: ModelConfig) -> DecoderSpec:
         )
         norms = replace(layer.norms, after_mixer=after_mixer, after_ffn=after_ffn)
         layers.append(replace(layer, norms=norms))
-    source = partial(_Source, head_dim=text.head_dim, inner=text.intermediate_size)
-    return replace(plain, layers=layers, wrap_source=source)
+    return replace(plain, layers=layers, wrap_source=partial(_view, text))
+
+
+def _view(text: TextConfig, source: TensorSource) -> TensorSource:
+    halves = dict.fromkeys(_HALVES, text.intermediate_size)
+    return SplitLayers(PairedRotary(source, text.head_dim), "gate_up_proj", halves)
 
 
 GLM_OCR = Family(

@@ -16,7 +16,7 @@ from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.loading.weights import Weights, kernel_activation
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 _START, _ROW, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 _MERGE = 2
@@ -115,7 +115,7 @@ class InternVlAdapter(adapter.BaseAdapter):
         times = self._sample_times(info, lambda _: middles, self._frame_limit(self._rows))
         return FramePlan(times, partial(self._shrink, self._size, self._size))
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         layout = Layout("video", (len(video.frames),), video.times, video.info.duration)
         return Processed(layout, video.frames)
 

@@ -1,6 +1,7 @@
 """The text decoders of the Llama, Mistral and Qwen lines."""
 
 from dataclasses import replace
+from typing import Any
 
 from dynamo_mm.kernels import Reach, Routing
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
@@ -54,32 +55,37 @@ def _windows(text: TextConfig) -> list[int]:
         window = 0
     first = settings.get("max_window_layers", 80 if text.kind.endswith("_vl") else 28)
     usual = [SLIDING if window and (n >= first or not by_layer) else FULL for n in range(count)]
-    kinds = settings.get("layer_types") or usual
-    for kind in kinds:
-        require("layer type", kind, *((FULL, SLIDING) if window and by_layer else usual[:1]))
-    require("count of layer_types", len(kinds), count)
+    kinds = layer_types(text, usual, *((FULL, SLIDING) if window and by_layer else usual[:1]))
     return [window * (kind == SLIDING and window < text.max_position_embeddings) for kind in kinds]
 
 
 def _layer(index: int, text: TextConfig, rope: Rope, window: int) -> LayerSpec:
     name, settings, eps = f"layers.{index}", text.settings, text.rms_norm_eps
-    biased: tuple[str, ...] = ()
-    if text.kind.startswith("qwen2"):
-        biased = QKV
-    elif settings.get("attention_bias") and text.kind != "mistral":
-        biased = (*QKV, "o_proj")
     q_norm, k_norm = (
         NormSpec(f"{name}.self_attn.{part}_norm", eps) if text.kind.startswith("qwen3") else None
         for part in "qk"
     )
-    heads = text.num_attention_heads, text.num_key_value_heads, text.head_dim
-    attention = Attention(
-        f"{name}.self_attn", *heads, Reach(window), biased=biased, q_norm=q_norm, k_norm=k_norm
-    )
+    attention = self_attention(name, text, reach=Reach(window), q_norm=q_norm, k_norm=k_norm)
+    if text.kind.startswith("qwen2") or text.kind == "mistral":  # they ignore attention_bias
+        attention = replace(attention, biased=() if text.kind == "mistral" else QKV)
     mlp_bias = text.kind == "llama" and bool(settings.get("mlp_bias"))
     dense = Mlp(f"{name}.mlp", text.intermediate_size, bias=mlp_bias)
     experts = _experts(index, text.kind, settings) if text.kind.endswith("_moe") else None
     return LayerSpec(attention, experts or dense, usual_norms(name, eps), rope)
+
+
+def layer_types(text: TextConfig, usual: list[str], *allowed: str) -> list[str]:
+    kinds = text.settings.get("layer_types") or usual
+    for kind in kinds:
+        require("layer type", kind, *allowed)
+    require("count of layer_types", len(kinds), text.num_hidden_layers)
+    return kinds
+
+
+def self_attention(layer: str, text: TextConfig, **options: Any) -> Attention:
+    heads = text.num_attention_heads, text.num_key_value_heads, text.head_dim
+    biased = (*QKV, "o_proj") if text.settings.get("attention_bias") else ()
+    return Attention(f"{layer}.self_attn", *heads, biased=biased, **options)
 
 
 def usual_norms(layer: str, eps: float, offset: float = 0.0) -> Norms:

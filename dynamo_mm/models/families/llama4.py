@@ -17,6 +17,7 @@ from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import Processed
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.layers.rotary import frequencies, rotary_table
+from dynamo_mm.models.loading.views import PairedRotary
 from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.media import Layout
 
@@ -39,7 +40,7 @@ class Llama4Tower(vit.PatchTower):
         self._side = vision["image_size"] // patch
         self._head_dim = width // vision["num_attention_heads"]
         self._theta = (vision | (vision.get("rope_parameters") or {})).get("rope_theta", 1e4)
-        weights.source = llama4_text.PairedRotary(weights.source, self._head_dim)
+        weights.source = PairedRotary(weights.source, self._head_dim)
 
         name = "vision_model"
         embed = weights.tensor(f"{name}.patch_embedding.linear.weight", width, 3 * patch**2)

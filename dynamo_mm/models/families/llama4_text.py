@@ -4,16 +4,15 @@ from functools import partial
 
 import torch
 
-from dynamo_mm.kernels import Reach, Routing, Weight
+from dynamo_mm.kernels import Reach, Routing
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.families import llama
-from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.rotary import Rope
 from dynamo_mm.models.layers.specs import LayerSpec, NormSpec
-from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.views import PairedRotary
 
 _CHUNKED = "chunked_attention"
 DEFAULTS: Json = {
@@ -64,13 +63,10 @@ def _layer(index: int, text: TextConfig, rope: Rope) -> LayerSpec:
     require("layer type", kind, _CHUNKED, llama.FULL)
     unit = NormSpec(None, eps) if rotates and settings["use_qk_norm"] else None
     is_tuned = settings["attn_temperature_tuning"] and not rotates
-    attention = Attention(
-        f"{name}.self_attn",
-        text.num_attention_heads,
-        text.num_key_value_heads,
-        text.head_dim,
-        Reach(chunk=chunk * (kind == _CHUNKED)),
-        biased=(*llama.QKV, "o_proj") if settings.get("attention_bias") else (),
+    attention = llama.self_attention(
+        name,
+        text,
+        reach=Reach(chunk=chunk * (kind == _CHUNKED)),
         q_norm=unit,
         k_norm=unit,
         query_scale=partial(_sharpness, settings) if is_tuned else None,
@@ -92,37 +88,3 @@ def _feed_forward(index: int, settings: Json) -> Experts | Mlp:
     routing = Routing(*counts, "sigmoid", normalized=False, scales_inputs=True)
     shared = Mlp(f"{name}.shared_expert", inner)
     return Experts(name, inner, routing, router="router", shared=shared)
-
-
-class PairedRotary(TensorSource):
-    """Llama 4 rotates neighbouring channels of a head, and the kernels rotate its two halves.
-
-    Reordering the channels of both queries and keys leaves their products as they were.
-    """
-
-    def __init__(self, source: TensorSource, head_dim: int) -> None:
-        self._source = source
-        self._pairs = head_dim // 2
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._source.shape(name)
-
-    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
-        self._source.read(name, out, cut)
-        if (".q_proj." in name or ".k_proj." in name) and not out.is_meta:
-            out.copy_(self._reordered(out))
-
-    def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
-        weight = self._source.packed(layer, outputs, inputs, dry=dry)
-        if weight and layer.endswith((".q_proj", ".k_proj")):
-            return weight.take_outputs(self._reordered(torch.arange(outputs)))
-        return weight
-
-    def digest(self) -> bytes:
-        return self._source.digest()
-
-    def _reordered(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.unflatten(0, (-1, self._pairs, 2)).transpose(1, 2).flatten(0, 2)

@@ -16,7 +16,7 @@ from dynamo_mm.models.config import Json, ModelConfig, read_image_settings, read
 from dynamo_mm.models.families import nemotron_h, radio
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 _START, _ROW, _END = "<img>", "<image>", "</img>"
 _MAX_TILES = 40  # that a request may ask for
@@ -60,7 +60,7 @@ class NemotronAdapter(adapter.BaseAdapter):
         times = self._sample_times(info, lambda _: numbers, self._frame_limit(rows))
         return FramePlan(times, partial(self._shrink, *size))
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         tiles = adapter.grouped_frames(video.frames, self._frames_per_tile)
         times, fps = video.times, video.info.fps
         if 0 < fps <= 1000:  # the model's labels give a frame a whole number of milliseconds

@@ -8,9 +8,8 @@ from dynamo_mm.kernels.delta import DeltaShape
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
 from dynamo_mm.models.families import llama, qwen_vl
 from dynamo_mm.models.family import Family
-from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderSpec
-from dynamo_mm.models.layers.delta_net import DELTA_SPLITS, DeltaNet, SeparateProjections
+from dynamo_mm.models.layers.delta_net import DELTA_SPLITS, DeltaNet, separate_projections
 from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.predictor import PredictorSpec
@@ -70,7 +69,7 @@ def describe(config: ModelConfig) -> DecoderSpec:
         NormSpec("norm", text.rms_norm_eps, offset=1.0),
         tied=text.tied,
         splits={**LLAMA_SPLITS, **DELTA_SPLITS},
-        wrap_source=partial(SeparateProjections, delta),
+        wrap_source=partial(separate_projections, delta),
     )
 
 
@@ -87,13 +86,8 @@ def _predictor(config: ModelConfig) -> PredictorSpec:
 
 def _layer_types(text: TextConfig) -> list[str]:
     count, interval = text.num_hidden_layers, text.settings.get("full_attention_interval", 4)
-    kinds = text.settings.get("layer_types") or [
-        _LINEAR if (index + 1) % interval else llama.FULL for index in range(count)
-    ]
-    for kind in kinds:
-        require("layer type", kind, _LINEAR, llama.FULL)
-    require("count of layer_types", len(kinds), count)
-    return kinds
+    usual = [_LINEAR if (index + 1) % interval else llama.FULL for index in range(count)]
+    return llama.layer_types(text, usual, _LINEAR, llama.FULL)
 
 
 def _delta_shape(settings: Json) -> DeltaShape:
@@ -109,16 +103,8 @@ def _layer(name: str, text: TextConfig, mixing: DeltaShape | Rope) -> LayerSpec:
     norms = llama.usual_norms(name, eps, offset=1.0)
     if isinstance(mixing, DeltaShape):
         return LayerSpec(DeltaNet(f"{name}.linear_attn", mixing, eps), ffn, norms)
-    attention = Attention(
-        f"{name}.self_attn",
-        text.num_attention_heads,
-        text.num_key_value_heads,
-        text.head_dim,
-        biased=(*llama.QKV, "o_proj") if text.settings.get("attention_bias") else (),
-        q_norm=NormSpec(f"{name}.self_attn.q_norm", eps, offset=1.0),
-        k_norm=NormSpec(f"{name}.self_attn.k_norm", eps, offset=1.0),
-        gated=True,
-    )
+    q_norm, k_norm = (NormSpec(f"{name}.self_attn.{part}_norm", eps, offset=1.0) for part in "qk")
+    attention = llama.self_attention(name, text, q_norm=q_norm, k_norm=k_norm, gated=True)
     return LayerSpec(attention, ffn, norms, mixing)
 
 

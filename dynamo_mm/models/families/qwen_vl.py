@@ -14,7 +14,7 @@ from dynamo_mm.models.families.patch_grids import GridAdapter, pixel_range, refu
 from dynamo_mm.models.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.interface import FramePlan, Processed
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 _PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _START, _END = "<|vision_start|>", "<|vision_end|>"
@@ -51,7 +51,7 @@ class Qwen2Adapter(GridAdapter):
         size = self._frame_size(info, groups, low, high, max(rows, 1) * self._cell**2)
         return FramePlan(times, partial(self._shrink, *size))
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         tiles = adapter.grouped_frames(video.frames, self._group)
         grid = (len(tiles), *(side // self._patch for side in tiles[0].shape[2:]))
         return Processed(Layout("video", grid, video.times, video.info.duration), tiles)

@@ -21,7 +21,7 @@ from dynamo_mm.models.interface import FramePlan, Processed
 from dynamo_mm.models.layers import vit
 from dynamo_mm.models.layers.clip_trunks import SIGLIP_DEFAULTS, SiglipTrunk
 from dynamo_mm.models.loading.weights import Weights
-from dynamo_mm.models.media import Layout, Video, VideoInfo
+from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 
 _IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 _MAX_TILES_PER_SIDE = 6  # the tokenizer has row and column tokens up to here
@@ -165,7 +165,7 @@ class SmolVlmAdapter(Idefics3Adapter):
         times = self._sample_times(info, sample, self._frame_limit(self._rows))
         return FramePlan(times, self._shrink_frame)
 
-    def process_video(self, video: Video) -> Processed:
+    def process_video(self, video: SampledClip) -> Processed:
         return Processed(Layout("video", (0, 0), video.times, video.info.duration), video.frames)
 
     def expand(self, layout: Layout) -> str:

@@ -11,9 +11,9 @@ from dynamo_mm.models.caches import StateGroup
 from dynamo_mm.models.layers.specs import Part, PartSite
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.sharding import Split
+from dynamo_mm.models.loading.views import SplitLayers
 from dynamo_mm.models.loading.weights import Weights
 
-_JOINED = "in_proj_qkv"
 _INPUTS = ("in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z")
 # Ranks divide the key heads, each with its value heads and its state.
 DELTA_SPLITS = {**dict.fromkeys(_INPUTS, Split.OUTPUTS), "out_proj": Split.INPUTS}
@@ -21,7 +21,7 @@ DELTA_SPLITS = {**dict.fromkeys(_INPUTS, Split.OUTPUTS), "out_proj": Split.INPUT
 
 @dataclass(frozen=True)
 class DeltaNet(Part):
-    """Its decoder's source must be wrapped in `SeparateProjections`."""
+    """Its decoder's source must be wrapped in `separate_projections`."""
 
     name: str
     shape: DeltaShape
@@ -79,35 +79,5 @@ class DeltaNet(Part):
         )
 
 
-class SeparateProjections(TensorSource):
-    """Shows each `in_proj_qkv` as three layers, so that a rank can take its part of each."""
-
-    def __init__(self, shape: DeltaShape, source: TensorSource) -> None:
-        self._source = source
-        keys, _, values, _ = shape.widths
-        self._outputs = 2 * keys + values
-        rows = range(keys), range(keys, 2 * keys), range(2 * keys, self._outputs)
-        self._rows = dict(zip(_INPUTS, rows, strict=False))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._source.shape(name)
-
-    def digest(self) -> bytes:
-        return self._source.digest()
-
-    def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
-        mixer, _, part = name.removesuffix(".weight").rpartition(".")
-        if rows := self._rows.get(part):
-            own = rows[cut.part.start : cut.part.stop] if cut else rows
-            name, cut = f"{mixer}.{_JOINED}.weight", Cut(0, own, self._outputs)
-        self._source.read(name, out, cut)
-
-    def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
-        mixer, _, part = layer.rpartition(".")
-        if not (rows := self._rows.get(part)):
-            return self._source.packed(layer, outputs, inputs, dry=dry)
-        joined = self._source.packed(f"{mixer}.{_JOINED}", self._outputs, inputs, dry=dry)
-        return joined and joined.take_outputs(slice(rows.start, rows.stop))
+def separate_projections(shape: DeltaShape, source: TensorSource) -> TensorSource:
+    return SplitLayers(source, "in_proj_qkv", dict(zip(_INPUTS[:3], shape.widths, strict=False)))

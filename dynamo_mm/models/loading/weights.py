@@ -14,7 +14,7 @@ from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.lora.bank import AdapterBank
-from dynamo_mm.models.lora.origins import Origin, Tracer
+from dynamo_mm.models.lora.origins import Origin, OriginTracer
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -40,10 +40,10 @@ class Weights:
         self.bytes_loaded = 0
         self.bank: AdapterBank | None = None
 
-    def take_adapters(self, bank: AdapterBank) -> Tracer:
+    def take_adapters(self, bank: AdapterBank) -> OriginTracer:
         """Call it before anything is loaded."""
         self.bank = bank
-        self.source = self._tracer = Tracer(self.source)
+        self.source = self._tracer = OriginTracer(self.source)
         return self._tracer
 
     def origin(self, rows: Mapping[str, int], inputs: int, cut: Cut | None = None) -> Origin | None:

@@ -7,6 +7,7 @@ import torch
 
 from dynamo_mm.kernels import Weight
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource, part_of, whole_shape
+from dynamo_mm.models.loading.views import SourceView
 
 
 class StoredRows(NamedTuple):
@@ -26,14 +27,14 @@ class Origin:
         return replace(self, parts=self.parts[part : part + 1])
 
 
-class Tracer(TensorSource):
+class OriginTracer(SourceView):
     """Lies under a family's own sources, which rename, cut and reorder rows.
 
     Reading row numbers through them shows what they do, so none of them has to say.
     """
 
     def __init__(self, source: TensorSource) -> None:
-        self._source = source
+        super().__init__(source)
         self._traced: list[tuple[str, int]] | None = None
         self.layers_read: set[str] = set()
 
@@ -57,12 +58,3 @@ class Tracer(TensorSource):
     def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
         self.layers_read.add(layer)
         return self._source.packed(layer, outputs, inputs, dry=dry)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._source.shape(name)
-
-    def digest(self) -> bytes:
-        return self._source.digest()

@@ -13,7 +13,7 @@ from dynamo_mm.models.loading.formats.reader import (
     count_of,
     unpack,
 )
-from dynamo_mm.models.loading.formats.scaled import Tiling, read_fp8
+from dynamo_mm.models.loading.formats.scaled import ScaleGrid, read_fp8
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _ZEROS = "weight_zero_point"
@@ -54,7 +54,7 @@ class CompressedTensors(Reader):
             raise layer.refusal("config.json has no scheme for weights")
         if _ZEROS not in layer and not self._may_be_symmetric:
             raise layer.refusal(f"it is asymmetric, but has no {_ZEROS}")
-        tiling = Tiling(layer, "weight_scale", self._tiles)
+        tiling = ScaleGrid(layer, "weight_scale", self._tiles)
         order = layer.order("weight_g_idx", tiling.group)
         if "weight_packed" in layer:
             bits = layer.bits("weight_packed", 1, self._bits)
@@ -79,7 +79,7 @@ class CompressedTensors(Reader):
         return layer.weight(INTEGER_FORMATS[bits], data, scales, zeros, tiling.group, order)
 
 
-def _zeros(layer: StoredLayer, tiling: Tiling, bits: int) -> torch.Tensor | None:
+def _zeros(layer: StoredLayer, tiling: ScaleGrid, bits: int) -> torch.Tensor | None:
     """Signed bytes, or packed like the weights but along the outputs. A dry run only checks."""
     if _ZEROS not in layer:
         return None

@@ -3,7 +3,7 @@
 from dynamo_mm.kernels import Weight
 from dynamo_mm.models.config import Json, require
 from dynamo_mm.models.loading.formats.reader import Reader, StoredLayer
-from dynamo_mm.models.loading.formats.scaled import Tiling, read_fp8
+from dynamo_mm.models.loading.formats.scaled import ScaleGrid, read_fp8
 
 
 class Fp8(Reader):
@@ -20,4 +20,4 @@ class Fp8(Reader):
     def read(self, layer: StoredLayer) -> Weight:
         # Despite its name, it multiplies.
         part = "weight_scale_inv" if "weight_scale_inv" in layer else "weight_scale"
-        return read_fp8(layer, Tiling(layer, part, self._tiles))
+        return read_fp8(layer, ScaleGrid(layer, part, self._tiles))

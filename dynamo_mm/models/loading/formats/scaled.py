@@ -10,7 +10,7 @@ from dynamo_mm.models.loading.checkpoint import FLOAT_TYPES
 from dynamo_mm.models.loading.formats.reader import StoredLayer
 
 
-class Tiling:
+class ScaleGrid:
     """Of the scales in `part`. `tiles` are the (rows, columns) that config.json names."""
 
     def __init__(self, layer: StoredLayer, part: str, tiles: Collection[tuple[int, int]]) -> None:
@@ -31,7 +31,7 @@ class Tiling:
         return values.reshape(self.grid)[torch.arange(self._layer.outputs) // self._rows]
 
 
-def read_fp8(layer: StoredLayer, tiling: Tiling) -> Weight:
+def read_fp8(layer: StoredLayer, tiling: ScaleGrid) -> Weight:
     layer.check("weight", ("F8_E4M3",), layer.outputs, layer.inputs)
     if layer.dry:
         return layer.empty("fp8", tiling.group, has_zeros=False)
