@@ -7,16 +7,7 @@ import torch
 
 from dynamo_mm.kernels.batch import STATES, block_size_of, view_caches
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.models.interface import Decoder, ModelShape, Step
-
-
-def pools_for(
-    shape: ModelShape, tokens: int, block_size: int, dtype: torch.dtype, device: torch.device
-) -> list[torch.Tensor]:
-    """Enough for one sequence of so many tokens."""
-    pools = (group.pool(tokens // block_size + 1, block_size, dtype) for group in shape.caches)
-    sized = (pool[:2] if block_size_of(pool) == STATES else pool for pool in pools)
-    return [torch.zeros(pool.shape, dtype=pool.dtype, device=device) for pool in sized]
+from dynamo_mm.models.interface import Decoder, Step
 
 
 class LoneSequence:

@@ -9,7 +9,8 @@ from PIL import Image
 
 from dynamo_mm.engine.token_layout import runs_of
 from dynamo_mm.kernels import select_kernels
-from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
+from dynamo_mm.kernels.batch import STATES, block_size_of
+from dynamo_mm.models.lone_sequence import LoneSequence
 from dynamo_mm.models.media import SampledClip, VideoInfo
 from dynamo_mm.models.registry import open_model
 
@@ -38,6 +39,13 @@ def user(*parts):
 
 def edit_json(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def pools_for(shape, tokens, block_size, dtype, device):
+    """Enough for one sequence of so many tokens."""
+    pools = (group.pool(tokens // block_size + 1, block_size, dtype) for group in shape.caches)
+    sized = (pool[:2] if block_size_of(pool) == STATES else pool for pool in pools)
+    return [torch.zeros(pool.shape, dtype=pool.dtype, device=device) for pool in sized]
 
 
 def finish(steps):

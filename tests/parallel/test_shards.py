@@ -6,11 +6,12 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import select_kernels
-from dynamo_mm.models.lone_sequence import LoneSequence, pools_for
+from dynamo_mm.models.lone_sequence import LoneSequence
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol import codec
 from dynamo_mm.transfer.interface import PageRead, cache_region
 from dynamo_mm.transfer.sharded import ShardedOffer, ShardedTransport
+from tests.models.driver import pools_for
 from tests.parallel.threads import CPU, on_every_rank
 from tests.support.local import nixl_transport
 from tests.support.tiny_models import FAMILIES
