@@ -66,7 +66,7 @@ def test_flags_that_were_only_keys_here(line, write):
     given = line(f"{flags} --no-enable-prefix-caching --kv-cache-memory-bytes 2G")
     assert given == line(f"--extra-engine-args {write(keys)}") != line("")
     keywords = {"max_model_len": 4000, "enable_prefix_caching": False}
-    assert read_keywords(keywords) == line("--max-seq-len 4k --no-enable-prefix-caching")
+    assert read_keywords(keywords) == line("--max-seq-len 4k --no-enable-prefix-caching --port 0")
 
 
 def test_flags_without_effect_get_one_warning(line, caplog):
