@@ -12,11 +12,11 @@ from aiohttp.typedefs import Handler
 from dynamo_mm.api.http import listener
 from dynamo_mm.api.http.faults import as_request_error, shutting_down
 from dynamo_mm.api.http.keys import Keys
-from dynamo_mm.api.http.origins import Origins
+from dynamo_mm.api.http.origins import WebOrigins
 from dynamo_mm.api.http.site import SITE, Site
 from dynamo_mm.api.http.wire import CALLER, ERROR_BODY, IS_CUT, error_response, refused_if_cut
 from dynamo_mm.api.orders import Order
-from dynamo_mm.api.responses.background import BACKGROUND, Background
+from dynamo_mm.api.responses.background import BACKGROUND, BackgroundRuns
 from dynamo_mm.api.routes import CHAT, ROUTES
 from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError
@@ -41,8 +41,8 @@ class Frontend:
         """The catalog must have a model by `start`."""
         memory = MemoryBudget(int(config.request_memory_mb * MB))
         self.site = Site(config, catalog, Keys(config), memory, order)
-        self._origins = Origins(config.allowed_origins)
-        self._background = Background(self.site)
+        self._origins = WebOrigins(config.allowed_origins)
+        self._background = BackgroundRuns(self.site)
         self._activity = Activity()
         self._handlers: dict[asyncio.Task[Any], web.Request] = {}
         CHAT.body.model_rebuild()  # now, and not during the first request

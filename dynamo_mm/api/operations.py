@@ -7,7 +7,7 @@ from typing import Any, Literal
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from dynamo_mm.api.common.replies import Reply
+from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import CALLER, json_response
 from dynamo_mm.errors import RequestError
@@ -15,11 +15,11 @@ from dynamo_mm.serving.catalog import Target
 from dynamo_mm.serving.scrape import take_snapshot
 
 
-class Status(Reply):
+class Status(ReplySchema):
     status: Literal["live", "healthy", "unhealthy", "draining"]
 
 
-class ModelCard(Reply):
+class ModelCard(ReplySchema):
     id: str
     object: Literal["model"]
     created: int
@@ -32,12 +32,12 @@ class ModelCard(Reply):
     page_edge: int | None = None  # the long side, in pixels, at which pages are drawn
 
 
-class ModelList(Reply):
+class ModelList(ReplySchema):
     object: Literal["list"]
     data: list[ModelCard]
 
 
-class WorkerRow(Reply):
+class WorkerRow(ReplySchema):
     id: str
     model: str
     role: Literal["aggregated", "encode", "prefill", "decode"]
@@ -50,7 +50,7 @@ class WorkerRow(Reply):
     kv_blocks_total: int
 
 
-class Workers(Reply):
+class Workers(ReplySchema):
     workers: list[WorkerRow]
 
 

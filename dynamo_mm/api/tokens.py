@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dynamo_mm.api.common.messages import ChatPrompt, Message
 from dynamo_mm.api.common.parts import MAX_MESSAGES
-from dynamo_mm.api.common.replies import Reply
+from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.endpoint import GENERATE, asking
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import CALLER, is_large, json_response, send_json
@@ -34,18 +34,18 @@ class DigestRequest(ModelRequest):
     url: str
 
 
-class Tokens(Reply):
+class Tokens(ReplySchema):
     count: int
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None = None
 
 
-class Detokenized(Reply):
+class Detokenized(ReplySchema):
     prompt: str
 
 
-class Digest(Reply):
+class Digest(ReplySchema):
     digest: str
 
 

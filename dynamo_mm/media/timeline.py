@@ -15,7 +15,7 @@ _ROUNDING = 0.002  # seconds: Matroska stores whole milliseconds
 
 
 @dataclass(frozen=True)
-class Run:
+class PacketRun:
     """Packets, numbered in decoding order, that can be decoded without any others."""
 
     first: int
@@ -73,15 +73,15 @@ class Timeline:
         places = np.searchsorted(self.times[self._shown], np.add(times, _ROUNDING), "right")
         return self._shown[np.maximum(places - 1, 0)].tolist()
 
-    def runs(self, wanted: Iterable[int]) -> list[Run]:
+    def runs(self, wanted: Iterable[int]) -> list[PacketRun]:
         """The least that must be decoded to get these packets' frames."""
-        runs: list[Run] = []
+        runs: list[PacketRun] = []
         for first, packet in sorted((self._keyframe_for(packet), packet) for packet in set(wanted)):
             if runs and first <= runs[-1].last:
                 run = runs.pop()
-                runs.append(Run(run.first, max(run.last, packet), [*run.wanted, packet]))
+                runs.append(PacketRun(run.first, max(run.last, packet), [*run.wanted, packet]))
             else:
-                runs.append(Run(first, packet, [packet]))
+                runs.append(PacketRun(first, packet, [packet]))
         for run in runs:
             run.wanted.sort(key=self.times.__getitem__)
         return runs

@@ -19,7 +19,7 @@ from dynamo_mm.media.clock import Clock
 from dynamo_mm.media.containers import check_frame_size, decode_packet, open_clip, readable
 from dynamo_mm.media.images import on_white
 from dynamo_mm.media.signatures import is_still_image
-from dynamo_mm.media.timeline import Run, Timeline
+from dynamo_mm.media.timeline import PacketRun, Timeline
 from dynamo_mm.models.media import SampledClip, VideoInfo
 
 _DECODER_THREADS = min(os.cpu_count() or 1, 8)
@@ -82,7 +82,7 @@ class Clip:
             yield packet
 
     def _decode(
-        self, run: Run, packets: Iterator[tuple[int, av.Packet]], stream: av.VideoStream
+        self, run: PacketRun, packets: Iterator[tuple[int, av.Packet]], stream: av.VideoStream
     ) -> Iterator[av.VideoFrame]:
         """Each frame's `pts` is the number of its packet."""
         decoder, wanted = stream.codec_context, set(run.wanted)
@@ -99,7 +99,7 @@ class Clip:
         decoder.flush_buffers()
 
     def _pick(
-        self, run: Run, frames: Iterator[av.VideoFrame]
+        self, run: PacketRun, frames: Iterator[av.VideoFrame]
     ) -> Iterator[tuple[int, av.VideoFrame]]:
         """Where a packet gives no frame, the one before stays on screen, as in a player."""
         times, waiting = self._timeline.times, deque(run.wanted)

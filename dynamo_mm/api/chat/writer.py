@@ -7,7 +7,7 @@ from dynamo_mm.api.chat.body import ChatRequest
 from dynamo_mm.api.common.chunks import ChunkWriter
 from dynamo_mm.api.common.logprobs import chat_logprob
 from dynamo_mm.api.common.messages import ToolCall
-from dynamo_mm.api.common.replies import AboutPrompt, Generated, Reply, Usage
+from dynamo_mm.api.common.replies import AboutPrompt, Generated, ReplySchema, Usage
 from dynamo_mm.api.http.endpoint import Endpoint
 from dynamo_mm.api.http.wording import Text
 from dynamo_mm.serving.output.calls import CallDelta
@@ -16,7 +16,7 @@ from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.service import Service
 
 
-class Logprob(Reply):
+class Logprob(ReplySchema):
     token: str
     logprob: float
     bytes: list[int]
@@ -26,7 +26,7 @@ class ChosenLogprob(Logprob):
     top_logprobs: list[Logprob]
 
 
-class AssistantMessage(Reply):
+class AssistantMessage(ReplySchema):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
@@ -34,7 +34,7 @@ class AssistantMessage(Reply):
     tool_calls: list[ToolCall] | None = None
 
 
-class ChatChoice(Reply):
+class ChatChoice(ReplySchema):
     index: int
     message: AssistantMessage
     logprobs: dict[Literal["content"], list[ChosenLogprob]] | None

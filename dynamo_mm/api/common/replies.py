@@ -5,22 +5,22 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 
-class Reply(BaseModel):
+class ReplySchema(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class Fault(Reply):
+class Fault(ReplySchema):
     message: str
     type: str
     param: str | None
     code: str | None
 
 
-class Error(Reply):
+class Error(ReplySchema):
     error: Fault
 
 
-class Usage(Reply):
+class Usage(ReplySchema):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -28,29 +28,29 @@ class Usage(Reply):
     completion_tokens_details: dict[str, int]
 
 
-class WorkerIds(Reply):
+class WorkerIds(ReplySchema):
     prefill_worker_id: str | None
     decode_worker_id: str | None
     encode_worker_ids: list[str]
 
 
-class Extension(Reply):
+class Extension(ReplySchema):
     worker_id: WorkerIds | None = None
     timing: dict[str, float] | None = None
 
 
-class Generated(Reply):
+class Generated(ReplySchema):
     id: str
     model: str
     nvext: Extension | None = None
 
 
-class RankedLogprob(Reply):
+class RankedLogprob(ReplySchema):
     logprob: float
     rank: int
     decoded_token: str
 
 
-class AboutPrompt(Reply):
+class AboutPrompt(ReplySchema):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[str, RankedLogprob] | None] | None = None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from dynamo_mm.api.common.chunks import ChunkWriter
 from dynamo_mm.api.common.logprobs import PromptTokens, completion_logprobs
-from dynamo_mm.api.common.replies import AboutPrompt, Generated, Reply, Usage
+from dynamo_mm.api.common.replies import AboutPrompt, Generated, ReplySchema, Usage
 from dynamo_mm.api.completions.body import CompletionRequest
 from dynamo_mm.api.http.endpoint import Endpoint
 from dynamo_mm.api.http.wording import Text
@@ -16,7 +16,7 @@ from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.service import Service
 
 
-class TextLogprobs(Reply):
+class TextLogprobs(ReplySchema):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]

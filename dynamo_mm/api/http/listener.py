@@ -17,7 +17,7 @@ _BACKLOG = 4096
 _REFUSAL_SECONDS = 1.0
 
 
-class _Refusal(asyncio.Protocol):
+class _TurnedAway(asyncio.Protocol):
     def __init__(self, limit: int) -> None:
         reason = f"The server has {limit} connections open (--max-connections)."
         self._body = dumps(error_body(RequestError(reason, 503))).encode()
@@ -35,7 +35,7 @@ class _Refusal(asyncio.Protocol):
 async def listen(config: FrontendConfig, server: web.Server) -> asyncio.Server:
     def accept() -> asyncio.BaseProtocol:
         limit = config.max_connections
-        return server() if len(server.connections) < limit else _Refusal(limit)
+        return server() if len(server.connections) < limit else _TurnedAway(limit)
 
     tls = config.tls_context()
     return await asyncio.get_running_loop().create_server(

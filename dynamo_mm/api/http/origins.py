@@ -9,7 +9,7 @@ from dynamo_mm.errors import RequestError
 _PREFLIGHT_SECONDS = 600
 
 
-class Origins:
+class WebOrigins:
     def __init__(self, allowed: Collection[str]) -> None:
         self._allowed = allowed
 

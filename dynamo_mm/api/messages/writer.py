@@ -5,7 +5,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic_core import from_json
 
-from dynamo_mm.api.common.replies import Generated, Reply
+from dynamo_mm.api.common.replies import Generated, ReplySchema
 from dynamo_mm.api.http.endpoint import GENERATE, Endpoint, Writer, asking
 from dynamo_mm.api.http.faults import ERROR_TYPES
 from dynamo_mm.api.http.wire import CALLER, is_large, json_response
@@ -28,7 +28,7 @@ _DELTAS = {
 _SIGNATURE = "unsigned"
 
 
-class AnthropicError(Reply):
+class AnthropicError(ReplySchema):
     type: Literal["error"]
     error: dict[Literal["type", "message"], str]
 
@@ -44,7 +44,7 @@ class AnthropicMessage(Generated):
     usage: dict[str, int]
 
 
-class InputTokens(Reply):
+class InputTokens(ReplySchema):
     input_tokens: int
 
 

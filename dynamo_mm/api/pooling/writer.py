@@ -6,20 +6,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dynamo_mm.api.common.replies import Reply
+from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.endpoint import Endpoint, Writer
 from dynamo_mm.api.pooling.body import EmbeddingsRequest, RerankRequest, ScoreRequest
 from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.service import Service
 
 
-class Pooled(Reply):
+class Pooled(ReplySchema):
     id: str
     model: str
     usage: dict[Literal["prompt_tokens", "total_tokens"], int]
 
 
-class Embedding(Reply):
+class Embedding(ReplySchema):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str
@@ -30,7 +30,7 @@ class EmbeddingList(Pooled):
     data: list[Embedding]
 
 
-class Ranked(Reply):
+class Ranked(ReplySchema):
     index: int
     relevance_score: float
     document: dict[str, Any] | None = None
@@ -40,7 +40,7 @@ class Ranking(Pooled):
     results: list[Ranked]
 
 
-class PairScore(Reply):
+class PairScore(ReplySchema):
     object: Literal["score"]
     index: int
     score: float

@@ -18,7 +18,7 @@ from dynamo_mm.api.http.site import Site
 from dynamo_mm.api.http.wording import each_joined
 from dynamo_mm.api.responses.body import ResponsesRequest
 from dynamo_mm.api.responses.history import History, restore
-from dynamo_mm.api.responses.journal import LEASE_SECONDS, Orphan, Update
+from dynamo_mm.api.responses.journal import LEASE_SECONDS, Orphan, Progress
 from dynamo_mm.api.responses.writer import ResponseWriter
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.memory import Claim
@@ -54,8 +54,8 @@ class _Held:
     usage: Mapping[str, Any] = field(default_factory=dict)
     ending: tuple[bytes, Mapping[str, bytes]] | str | None = None
 
-    def take_update(self) -> Update:
-        update = Update(self.turn, self.tokens, self.events, self.usage, self.ending)
+    def take_update(self) -> Progress:
+        update = Progress(self.turn, self.tokens, self.events, self.usage, self.ending)
         self.tokens, self.events = [], []
         return update
 
@@ -97,7 +97,7 @@ class _Starter:
         return _Resumed(backend.submit(prompt, built.assets, choices, ids), self.written)
 
 
-class Background:
+class BackgroundRuns:
     def __init__(self, site: Site) -> None:
         self._site, self._catalog, self._order = site, site.catalog, site.order
         self._is_closed = False
@@ -228,4 +228,4 @@ class Background:
             self._adopt(orphan)
 
 
-BACKGROUND = web.AppKey("background", Background)
+BACKGROUND = web.AppKey("background", BackgroundRuns)

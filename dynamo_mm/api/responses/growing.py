@@ -19,7 +19,7 @@ _BY_DELTA_EVENT = {f"response.{stem}.delta": kind for kind, (_, stem) in _ITEM_T
 
 
 @dataclass(frozen=True)
-class _Logprobs:
+class _LazyLogprobs:
     """Worded anew wherever they are written, since the words take far more memory."""
 
     word: Callable[[Any], Any]
@@ -162,7 +162,7 @@ class GrowingResponse:
         else:
             fields: dict[str, Any] = {"text": text}
             if item["type"] == "message":
-                fields["logprobs"] = _Logprobs(self._word_logprob, self.logprobs)
+                fields["logprobs"] = _LazyLogprobs(self._word_logprob, self.logprobs)
                 self.logprobs, self._logprobs_sent = [], 0
             item["content"][0].update(fields)
             self._emit_final(self._about(item, done, **fields))

@@ -25,7 +25,7 @@ _MOST_VAIN_MOVES = 5
 _EVENTS_AT_ONCE = 4096
 
 
-class Update(NamedTuple):
+class Progress(NamedTuple):
     turn: int  # how often the response had been taken over when this writer got it
     tokens: Sequence[Token]
     events: Sequence[str]
@@ -87,7 +87,7 @@ class Journal:
         )
 
     async def exchange(
-        self, updates: Mapping[str, Update], adopts: bool
+        self, updates: Mapping[str, Progress], adopts: bool
     ) -> tuple[list[str], list[Orphan]]:
         """Returns those that the frontend must drop, and those that it must take over."""
         now, lost, orphans = time.monotonic(), [], []
@@ -144,7 +144,7 @@ class Journal:
         entry = self.running.get(key)
         return entry if entry and entry.standing.tenant == tenant else None
 
-    def _write(self, key: str, entry: _Running, update: Update) -> None:
+    def _write(self, key: str, entry: _Running, update: Progress) -> None:
         if update.tokens:
             entry.tokens += update.tokens
             entry.events += update.events

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from dynamo_mm.api.common.logprobs import chat_logprob
-from dynamo_mm.api.common.replies import Generated, Reply
+from dynamo_mm.api.common.replies import Generated, ReplySchema
 from dynamo_mm.api.http.endpoint import Writer
 from dynamo_mm.api.http.wording import Text
 from dynamo_mm.api.responses.body import ResponsesRequest
@@ -35,7 +35,7 @@ _ECHOED = {
 }
 
 
-class OutputItem(Reply):
+class OutputItem(ReplySchema):
     id: str
     type: Literal["message", "reasoning", "function_call"]
     status: Literal["completed", "incomplete"]
@@ -45,7 +45,7 @@ class OutputItem(Reply):
     arguments: str | None = None
 
 
-class ResponseUsage(Reply):
+class ResponseUsage(ReplySchema):
     input_tokens: int
     output_tokens: int
     total_tokens: int
@@ -61,7 +61,7 @@ class Response(Generated):
     usage: ResponseUsage | None
 
 
-class Deleted(Reply):
+class Deleted(ReplySchema):
     id: str
     object: Literal["response"]
     deleted: Literal[True]

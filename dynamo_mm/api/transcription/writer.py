@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from dynamo_mm.api.common.replies import Reply
+from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.endpoint import Endpoint, Writer
 from dynamo_mm.api.http.wording import Text, long_event
 from dynamo_mm.api.transcription.body import (
@@ -18,18 +18,18 @@ from dynamo_mm.serving.service import Service
 from dynamo_mm.serving.speech.transcription import Heard, Passage, Segment
 
 
-class Word(Reply):
+class Word(ReplySchema):
     word: str
     start: float
     end: float
 
 
-class AudioUsage(Reply):
+class AudioUsage(ReplySchema):
     type: Literal["duration"]
     seconds: int
 
 
-class TranscriptReply(Reply):
+class TranscriptReply(ReplySchema):
     text: str
     usage: AudioUsage
     # With verbose_json.

@@ -5,7 +5,13 @@ import secrets
 from dataclasses import dataclass
 
 from dynamo_mm.serving.output import literals
-from dynamo_mm.serving.output.literals import QUOTES, MismatchError, Reading, Text, as_string
+from dynamo_mm.serving.output.literals import (
+    QUOTES,
+    ArrivingText,
+    MismatchError,
+    Parsing,
+    as_string,
+)
 from dynamo_mm.serving.output.markup import (
     FUNCTION_CLOSE,
     FUNCTION_OPEN,
@@ -58,7 +64,7 @@ class CallReader:
         self.begin()
 
     def begin(self) -> None:
-        self._text = Text()
+        self._text = ArrivingText()
         self._reading = self._read()
         self._done_to = 0
         self._is_vouched = self._is_in_call = False
@@ -121,7 +127,7 @@ class CallReader:
         if self._is_vouched:
             self._done_to = self._text.at
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parsing[None]:
         text = self._text
         opening = yield from text.skip(*self._wrappings)
         closing = self._wrappings.get(opening)
@@ -143,7 +149,7 @@ class CallReader:
             if is_closed or not closing:
                 return
 
-    def _call(self) -> Reading[None]:
+    def _call(self) -> Parsing[None]:
         text = self._text
         start = yield from text.skip("{", FUNCTION_OPEN)
         if start == "{":
@@ -168,7 +174,7 @@ class CallReader:
         self._held.append((name, ["{"]))
         self._name, self._is_in_call = name, True
 
-    def _json_call(self, *, is_wrapped: bool = False) -> Reading[None]:
+    def _json_call(self, *, is_wrapped: bool = False) -> Parsing[None]:
         """From behind the brace of an object with a name and arguments, in either order."""
         text = self._text
         name, arguments_at, is_first, is_read = "", 0, True, False
@@ -199,16 +205,16 @@ class CallReader:
             self._start_call(name)
             self._finish_call()
 
-    def _json_arguments(self, name: str) -> Reading[None]:
+    def _json_arguments(self, name: str) -> Parsing[None]:
         text = self._text
         if quote := (yield from text.skip(*QUOTES)):
             source = yield from literals.decode_string(text, quote)
-            text = Text(source or "{}", is_complete=True)
+            text = ArrivingText(source or "{}", is_complete=True)
         elif (yield from text.take("null", "None")):
-            text = Text("{}", is_complete=True)
+            text = ArrivingText("{}", is_complete=True)
         yield from self._arguments(name, text)
 
-    def _arguments(self, name: str, text: Text) -> Reading[None]:
+    def _arguments(self, name: str, text: ArrivingText) -> Parsing[None]:
         closing = "}" if (yield from text.need("{", "(")) == "{" else ")"
         self._start_call(name)
         is_first = True
@@ -223,7 +229,7 @@ class CallReader:
             is_first = False
         self._finish_call()
 
-    def _xml_call(self, name: str) -> Reading[None]:
+    def _xml_call(self, name: str) -> Parsing[None]:
         text = self._text
         yield from text.need(">")
         yield from text.skip()

@@ -12,7 +12,7 @@ from typing import TypeVar
 from dynamo_mm.serving.output.markup import GEMMA_QUOTE
 
 _T = TypeVar("_T")
-Reading = Generator[None, None, _T]
+Parsing = Generator[None, None, _T]
 Write = Callable[[str], object]
 
 QUOTES = ('"""', "'''", '"', "'", GEMMA_QUOTE)
@@ -30,14 +30,14 @@ class MismatchError(Exception):
     """The text is not what the reader reads."""
 
 
-class Text:
+class ArrivingText:
     def __init__(self, text: str = "", *, is_complete: bool = False) -> None:
         self.text = text
         self.is_complete = is_complete
         self.at = 0
         self.ran_out = False  # a reader has looked past the end
 
-    def peek(self, ahead: int = 0) -> Reading[str]:
+    def peek(self, ahead: int = 0) -> Parsing[str]:
         while self.at + ahead >= len(self.text):
             if self.is_complete:
                 self.ran_out = True
@@ -45,13 +45,13 @@ class Text:
             yield
         return self.text[self.at + ahead]
 
-    def character(self) -> Reading[str]:
+    def character(self) -> Parsing[str]:
         if not (character := (yield from self.peek())):
             raise MismatchError
         self.at += 1
         return character
 
-    def take(self, *options: str) -> Reading[str]:
+    def take(self, *options: str) -> Parsing[str]:
         """Pass over the first of the options that comes next, if any."""
         for option in options:
             for ahead, character in enumerate(option):
@@ -62,30 +62,30 @@ class Text:
                 return option
         return ""
 
-    def run_of(self, characters: re.Pattern[str]) -> Reading[str]:
+    def run_of(self, characters: re.Pattern[str]) -> Parsing[str]:
         start = self.at
         while characters.match((yield from self.peek())):
             self.at += 1
         return self.text[start : self.at]
 
-    def skip(self, *options: str) -> Reading[str]:
+    def skip(self, *options: str) -> Parsing[str]:
         """As `take`, behind any whitespace."""
         yield from self.run_of(_SPACE)
         return (yield from self.take(*options))
 
-    def need(self, *options: str) -> Reading[str]:
+    def need(self, *options: str) -> Parsing[str]:
         if not (found := (yield from self.skip(*options))):
             raise MismatchError
         return found
 
-    def has_item(self, closing: str, *, is_first: bool) -> Reading[bool]:
+    def has_item(self, closing: str, *, is_first: bool) -> Parsing[bool]:
         """Pass over the comma before a list's next item, or else over the list's end."""
         if not is_first and (yield from self.need(",", closing)) == closing:
             return False
         return not (yield from self.skip(closing))
 
 
-def read_value(text: Text, write: Write, depth: int = 0) -> Reading[None]:
+def read_value(text: ArrivingText, write: Write, depth: int = 0) -> Parsing[None]:
     if quote := (yield from text.skip(*QUOTES)):
         yield from read_string(text, write, quote)
     elif bracket := (yield from text.take(*_BRACKETS)):
@@ -114,7 +114,7 @@ def _scalar(word: str) -> str:
     return _WORDS[word]
 
 
-def read_key(text: Text, *endings: str) -> Reading[str]:
+def read_key(text: ArrivingText, *endings: str) -> Parsing[str]:
     if quote := (yield from text.skip(*QUOTES)):
         key = yield from decode_string(text, quote)
     elif not (key := (yield from text.run_of(KEY_CHARACTER)).rstrip()):
@@ -123,7 +123,7 @@ def read_key(text: Text, *endings: str) -> Reading[str]:
     return key
 
 
-def read_string(text: Text, write: Write, *endings: str) -> Reading[None]:
+def read_string(text: ArrivingText, write: Write, *endings: str) -> Parsing[None]:
     """From behind its opening quote. Only JSON's and Python's quotes have escapes."""
     has_escapes = endings[0][0] in "'\""
     write('"')
@@ -136,13 +136,13 @@ def read_string(text: Text, write: Write, *endings: str) -> Reading[None]:
     write('"')
 
 
-def decode_string(text: Text, *endings: str) -> Reading[str]:
+def decode_string(text: ArrivingText, *endings: str) -> Parsing[str]:
     pieces: list[str] = []
     yield from read_string(text, pieces.append, *endings)
     return json.loads("".join(pieces))
 
 
-def _read_escape(text: Text) -> Reading[str]:
+def _read_escape(text: ArrivingText) -> Parsing[str]:
     letter = yield from text.character()
     if letter in '"\\/bfnrt':
         return "\\" + letter
@@ -164,7 +164,7 @@ def as_string(value: str) -> str:
 
 def whole_value(source: str) -> str | None:
     """The JSON of a text that is one value and nothing else."""
-    text = Text(source.strip(), is_complete=True)
+    text = ArrivingText(source.strip(), is_complete=True)
     pieces: list[str] = []
     try:
         next(read_value(text, pieces.append), None)

@@ -11,7 +11,7 @@ _GAPS = ("", " ", "\n", "\n\n")  # between content and a call
 
 
 @dataclass
-class Reply:
+class Parsed:
     reasoning: str = ""
     content: str = ""
     calls: list[CallDelta] = field(default_factory=list)
@@ -30,7 +30,7 @@ class ReplyParser:
         self._marker = ""  # at which a call may have begun
         self._unread = 0  # the length of the text since then
         self._trims_newlines = thinking is Thinking.OPEN
-        self._state: Callable[[str, bool, Reply], str] = {
+        self._state: Callable[[str, bool, Parsed], str] = {
             Thinking.NEVER: self._content,
             Thinking.MAYBE: self._start,
             Thinking.OPEN: self._reasoning,
@@ -44,13 +44,13 @@ class ReplyParser:
     def has_whole_calls(self) -> bool:
         return bool(self._reader and self._reader.count and not self._reader.has_unfinished_call)
 
-    def feed(self, text: str, final: bool) -> Reply:
-        reply = Reply()
+    def feed(self, text: str, final: bool) -> Parsed:
+        reply = Parsed()
         while text := self._state(text, final, reply):
             pass
         return reply
 
-    def _start(self, text: str, final: bool, reply: Reply) -> str:
+    def _start(self, text: str, final: bool, reply: Parsed) -> str:
         text, self._pending = self._pending + text, ""
         start = text.lstrip()
         if start.startswith(self._thought_start):
@@ -68,14 +68,14 @@ class ReplyParser:
             self._trims_newlines = not text
         return text
 
-    def _reasoning(self, text: str, final: bool, reply: Reply) -> str:
+    def _reasoning(self, text: str, final: bool, reply: Parsed) -> str:
         thought, tag, rest = self._thought_end.feed(self._trim(text), final=final)
         reply.reasoning += thought
         if tag:
             self._state, self._trims_newlines = self._content, True
         return rest
 
-    def _content(self, text: str, final: bool, reply: Reply) -> str:
+    def _content(self, text: str, final: bool, reply: Parsed) -> str:
         content, marker, rest = self._call_start.feed(self._trim(text), final=final)
         reply.content += content
         if marker and self._reader:
@@ -83,7 +83,7 @@ class ReplyParser:
             self._state, self._marker, self._unread = self._calls, marker, 0
         return marker + rest
 
-    def _calls(self, text: str, final: bool, reply: Reply) -> str:
+    def _calls(self, text: str, final: bool, reply: Parsed) -> str:
         assert self._reader
         self._unread += len(text)
         pieces, rest = self._reader.feed(text, final)

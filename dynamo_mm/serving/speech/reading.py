@@ -19,7 +19,7 @@ class Phrase(NamedTuple):
     tokens: list[int]
 
 
-class Reading:
+class WindowReading:
     def __init__(
         self,
         tokens: Sequence[Token],

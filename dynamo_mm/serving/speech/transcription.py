@@ -21,7 +21,7 @@ from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.speech.cuts import cut_to_fit, halve, trim
 from dynamo_mm.serving.speech.prompts import SpeechPrompts
-from dynamo_mm.serving.speech.reading import Phrase, Reading
+from dynamo_mm.serving.speech.reading import Phrase, WindowReading
 from dynamo_mm.serving.speech.words import TimedWord, timed_words
 
 # A piece waits for the text of the one before, so a batch is filled from several chains of them.
@@ -186,7 +186,9 @@ class _Transcription:
         before = [*before, *reading.finished][-_EARLIER_TOKENS:] if reading.is_sound else ()
         return Passage(segments, words).extend(await self._passage(piece[done:], before))
 
-    def _segment(self, piece: range, phrase: Phrase, reading: Reading, no_speech: float) -> Segment:
+    def _segment(
+        self, piece: range, phrase: Phrase, reading: WindowReading, no_speech: float
+    ) -> Segment:
         part = range(piece.start + phrase.start, piece.start + phrase.end)
         spans = self._recording.speech_in(part)
         # A model's times are rough, and may reach over a pause into the speech beside it.
@@ -230,7 +232,7 @@ class _Transcription:
         """Aligning a transcript takes one more token than writing it."""
         return self._context_length - self._form.text_start - len(opening) - self._ask.times_words
 
-    async def _best_reading(self, piece: range, before: Sequence[int]) -> Reading:
+    async def _best_reading(self, piece: range, before: Sequence[int]) -> WindowReading:
         """The text before can also make a model loop, or skip what seems to be said already."""
         temperature = self._ask.temperature
         opening = self._opening(before)
@@ -247,7 +249,7 @@ class _Transcription:
 
     async def _read(
         self, piece: range, before: Sequence[int], temperatures: Sequence[float], seed: int
-    ) -> list[Reading]:
+    ) -> list[WindowReading]:
         opening = self._opening(before)
         choices = [
             self._prompts.transcribing(self._room(opening), temperature, seed)
@@ -255,7 +257,7 @@ class _Transcription:
         ]
         answers, _ = await self._generate(piece, opening, choices)
         return [
-            Reading(tokens, temperature, self._form, self._vocabulary)
+            WindowReading(tokens, temperature, self._form, self._vocabulary)
             for tokens, temperature in zip(answers, temperatures, strict=True)
         ]
 
