@@ -9,7 +9,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.tiles import build_item
 from dynamo_mm.models.interface import SpeechFormat
 from dynamo_mm.models.media import Layout
-from dynamo_mm.protocol.request import Align, MediaItem, Prompt, Sampling, TranscriptRules
+from dynamo_mm.protocol.request import Align, Hint, MediaItem, Prompt, Sampling, TranscriptRules
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 
 _PLACEHOLDER, _PADDING = 0, 1  # the model reads neither id
@@ -60,12 +60,18 @@ class SpeechPrompts:
         return [*opening, form.no_times, *spoken], alignment
 
     def build(
-        self, samples: np.ndarray, text: Sequence[int], salt: str, alignment: Align | None
+        self,
+        samples: np.ndarray,
+        text: Sequence[int],
+        salt: str,
+        alignment: Align | None,
+        draft: Sequence[int],
     ) -> BuiltPrompt:
         rows = self.form.rows
         audio = build_item(Layout("audio", (rows,)), [samples], [rows], salt)
         item = MediaItem(audio.identifier, 0, rows, _PLACEHOLDER, audio.tiles)
-        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt)
+        hints = (Hint("prediction", np.array(draft, np.int32)),) if draft else ()
+        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt, hints=hints)
         return BuiltPrompt(prompt, {d.key: d for d in audio.data}, ("audio",), inspection=alignment)
 
     def transcribing(self, room: int, temperature: float, seed: int) -> Sampling:

@@ -25,7 +25,9 @@ from dynamo_mm.serving.speech.reading import Phrase, WindowReading
 from dynamo_mm.serving.speech.words import TimedWord, timed_words
 
 # A piece waits for the text of the one before, so a batch is filled from several chains of them.
-_CHAIN_PIECES, _CHAINS_AT_ONCE = 8, 8
+# Each chain costs a draft, so they are no shorter than filling the batch needs.
+_CHAINS_AT_ONCE = 8
+_SHORTEST_CHAIN, _LONGEST_CHAIN = 2, 8
 _EARLIER_TOKENS = 96  # the rest of the context is left for what the piece says
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MOST_NO_SPEECH = 0.6  # as in the Whisper paper
@@ -101,6 +103,7 @@ class _Transcription:
         self._seed = secrets.randbits(63) if ask.seed is None else ask.seed
         self._language = prompts.language_code(ask.language) if ask.language else ""
         self._context_length = model.backend.max_seq_len
+        self._drafts: dict[range, Sequence[int]] = {}  # a second reading checks them, many at once
 
     async def events(self, recording: Recording) -> Events:
         """A passage for each piece that has words, in order, as soon as it is done."""
@@ -115,15 +118,16 @@ class _Transcription:
         if (room := self._room(self._opening(()))) < 1:
             raise too_long(self._context_length - room, self._context_length)
         turns, numbers = asyncio.Semaphore(_CHAINS_AT_ONCE), itertools.count()
+        chain = min(max(math.ceil(len(pieces) / _CHAINS_AT_ONCE), _SHORTEST_CHAIN), _LONGEST_CHAIN)
 
         async def transcribe(index: int) -> Passage:
-            if index % _CHAIN_PIECES:
+            if index % chain:
                 before = (await tasks[index - 1]).before_next
             else:
                 await turns.acquire()
                 before = await self._draft(pieces[index - 1]) if index else ()
             passage = await self._passage(pieces[index], before)
-            if (index + 1) % _CHAIN_PIECES == 0:
+            if (index + 1) % chain == 0:
                 turns.release()
             return passage
 
@@ -152,6 +156,7 @@ class _Transcription:
     async def _draft(self, piece: range) -> Sequence[int]:
         """What a chain's first piece sees, long before the chain before it gets that far."""
         (reading,) = await self._read(piece, (), [0.0], 0)
+        self._drafts[piece] = reading.finished
         return reading.finished if reading.is_sound else ()
 
     async def _passage(self, piece: range, before: Sequence[int]) -> Passage:
@@ -255,7 +260,9 @@ class _Transcription:
             self._prompts.transcribing(self._room(opening), temperature, seed)
             for temperature in temperatures
         ]
-        answers, _ = await self._generate(piece, opening, choices)
+        answers, _ = await self._generate(
+            piece, opening, choices, draft=self._drafts.pop(piece, ())
+        )
         return [
             WindowReading(tokens, temperature, self._form, self._vocabulary)
             for tokens, temperature in zip(answers, temperatures, strict=True)
@@ -272,7 +279,8 @@ class _Transcription:
         text: Sequence[int],
         choices: Sequence[Sampling],
         alignment: Align | None = None,
+        draft: Sequence[int] = (),
     ) -> tuple[list[list[Token]], Findings | None]:
         samples = self._recording.samples[piece.start : piece.stop]
-        built = self._prompts.build(samples, text, self._salt, alignment)
+        built = self._prompts.build(samples, text, self._salt, alignment, draft)
         return await self._run.complete(self._backend, built, choices)

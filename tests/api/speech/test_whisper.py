@@ -2,6 +2,7 @@
 speaks the German.
 """
 
+import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
@@ -18,6 +19,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
 from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.speech import transcription
 from tests.api.test_openapi import CHECKS
 from tests.media.test_audio import decode
@@ -242,13 +244,29 @@ def test_cues_cover_only_speech_in_short_lines_at_the_files_times(served, kind, 
     assert likeness(" ".join(line for *_, lines in found for line in lines), WORDS[:170]) > 0.8
 
 
-@pytest.mark.parametrize("chain", [1, 8])
+@pytest.mark.parametrize("chain", [1, 2])
 def test_a_piece_sees_the_prompt_and_then_the_text_before(served, prompts, monkeypatch, chain):
-    monkeypatch.setattr(transcription, "_CHAIN_PIECES", chain)
+    monkeypatch.setattr(transcription, "_LONGEST_CHAIN", chain)
     transcribe(served, spaced(CLIPS[0], 5, GERMAN), language="en", prompt="A tale.")
     assert prompts[0][1] == " A tale."
     later = next(text for samples, text in prompts if not np.array_equal(samples, prompts[0][0]))
     assert later.startswith(" A tale.") and "end of a narrow road" in later
+
+
+def test_a_short_recording_fills_a_batch_and_its_drafts_are_checked_again(served, monkeypatch):
+    asked, complete = [], Run.complete
+
+    async def note(run, backend, built, samplings):
+        has_context = built.prompt.length > 1540
+        asked.append((has_context, bool(built.prompt.hints)))
+        if len(asked) == 1:  # the first piece ends after the second's draft
+            await asyncio.to_thread(wait_until, lambda: len(asked) > 2)
+        return await complete(run, backend, built, samplings)
+
+    monkeypatch.setattr(Run, "complete", note)
+    transcribe(served, spaced(CLIPS[0], 4, CLIPS[1], 4, GERMAN), language="en")
+    assert asked[:3] == [(False, False), (False, False), (True, False)]
+    assert (True, True) in asked
 
 
 def test_a_piece_that_repeats_itself_is_not_shown_to_the_next(served, prompts):
@@ -259,8 +277,7 @@ def test_a_piece_that_repeats_itself_is_not_shown_to_the_next(served, prompts):
     assert "the power failed in the whole village" in reply.text
 
 
-def test_a_transcript_is_the_same_in_another_topology_and_through_a_death(served, monkeypatch):
-    monkeypatch.setattr(transcription, "_CHAIN_PIECES", 2)
+def test_a_transcript_is_the_same_in_another_topology_and_through_a_death(served):
     sound = spaced(CLIPS[0], 4, STORY[6 * RATE : 10 * RATE], 4, CLIPS[1], 4, STORY[-4 * RATE :])
     *_, wanted = transcribe(served, sound, stream=True, **WITH_WORDS)
     with local_deployment(fetch_model(MODEL), {"aggregated": 2}) as other:
