@@ -29,7 +29,7 @@ class Clock:
         start = (container.start_time or 0) / av.time_base
         # A sound track that was copied out of a clip keeps its delay. A much later start is that
         # of a part of a broadcast.
-        is_track = name in ("mov", "matroska") and not container.streams.video
+        is_track = name in ("mov", "matroska", "ogg") and not container.streams.video
         self._shift = 0.0 if is_track and start <= _LONGEST_DELAY else -start
         self._shifts: dict[int, float] = {}  # by stream, since each meets a jump in its own time
         self._times: dict[int, float] = {}  # of each stream's last packet

@@ -131,6 +131,7 @@ def test_sound_that_starts_late_or_pauses_keeps_its_place_in_a_clip(container, c
     [
         ("webm", "libopus", 9, 9),
         ("ipod", "aac", 9, 9),
+        ("ogg", "libopus", 9, 9),
         ("webm", "libopus", 50_000, 0),
         ("mpegts", "mp2", 9, 0),
     ],
