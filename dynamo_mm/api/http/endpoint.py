@@ -88,10 +88,11 @@ class Endpoint:
     name: str
     id_prefix: str
     body: Any
-    writer: Callable[..., Writer]  # takes the service, the run and the body, and keeps no media
+    writer: Callable[..., Writer]  # takes the service, the run and the body
     tasks: Sequence[str] = GENERATE
     load: Callable[[web.Request, Any], Awaitable[Any]] = read_body
     id_headers: Sequence[str] = ("X-Request-Id",)
+    keeps_body: bool = False  # its writer does, so the body's memory stays claimed
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         catalog, client_id, caller = (
@@ -110,7 +111,8 @@ class Endpoint:
             run.held.enter_context(caller.admitted())
             with refused_if_cut(request):
                 deliver = await self._accept(request, run)
-                requester().claim.drop_body()
+                if not self.keeps_body:
+                    requester().claim.drop_body()
                 response = await deliver(stream)
             failure = None
         except ConnectionError:

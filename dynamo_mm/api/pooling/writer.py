@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -99,6 +100,7 @@ class _RankingWriter(_PooledWriter):
 
 
 _SCORING = ("rerank", "embed")
-EMBEDDINGS = Endpoint("embeddings", "embeddings-", EmbeddingsRequest, _EmbeddingsWriter, ("embed",))
-RERANK = Endpoint("rerank", "rerank-", RerankRequest, _RankingWriter, _SCORING)
-SCORE = Endpoint("score", "score-", ScoreRequest, _ScoresWriter, _SCORING)
+_pooling = partial(Endpoint, keeps_body=True)
+EMBEDDINGS = _pooling("embeddings", "embeddings-", EmbeddingsRequest, _EmbeddingsWriter, ("embed",))
+RERANK = _pooling("rerank", "rerank-", RerankRequest, _RankingWriter, _SCORING)
+SCORE = _pooling("score", "score-", ScoreRequest, _ScoresWriter, _SCORING)
