@@ -74,11 +74,11 @@ def prompts(served, monkeypatch):
     asked, submit = [], served.router.submit
     tokenizer = tf.AutoTokenizer.from_pretrained(fetch_model(MODEL))
 
-    def note(prompt, tiles, choices, *more):
+    def note(prompt, tiles, choices, **more):
         (tile,) = tiles.values()
         text = tokenizer.decode(prompt.token_ids[1536:]).partition("<|startoftranscript|>")[0]
         asked.append((tile.pixels, text.removeprefix("<|startofprev|>")))
-        return submit(prompt, tiles, choices, *more)
+        return submit(prompt, tiles, choices, **more)
 
     monkeypatch.setattr(served.router, "submit", note)
     return asked
