@@ -6,7 +6,7 @@ FROM python:3.11-slim-bookworm
 # The install builds the CPU kernels, and Triton needs a C compiler whenever it runs.
 # The fonts stand in for those that a PDF does not embed.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ fonts-noto-cjk fonts-noto-core \
+    && apt-get install --yes --no-install-recommends g++ fonts-dejavu-core fonts-noto-cjk fonts-noto-core \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md /opt/source/

@@ -7,7 +7,7 @@ FROM nvcr.io/nvidia/tensorrt-llm/release:1.2.1
 
 # These stand in for the fonts that a PDF does not embed.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends fonts-noto-cjk fonts-noto-core \
+    && apt-get install --yes --no-install-recommends fonts-dejavu-core fonts-noto-cjk fonts-noto-core \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md /opt/source/

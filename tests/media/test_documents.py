@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -64,10 +65,18 @@ def test_a_dpi_counts_in_the_pages_own_unit(password):
 
 def test_a_font_that_is_not_embedded_is_drawn_or_named():
     assert drawn(in_absent_font("é")).min() < 50
-    assert drawn(in_absent_font("ก", mode=3)).min() == 255
-    for content in (in_absent_font("ก"), in_absent_font("ש", annotation=True)):
+    for mode in (3, 7):
+        assert drawn(in_absent_font("ก", mode=mode)).min() == 255
+    for content in (in_absent_font("ก"), in_absent_font("ก", annotation=True)):
         with pytest.raises(RequestError, match=r"Page 1 .* font 'Absent'.* fonts embedded"):
             drawn(content)
+
+
+@pytest.mark.skipif(not any(Path("/usr/share/fonts").rglob("DejaVuSans.ttf")), reason="no DejaVu")
+@pytest.mark.parametrize("letter", "čşЖ≤")
+def test_a_european_letter_is_drawn_in_the_hosts_font(letter):
+    assert drawn(in_absent_font(letter)).min() < 50
+    assert drawn(in_absent_font(letter).replace(b"Absent", b"Arial ")).min() < 50
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,9 @@ class Document(ABC):
         """What the file says that these pages say, which may be nothing or wrong."""
         return [""] * len(indexes)
 
-    def turn(self, index: int, checkpoint: Checkpoint) -> int:
-        """The degrees anticlockwise that set most of a page's visible text layer upright."""
-        return 0
+    def turn(self, index: int, checkpoint: Checkpoint) -> int | None:
+        """The degrees anticlockwise that set a page's visible text upright, if it has any."""
+        return None
 
     def _unit(self, index: int, checkpoint: Checkpoint) -> float:
         """How many times larger the page is than its `inches`."""
@@ -119,8 +119,8 @@ class _Pdf(Document):
         except RequestError:
             return super().texts(indexes, checkpoint)
 
-    def turn(self, index: int, checkpoint: Checkpoint) -> int:
-        return int(self._run(f"Page {index + 1} of the PDF", checkpoint, "turn", index))
+    def turn(self, index: int, checkpoint: Checkpoint) -> int | None:
+        return json.loads(self._run(f"Page {index + 1} of the PDF", checkpoint, "turn", index))
 
     def _unit(self, index: int, checkpoint: Checkpoint) -> float:
         units = self._units = self._units or json.loads(self._run("The PDF", checkpoint, "units"))

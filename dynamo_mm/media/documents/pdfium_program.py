@@ -15,6 +15,7 @@ import json
 import math
 import mmap
 import os
+import re
 import resource
 import sys
 import unicodedata
@@ -28,6 +29,8 @@ REFUSED = 3  # the exit status with which the output is a reason
 MEMORY_BYTES = 4 << 30
 _MOST_CHARACTERS = 32_768  # of a page
 _MOST_FONTS_NAMED = 3
+_WIDE_FONT = b"DejaVu Sans Book"
+_IN_WIDE_FONT = re.compile("[\0-\u04ff\u1e00-\u22ff\ufb00-\ufb06]")  # it draws a box for others
 _LARGEST_UNIT = 75_000  # as in Acrobat
 
 
@@ -47,8 +50,8 @@ def main(verb: str, seconds: int, *job: int) -> int:
             resource.setrlimit(kind, (limit, limit))
     try:
         document = _open(content)
-        verbs: Any = {"measure": partial(_measure, content), "draw": _draw, "read": _read}
-        verbs |= {"turn": _turn, "units": partial(_units, content)}
+        verbs: Any = {"measure": partial(_measure, content), "read": _read, "turn": _turn}
+        verbs |= {"draw": partial(_draw, content), "units": partial(_units, content)}
         output = verbs[verb](document, *job)
     except (_Unreadable, pypdfium2.PdfiumError) as error:
         reason = str(error) if isinstance(error, _Unreadable) else "is damaged"
@@ -83,7 +86,35 @@ def _measure(content: Any, document: Any, most_pages: int) -> bytes:
     return json.dumps([document.get_page_size(page) for page in range(len(document))]).encode()
 
 
-def _draw(document: Any, index: int, width: int, height: int) -> bytes:
+def _draw(content: Any, document: Any, *job: int) -> bytes:
+    pixels, lost = _render(document, *job)
+    if lost and all(map(_IN_WIDE_FONT.match, lost)):
+        _use_wide_font()
+        pixels, lost = _render(_open(content), *job)
+    if fonts := sorted(set(lost.values()))[:_MOST_FONTS_NAMED]:
+        raise _Unreadable(
+            f"has text in {' and '.join(fonts)}, which the file does not embed and this host "
+            "cannot draw. Save the PDF with its fonts embedded, or install the font. On Debian "
+            "and Ubuntu, fonts-noto-cjk will do for Chinese, Japanese and Korean, and "
+            "fonts-dejavu-core for European letters"
+        )
+    return pixels
+
+
+def _use_wide_font() -> None:
+    """PDFium's own stand-ins have only Western letters. Most hosts have a font with far more."""
+    from pypdfium2 import PdfSysfontBase, raw
+
+    class WideStandIn(PdfSysfontBase):
+        def MapFont(self, *wanted: Any) -> Any:
+            is_text = wanted[3] != raw.FXFONT_SYMBOL_CHARSET
+            return super().MapFont(*wanted) or (self.GetFont(None, _WIDE_FONT) if is_text else None)
+
+    WideStandIn().setup()
+
+
+def _render(document: Any, index: int, width: int, height: int) -> tuple[bytes, dict[str, str]]:
+    """With the characters that could not be drawn, and the font of each."""
     from pypdfium2 import PdfBitmap, raw
 
     document.init_forms()
@@ -98,13 +129,7 @@ def _draw(document: Any, index: int, width: int, height: int) -> bytes:
     if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
         page.close()
         page = document[index]
-    if fonts := sorted(set(_missing_fonts(page)))[:_MOST_FONTS_NAMED]:
-        raise _Unreadable(
-            f"has text in {' and '.join(fonts)}, which the file does not embed and this host "
-            "cannot draw. Save the PDF with its fonts embedded, or install the font. For Chinese, "
-            "Japanese and Korean, Debian's and Ubuntu's fonts-noto-cjk will do"
-        )
-    return bytes(bitmap.buffer)
+    return bytes(bitmap.buffer), dict(_lost_characters(page))
 
 
 def _shown_characters(page: Any) -> Iterator[tuple[Any, int, Any]]:
@@ -114,19 +139,28 @@ def _shown_characters(page: Any) -> Iterator[tuple[Any, int, Any]]:
     text = page.get_textpage()
     for index in range(text.count_chars()):
         owner = raw.FPDFText_GetTextObject(text, index)
-        if owner and raw.FPDFTextObj_GetTextRenderMode(owner) != raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+        if owner and _is_shown(owner):
             yield text, index, owner
 
 
-def _missing_fonts(page: Any) -> Iterator[str]:
+def _is_shown(run: Any) -> bool:
+    from pypdfium2 import raw
+
+    mode, colour = raw.FPDFTextObj_GetTextRenderMode(run), [ctypes.c_uint(1) for _ in "RGBA"]
+    raw.FPDFPageObj_GetFillColor(run, *colour)
+    if mode == raw.FPDF_TEXTRENDERMODE_FILL:
+        return colour[3].value > 0
+    return mode not in (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
+
+
+def _lost_characters(page: Any) -> Iterator[tuple[str, str]]:
     """PDFium draws nothing for a character that its stand-in for a font lacks."""
     from pypdfium2 import raw
 
     # A text page leaves out a run with no width, such as one missing letter. A stroke gives it one.
     for run in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
         x, _, x_end, _ = run.get_bounds()
-        is_shown = raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
-        if x_end - x < 0.1 and is_shown:
+        if x_end - x < 0.1 and _is_shown(run):
             raw.FPDFTextObj_SetTextRenderMode(run, raw.FPDF_TEXTRENDERMODE_STROKE)
             raw.FPDFPageObj_SetStrokeWidth(run, 1)
             raw.FPDFPageObj_Transform(run, 1, 0, 0, 1, 0, 0)  # which measures it again
@@ -139,17 +173,24 @@ def _missing_fonts(page: Any) -> Iterator[str]:
         code = min(raw.FPDFText_GetUnicode(text, index), sys.maxunicode)
         x, y, x_end, y_end = text.get_charbox(index)
         is_slanted = round(math.degrees(raw.FPDFText_GetCharAngle(text, index))) % 90
+        if raw.FPDFText_HasUnicodeMapError(text, index):
+            # A glyph's number in the absent font. A byte with no meaning shows in no viewer.
+            is_lost = code > 255
+        else:
+            is_lost = (
+                unicodedata.category(chr(code)).startswith(("L", "N", "Sm", "Sc"))
+                and (is_slanted or min(x_end - x, y_end - y) < 0.05 * max(x_end - x, y_end - y))
+                and not raw.FPDFFont_GetGlyphPath(font, code, 1)
+            )
         if (
-            unicodedata.category(chr(code)).startswith(("L", "N", "Sm", "Sc"))
-            and (is_slanted or min(x_end - x, y_end - y) < 0.05 * max(x_end - x, y_end - y))
+            is_lost
             and left <= x <= right
             and bottom <= y <= top
-            and not raw.FPDFFont_GetGlyphPath(font, code, 1)
             and raw.FPDFFont_GetFontData(font, None, 0, size)
             and size.value  # a Type 3 font has no data, and draws itself
         ):
             raw.FPDFFont_GetBaseFontName(font, name, len(name))
-            yield f"the font {name.value.decode(errors='replace')!r}"
+            yield chr(code), f"the font {name.value.decode(errors='replace')!r}"
 
 
 def _turn(document: Any, index: int) -> bytes:
@@ -160,6 +201,13 @@ def _turn(document: Any, index: int) -> bytes:
     turns = Counter(
         (90 * round(2 * angle / math.pi) + page.get_rotation()) % 360 for angle in angles
     )
+    if not turns:
+        return b"null"
+    # A scan's only text may be a stamp along its margin.
+    for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+        x, y, x_end, y_end = picture.get_bounds()
+        if (x_end - x) * (y_end - y) > math.prod(page.get_size()) / 2:
+            return b"0"
     return json.dumps(next((t for t, n in turns.items() if n > 0.75 * turns.total()), 0)).encode()
 
 
