@@ -12,7 +12,7 @@ from dynamo_mm.client.convert import markdown
 
 _TEXTS = (
     r"text|paragraph|title|section_header_level_\d|list_item|caption|footnote|formula|code|smiles"
-    r"|page_header|page_footer|checkbox_(?:un)?selected|(?:key|value)_\d+"
+    r"|page_header|page_footer|reference|handwritten_text|checkbox_(?:un)?selected|(?:key|value)_\d+"
 )
 _LISTS, _FIGURES = ("ordered_list", "unordered_list"), ("otsl", "picture", "chart")
 _GROUPS = "|".join((*_LISTS, *_FIGURES, "doctag|inline|form|key_value_region|document_index"))
@@ -20,9 +20,13 @@ _CELL = r"<(fcel|ecel|lcel|ucel|xcel|ched|rhed|srow)>"
 _TAG = re.compile(r"<(/?[\w|]+)>((?:<loc_\d+>)*)|</?\w*\Z")
 _BOXED = rf"<(?:{_TEXTS}|{_GROUPS})><loc_\d|\Z"
 _NEXT_ELEMENT = re.compile(_BOXED)
-_TABLE_END = re.compile(rf"</(?:otsl|chart)>|(?<=<nl>)<(?:caption|footnote)>|{_BOXED}")
+_TABLE_END = re.compile(
+    rf"</(?:otsl|chart|document_index)>|(?<=<nl>)<(?:caption|footnote)>|{_BOXED}"
+)
 _LAST_TAGS = re.compile(rf"(?:</?(?:{_TEXTS}|{_GROUPS})>\s*){{0,8}}(?:</?\w*)?\Z")
-_BULLET = re.compile(r"\s*(?:[·•●○◦▪■‣\u2219\uf0a7\uf0b7]|[-*\u2013](?=\s))")
+_BULLET = re.compile(
+    r"(?:\s*[·•●○◦▪▫■◆◇❖‣▸►▶➢➤・\u2043\u2219\uf020-\uf0ff])+|\s*[-*\u2013\u2014](?=\s)"
+)
 _LANGUAGE = re.compile(r"^<_([\w+#. -]+?)_>")
 _NUMBER = re.compile(r"\s*(\d{1,9})([.)])\s+")
 _LABEL = re.compile(r"\s*(?:\(?\w{1,4}\)|\[\w+\]|\w\.|[ivx]+\.|\d+(?:\.\d+)+\.?)\s")

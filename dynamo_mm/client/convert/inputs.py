@@ -88,13 +88,14 @@ def page_of(
     else:
         picture = opened.draw(index, opened.size(index, edge, dpi, checkpoint), checkpoint)
     is_blank, turn = find_marks(picture)
+    if isinstance(opened, Blob):
+        return None if is_blank else (_png(picture, turn) if turn else opened.open().read(), "")
+    layer = opened.texts([index], checkpoint)[0] if picture.getcolors(1) is None else ""
+    if layer and (is_blank or turn is None):
+        turn = opened.turn(index, checkpoint)
+        is_blank &= turn is None
     if is_blank:
         return None
-    if isinstance(opened, Blob):
-        return _png(picture, turn) if turn else opened.open().read(), ""
-    layer = opened.texts([index], checkpoint)[0]
-    if turn is None and layer:
-        turn = opened.turn(index, checkpoint)
     return _png(picture, turn or 0), layer
 
 

@@ -67,6 +67,9 @@ def test_what_is_no_markup_is_not_escaped(text):
             "1. a\n   - b\n2. c",
         ),
         (tag("inline", "<text>Set</text><code>a_b</code><formula>c</formula>"), "Set `a_b` $c$"),
+        (items("unordered_list", "➢ a", "· · b", "\uf0d8c"), "- a\n- b\n- c"),
+        (tag("reference", "[1] i<n <b> c"), "[1] i<n \\<b> c"),
+        (tag("document_index", "<fcel>A<fcel>1<nl>"), "| A | 1 |\n| --- | --- |"),
         (tag("formula", "a_1<b & c>d"), "$$a_1<b & c>d$$"),
         (tag("code", "<_Python_>if a<b:\n    c"), "```python\nif a<b:\n    c\n```"),
         (

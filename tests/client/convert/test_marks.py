@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from dynamo_mm import Client
 from dynamo_mm.client.convert.inputs import open_input, page_of
+from dynamo_mm.client.convert.letters import CJK_SHEET
 from dynamo_mm.client.convert.marks import find_marks
 from tests.api.scripted import scripted_server
 from tests.support.media import picture
@@ -67,6 +68,10 @@ PAGES = {
     "a faint word": (lambda: page("Appendix", grey=0.9), False),
     "a scanned word": (lambda: scanned(page("Notes", grey=0.6)), False),
     "a digit": (lambda: page("7", font="Helvetica"), False),
+    "bars": (lambda: page("III", font="Helvetica"), False),
+    "small print": (lambda: page("see over").resize((430, 556)), False),
+    "coarse print": (lambda: page(PROSE).resize((430, 556)), False),
+    "a lid around it": (lambda: scanned(ImageOps.expand(page(), 60, "black")), True),
     "a picture": (with_picture, False),
 }
 
@@ -87,6 +92,25 @@ def test_a_scan_is_turned_upright(text, font):
         [0, 90, 180, 270],
     )
     assert [find_marks(upright.rotate(-turn, expand=True)).turn for turn in turns] == turns
+
+
+def test_chinese_is_turned_upright():
+    sheet = ImageOps.invert(Image.open(CJK_SHEET).convert("RGB")).crop((0, 0, 1120, 240))
+    upright = scanned(ImageOps.expand(sheet.resize((900, 210)), 200, "white").rotate(1, 3))
+    turns = [0, 90, 180, 270]
+    assert [find_marks(upright.rotate(-turn, expand=True)).turn for turn in turns] == turns
+
+
+def test_visible_text_is_never_blank_and_a_stamp_does_not_turn_a_scan(tmp_path):
+    def stamped(canvas):
+        canvas.drawInlineImage(picture(), 0, 0, 400, 600)
+        canvas.rotate(90)
+        canvas.drawString(100, -20, "Downloaded on Monday")
+
+    (tmp_path / "a.pdf").write_bytes(writing("I", font="Helvetica"))
+    assert page_of(open_input(tmp_path / "a.pdf"), 0, 1584, None, lambda: None)
+    (tmp_path / "b.pdf").write_bytes(pdf_bytes(stamped, size=(400, 600)))
+    assert open_input(tmp_path / "b.pdf").turn(0, lambda: None) == 0
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.pdf"])
