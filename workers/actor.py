@@ -101,7 +101,7 @@ class WorkerActor(BaseActor):
         import torch
 
         from dynamo_mm.engine.loading import Needs
-        from dynamo_mm.models.loading.download import fetch_model
+        from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
         from dynamo_mm.workers.device import choose_device
 

@@ -24,7 +24,7 @@ class TrtllmActor(WorkerActor):
         choose_device(self._spec.gpu_share)
 
         from dynamo_mm.engine.trtllm.engine import TrtllmEngine
-        from dynamo_mm.models.loading.download import fetch_model
+        from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
 
         spec = self._spec

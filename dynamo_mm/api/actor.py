@@ -107,7 +107,7 @@ def _open_service(
 ) -> "Service":
     # A later model is not frozen, so that it can be collected when it is replaced.
     with importing() if is_first else nullcontext():
-        from dynamo_mm.models.loading.download import fetch_model
+        from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
         from dynamo_mm.serving.service import Service
 

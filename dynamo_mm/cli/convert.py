@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any page failed."""
     from dynamo_mm.client.convert.job import ConvertJob
-    from dynamo_mm.media.documents.choice import PageChoice
+    from dynamo_mm.media.page_choice import PageChoice
 
     server = Server(args, **_OWN_SERVER)
     dpi = args.dpi and read_value("--dpi", positive, args.dpi)

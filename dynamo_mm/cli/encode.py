@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     from dynamo_mm.kernels import default_dtype, select_kernels
     from dynamo_mm.media.embeddings import serialize
-    from dynamo_mm.models.loading.download import fetch_model
+    from dynamo_mm.models.download import fetch_model
     from dynamo_mm.models.registry import open_model
     from dynamo_mm.protocol.request import TileData
 

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from dynamo_mm.bench.verify.comparison import verify
-    from dynamo_mm.models.loading.download import fetch_model
+    from dynamo_mm.models.download import fetch_model
     from dynamo_mm.models.registry import open_model
 
     model = open_model(fetch_model(given["model"], given["revision"]))

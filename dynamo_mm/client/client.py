@@ -157,7 +157,7 @@ class Client:
     ) -> Conversion:
         """As `dynamo-mm convert`. A page that fails is listed in the result, and raises nothing."""
         from dynamo_mm.client.convert.job import ConvertJob
-        from dynamo_mm.media.documents.choice import PageChoice
+        from dynamo_mm.media.page_choice import PageChoice
 
         given = [sources] if isinstance(sources, str | os.PathLike) else sources
         *paths, target = (Path(each).expanduser() for each in (*given, output))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dynamo_mm.errors import RequestError, StartupError
-from dynamo_mm.models.loading.download import fetch_adapter
+from dynamo_mm.models.download import fetch_adapter
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MOST_GIB = 1.5  # in float32, it must fit in one message

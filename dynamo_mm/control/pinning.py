@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
-from dynamo_mm.models.loading.download import fetch_model, pin_model
+from dynamo_mm.models.download import fetch_model, pin_model
 
 
 def is_trtllm(config: DeploymentConfig) -> bool:

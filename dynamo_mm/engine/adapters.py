@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.errors import RequestError
-from dynamo_mm.models.lora.bank import AdapterBank
+from dynamo_mm.models.loading.lora.bank import AdapterBank
 from dynamo_mm.protocol import codec
 from dynamo_mm.protocol.fairness import Ledger, Standing
 from dynamo_mm.protocol.request import AdapterData

@@ -14,8 +14,8 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels, default_dtype, select_kernels
 from dynamo_mm.models.caches import CacheGroup, KvGroup
 from dynamo_mm.models.interface import Decoder, ModelShape, Tower
+from dynamo_mm.models.loading.lora.bank import AdapterBank
 from dynamo_mm.models.lone_sequence import LoneSequence
-from dynamo_mm.models.lora.bank import AdapterBank
 from dynamo_mm.models.registry import Model
 from dynamo_mm.protocol.codec import PROTOCOL_VERSION
 from dynamo_mm.protocol.status import EngineInfo

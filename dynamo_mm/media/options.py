@@ -8,7 +8,7 @@ from typing import Any
 
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
-from dynamo_mm.media.documents.choice import PageChoice
+from dynamo_mm.media.page_choice import PageChoice
 from dynamo_mm.media.parts import MediaOptions, MediaPart
 
 _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"

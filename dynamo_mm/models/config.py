@@ -61,7 +61,7 @@ _QWEN3_VL_MOE = _QWEN3_MOE | {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 1408,
 }
-# The text models that `families/llama.py` describes.
+# The text models that `models/llama.py` describes.
 TEXT_DEFAULTS: dict[str, Json] = {
     "llama": _LLAMA,
     "mistral": _LLAMA

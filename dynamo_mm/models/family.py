@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from dynamo_mm.models import llama
 from dynamo_mm.models.caches import CacheGroup
 from dynamo_mm.models.config import TEXT_DEFAULTS, Json, ModelConfig
-from dynamo_mm.models.families import llama
 from dynamo_mm.models.interface import Decoder, MediaAdapter, SpeechFormat, Tower
 from dynamo_mm.models.loading.sharding import Split
 from dynamo_mm.models.loading.weights import Weights

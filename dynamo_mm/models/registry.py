@@ -41,12 +41,12 @@ from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
 from dynamo_mm.models.loading.files import list_modules
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
+from dynamo_mm.models.loading.lora.bank import AdapterBank
+from dynamo_mm.models.loading.lora.origins import OriginTracer
+from dynamo_mm.models.loading.lora.peft_files import AdaptableLayers
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.loading.sharding import Ranks, ShardedWeights
 from dynamo_mm.models.loading.weights import Weights
-from dynamo_mm.models.lora.bank import AdapterBank
-from dynamo_mm.models.lora.origins import OriginTracer
-from dynamo_mm.models.lora.peft_files import AdaptableLayers
 from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling

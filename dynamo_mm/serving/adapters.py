@@ -17,7 +17,7 @@ from dynamo_mm.protocol.request import (
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 
 if TYPE_CHECKING:
-    from dynamo_mm.models.lora.peft_files import AdaptableLayers
+    from dynamo_mm.models.loading.lora.peft_files import AdaptableLayers
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Adapter:
 
 def open_adapter(name: str, config: bytes, weights: bytes, layers: "AdaptableLayers") -> Adapter:
     """Raises `StartupError`."""
-    from dynamo_mm.models.lora.peft_files import read_adapter
+    from dynamo_mm.models.loading.lora.peft_files import read_adapter
 
     read = read_adapter(config, weights, layers)
     if read.idle:

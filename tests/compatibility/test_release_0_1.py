@@ -16,7 +16,7 @@ from dynamo_mm.config import engine_keys
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import KEYWORDS, read_deployment
 from dynamo_mm.config.frontend import MediaPolicy
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.compatibility import surface
 from tests.support.local import local_deployment
 

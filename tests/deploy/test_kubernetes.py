@@ -22,7 +22,7 @@ from dynamo_mm.cli.check import says
 from dynamo_mm.cli.flags import read_node
 from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.flags import read_deployment
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.control.hosts.network import TOKEN, isolated_network
 from tests.support.local import TOPOLOGIES
 from tests.support.waiting import wait_until

@@ -23,7 +23,7 @@ from dynamo_mm.config.deployment import DEFAULT_MODEL
 from dynamo_mm.config.frontend import MB, FrontendConfig, MediaPolicy
 from dynamo_mm.media.parts import MediaOptions, MediaPart
 from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from tests.support.media import clip_bytes, data_url, image_url, picture, video_url
 

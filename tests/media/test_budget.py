@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.media.harness import part
 from tests.models.driver import picture

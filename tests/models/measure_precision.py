@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.models.driver import Driver, Prompt, user
 from tests.support.oracle import Oracle
 

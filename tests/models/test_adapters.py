@@ -4,7 +4,7 @@ from PIL import Image
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.adapter import RAW_PIXELS
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.media import Layout, SampledClip, VideoInfo
 from dynamo_mm.models.registry import open_model
 from tests.models.driver import finish, image_part, picture, user, video_part

@@ -277,7 +277,7 @@ def test_random_weights_need_only_the_config(family, checkpoint, driver, tmp_pat
 def test_a_worker_loads_its_weights_without_importing_transformers(checkpoint):
     script = """
 import pathlib, sys
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 assert "torch" not in sys.modules
 import torch
 from dynamo_mm.kernels import Kernels

@@ -13,7 +13,7 @@ from dynamo_mm.cli.main import main
 from dynamo_mm.config.flags import read_keywords
 from dynamo_mm.control.pinning import with_models_pinned
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.loading.download import fetch_adapter, fetch_model, pin_model
+from dynamo_mm.models.download import fetch_adapter, fetch_model, pin_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.models.driver import edit_json, picture
 from tests.models.hub import NAME, contents, running_hub

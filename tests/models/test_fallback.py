@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.fallback import attention
-from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import FAMILIES, open_model
 from tests.models.driver import Driver, assert_matches, edit_json, image_part, user
 from tests.models.test_checkpoints import QUESTION, edit_weights

@@ -6,8 +6,8 @@ import torch
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.kernels.cpu.backend import NativeKernels
 from dynamo_mm.kernels.cpu.replay import Replay
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.layers import vit
-from dynamo_mm.models.loading.download import fetch_model
 from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES

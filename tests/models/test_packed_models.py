@@ -15,7 +15,7 @@ from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import open_model
 from tests.api.media.chat import ask, image, sound
 from tests.api.media.reference import expected

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId, Source
+from dynamo_mm.client.batch.item import ID_PREFIX, BatchRequest, CustomId
+from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.client.media import Image
 from dynamo_mm.client.options import Options, request_body

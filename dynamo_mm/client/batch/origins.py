@@ -11,9 +11,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from dynamo_mm.client.batch.item import BatchRequest
 from dynamo_mm.client.batch.requests import ROUTES
 from dynamo_mm.client.batch.results import ResultFile
-from dynamo_mm.client.batch.source import BatchRequest, Source
+from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dynamo_mm.client.batch.source import CHAT, ID_PREFIX, BatchRequest, CustomId, Source
+from dynamo_mm.client.batch.item import CHAT, ID_PREFIX, BatchRequest, CustomId
+from dynamo_mm.client.batch.source import Source
 from dynamo_mm.errors import StartupError
 
 # With the tasks of the models that a server takes for each, the best first.

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from dynamo_mm.client.batch.source import ID_PREFIX, BatchRequest, CustomId
+from dynamo_mm.client.batch.item import ID_PREFIX, BatchRequest, CustomId
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import StartupError
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dynamo_mm.client.batch.item import BatchRequest
 from dynamo_mm.client.batch.origins import AnswerOrigins
 from dynamo_mm.client.batch.results import ResultFile
-from dynamo_mm.client.batch.source import BatchRequest, Source
+from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.batch.window import SendWindow
 from dynamo_mm.client.connection import (
     IS_BATCH,

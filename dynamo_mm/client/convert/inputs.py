@@ -16,9 +16,9 @@ from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media import images
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.documents.choice import PageChoice
 from dynamo_mm.media.documents.files import Document, open_document
 from dynamo_mm.media.lanes import Checkpoint
+from dynamo_mm.media.page_choice import PageChoice
 
 _MAX_PIXELS = MediaPolicy().max_image_pixels
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.folder import content_id, gist_of
+from dynamo_mm.client.batch.item import BatchRequest, CustomId
 from dynamo_mm.client.batch.results import ResultFile, open_results, whole_file, writing
 from dynamo_mm.client.batch.runner import Runner, model_card
-from dynamo_mm.client.batch.source import BatchRequest, CustomId, Source
+from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.connection import TIMED_OUT, UNREACHABLE, Connection, HttpReply
 from dynamo_mm.client.convert import markdown
 from dynamo_mm.client.convert.inputs import Input, find_inputs, goes_to_file, open_input, page_of
@@ -19,9 +20,9 @@ from dynamo_mm.client.convert.recipes import choose_recipe
 from dynamo_mm.client.results import Conversion, Failure
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.documents.choice import PageChoice
 from dynamo_mm.media.documents.files import PDFIUM_SECONDS, Document
 from dynamo_mm.media.lanes import Checkpoint, Lane
+from dynamo_mm.media.page_choice import PageChoice
 
 _USUAL_EDGE = 1684  # for a server that does not say
 _DRAWING_THREADS = 4

@@ -9,9 +9,9 @@ from dynamo_mm.engine.cache import memory
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.caches import KvGroup
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.interface import Decoder, ModelShape
 from dynamo_mm.models.layers.predictor import Predictor
-from dynamo_mm.models.loading.download import fetch_model
 from dynamo_mm.models.registry import Model, open_model
 
 

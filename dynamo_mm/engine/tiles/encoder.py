@@ -14,7 +14,7 @@ from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_cache import CachedTile
 from dynamo_mm.models.interface import Tower
-from dynamo_mm.models.lora.bank import ALL_ROWS, AdapterBank
+from dynamo_mm.models.loading.lora.bank import ALL_ROWS, AdapterBank
 from dynamo_mm.protocol.fairness import Standing
 
 logger = logging.getLogger(__name__)

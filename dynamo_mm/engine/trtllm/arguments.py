@@ -9,7 +9,7 @@ from dynamo_mm.config.engine import OWN_LAYER
 from dynamo_mm.engine.trtllm.adapters import LORA_DEFAULTS
 from dynamo_mm.engine.trtllm.families import FAMILIES, LibraryFamily
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.registry import Model
 
 # Its other kinds draw greedily, whatever a request asks for.

@@ -15,11 +15,11 @@ from PIL import Image
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.cache import Items, ProcessorCache, SharedWork
-from dynamo_mm.media.documents.choice import PageChoice
 from dynamo_mm.media.documents.files import Document, Size, open_document
 from dynamo_mm.media.lanes import Checkpoint, Lanes
 from dynamo_mm.media.limits import check_bytes
 from dynamo_mm.media.options import Settings
+from dynamo_mm.media.page_choice import PageChoice
 from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.media.signatures import is_tiff
 from dynamo_mm.media.sources import Content

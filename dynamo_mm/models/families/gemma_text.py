@@ -16,7 +16,6 @@ from dynamo_mm.kernels.operations import (
     Values,
 )
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
-from dynamo_mm.models.families.llama import FULL, SLIDING, layer_types, self_attention
 from dynamo_mm.models.interface import Step
 from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderEntry, DecoderSpec, rounded_factor
@@ -24,6 +23,7 @@ from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp
 from dynamo_mm.models.layers.rotary import Rope
 from dynamo_mm.models.layers.specs import STREAM, LayerSpec, Norms, NormSpec, Part, PartSite
+from dynamo_mm.models.llama import FULL, SLIDING, layer_types, self_attention
 from dynamo_mm.models.loading.sharding import LLAMA_SPLITS, Split
 from dynamo_mm.models.loading.weights import Weights
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from dynamo_mm.kernels import Linear, Norm
 from dynamo_mm.kernels.reference import normalize
+from dynamo_mm.models import llama
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
-from dynamo_mm.models.families import llama
 from dynamo_mm.models.families.patch_grids import GridAdapter, refusing_slivers
 from dynamo_mm.models.families.qwen_towers import Grid, Qwen25Tower
 from dynamo_mm.models.family import Family

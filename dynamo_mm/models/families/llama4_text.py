@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from dynamo_mm.kernels import Reach, Routing
+from dynamo_mm.models import llama
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
-from dynamo_mm.models.families import llama
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.layers.experts import Experts
 from dynamo_mm.models.layers.mlp import Mlp

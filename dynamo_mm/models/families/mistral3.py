@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from dynamo_mm.errors import StartupError
+from dynamo_mm.models import llama
 from dynamo_mm.models.config import TEXT_DEFAULTS, Json, ModelConfig
-from dynamo_mm.models.families import llama, llava, pixtral
+from dynamo_mm.models.families import llava, pixtral
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.layers.attention import Attention
 from dynamo_mm.models.layers.decoder import DecoderSpec

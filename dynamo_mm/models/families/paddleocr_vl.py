@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from dynamo_mm.kernels.staging import to_device
+from dynamo_mm.models import llama
 from dynamo_mm.models.config import Json, ModelConfig, require
-from dynamo_mm.models.families import llama
 from dynamo_mm.models.families.patch_grids import GridAdapter, refusing_slivers
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.layers import vit

@@ -5,8 +5,9 @@ from functools import partial
 
 from dynamo_mm.kernels import Routing
 from dynamo_mm.kernels.delta import DeltaShape
+from dynamo_mm.models import llama
 from dynamo_mm.models.config import Json, ModelConfig, TextConfig, require
-from dynamo_mm.models.families import llama, qwen_vl
+from dynamo_mm.models.families import qwen_vl
 from dynamo_mm.models.family import Family
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.layers.delta_net import DELTA_SPLITS, DeltaNet, separate_projections

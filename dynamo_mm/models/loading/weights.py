@@ -12,9 +12,9 @@ from dynamo_mm.kernels.experts import Expert
 from dynamo_mm.kernels.reference import ACTIVATIONS
 from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
+from dynamo_mm.models.loading.lora.bank import AdapterBank
+from dynamo_mm.models.loading.lora.origins import Origin, OriginTracer
 from dynamo_mm.models.loading.rounding import Rounding
-from dynamo_mm.models.lora.bank import AdapterBank
-from dynamo_mm.models.lora.origins import Origin, OriginTracer
 
 _ACTIVATIONS = {
     "gelu": "gelu",

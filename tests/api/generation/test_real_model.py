@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dynamo_mm.cli.check import says
 from dynamo_mm.config.deployment import DEFAULT_MODEL
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.api.client import image_part, text_part, user
 from tests.api.generation.harness import serving
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.api.media.chat import ask, counted, image, together
 from tests.api.media.reference import expected
 from tests.parallel.threads import engines

@@ -6,7 +6,7 @@ import pytest
 
 from dynamo_mm.control.adapter_files import read_listed, read_requested
 from dynamo_mm.errors import RequestError, StartupError
-from dynamo_mm.models.lora.peft_files import read_adapter
+from dynamo_mm.models.loading.lora.peft_files import read_adapter
 from dynamo_mm.models.registry import open_model
 from tests.support.lora import write_adapter
 from tests.support.packing import Gptq, pack

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from dynamo_mm import Client
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from tests.api.client import image_part, picture, text_part, user
 from tests.support.local import TOPOLOGIES, local_deployment
 

@@ -5,7 +5,7 @@ import pytest
 import transformers as tf
 
 from dynamo_mm.api.transcription.subtitles import subtitles
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.speech.words import TimedWord, timed_words
 from tests.api.speech.test_whisper import MODEL, cues

@@ -18,7 +18,7 @@ import transformers as tf
 from hypothesis import HealthCheck, Phase, given, settings
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
-from dynamo_mm.models.loading.download import fetch_model
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.speech import transcription
 from tests.api.test_openapi import CHECKS

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from dynamo_mm.config.deployment import DEFAULT_MODEL
+from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.families.smolvlm import SmolVlmTower
-from dynamo_mm.models.loading.download import fetch_model
 from tests.support.asking import ask, paused
 from tests.support.local import local_deployment
 from tests.support.media import data_url, image_bytes, picture

@@ -9,7 +9,7 @@ import torch
 
 from dynamo_mm.kernels import Kernels, Linear, Norm, Weight
 from dynamo_mm.kernels.low_rank import Adaptable, LowRankUpdate, PackedAdapter, Selection
-from dynamo_mm.models.lora.origins import Origin
+from dynamo_mm.models.loading.lora.origins import Origin
 from dynamo_mm.protocol.request import LowRank
 
 ALL_ROWS = 1 << 40

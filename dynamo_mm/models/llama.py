@@ -1,4 +1,4 @@
-"""The text decoders of the Llama, Mistral and Qwen lines."""
+"""The text decoders of the Llama, Mistral and Qwen lines, which is every family's default."""
 
 from dataclasses import replace
 from typing import Any
