@@ -33,11 +33,11 @@ def say_in_turn(server, *answers):
     backend, submit, waiting = server.backend, type(server.backend).submit, list(answers)
     backend.generations = []
 
-    def next_answer(*arguments):
+    def next_answer(*arguments, **named):
         generations = backend.generations
         backend.say(*waiting.pop(0))
         backend.generations = generations
-        return submit(backend, *arguments)
+        return submit(backend, *arguments, **named)
 
     backend.submit = next_answer
 
@@ -111,12 +111,12 @@ def test_pages_that_end_in_any_order_are_written_in_theirs(checkpoint, tmp_path)
     with scripted_server(checkpoint("lighton_ocr")) as server:
         submit, texts = server.backend.submit, []
 
-        def name_the_picture(prompt, *rest):
+        def name_the_picture(prompt, *rest, **named):
             server.backend.say(
                 prompt.items[0].identifier.hex()[:8], *[" "] * (60 - 5 * (len(texts) % 12))
             )
             texts.append(prompt)
-            return submit(prompt, *rest)
+            return submit(prompt, *rest, **named)
 
         server.backend.submit = name_the_picture
         for count in (1, 8):
