@@ -9,7 +9,7 @@ from dynamo_mm.media.voice import CHUNK, RATE, Detector, Recording, find_speech
 from dynamo_mm.serving.speech.cuts import cut_to_fit
 from tests.media.test_audio import decode
 
-FOLDER = Path(__file__).parents[1] / "server" / "speech"
+FOLDER = Path(__file__).parents[1] / "api" / "speech"
 STORY, GERMAN = (decode((FOLDER / name).read_bytes()) for name in ("story.ogg", "german.ogg"))
 
 
