@@ -88,7 +88,10 @@ class Supervisor:
 
     async def resize(self, counts: Mapping[str, int], name: str | None = None) -> None:
         async with self._changing[name := self._find(name).config.name]:
-            await self._find(name).resize(counts)
+            try:
+                await self._find(name).resize(counts)
+            finally:
+                await self._sync()  # or the reply could reach a frontend before the change does
 
     async def put_model(self, name: str, settings: ModelTexts) -> None:
         """A model of that name serves until the new one is ready, and then finishes its work."""
