@@ -2,13 +2,27 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 _T = TypeVar("_T")
 
+_FEW_ITEMS = 32  # which need not queue behind the thousands of another request
+
 
 async def offload(is_long: bool, work: Callable[[], _T]) -> _T:
     return await asyncio.to_thread(work) if is_long else work()
+
+
+async def take_turn() -> None:
+    """Lets one caller go on for each turn of the loop, so that many never add up to a stall."""
+    async with _turns(asyncio.get_running_loop()):
+        await asyncio.sleep(0)
+
+
+@lru_cache(maxsize=8)
+def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()
 
 
 async def run_bounded(
@@ -23,8 +37,9 @@ async def run_bounded(
 
     async def work() -> None:
         for item in waiting:
+            # Items that never wait would keep the loop to themselves.
+            await (take_turn() if len(items) > _FEW_ITEMS else asyncio.sleep(0))
             await handle(item)
-            await asyncio.sleep(0)  # items that never wait would keep the loop to themselves
 
     try:
         async with asyncio.TaskGroup() as tasks:

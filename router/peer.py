@@ -34,6 +34,10 @@ class _Parcel:
     standing: Standing
 
 
+def _ignore(job: PeerJob, event: JobEvent) -> None:
+    pass
+
+
 class Peer:
     def __init__(
         self, worker_id: str, engine: EngineInfo, link: Link, index: CacheIndex, job_prefix: str
@@ -73,6 +77,7 @@ class Peer:
     def close(self, job: PeerJob, *, cancel: bool = True) -> None:
         if self.jobs.pop(job.id, None):
             self.settle(job)
+            job.on_event = _ignore  # or only the collector would free its request
             if cancel:
                 self.send(Cancel(job.id))
 
@@ -99,8 +104,9 @@ class Peer:
         self.link.close()
         for job in list(self.jobs.values()):
             if job.id in self.jobs:
+                on_event = job.on_event
                 self.close(job, cancel=False)
-                job.on_event(job, Failed(job.id, "A worker was lost.", 503))
+                on_event(job, Failed(job.id, "A worker was lost.", 503))
         self._index.leave(self.slot)
 
     def _reweigh(self, added_backlog: float) -> None:

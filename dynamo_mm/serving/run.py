@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.logs import REQUEST_ID
 from dynamo_mm.media.requester import requester
 from dynamo_mm.protocol.request import Findings, Prompt, Sampling, Token
-from dynamo_mm.router.interface import Backend, Generation, Trace
+from dynamo_mm.router.interface import Backend, Generation, Move, Trace
 from dynamo_mm.serving.adapters import Adapter
 from dynamo_mm.serving.allowance import OverLimitError
 from dynamo_mm.serving.caller import Caller
@@ -68,7 +69,8 @@ class Run:
         self._endpoint = endpoint
         self._client_id = client_id
         self._generations: list[Generation] = []  # but for those that `inspect` has ended
-        self._traces: list[Trace] = []
+        self._route = Trace()  # of its first prompt
+        self._ended_counts, self._ended_moves = Counter[str](), list[Move]()
         self.prompt_tokens = 0
         self._completed_tokens = 0  # by `complete`, which has no choices to count them
         self._unfinished = 0
@@ -108,7 +110,6 @@ class Run:
         if self._adapter:
             built = self._adapter.applied_to(built)
         self._generations.append(self.start(backend, built, samplings))
-        self._traces.append(self._generations[-1].trace)
         self._spend(built.prompt.length)
         self.choices += choices
         self._has_prediction = any(hint.source == "prediction" for hint in built.prompt.hints)
@@ -118,6 +119,7 @@ class Run:
         self.prompt_tokens += built.prompt.length
         self._media_seconds += built.media_seconds
         if not self._submitted:
+            self._route = self._generations[0].trace
             self._submitted, self._sampling = now, next(iter(samplings), None)
             self._metrics.active.inc()
             self._metrics.images.observe(built.modalities.count("image"))
@@ -184,6 +186,8 @@ class Run:
             pass
         generation.close()
         self._generations.remove(generation)  # thousands would make the collector hold the loop
+        self._ended_counts.update({name: getattr(generation.trace, name) for name in _COUNTS})
+        self._ended_moves += generation.trace.moves
         self._last_token = time.perf_counter()
         if not self._first_token:
             self._note_first_token(self._last_token, generation)
@@ -211,7 +215,7 @@ class Run:
         """The `nvext` field of a reply. Of several prompts, the first gives route and stages."""
         if not wanted:
             return {}
-        trace = self._traces[0]
+        trace = self._route
         route = {
             "prefill_worker_id": trace.prefill_worker_id,
             "decode_worker_id": trace.decode_worker_id,
@@ -283,7 +287,7 @@ class Run:
         stages = {"fetch": self._media_seconds, "tokenize": prepared - self._media_seconds}
         if not self._first_token:
             return stages | {"queue": now - (self._submitted or now)}
-        trace = self._traces[0]
+        trace = self._route
         worked = trace.encode_seconds + trace.prefill_seconds + trace.transfer_seconds
         return stages | {
             # This takes in the token's wait for our own loop, so that the stages add up.
@@ -295,7 +299,7 @@ class Run:
         }
 
     def _summary(self, status: int, reason: str, seconds: float, tokens: dict[str, int]) -> Summary:
-        traces = self._traces
+        moves = [move for generation in self._generations for move in generation.trace.moves]
         return Summary(
             id=self.id,
             client_id=self._client_id,
@@ -308,8 +312,8 @@ class Run:
             seconds=seconds,
             first_token_seconds=self._first_token - self._arrived if self._first_token else None,
             stages=self._stages(),
-            route=traces[0] if traces else Trace(),
-            moves=[move for trace in traces for move in trace.moves],
+            route=self._route,
+            moves=self._ended_moves + moves,
             tokens=tokens,
             sampling=self._sampling,
             finish_reasons=[
@@ -318,7 +322,9 @@ class Run:
         )
 
     def _total(self, name: str) -> int:
-        return sum(getattr(trace, name) for trace in self._traces)
+        return self._ended_counts[name] + sum(
+            getattr(each.trace, name) for each in self._generations
+        )
 
 
 def _incomplete() -> RequestError:

@@ -3,14 +3,14 @@
 A thread would not do, because the encoder keeps the interpreter's lock until it has finished.
 """
 
-import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from dynamo_mm.offload import take_turn
 
 # Its parts may be made only as they are written.
 Text: TypeAlias = str | Iterable["Text"]
@@ -96,9 +96,7 @@ async def in_slices(text: Text | bytes, write: Callable[[bytes], Awaitable[None]
         if is_last:
             return data
         await write(data)
-        # One slice for each turn of the loop, however many replies are being written.
-        async with _turns(asyncio.get_running_loop()):
-            await asyncio.sleep(0)
+        await take_turn()
 
 
 async def joined(text: Text) -> bytes:
@@ -123,8 +121,3 @@ def _next_slice(pieces: Iterator[str]) -> tuple[bytes, bool]:
         if size >= _SLICE_CHARACTERS or time.perf_counter() > until:
             return "".join(taken).encode(), False
     return "".join(taken).encode(), True
-
-
-@lru_cache(maxsize=8)
-def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
-    return asyncio.Lock()

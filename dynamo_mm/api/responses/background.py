@@ -33,7 +33,7 @@ from dynamo_mm.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.025  # each report costs two calls through Ray
+_REPORT_SECONDS = 0.025  # tokens are gathered, to spare the supervisor
 _RENEW_SECONDS = LEASE_SECONDS / 5
 
 

@@ -15,8 +15,7 @@ from dynamo_mm.offload import offload, run_bounded
 from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.ask import Chat, Parts, ScoreAsk, VectorAsk
 from dynamo_mm.serving.options import PoolingOptions
-from dynamo_mm.serving.pooling.prompts import PoolingPrompts, Wording
-from dynamo_mm.serving.prompt.builder import BuiltPrompt
+from dynamo_mm.serving.pooling.prompts import PoolingPrompts, Tokenized, Wording
 from dynamo_mm.serving.run import Events, Run
 
 # One input, or a query and a document.
@@ -86,7 +85,7 @@ class Pooler:
             built = await self._prompts.of_messages(ask.inputs.messages, wording)
             pooled = [await run.inspect(self._backend, built)]
         else:
-            groups = [[each] for each in ask.inputs.values()]
+            groups = [(each,) for each in ask.inputs.values()]
             pooled = await self._pool(run, groups, wording, list(ask.inputs).__getitem__)
         return await offload(_is_long(pooled), lambda: self._vectors(pooled, ask.dimensions))
 
@@ -112,7 +111,7 @@ class Pooler:
             ("query", queries, lambda _: "query"),
             ("document", documents, name),
         ):
-            groups, wording = [[each] for each in inputs], self._wording(options, run, role)
+            groups, wording = [(each,) for each in inputs], self._wording(options, run, role)
             sides.append(await self._pool(run, groups, wording, namer))
         compare = _SIMILARITIES[self._settings.similarity]
         return await offload(
@@ -131,7 +130,7 @@ class Pooler:
     ) -> list[np.ndarray]:
         prompts, found = self._prompts, dict[int, np.ndarray]()
 
-        def build_plain() -> dict[int, BuiltPrompt]:
+        def build_plain() -> dict[int, Tokenized]:
             built = {}
             for index, group in enumerate(groups):
                 if prompts.is_plain(group):
@@ -142,7 +141,8 @@ class Pooler:
         async def pool(index: int) -> None:
             group: Any = groups[index]
             with _blaming(name(index)):
-                built = ready.pop(index, None) or await prompts.of(group, wording)
+                plain = ready.pop(index, None)
+                built = prompts.built(plain, wording) if plain else await prompts.of(group, wording)
                 found[index] = await run.inspect(self._backend, built)
 
         # A text that is too long is refused before any work.

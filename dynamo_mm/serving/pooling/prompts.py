@@ -18,6 +18,10 @@ from dynamo_mm.serving.prompt.conversation import Slot, Turn
 if TYPE_CHECKING:
     from dynamo_mm.models.registry import Model
 
+# Ids, positions, and how many tokens pooling skips. Thousands wait at once, and the collector,
+# which holds the loop, passes over plain tuples of such values.
+Tokenized = tuple[np.ndarray, np.ndarray | None, int]
+
 _PAIR_ROLES = ("query", "document")
 _PROBES = ("1029384756", "5647382910")
 # Far more than a token has. Only a text's start is tokenized, unless that is mostly spaces.
@@ -72,7 +76,7 @@ class PoolingPrompts:
             return True
         return not self._templated and all(_text_of(each) is not None for each in inputs)
 
-    def plain(self, inputs: Sequence[Parts | list[int]], wording: Wording) -> BuiltPrompt:
+    def plain(self, inputs: Sequence[Parts | list[int]], wording: Wording) -> Tokenized:
         """One text or list of ids, or a pair of texts."""
         if _are_ids(ids := inputs[0]):
             ids = ids[: wording.limit] if wording.truncates else ids
@@ -95,6 +99,12 @@ class PoolingPrompts:
             skipped = len(self._backend.encode(wording.prompt)) - len(self._closing)
         return self._finish(whole.ids, whole.type_ids, skipped, wording)
 
+    def built(self, tokenized: Tokenized, wording: Wording) -> BuiltPrompt:
+        ids, positions, skipped = tokenized
+        prompt = Prompt(ids, (), positions, wording.salt)
+        pool = self._pool(prompt, skipped, replace(wording, limit=len(ids)))
+        return BuiltPrompt(prompt, inspection=pool)
+
     async def of(self, inputs: Sequence[Parts], wording: Wording) -> BuiltPrompt:
         """For those that are not plain."""
         roles = _PAIR_ROLES if len(inputs) == 2 else ("user",)
@@ -109,7 +119,8 @@ class PoolingPrompts:
         if self._is_encoder:
             texts = [_text_of(message.content) for message in messages]
             if None not in texts:
-                return await asyncio.to_thread(self.plain, ["\n".join(map(str, texts))], wording)
+                text = "\n".join(map(str, texts))
+                return self.built(await asyncio.to_thread(self.plain, [text], wording), wording)
         closes = (
             self._closes_templates if wording.special_tokens is None else wording.special_tokens
         )
@@ -219,7 +230,7 @@ class PoolingPrompts:
 
     def _finish(
         self, ids: list[int], segments: list[int], skipped: int, wording: Wording
-    ) -> BuiltPrompt:
+    ) -> Tokenized:
         _check_length(len(ids), wording)
         padding = max(0, self._padded_to - len(ids))
         ids = [*ids, *[self._tokenizer.pad_token_id] * padding]
@@ -227,9 +238,7 @@ class PoolingPrompts:
         positions = None
         if self._is_encoder:
             positions = np.array([range(len(ids)), [*segments, *[0] * padding]], np.int32)
-        prompt = Prompt(np.array(ids, np.int32), (), positions, wording.salt)
-        pool = self._pool(prompt, skipped, replace(wording, limit=len(ids)))
-        return BuiltPrompt(prompt, inspection=pool)
+        return np.array(ids, np.int32), positions, skipped
 
     def _pool(self, prompt: Prompt, skipped: int, wording: Wording) -> Pool:
         _check_length(length := prompt.length, wording)

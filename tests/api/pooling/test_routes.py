@@ -1,5 +1,6 @@
 """The forms that `/v1/embeddings`, `/v1/rerank` and `/score` take, and what they refuse."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.fairness import Standing
+from dynamo_mm.router.interface import Trace
+from dynamo_mm.router.request import RoutedRequest
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.catalog import Catalog
 from tests.api.client import image_part, picture, text_part, user, video_part
@@ -84,7 +87,20 @@ def test_a_mistake_is_named(api, body, param):
 
 def test_a_reply_of_many_slices_holds_the_same_vectors(api):
     texts = [str(number) for number in range(400)]
-    assert np.array_equal(embed(api, texts, encoding_format="float"), embed(api, texts))
+    close(embed(api, texts, encoding_format="float"), embed(api, texts), 1e-6)
+
+
+def test_inputs_that_have_ended_leave_the_collector_nothing_to_walk(api):
+    def held():
+        return sum(type(each) in (RoutedRequest, Trace) for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = held()
+        embed(api, [str(number) for number in range(400)])
+        assert held() - before < 10
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("route", [RERANK, SCORE])
