@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*)
+SOURCES := pyproject.toml $(wildcard dynamo_mm/kernels/cpu/csrc/*.cpp dynamo_mm/kernels/cpu/csrc/*/*)
 # These start many processes, so they take turns. The other folders run beside them.
 SERVER_TESTS := $(addprefix tests/,control deploy parallel)
 TEST_FOLDERS := $(patsubst %/,%,$(wildcard tests/[a-z]*/))
