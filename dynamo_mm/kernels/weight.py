@@ -1,7 +1,7 @@
 """A linear layer's matrix, packed or not, in one form for every checkpoint and backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-Format = Literal["float", "int8", "int4", "fp8", "int16"]
+Format = Literal["float", "int8", "int4", "fp8", "int16", "blocks"]
 # The zero of an integer format, where a weight brings none of its own.
 MIDDLE = {"int8": 128, "int4": 8, "int16": 0}
 MIXED = 64
@@ -40,9 +40,9 @@ def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """[outputs, inputs]. A packed value is `(level - zero) * scale`, or `e4m3 * scale` for fp8.
+    """[outputs, inputs]. A packed value is `(level - zero) * scale + offset`, or `e4m3 * scale`.
 
-    A scale and a zero serve `group` neighbouring columns of one row. The last group may be short.
+    Those three serve `group` neighbouring columns of one row. The last group may be short.
     Taking and joining do no arithmetic on the meta device, where it would import torch's compiler.
     """
 
@@ -56,6 +56,7 @@ class Weight:
     # float32 [inputs]. The columns meet `hadamard(inputs * mixing)`, which has no outliers and so
     # rounds well. It is only for kernels that round their inputs, and is neither cut nor joined.
     mixing: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None  # float32 [outputs, groups]
 
     @classmethod
     def of(cls, values: torch.Tensor) -> "Weight":
@@ -80,19 +81,20 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.data, self.scales, self.zeros, self.order)
+        parts = (self.data, self.scales, self.zeros, self.offsets, self.order)
         return sum(part.nbytes for part in parts if part is not None)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Weight":
         """`dtype` applies to floats only."""
         if self.format == "float":
             return replace(self, data=self.data.to(device, dtype))
-        scales, zeros, order = (
-            None if part is None else part.to(device).contiguous()
-            for part in (self.scales, self.zeros, self.order)
-        )
-        data = self.data.to(device).contiguous()
-        return replace(self, data=data, scales=scales, zeros=zeros, order=order)
+        moved = self._with_groups(lambda part: part.to(device).contiguous())
+        order = None if self.order is None else self.order.to(device).contiguous()
+        return replace(moved, data=self.data.to(device).contiguous(), order=order)
+
+    def unpacked(self) -> "Weight":
+        """The same values, in a format other than a file's blocks."""
+        return self
 
     def levels(self) -> torch.Tensor:
         """`data` with one element for each column."""
@@ -108,7 +110,10 @@ class Weight:
         else:
             zeros = MIDDLE[self.format] if self.zeros is None else self.zeros[:, :, None]
             values = levels.float().sub_(zeros)
-        values = values.mul_(self.scales[:, :, None]).flatten(1)[:, : self.inputs]
+        values.mul_(self.scales[:, :, None])
+        if self.offsets is not None:
+            values += self.offsets[:, :, None]
+        values = values.flatten(1)[:, : self.inputs]
         if self.mixing is not None:
             values = hadamard(values) * self.mixing
         return (values if self.order is None else values[:, self.order.argsort()]).to(dtype)
@@ -117,8 +122,7 @@ class Weight:
         """A slice gives a view, and indices a copy."""
         if self.data.is_meta and isinstance(rows, torch.Tensor):
             rows = slice(len(rows))
-        scales, zeros = (None if part is None else part[rows] for part in (self.scales, self.zeros))
-        return replace(self, data=self.data[rows], scales=scales, zeros=zeros)
+        return replace(self._with_groups(lambda part: part[rows]), data=self.data[rows])
 
     def take_inputs(self, part: range) -> "Weight":
         """A cut inside a group makes all groups smaller."""
@@ -139,10 +143,13 @@ class Weight:
         """Each output times its factor."""
         if self.scales is None:
             return replace(self, data=self.data * factors[:, None].to(self.data))
-        return replace(self, scales=self.scales * factors[:, None].to(self.scales))
+        column = factors[:, None].to(self.scales)
+        return self._with_groups(lambda part: part * column if part.is_floating_point() else part)
 
     def joins(self, other: "Weight") -> bool:
         if self.format != other.format or self.inputs != other.inputs:
+            return False
+        if (self.offsets is None) != (other.offsets is None):
             return False
         if self.order is None or other.order is None:
             return self.order is other.order
@@ -157,10 +164,10 @@ class Weight:
         if not all(map(first.joins, parts)):
             raise ValueError("they differ in format or in the order of their inputs")
         outputs = sum(part.outputs for part in parts)
-        if first.format == "float":
+        if first.scales is None:
             if first.data.is_meta:
-                return Weight.of(first.data.new_empty(outputs, first.inputs))
-            return Weight.of(torch.cat([part.data for part in parts]))
+                return replace(first, data=first.data.new_empty(outputs, first.data.shape[1]))
+            return replace(first, data=torch.cat([part.data for part in parts]))
         groups = [part.group for part in parts if part.group < part.inputs]
         group = math.gcd(*groups) or first.inputs
         has_zeros = any(part.zeros is not None for part in parts)
@@ -171,7 +178,9 @@ class Weight:
         data = torch.cat([part.data for part in parts])
         scales = torch.cat([part.scales for part in parts if part.scales is not None])
         zeros = torch.cat([part.all_zeros() for part in parts]) if has_zeros else None
-        return replace(first, data=data, scales=scales, zeros=zeros, group=group)
+        found = [part.offsets for part in parts if part.offsets is not None]
+        offsets = torch.cat(found) if found else None
+        return replace(first, data=data, scales=scales, zeros=zeros, offsets=offsets, group=group)
 
     def all_zeros(self) -> torch.Tensor:
         """`zeros`, also where they are implied."""
@@ -183,7 +192,11 @@ class Weight:
     def _regrouped(self, columns: range, group: int) -> "Weight":
         """With the scales and zeros of `columns`, in groups that each lie in one of today's."""
         index = torch.tensor(columns[::group], device=self.data.device) // self.group
-        scales, zeros = (
-            None if part is None else part[:, index] for part in (self.scales, self.zeros)
+        return replace(self._with_groups(lambda part: part[:, index]), group=group)
+
+    def _with_groups(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Weight":
+        scales, zeros, offsets = (
+            None if part is None else change(part)
+            for part in (self.scales, self.zeros, self.offsets)
         )
-        return replace(self, scales=scales, zeros=zeros, group=group)
+        return replace(self, scales=scales, zeros=zeros, offsets=offsets)

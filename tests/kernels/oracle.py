@@ -6,6 +6,7 @@ import torch
 
 from dynamo_mm.kernels import AttentionBatch, Norm, Weight
 from dynamo_mm.kernels.backend import Kernels
+from dynamo_mm.kernels.ggml import BLOCK_TYPES, block_weight
 from dynamo_mm.kernels.reference import normalize, rotate
 from dynamo_mm.kernels.weight import LARGEST_INT16, pack_nibbles
 
@@ -47,6 +48,23 @@ def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=Fals
         group,
         torch.randperm(inputs) if shuffled else None,
     )
+
+
+def random_blocks(type, outputs, inputs):
+    """Random bytes, with scales that are finite and leave the products near 1."""
+    weights, size, _ = BLOCK_TYPES[type]
+    blocks = torch.randint(256, (outputs, inputs // weights, size), dtype=torch.uint8)
+    if type == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 3 + 120
+        return block_weight(blocks.flatten(1), type)
+    at = 208 if type == "Q6_K" else 0
+    count = 2 if type in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1
+    shape = (*blocks.shape[:2], count)
+    scales = (0.5 + torch.rand(shape)) * torch.randn(shape).sign()
+    blocks[..., at : at + 2 * count] = scales.half().view(torch.uint8)
+    typical = block_weight(blocks.flatten(1), type).dense(torch.float32).std() * inputs**0.5
+    blocks[..., at : at + 2 * count] = (scales / typical).half().view(torch.uint8)
+    return block_weight(blocks.flatten(1), type)
 
 
 def random_rotary(tokens, head_dim):

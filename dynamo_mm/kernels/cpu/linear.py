@@ -22,6 +22,8 @@ _WORDS_AT_ONCE = 1 << 18
 
 def can_multiply(weight: Weight) -> bool:
     """Groups must be whole vectors, which a rank's cut may not leave them."""
+    if weight.format == "blocks" or weight.offsets is not None:
+        return False
     return weight.group >= weight.inputs or weight.group % _LEAST_SPAN == 0
 
 

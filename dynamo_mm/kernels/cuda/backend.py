@@ -205,4 +205,4 @@ class TritonKernels(Kernels):
     def _linear(self, weight: Weight, *rest: Any) -> Linear:
         if weight.format == "float":
             return TritonLinear(weight.data, *rest)
-        return TritonPackedLinear(weight, self.dtype, *rest)
+        return TritonPackedLinear(weight.unpacked().to(self.device, self.dtype), self.dtype, *rest)

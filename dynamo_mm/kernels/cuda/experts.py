@@ -16,7 +16,7 @@ from dynamo_mm.kernels.cuda.packed import input_step, tile_sums
 from dynamo_mm.kernels.experts import RoutedExperts, Routing
 from dynamo_mm.kernels.weight import MIDDLE, Weight
 
-_PARTS = ("data", "scales", "zeros", "order")
+_PARTS = ("data", "scales", "zeros", "offsets", "order")
 _ALIGNMENT = 16
 _OUTPUT_TILE = 64
 
@@ -24,7 +24,8 @@ _OUTPUT_TILE = 64
 def are_alike(weights: Sequence[Weight]) -> bool:
     """Whether one compiled kernel serves them all."""
     kinds = {
-        (w.format, w.outputs, w.inputs, w.group, w.zeros is None, w.order is None) for w in weights
+        (w.format, w.outputs, w.inputs, w.group, *(getattr(w, name) is None for name in _PARTS))
+        for w in weights
     }
     return len(kinds) == 1
 
@@ -123,6 +124,7 @@ def grouped_kernel(
     data,
     scales,
     zeros,
+    offsets,
     order,
     distances,
     pairs,
@@ -156,20 +158,23 @@ def grouped_kernel(
     real = slots < tl.load(starts + expert + 1)
     own_pairs = tl.load(pairs + slots, real, 0)
     own_outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    distances += 4 * expert
+    distances += 5 * expert
     data += tl.multiple_of(tl.load(distances), ALIGNMENT)
     if scales is not None:
         scales += tl.load(distances + 1)
     if zeros is not None:
         zeros += tl.load(distances + 2)
+    if offsets is not None:
+        offsets += tl.load(distances + 3)
     if order is not None:
-        order += tl.load(distances + 3)
+        order += tl.load(distances + 4)
     sums = tile_sums(
         x + own_pairs // PAIRS_PER_ROW * INPUTS,
         real,
         data,
         scales,
         zeros,
+        offsets,
         order,
         tl.minimum(own_outputs, OUTPUTS - 1),
         0,

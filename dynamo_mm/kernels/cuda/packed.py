@@ -47,6 +47,7 @@ def packed_product(
         weight.data,
         weight.scales,
         weight.zeros,
+        weight.offsets,
         *((bias, residual) if splits == 1 else (None, None)),
         parts,
         tokens,
@@ -114,6 +115,7 @@ def tile_sums(
     data,
     scales,
     zeros,
+    offsets,
     order,
     rows,
     first,
@@ -147,7 +149,10 @@ def tile_sums(
             scale = tl.load(scales + groups)
             zero = MIDDLE if zeros is None else tl.load(zeros + groups).to(tl.float32)
             wide = _widen(values, zero, FORMAT)
-            if ONE_SCALE and FEW_TOKENS:  # there are fewer sums to scale than weights
+            if offsets is not None:
+                wide = wide * scale + tl.load(offsets + groups)
+                sums = tl.dot(wide.to(given.dtype), given, sums, input_precision="ieee")
+            elif ONE_SCALE and FEW_TOKENS:  # there are fewer sums to scale than weights
                 sums += tl.dot(wide.to(given.dtype), given, input_precision="ieee") * scale
             else:
                 sums = tl.dot((wide * scale).to(given.dtype), given, sums, input_precision="ieee")
@@ -169,6 +174,7 @@ def product_kernel(
     data,
     scales,
     zeros,
+    offsets,
     bias,
     residual,
     out,
@@ -195,6 +201,7 @@ def product_kernel(
         data,
         scales,
         zeros,
+        offsets,
         None,
         rows,
         first,
