@@ -25,7 +25,7 @@ from dynamo_mm.media.requester import REQUESTER, Requester
 from dynamo_mm.protocol.origin import MOST_ORIGINS, ORIGIN_HEADER
 from dynamo_mm.serving.activity import Activity
 from dynamo_mm.serving.catalog import Catalog
-from dynamo_mm.serving.run import HUNG_UP
+from dynamo_mm.serving.record import HUNG_UP
 
 _REQUESTER = web.RequestKey("requester", Requester)
 _BY_PATH = {route.path: route for route in ROUTES}

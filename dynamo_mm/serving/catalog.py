@@ -10,7 +10,7 @@ from dynamo_mm.serving.adapters import Adapter
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.metrics import Metrics
 from dynamo_mm.serving.options import ModelRequest
-from dynamo_mm.serving.run import Reports, Run
+from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.service import Service
 
 if TYPE_CHECKING:
@@ -58,8 +58,10 @@ class Catalog:
                     yield name, Target(service, name, adapter)
 
     def begin(self, caller: Caller, endpoint: str, id_prefix: str = "", client_id: str = "") -> Run:
-        reports = Reports(self.metrics(), self.tracer.record if self.tracer else None)
-        return Run(caller, endpoint, id_prefix, client_id, reports)
+        run = Run(caller, endpoint, id_prefix, client_id, self.metrics())
+        if self.tracer:
+            run.held.callback(self.tracer.send, run)
+        return run
 
     def assign(self, run: Run, request: ModelRequest, tasks: Sequence[str]) -> Service:
         """The run keeps this model and adapter, even if their names are given to others."""

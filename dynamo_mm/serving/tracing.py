@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from dynamo_mm.config.tracing import PROTOCOL
-from dynamo_mm.serving.summary import Summary
+from dynamo_mm.serving.record import Record
 
 _NAME = "dynamo-mm"
 _FLUSH_SECONDS = 2.0
@@ -39,9 +39,9 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("dynamo_mm")
 
-    def record(self, summary: Summary) -> None:
-        offset = time.time() - time.perf_counter()
-        ended = summary.arrived + summary.seconds
+    def send(self, record: Record) -> None:
+        ended = time.perf_counter()
+        offset = time.time() - ended
 
         def nanoseconds(moment: float) -> int:
             return round((min(moment, ended) + offset) * 1e9)
@@ -51,30 +51,30 @@ class Tracer:
                 name, inside, attributes=_given(attributes), start_time=nanoseconds(start)
             ).end(nanoseconds(end))
 
-        operation = _OPERATIONS.get(summary.endpoint, summary.endpoint)
+        operation = _OPERATIONS.get(record.endpoint, record.endpoint)
         root = self._tracer.start_span(
-            f"{operation} {summary.model}".strip(),
-            TraceContextTextMapPropagator().extract(dict(summary.caller.trace_headers)),
+            f"{operation} {record.model}".strip(),
+            TraceContextTextMapPropagator().extract(dict(record.caller.trace_headers)),
             trace.SpanKind.SERVER,
-            _given({"gen_ai.operation.name": operation, **_attributes(summary)}),
-            start_time=nanoseconds(summary.arrived),
+            _given({"gen_ai.operation.name": operation, **_attributes(record)}),
+            start_time=nanoseconds(record.arrived),
         )
         if root.is_recording():
-            inside, moment, route = trace.set_span_in_context(root), summary.arrived, summary.route
+            inside, moment, route = trace.set_span_in_context(root), record.arrived, record.route
             workers = {
                 "encode": ",".join(route.encode_worker_ids) or route.prefill_worker_id,
                 "prefill": route.prefill_worker_id,
                 **dict.fromkeys(("transfer", "decode"), route.decode_worker_id),
             }
-            for stage, seconds in summary.stages.items():
+            for stage, seconds in record.stages().items():
                 if seconds > 0:
                     add(stage, moment, moment + seconds, {"dynamo.worker": workers.get(stage)})
                     moment += seconds
-            for move in summary.moves:
+            for move in record.moves:
                 details = {"dynamo.cause": move.cause, "dynamo.worker": move.worker_id}
                 add("move", move.began, move.ended or ended, details)
-        if summary.status >= 500:
-            root.set_status(trace.StatusCode.ERROR, summary.reason)
+        if record.status >= 500:
+            root.set_status(trace.StatusCode.ERROR, record.reason)
         root.end(nanoseconds(ended))
 
     async def close(self) -> None:
@@ -84,22 +84,26 @@ class Tracer:
         await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
 
 
-def _attributes(summary: Summary) -> dict[str, Any]:
-    asked = ("max_tokens", "temperature", "top_p") if summary.sampling else ()
+def _attributes(record: Record) -> dict[str, Any]:
+    asked = ("max_tokens", "temperature", "top_p") if record.sampling else ()
     return {
         "gen_ai.provider.name": _NAME,
-        "gen_ai.request.model": summary.model,
-        **{f"gen_ai.request.{name}": getattr(summary.sampling, name) for name in asked},
-        "gen_ai.response.model": summary.model,
-        "gen_ai.response.id": summary.id,
-        "gen_ai.response.finish_reasons": list(summary.finish_reasons),
-        "gen_ai.response.time_to_first_chunk": summary.first_token_seconds,
-        "gen_ai.usage.input_tokens": summary.tokens["prompt"],
-        "gen_ai.usage.cache_read.input_tokens": summary.tokens["cached"],
-        "gen_ai.usage.output_tokens": summary.tokens["output"],
-        "http.response.status_code": summary.status,
-        "error.type": str(summary.status) if summary.status >= 500 else None,
-        "dynamo.tenant": summary.caller.tenant[:128],
+        "gen_ai.request.model": record.model,
+        **{f"gen_ai.request.{name}": getattr(record.sampling, name) for name in asked},
+        "gen_ai.response.model": record.model,
+        "gen_ai.response.id": record.id,
+        "gen_ai.response.finish_reasons": [
+            c.finish_reason for c in record.choices if c.finish_reason
+        ],
+        "gen_ai.response.time_to_first_chunk": record.first_token - record.arrived
+        if record.first_token
+        else None,
+        "gen_ai.usage.input_tokens": record.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.total("cached_tokens"),
+        "gen_ai.usage.output_tokens": record.output_tokens,
+        "http.response.status_code": record.status,
+        "error.type": str(record.status) if record.status >= 500 else None,
+        "dynamo.tenant": record.caller.tenant[:128],
     }
 
 

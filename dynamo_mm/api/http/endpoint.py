@@ -25,7 +25,8 @@ from dynamo_mm.api.http.wording import Text
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.requester import requester
 from dynamo_mm.offload import offload
-from dynamo_mm.serving.run import HUNG_UP, Events, Run
+from dynamo_mm.serving.record import HUNG_UP
+from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.service import Service
 
 GENERATE = ("generate",)

@@ -28,7 +28,8 @@ from dynamo_mm.router.interface import Backend, Generation
 from dynamo_mm.serving.allowance import OverLimitError
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
-from dynamo_mm.serving.run import HUNG_UP, Events, Run
+from dynamo_mm.serving.record import HUNG_UP
+from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.service import Service
 
 logger = logging.getLogger(__name__)
