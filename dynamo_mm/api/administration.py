@@ -19,7 +19,13 @@ _ON_BEHALF_HEADERS = ("origin", "forwarded", "via", "x-real-ip", "x-forwarded-")
 WorkerCount = Annotated[int, Field(ge=0, le=10_000, strict=True)]
 
 
-class ScaleRequest(Body):
+class _Change(Body):
+    """Half of a change is worse than none, so an unknown field is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class ScaleRequest(_Change):
     model: Label | None = None
     aggregated: WorkerCount | None = None
     encode: WorkerCount | None = None
@@ -27,12 +33,12 @@ class ScaleRequest(Body):
     decode: WorkerCount | None = None
 
 
-class UnloadAdapterRequest(Body):
+class UnloadAdapterRequest(_Change):
     lora_name: Label
     lora_int_id: int | None = None  # vLLM's own number for it
 
 
-class LoadAdapterRequest(Body):
+class LoadAdapterRequest(_Change):
     lora_name: Label
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False  # replace an adapter of that name

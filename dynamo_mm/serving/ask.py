@@ -82,6 +82,7 @@ class TextAsk:
     sampling: SamplingOptions
     max_tokens: int | None  # 0 computes only the prompt
     up_to_context: bool = False  # more tokens than the context has left are then no fault
+    drops_oldest: bool = False  # turns of a chat, to leave room for the answer; implies the above
     choices: int = 1  # for each prompt
     constraint: Constraint | None = None
     prediction: str = ""

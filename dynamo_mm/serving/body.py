@@ -1,10 +1,13 @@
 """How every request body is read, and how its faults are worded."""
 
+import logging
 import re
-from functools import partial
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Mapping, Set
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     ConfigDict,
     Discriminator,
@@ -14,9 +17,13 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import PydanticCustomError, from_json
 
 from dynamo_mm.errors import RequestError
+
+_log = logging.getLogger(__name__)
+_ignored: set[tuple[str, str]] = set()
+_MOST_IGNORED = 256  # clients choose the names, so the log must have an end
 
 _T = TypeVar("_T")
 _BodyT = TypeVar("_BodyT", bound="Body")
@@ -46,12 +53,18 @@ _LONE_HALF = re.compile(
 
 
 class Body(BaseModel):
-    """Unknown fields are refused, and null stands for a field that was left out.
+    """Declares only the fields that are read. Clients add others with every release, so those
+    are ignored, unless they are `unserved` or look like a slip for one of ours.
 
-    A number may come in quotes, but true and false are no numbers.
+    Null stands for a field that was left out. A number may come in quotes, but true and false
+    are no numbers.
     """
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    # These add to those of a class's bases.
+    unserved: ClassVar[Mapping[str, str]] = {}  # would change the answer; each with its advice
+    lookalikes: ClassVar[Set[str]] = frozenset()  # harmless, and no slips
 
     @model_validator(mode="wrap")
     @classmethod
@@ -60,6 +73,8 @@ class Body(BaseModel):
             return handler(data)
         if None in data.values():
             data = {name: value for name, value in data.items() if value is not None}
+        if "extra" not in cls.model_config and not data.keys() <= _names(cls).own:
+            _screen(cls, data)
         body = handler(data)
         for name, value in data.items():
             if type(value) is bool and type(body.__dict__.get(name)) in (int, float):
@@ -69,12 +84,66 @@ class Body(BaseModel):
         return body
 
 
-class Labelled(Body):
-    """A message, a part or a tool, with the labels that clients put on it. No model sees them."""
+def refused(names: str, advice: str = "") -> dict[str, str]:
+    """For `Body.unserved`. Spaces part the names."""
+    return dict.fromkeys(names.split(), advice)
 
-    id: Label | None = Field(default=None, exclude=True)
-    cache_control: dict[str, Any] | None = Field(default=None, exclude=True)
-    prompt_cache_breakpoint: dict[str, Any] | None = Field(default=None, exclude=True)
+
+class _Names(NamedTuple):
+    own: Set[str]
+    by_slip: Mapping[str, str]
+    unserved: Mapping[str, str]
+    lookalikes: Set[str]
+
+
+@cache
+def _names(kind: type[Body]) -> _Names:
+    own = []
+    for name, field in kind.model_fields.items():
+        alias = field.validation_alias or name
+        own += map(str, alias.choices if isinstance(alias, AliasChoices) else [alias])
+    bases = [base for base in reversed(kind.__mro__) if issubclass(base, Body)]
+    return _Names(
+        set(own),
+        {slip: name for name in own for slip in _slips(name)} | {_slips(n)[0]: n for n in own},
+        {name: advice for base in bases for name, advice in base.unserved.items()},
+        {name for base in bases for name in base.lookalikes},
+    )
+
+
+def _slips(name: str) -> list[str]:
+    """Two names share one of these if they differ by case, separators or one slip of a finger.
+
+    Unlike a measure of likeness, this stays cheap for a body with a million unknown names.
+    """
+    plain = name.lower().replace("_", "").replace("-", "")
+    places = range(len(plain) if 4 < len(plain) < 32 else 0)
+    return [plain, *(plain[:place] + plain[place + 1 :] for place in places)]
+
+
+def _screen(kind: type[Body], data: dict[str, Any]) -> None:
+    names = _names(kind)
+    for name, value in data.items():
+        if name in names.own:
+            continue
+        advice = None
+        if name in names.unserved:
+            advice = names.unserved[name] if value or value == {} else None
+        elif name not in names.lookalikes:
+            meant = next(filter(None, map(names.by_slip.get, _slips(name))), None)
+            advice = f"Did you mean {meant}?" if meant and meant not in data else None
+        if advice is not None:
+            fault = PydanticCustomError("unserved", "{advice}", {"advice": advice})
+            raise ValidationError.from_exception_data(
+                kind.__name__, [{"type": fault, "loc": (name,), "input": value}]
+            )
+        note_ignored(kind.__name__, name)
+
+
+def note_ignored(place: str, name: str) -> None:
+    if len(_ignored) < _MOST_IGNORED and (key := (place, name[:80])) not in _ignored:
+        _ignored.add(key)
+        _log.info("Ignoring %a in a request's %s, now and from now on", key[1], place)
 
 
 def load_json(raw: bytes | bytearray) -> Any:
@@ -113,8 +182,9 @@ def _explain(error: ValidationError, data: Any) -> RequestError:
         located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
     )
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)[1:]
-    if fault["type"] == "extra_forbidden":
-        return RequestError(f"{param} is not supported.", param=param)
+    if fault["type"] in ("extra_forbidden", "unserved"):
+        advice = fault["msg"] if fault["type"] == "unserved" else ""
+        return RequestError(f"{param} is not supported. {advice}".strip(), param=param)
     if fault["type"] == "model_type":
         return RequestError(f"{param or 'The body'} must be a JSON object.", param=param or None)
     reason = fault["msg"].removeprefix("Value error, ")[:300]

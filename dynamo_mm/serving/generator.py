@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.offload import offload
@@ -16,6 +17,7 @@ from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.prompt.builder import BuiltPrompt, PromptBuilder
 from dynamo_mm.serving.prompt.grammar import GrammarWriter, allowed_calls
 from dynamo_mm.serving.prompt.sampling import SamplingRules, for_choices
+from dynamo_mm.serving.prompt.truncation import fitted
 from dynamo_mm.serving.run import Events, Run
 
 _MAX_SEQUENCES = 1024
@@ -53,7 +55,8 @@ class TextGenerator:
         kind, wanted = (EmptyChoice, 1) if ask.max_tokens == 0 else (Choice, ask.max_tokens)
         samplings = []
         for length in (built.prompt.length for built in prompts):
-            most = None if ask.up_to_context and length + (wanted or 0) > context else wanted
+            is_over = length + (wanted or 0) > context
+            most = None if is_over and (ask.up_to_context or ask.drops_oldest) else wanted
             samplings.append(for_choices(sampling, ask.choices, most, length, context))
         if ask.prompt_logprobs is not None:
             copies = 1 if isinstance(ask.prompt, Chat) else ask.choices
@@ -74,7 +77,9 @@ class TextGenerator:
     async def _build(self, ask: TextAsk, salt: str) -> list[BuiltPrompt]:
         given, context = ask.prompt, self._backend.max_seq_len
         if isinstance(given, Chat):
-            built = await self._prompts.chat(given, salt, context)
+            build = partial(self._prompts.chat, salt=salt, limit=context, known={})
+            room = context - min(ask.max_tokens or context // 8, context // 2)
+            built = await (fitted(given, room, build) if ask.drops_oldest else build(given))
             return [await self._prompts.with_hints(built, ask.prediction, context)]
         if len(given.prompts) * ask.choices > _MAX_SEQUENCES:
             raise RequestError(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from dynamo_mm.serving.body import Body, Items, Label, TokenId
+from dynamo_mm.serving.body import Body, Items, Label, TokenId, refused
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -16,10 +16,14 @@ _Bias = Annotated[float, Field(ge=-100, le=100, strict=True)]
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # padding, which no client reads
 
 
 class NvExt(Body):
+    unserved = refused(
+        "backend_instance_id prefill_worker_id decode_worker_id token_data use_raw_prompt "
+        "max_thinking_tokens guided_json guided_regex guided_choice guided_grammar"
+    )
+
     extra_fields: Items[Literal["worker_id", "timing"]] = Field(default_factory=list)
     cache_salt: Label | None = None
     ignore_eos: bool = False
@@ -33,6 +37,17 @@ class ModelRequest(Body):
 
 class SamplingOptions(ModelRequest):
     """None leaves a value to the model's generation_config.json."""
+
+    unserved = refused(
+        "kv_transfer_params logits_processors prompt_embeds use_beam_search "
+        "truncate_prompt_tokens guided_grammar structural_tag grammar json_schema mirostat "
+        "moderation"
+    ) | refused(
+        "max_tokens max_completion_tokens max_output_tokens max_new_tokens stop_sequences n tools "
+        "system instructions response_format structured_outputs guided_json guided_regex "
+        "guided_choice logprobs prompt_logprobs reasoning_effort",
+        "It belongs to another API; /openapi.json lists the fields of this one.",
+    )
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -59,10 +74,11 @@ class SamplingOptions(ModelRequest):
     skip_special_tokens: bool = True
     cache_salt: Label | None = None
     nvext: NvExt = Field(default_factory=NvExt)
-    user: str | None = None
 
 
 class PromptOptions(Body):
+    unserved = refused("chat_template", "Start the server with --chat-template.")
+
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] | None = None
     media_io_kwargs: dict[str, Any] | None = None
@@ -75,4 +91,3 @@ class PoolingOptions(ModelRequest, PromptOptions):
     prompt_name: Label | None = None
     instruction: str | None = None  # in place of a named prompt
     cache_salt: Label | None = None
-    user: str | None = None

@@ -3,16 +3,15 @@
 from typing import Literal
 
 from dynamo_mm.api.common.messages import ChatPrompt, TextPart
-from dynamo_mm.api.common.options import GenerationOptions, HostedOptions
+from dynamo_mm.api.common.options import GenerationOptions
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.ask import TextAsk
-from dynamo_mm.serving.body import Body, Items
+from dynamo_mm.serving.body import Body, Items, refused
 from dynamo_mm.serving.options import TokenCount, TopLogprobs
 from dynamo_mm.serving.service import Service
 
 
 class Prediction(Body):
-    type: Literal["content"] = "content"
     content: str | Items[TextPart]
 
     @property
@@ -21,14 +20,14 @@ class Prediction(Body):
         return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-class ChatRequest(ChatPrompt, GenerationOptions, HostedOptions):
+class ChatRequest(ChatPrompt, GenerationOptions):
+    unserved = refused("audio echo web_search_options")
+
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     parallel_tool_calls: bool = True
     modalities: Items[Literal["text"]] | None = None
-    verbosity: Literal["medium"] = "medium"
-    echo: Literal[False] = False
     prediction: Prediction | None = None
 
     def ask(self, service: Service) -> TextAsk:

@@ -1,15 +1,14 @@
 """OpenAI's messages and tools, which vLLM also takes for tokenizing and embedding."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from dynamo_mm.api.common.options import Effort
 from dynamo_mm.api.common.parts import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Detail,
-    Empty,
     FileData,
     FunctionDefinition,
     FunctionName,
@@ -18,13 +17,13 @@ from dynamo_mm.api.common.parts import (
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.ask import Call, Chat, Function, Tools, Utterance
-from dynamo_mm.serving.body import Body, Items, Label, Labelled
+from dynamo_mm.serving.body import Body, Items, Label, refused
 from dynamo_mm.serving.options import PromptOptions
 
 
-class TextPart(Labelled):
-    type: Literal["text"]
-    text: str
+class TextPart(Body):
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class MediaLink(Body):
@@ -35,25 +34,25 @@ class ImageLink(MediaLink):
     detail: Detail = "auto"
 
 
-class ImagePart(Labelled):
+class ImagePart(Body):
     type: Literal["image_url"]
     image_url: ImageLink | str = ""
     uuid: Label | None = None
 
 
-class VideoPart(Labelled):
+class VideoPart(Body):
     type: Literal["video_url"]
     video_url: MediaLink | str = ""
     uuid: Label | None = None
 
 
-class EmbedsPart(Labelled):
+class EmbedsPart(Body):
     type: Literal["image_embeds"]
     image_embeds: str | dict[str, str] = ""
     uuid: Label | None = None
 
 
-class AudioPart(Labelled):
+class AudioPart(Body):
     type: Literal["audio_url"]
     audio_url: MediaLink | str = ""
     uuid: Label | None = None
@@ -61,22 +60,21 @@ class AudioPart(Labelled):
 
 class InputAudio(Body):
     data: str = ""
-    format: Label = ""  # the content tells
 
 
-class InputAudioPart(Labelled):
+class InputAudioPart(Body):
     type: Literal["input_audio"]
     input_audio: InputAudio = Field(default_factory=InputAudio)
     uuid: Label | None = None
 
 
-class AudioEmbedsPart(Labelled):
+class AudioEmbedsPart(Body):
     type: Literal["audio_embeds"]
     audio_embeds: str = ""
     uuid: Label | None = None
 
 
-class FilePart(Labelled):
+class FilePart(Body):
     type: Literal["file"]
     file: FileData = Field(default_factory=FileData)
     uuid: Label | None = None
@@ -92,18 +90,18 @@ Part = Annotated[
 class CalledFunction(Body):
     name: Label
     arguments: str = ""
-    parsed_arguments: Any = None  # the official client adds this to the messages that it returns
 
 
 class ToolCall(Body):
     id: Label = ""
-    cache_control: dict[str, Any] | None = None
-    type: Literal["function"] = "function"
     function: CalledFunction
-    index: int | None = None
 
 
-class Message(Labelled):
+class Message(Body):
+    unserved = refused("function_call", "Use tool_calls.") | refused(
+        "audio images", "Send media as parts of the content."
+    )
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] | None = None
     name: Label | None = None
@@ -111,12 +109,10 @@ class Message(Labelled):
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    annotations: Empty | None = None
-    parsed: Any = None  # as `parsed_arguments`
-    provider_specific_fields: dict[str, Any] | None = None  # LiteLLM's, likewise
+    refusal: str = ""
 
 
-class Tool(Labelled):
+class Tool(Body):
     type: Literal["function"]
     function: FunctionDefinition
 
@@ -130,23 +126,45 @@ class NamedToolChoice(Body):
     function: FunctionReference
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedToolChoice]
+
+
+class AllowedToolChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+_ToolChoice = Annotated[NamedToolChoice | AllowedToolChoice, Field(discriminator="type")]
+
+
 class ChatPrompt(PromptOptions):
     """The fields that decide a chat's prompt tokens."""
 
+    unserved = (
+        refused("functions", "Use tools.")
+        | refused("function_call", "Use tool_choice.")
+        | refused("documents")
+    )
+
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
     def chat(self, *, several_calls: bool = True) -> Chat:
-        given = self.tool_choice
+        given, functions = self.tool_choice, [tool.function.read() for tool in self.tools]
+        if isinstance(given, AllowedToolChoice):
+            names = {tool.function.name for tool in given.allowed_tools.tools}
+            given, functions = given.allowed_tools.mode, [f for f in functions if f.name in names]
         choice = Function(given.function.name) if isinstance(given, NamedToolChoice) else given
         return Chat(
             read_messages(self.messages),
             self,
-            Tools([tool.function.read() for tool in self.tools], choice, several_calls),
+            Tools(functions, choice, several_calls),
             self.reasoning_effort,
             self.continue_final_message,
             self.add_generation_prompt,
@@ -163,9 +181,10 @@ def _message(message: Message, param: str) -> Utterance:
         raise RequestError(f"{param} has no content.", param=f"{param}.content")
     if role != "assistant" and message.tool_calls:
         raise RequestError("Only an assistant message has tool_calls.", param=f"{param}.tool_calls")
+    text = content if isinstance(content, str) and content else message.refusal
     return Utterance(
         role,
-        read_parts(content, f"{param}.content") if isinstance(content, list) else content or "",
+        read_parts(content, f"{param}.content") if isinstance(content, list) else text,
         message.name,
         message.reasoning_content or message.reasoning,
         [Call(each.id, each.function.name, each.function.arguments) for each in message.tool_calls],
@@ -183,6 +202,6 @@ def _part(part: Part, param: str) -> str | MediaPart:
     value = getattr(part, part.type)
     source = value.url if isinstance(value, MediaLink | FileData) else value
     source = value.data if isinstance(value, InputAudio) else source
-    detail = value.detail if isinstance(value, ImageLink) else "auto"
+    detail = value.detail if isinstance(value, ImageLink | FileData) else "auto"
     kind = "image_url" if part.type == "file" else part.type  # which takes any kind of media
     return media_part(kind, source, param, part.uuid, detail)

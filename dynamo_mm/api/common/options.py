@@ -6,12 +6,12 @@ from pydantic import Field
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.ask import Constraint
-from dynamo_mm.serving.body import Body, Items, Label
+from dynamo_mm.serving.body import Body, Items, Label, refused
 from dynamo_mm.serving.options import SamplingOptions, TokenCount, TopLogprobs
 
 MAX_CHOICES = 128
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 
@@ -42,6 +42,8 @@ class SchemaFormat(Body):
 
 
 class StructuredOutputs(Body):
+    unserved = refused("grammar structural_tag whitespace_pattern")
+
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -61,7 +63,6 @@ class GenerationOptions(SamplingOptions):
     prompt_logprobs: TopLogprobs | None = None
     return_token_ids: bool = False
     best_of: Literal[1] = 1
-    use_beam_search: Literal[False] = False
 
     def constraint(self) -> Constraint | None:
         structured = self.structured_outputs or StructuredOutputs()
@@ -81,15 +82,3 @@ class GenerationOptions(SamplingOptions):
             first, second = given[0].param, given[1].param
             raise RequestError(f"{first} and {second} cannot be combined.", param=second)
         return given[0] if given else None
-
-
-class HostedOptions(Body):
-    """OpenAI's labels and hints, which never change an answer."""
-
-    metadata: dict[str, str] | None = None
-    safety_identifier: Label | None = None
-    prompt_cache_key: Label | None = None
-    prompt_cache_retention: Label | None = None
-    prompt_cache_options: dict[Literal["mode", "ttl"], Label] | None = None
-    service_tier: Label = "auto"
-    store: bool | None = None  # only responses are kept

@@ -8,7 +8,7 @@ from pydantic import Field
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import Kind, MediaPart
 from dynamo_mm.serving.ask import Function
-from dynamo_mm.serving.body import Body, Label, Labelled
+from dynamo_mm.serving.body import Body
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -16,11 +16,14 @@ MAX_TOOLS = 512
 Detail = Literal["auto", "low", "high", "original"]
 FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Empty = Annotated[list[Any], Field(max_length=0)]
+NO_FILE_IDS = {"file_id": "This server keeps no files, so send the content."}
 
 
 class FileData(Body):
+    unserved = NO_FILE_IDS
+
     file_data: str = ""
-    filename: Label = ""  # the content tells
+    detail: Detail = "auto"
 
     @property
     def url(self) -> str:
@@ -29,7 +32,7 @@ class FileData(Body):
         return "data:;base64," + self.file_data if is_bare else self.file_data
 
 
-class FunctionDefinition(Labelled):
+class FunctionDefinition(Body):
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None

@@ -1,18 +1,29 @@
 """The body of `POST /v1/completions`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from dynamo_mm.api.common.options import GenerationOptions
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.ask import RawPrompts, TextAsk
-from dynamo_mm.serving.body import BY_FIRST_ITEM, ID_LISTS, IDS, ONE, SEVERAL, Items, TokenId
+from dynamo_mm.serving.body import (
+    BY_FIRST_ITEM,
+    ID_LISTS,
+    IDS,
+    ONE,
+    SEVERAL,
+    Items,
+    TokenId,
+    refused,
+)
 from dynamo_mm.serving.options import TopLogprobs
 from dynamo_mm.serving.service import Service
 
 
 class CompletionRequest(GenerationOptions):
+    unserved = refused("suffix", "Write the model's own markers for filling in into the prompt.")
+
     prompt: Annotated[
         Annotated[str, ONE]
         | Annotated[Items[str], SEVERAL]
@@ -24,7 +35,6 @@ class CompletionRequest(GenerationOptions):
     echo: bool = False
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 only with echo
     add_special_tokens: bool = True
-    suffix: Literal[""] = ""
 
     @property
     def prompts(self) -> list[str | list[int]]:

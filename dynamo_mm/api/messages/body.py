@@ -11,12 +11,12 @@ from dynamo_mm.api.common.parts import MAX_MESSAGES, MAX_TOOLS, Empty, FunctionN
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.ask import Call, Chat, Function, Parts, TextAsk, Tools, Utterance
-from dynamo_mm.serving.body import Body, Items, Label, Labelled
+from dynamo_mm.serving.body import Body, Items, Label, refused
 from dynamo_mm.serving.options import PromptOptions, SamplingOptions, StopString, TokenCount
 from dynamo_mm.serving.service import Service
 
 
-class TextBlock(Labelled):
+class TextBlock(Body):
     type: Literal["text"]
     text: str
     citations: Empty | None = None
@@ -44,12 +44,12 @@ class TextSource(Body):
     data: str
 
 
-class ImageBlock(Labelled):
+class ImageBlock(Body):
     type: Literal["image"]
     source: Annotated[DataSource | LinkSource, Field(discriminator="type")]
 
 
-class DocumentBlock(Labelled):
+class DocumentBlock(Body):
     type: Literal["document"]
     source: Annotated[DataSource | LinkSource | TextSource, Field(discriminator="type")]
     title: str = ""
@@ -60,20 +60,21 @@ class DocumentBlock(Labelled):
 _Content = TextBlock | ImageBlock | DocumentBlock
 
 
-class ThinkingBlock(Labelled):
+class ThinkingBlock(Body):
     type: Literal["thinking"]
     thinking: str
     signature: str = ""
 
 
-class ToolUseBlock(Labelled):
+class ToolUseBlock(Body):
     type: Literal["tool_use"]
+    id: Label = ""
     name: Label
     input: dict[str, Any]
     caller: dict[Literal["type"], Literal["direct"]] | None = None
 
 
-class ToolResultBlock(Labelled):
+class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: Label
     content: str | Items[Annotated[_Content, Field(discriminator="type")]] = ""
@@ -85,12 +86,12 @@ Block = Annotated[
 ]
 
 
-class AnthropicTurn(Labelled):
+class AnthropicTurn(Body):
     role: Literal["system", "user", "assistant"]
     content: str | Items[Block]
 
 
-class CustomTool(Labelled):
+class CustomTool(Body):
     type: Literal["custom"] = "custom"
     name: FunctionName
     description: str | None = None
@@ -120,14 +121,10 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class KeepThinking(Body):
-    """The one edit of a context that changes nothing."""
-
-    type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"]
-
-
 class MessagesRequest(SamplingOptions, PromptOptions):
+    unserved = refused("mcp_servers container compaction thread")
+    lookalikes = frozenset({"speed"})
+
     messages: Items[AnthropicTurn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | Items[TextBlock] = ""
     tools: Items[CustomTool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -136,12 +133,6 @@ class MessagesRequest(SamplingOptions, PromptOptions):
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     max_tokens: TokenCount | None = None
     stop_sequences: Items[StopString] = Field(default_factory=list, max_length=64)
-    cache_control: dict[str, Any] | None = None
-    context_management: dict[Literal["edits"], Items[KeepThinking]] | None = None
-    metadata: dict[str, Any] | None = None
-    service_tier: Label = "auto"
-    inference_geo: Label | None = None
-    speed: Label | None = None
 
     def ask(self, service: Service) -> TextAsk:
         schema = self.output_config.format
@@ -197,9 +188,7 @@ def _placed(content: str | list[Any], param: str) -> dict[str, Block]:
 
 def _turn(role: str, blocks: dict[str, Block]) -> Iterator[Utterance]:
     results = {at: block for at, block in blocks.items() if isinstance(block, ToolResultBlock)}
-    calls = [
-        Call(b.id or "", b.name, b.input) for b in blocks.values() if isinstance(b, ToolUseBlock)
-    ]
+    calls = [Call(b.id, b.name, b.input) for b in blocks.values() if isinstance(b, ToolUseBlock)]
     thought = "".join(b.thinking for b in blocks.values() if isinstance(b, ThinkingBlock))
     if (results and role != "user") or ((calls or thought) and role != "assistant"):
         raise RequestError(

@@ -14,9 +14,10 @@ from dynamo_mm.serving.body import (
     IDS,
     ONE,
     SEVERAL,
+    Body,
     Items,
-    Labelled,
     TokenId,
+    refused,
 )
 from dynamo_mm.serving.options import PoolingOptions, TokenCount
 from dynamo_mm.serving.service import Service
@@ -24,8 +25,10 @@ from dynamo_mm.serving.service import Service
 MAX_INPUTS = 16_384
 
 
-class Mixed(Labelled):
+class Mixed(Body):
     """Jina's `text` and `image`, or vLLM's parts."""
+
+    unserved = refused("audio pdf video", "Send it as a part of content.")
 
     text: str | None = None
     image: str | None = None
@@ -50,6 +53,8 @@ _Embedded = Annotated[
 def _read(given: Any, param: str) -> Any:
     if not isinstance(given, Mixed):
         return given
+    if not given.model_fields_set:
+        raise RequestError(f"{param} needs text, image or content.", param=param)
     parts = read_parts(given.content, f"{param}.content")
     if given.image:
         parts.append(media_part("image_url", given.image, f"{param}.image"))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from dynamo_mm.api.common.options import Effort, HostedOptions, NamedSchema, PlainFormat
+from dynamo_mm.api.common.options import Effort, NamedSchema, PlainFormat
 from dynamo_mm.api.common.parts import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -19,13 +19,13 @@ from dynamo_mm.api.common.parts import (
 )
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.ask import Call, Chat, Function, Parts, TextAsk, Tools, Utterance
-from dynamo_mm.serving.body import Body, Items, Label, Labelled
+from dynamo_mm.serving.body import Body, Items, Label, refused
 from dynamo_mm.serving.options import PromptOptions, SamplingOptions, TokenCount, TopLogprobs
 
 LOGPROBS = "message.output_text.logprobs"
 
 
-class InputText(Labelled):
+class InputText(Body):
     type: Literal["input_text", "output_text"]
     text: str
     # Clients send earlier output back as they got it.
@@ -34,20 +34,20 @@ class InputText(Labelled):
     parsed: Any = None
 
 
-class InputImage(Labelled):
+class InputImage(Body):
     type: Literal["input_image"]
     image_url: str = ""
     detail: Detail = "auto"
     uuid: Label | None = None
 
 
-class InputVideo(Labelled):
+class InputVideo(Body):
     type: Literal["input_video"]
     video_url: str = ""
     uuid: Label | None = None
 
 
-class InputFile(Labelled, FileData):
+class InputFile(FileData):
     type: Literal["input_file"]
     file_url: str = ""
     detail: Detail = "auto"
@@ -57,7 +57,7 @@ class InputFile(Labelled, FileData):
 InputPart = Annotated[InputText | InputImage | InputVideo | InputFile, Field(discriminator="type")]
 
 
-class Item(Labelled):
+class Item(Body):
     status: Label | None = None
 
 
@@ -144,7 +144,11 @@ class ReasoningOptions(Body):
     generate_summary: Label | None = None
 
 
-class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
+class ResponsesRequest(SamplingOptions, PromptOptions):
+    unserved = refused("conversation", "Use previous_response_id.") | refused(
+        "prompt", "This server keeps no prompts, so send input and instructions."
+    )
+
     input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)] = Field(
         default_factory=list
     )
@@ -158,8 +162,12 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     include: Items[Label] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] = "disabled"
     background: bool = False
+    store: bool | None = None
+    # These are only sent back.
+    metadata: dict[str, str] | None = None
+    user: str | None = None
 
     @property
     def has_logprobs(self) -> bool:
@@ -174,6 +182,7 @@ class ResponsesRequest(SamplingOptions, PromptOptions, HostedOptions):
             Chat(self._messages(items), self, tools, self.reasoning.effort),
             self,
             self.max_output_tokens,
+            drops_oldest=self.truncation == "auto",
             constraint=form.constraint("text.format") if form else None,
             logprobs=self.top_logprobs if self.has_logprobs else None,
         )

@@ -89,8 +89,12 @@ class PromptBuilder:
         salt: str,
         limit: int,
         render: Callable[[list[Turn]], str] | None = None,
+        known: dict[int, list[PreparedMedia]] | None = None,
     ) -> BuiltPrompt:
-        """`render` takes the place of the template and its options."""
+        """`render` takes the place of the template and its options.
+
+        `known` keeps the items of each media part, for a later call with fewer of these messages.
+        """
         template, options = None if render else self._template, {}
         if template:
             options = {**self._template_defaults, **_template_options(chat, template)}
@@ -108,8 +112,9 @@ class PromptBuilder:
             raise too_long(f"over {characters // self._vocabulary.longest_token}", limit)
 
         started = perf_counter()
-        prepared: list[list[PreparedMedia]] = []
-        if parts := [p for turn in turns for p in turn.parts if isinstance(p, MediaPart)]:
+        known = {} if known is None else known
+        parts = [p for turn in turns for p in turn.parts if isinstance(p, MediaPart)]
+        if any(id(part) not in known for part in parts):
             media_options = MediaOptions(
                 chat.options.mm_processor_kwargs,
                 chat.options.media_io_kwargs,
@@ -117,6 +122,8 @@ class PromptBuilder:
                 salt,
             )
             prepared = await self._media.prepare(parts, media_options, limit)
+            known.update(zip(map(id, parts), prepared, strict=True))
+        prepared = [known[id(part)] for part in parts]
         media_seconds = perf_counter() - started
         items = [item for group in prepared for item in group]
 
