@@ -88,6 +88,10 @@ class Kernels:
             self._place(norm),
         )
 
+    def arranged(self, weight: Weight, activation: str | None) -> Weight:
+        """The slow part of `linear`, which takes the result too, so that it can be stored."""
+        return weight
+
     def adaptable(
         self,
         weight: Weight,

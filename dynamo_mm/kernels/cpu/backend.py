@@ -15,7 +15,7 @@ from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
 from dynamo_mm.kernels.cpu.delta import NativeDeltaRule
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.cpu.linear import NativeLinear, can_multiply
+from dynamo_mm.kernels.cpu.linear import NativeLinear, Panels, can_multiply, pack_panels
 from dynamo_mm.kernels.cpu.mamba import NativeStateSpace
 from dynamo_mm.kernels.cpu.replay import fuse
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
@@ -45,6 +45,12 @@ class NativeKernels(Kernels):
         self.prefers_int16 = instruction_set in ("AVX2", "AVX-512 VNNI")
         self._arena = HugePageArena()
 
+    def arranged(self, weight: Weight, activation: str | None) -> Weight:
+        weight = weight.to(self.device, self.dtype)
+        if isinstance(weight, Panels) or not can_multiply(weight):
+            return weight
+        return pack_panels(self._native, self._arena, weight, activation)
+
     def adaptable(
         self,
         weight: Weight,
@@ -53,7 +59,8 @@ class NativeKernels(Kernels):
         norm: Norm | None,
         place: tuple[Selection, int],
     ) -> Linear:
-        if not can_multiply(weight):
+        weight = self.arranged(weight, activation)
+        if not isinstance(weight, Panels):
             return super().adaptable(weight, bias, activation, norm, place)
         linear = self.linear(weight, bias, activation=activation, norm=norm)
         assert isinstance(linear, NativeLinear)
@@ -100,6 +107,7 @@ class NativeKernels(Kernels):
         return attention
 
     def _linear(self, weight: Weight, *rest: Any) -> Linear:
-        if not can_multiply(weight):
+        weight = self.arranged(weight, activation=rest[1])
+        if not isinstance(weight, Panels):
             return super()._linear(weight, *rest)
-        return NativeLinear(self._native, self._arena, weight, *rest)
+        return NativeLinear(self._native, weight, *rest)

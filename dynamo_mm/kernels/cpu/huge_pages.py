@@ -14,7 +14,7 @@ class HugePageArena:
     """Places tensors side by side in slabs. A slab is unmapped when its last tensor goes."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = memoryview(b"")
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -23,8 +23,8 @@ class HugePageArena:
             # Only advice: a kernel built without huge pages refuses it.
             with contextlib.suppress(OSError):
                 slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+            self._free = memoryview(slab)
         place = self._free[:size]
         self._free = self._free[size + -size % _CACHE_LINE :]
-        # Detached from the slab's views, so that any grad mode may write to it.
-        return place.data.view(dtype).view(shape)
+        # A storage of its own, so that saving it does not save the slab.
+        return torch.frombuffer(place, dtype=dtype).view(shape)

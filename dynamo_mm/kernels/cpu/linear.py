@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
@@ -27,39 +28,72 @@ def can_multiply(weight: Weight) -> bool:
     return weight.group >= weight.inputs or weight.group % _LEAST_SPAN == 0
 
 
-class NativeLinear(Linear):
-    """Keeps its weight only as the panels that jobs.h describes."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Panels(Weight):
+    """A weight whose `data` is the panels that jobs.h describes. It is only for `NativeLinear`."""
 
+    rows: int
+    span: int
+
+    @property
+    def outputs(self) -> int:
+        return self.rows
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Weight:
+        return self
+
+
+def pack_panels(
+    native: ModuleType, arena: HugePageArena, weight: Weight, activation: str | None
+) -> Panels:
+    lanes = native.LANES
+    sources = _slots(weight.outputs, activation, lanes)[1].view(-1, 2 * lanes)
+    span, group = _spacing(weight, native.LONGEST_INT4_SPAN)
+    words = _words(weight.take_outputs(slice(1)), span, group).shape[1]
+    data = arena.empty((len(sources), words, 2 * lanes), torch.int32)
+    step = max(1, _WORDS_AT_ONCE // (words * 2 * lanes))
+    for part, rows in zip(data.split(step), sources.split(step), strict=True):
+        packed = _words(weight.take_outputs(rows.flatten()), span, group)
+        part.copy_(packed.unflatten(0, rows.shape).transpose(1, 2))
+    return Panels(
+        weight.format,
+        data,
+        weight.inputs,
+        group=group,
+        order=weight.order,
+        mixing=weight.mixing,
+        rows=weight.outputs,
+        span=span,
+    )
+
+
+def _slots(outputs: int, activation: str | None, lanes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each output's slot in the panels, and each slot's output."""
+    slots = torch.arange(outputs)
+    if activation in GATED:
+        column, is_up = slots % (outputs // 2), slots // (outputs // 2)
+        slots = column + (column // lanes + is_up) * lanes
+    panels = int(slots.max()) // (2 * lanes) + 1
+    # Spare slots repeat the first output, and are never stored.
+    sources = torch.zeros(panels * 2 * lanes, dtype=torch.int64)
+    sources[slots] = torch.arange(outputs)
+    return slots, sources
+
+
+class NativeLinear(Linear):
     def __init__(
         self,
         native: ModuleType,
-        arena: HugePageArena,
-        weight: Weight,
+        weight: Panels,
         bias: torch.Tensor | None,
         activation: str | None,
         norm: Norm | None,
     ) -> None:
-        lanes = native.LANES
-        self._inputs, self._outputs = weight.inputs, weight.outputs
-        self._slots = torch.arange(weight.outputs)
-        if activation in GATED:
-            self._outputs //= 2
-            column, is_up = self._slots % self._outputs, self._slots // self._outputs
-            self._slots = column + (column // lanes + is_up) * lanes
-        panels = int(self._slots.max()) // (2 * lanes) + 1
-        # Spare slots repeat the first output, and are never stored.
-        sources = torch.zeros(panels * 2 * lanes, dtype=torch.int64)
-        sources[self._slots] = torch.arange(weight.outputs)
-
-        span, group = _spacing(weight, native.LONGEST_INT4_SPAN)
-        words = _words(weight.take_outputs(slice(1)), span, group).shape[1]
-        self._weight = arena.empty((panels, words, 2 * lanes), torch.int32)
-        step = max(1, _WORDS_AT_ONCE // (words * 2 * lanes))
-        for part, rows in zip(
-            self._weight.split(step), sources.view(panels, -1).split(step), strict=True
-        ):
-            packed = _words(weight.take_outputs(rows.flatten()), span, group)
-            part.copy_(packed.unflatten(0, rows.shape).transpose(1, 2))
+        self._inputs = weight.inputs
+        self._outputs = weight.outputs // (2 if activation in GATED else 1)
+        self._slots, sources = _slots(weight.outputs, activation, native.LANES)
+        self._weight = weight.data
+        words, group, span = weight.data.shape[1], weight.group, weight.span
 
         self._bias = None if bias is None else bias.float()[sources]
         self._mixing = None if weight.mixing is None else weight.mixing * MIXED**-0.5
