@@ -13,7 +13,7 @@ from dynamo_mm.api.http.wire import send_json
 from dynamo_mm.api.messages import writer as messages
 from dynamo_mm.api.openapi import document
 from dynamo_mm.api.operations import ModelCard, ModelList, Status, Workers
-from dynamo_mm.api.playground import playground
+from dynamo_mm.api.playground import markdown, playground
 from dynamo_mm.api.pooling import writer as pooling
 from dynamo_mm.api.responses import handlers as responses
 from dynamo_mm.api.responses.writer import Deleted, Response
@@ -158,4 +158,12 @@ ROUTES: list[HttpRoute] = [
         is_open=True,
     ),
     HttpRoute("GET", "/", "The playground", playground, text_type="text/html", is_open=True),
+    HttpRoute(
+        "POST",
+        "/markdown",
+        "Render an answer for the playground",
+        markdown.render_markdown,
+        markdown.RenderedMarkdown,
+        markdown.MarkdownRequest,
+    ),
 ]

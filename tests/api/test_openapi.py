@@ -22,6 +22,7 @@ GOOD_BODIES = {
     "/v1/messages/count_tokens": {"messages": user("?")},
     "/tokenize": {"prompt": "?", "return_token_strs": True},
     "/detokenize": {"tokens": [1]},
+    "/markdown": {"text": "*?*"},
     "/scale": {"decode": 1},
     "/models/{model}": {"model": "a/b"},
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "a"},

@@ -3,13 +3,17 @@
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
+import pillow_heif
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from dynamo_mm.errors import RequestError
+from dynamo_mm.models.download import fetch_model
 from tests.api.client import image_part, picture, text_part, user
 from tests.api.scripted import HANG, scripted_server
+from tests.support.local import local_deployment
 from tests.support.media import clip_bytes, clip_frames, image_bytes
 from tests.support.pdfs import coloured_pdf
 
@@ -26,7 +30,8 @@ _DROP = """([name, type, bytes]) => {
     dataTransfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
     document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
-MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &amp;"
+SPEECH = Path(__file__).with_name("speech") / "german.ogg"
+MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &"
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +48,15 @@ def browser():
 def opened(browser, server):
     """Fails on a script error, on anything that the page's policy blocks, and on other hosts."""
     faults, addresses = [], []
+    url = getattr(server, "url", None) or server.client.url
     with browser.new_page() as page:
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: addresses.append(request.url.removeprefix("blob:")))
-        page.goto(server.client.url)
+        page.goto(url)
         yield page
     assert not faults
-    assert all(address.startswith((server.client.url + "/", "data:")) for address in addresses)
+    assert all(address.startswith((url + "/", "data:")) for address in addresses)
 
 
 def send(page, text):
@@ -95,7 +101,7 @@ def test_a_chat_with_media_streams_and_shows_its_stages(browser, scripted):
 
 def test_text_stays_text_and_a_failed_turn_returns_to_the_composer(browser, scripted):
     with opened(browser, scripted) as page:
-        scripted.backend.say("half", RequestError(MARKUP, 503))
+        scripted.backend.say(RequestError(MARKUP, 503))
         send(page, MARKUP)
         expect(page.locator("#failure")).to_have_text(MARKUP)
         expect(page.get_by_label("Message")).to_have_value(MARKUP)
@@ -133,6 +139,8 @@ def test_a_phone_leaves_most_of_its_height_to_the_conversation(browser, scripted
             page.evaluate(_DROP, [name, "image/png", list(image_bytes(picture(1)))])
         assert page.locator("#scroller").bounding_box()["height"] > 667 * 0.55
         assert page.evaluate("document.documentElement.scrollWidth") == 375
+        page.set_viewport_size({"width": 320, "height": 667})
+        assert page.locator("#model").bounding_box()["width"] > 200
         for name, folded in {"Settings": "#temperature", "Workers": ".worker"}.items():
             expect(page.locator(folded)).to_be_hidden()
             page.get_by_role("button", name=name).click()
@@ -148,6 +156,71 @@ def test_files_are_shown_and_blamed_by_name(browser, scripted):
         expect(page.locator(".file-name")).to_have_text(["good.png", MARKUP])
         send(page, "?")
         expect(page.locator("#failure")).to_contain_text(f"{MARKUP}: ")
+        page.get_by_label(f"Remove {MARKUP}").click()
+        expect(page.locator("#failure")).to_be_hidden()
+        expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_file_that_the_browser_cannot_show_gets_its_kind_in_place(browser, scripted):
+    with opened(browser, scripted) as page:
+        pillow_heif.register_heif_opener()
+        page.evaluate(_DROP, ["a.heic", "image/heic", list(image_bytes(picture(1), "HEIF"))])
+        page.evaluate(_DROP, ["b.ts", "text/vnd.trolltech.linguist", [0x47] * 188])
+        expect(page.locator("#attachments .document")).to_have_text(["HEIC", "TS"])
+
+
+def test_an_answer_is_rendered_and_loads_nothing(browser, scripted):
+    with opened(browser, scripted) as page:
+        links = "[run](javascript:alert(1)) ![far](http://example.org/a.png)"
+        scripted.backend.say(f"**Yes**\n\n```\n<i>\n```\n\n| a |\n|--:|\n| 1 |\n\n{links}")
+        send(page, "**?**")
+        expect(page.locator(".answer strong")).to_have_text("Yes")
+        expect(page.locator(".answer pre")).to_have_text("<i>")
+        expect(page.locator(".answer td")).to_have_attribute("align", "right")
+        expect(page.locator(".answer a")).to_have_text(["far"])
+        expect(page.locator(".answer img")).to_have_count(0)
+        expect(page.locator(".question")).to_have_text("**?**")
+
+
+def test_an_answer_that_is_cut_off_keeps_its_text(browser, checkpoint):
+    with scripted_server(checkpoint("llama")) as server, opened(browser, server) as page:
+        server.backend.say("half", RequestError("It broke. Lower max_tokens. Try again.", 503))
+        send(page, "?")
+        expect(page.locator(".stopped")).to_have_text("Cut off. It broke. Try again.")
+        server.backend.say("more", HANG)
+        send(page, "?")
+        expect(page.locator(".answer .text")).to_have_text(["half", "more"])
+        page.get_by_role("button", name="Stop").focus()
+        for connection in server.frontend._runner.server.connections:
+            server.loop.call_soon_threadsafe(connection.transport.abort)
+        expect(page.locator(".stopped").last).to_contain_text("Cut off. The connection")
+        expect(page.locator(".answer .text")).to_have_text(["half", "more"])
+        expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_model_that_hears_gets_a_recording(browser, scripted_for):
+    server = scripted_for("qwen2_audio")
+    with opened(browser, server) as page:
+        page.evaluate(_DROP, ["a.ogg", "audio/ogg", list(SPEECH.read_bytes())])
+        send(page, "?")
+        expect(page.locator(".trace")).to_have_count(1)
+        expect(page.locator(".question audio")).to_be_visible()
+        assert len(server.backend.generations[-1].prompt.items) == 1
+
+
+def test_a_speech_model_transcribes_a_recording(browser):
+    with (
+        local_deployment(fetch_model("openai/whisper-tiny"), "aggregated") as server,
+        opened(browser, server) as page,
+    ):
+        expect(page.locator("#health")).to_have_text("ready")
+        send(page, "?")
+        expect(page.locator("#failure")).to_contain_text("Add a recording")
+        page.evaluate(_DROP, ["a.ogg", "audio/ogg", list(SPEECH.read_bytes())])
+        send(page, "")
+        expect(page.locator(".answer .text")).to_contain_text(" und ")
+        expect(page.locator(".answer")).to_have_attribute("aria-busy", "false")
+        expect(page.locator(".stopped")).to_have_count(0)
 
 
 def test_a_pdf_is_sent_with_all_its_pages(browser, scripted):
@@ -165,6 +238,9 @@ def test_it_asks_for_the_api_key(browser, checkpoint):
         opened(browser, server) as page,
     ):
         expect(page.locator("#health")).to_have_text("locked")
+        expect(page.locator("#key")).to_be_focused()
+        send(page, "?")
+        expect(page.locator("#failure")).to_have_text("Enter the API key first.")
         page.locator("#key").fill("wrong")
         page.locator("#key").press("Enter")
         expect(page.locator("#wrong-key")).to_be_visible()
@@ -172,5 +248,7 @@ def test_it_asks_for_the_api_key(browser, checkpoint):
         page.locator("#key").press("Enter")
         expect(page.locator("#health")).to_have_text("ready")
         expect(page.locator("#unlock")).to_be_hidden()
+        expect(page.locator("#failure")).to_be_hidden()
+        expect(page.get_by_label("Message")).to_be_focused()
         send(page, "?")
         expect(page.locator(".answer .text")).to_have_text("ok")

@@ -5,14 +5,17 @@ const POLL_MS = 500;
 const POLL_TIMEOUT_MS = 5000;
 // Painting every token would take cores from a model on the same machine.
 const PAINT_MS = 100;
+const RENDER_MS = 500;
 
 const $ = (id) => document.getElementById(id);
 let messages = [];
 let sentFiles = []; // by message
+let shownUrls = [];
+let tasks = new Map(); // by model
 let attachments = [];
 let running = null; // the AbortController of the answer being written
 
-// The only way in which anything gets onto the page: strings become text nodes.
+// Strings become text nodes. Only `markdown` puts anything onto the page in another way.
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   node.className = className;
@@ -23,20 +26,33 @@ function element(tag, className, ...children) {
 const fact = (label, value, className = "") =>
   element("span", className, `${label} `, element("b", "", value));
 const facts = (...items) => element("div", "facts", ...items);
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const count = (number) => number.toLocaleString("en");
 const duration = (ms) =>
   ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms.toFixed(ms < 10 ? 1 : 0)} ms`;
 
 class Refusal extends Error {}
 
+function setLocked(isLocked) {
+  if ($("unlock").hidden !== isLocked) return;
+  $("unlock").hidden = !isLocked;
+  $(isLocked ? "key" : "question").focus();
+  if (!isLocked) forgetFailure();
+}
+
+function forgetFailure() {
+  $("failure").hidden = true;
+}
+
 async function call(path, options = {}) {
   const key = sessionStorage.getItem("key") ?? "";
-  const headers = { "Content-Type": "application/json" };
+  const headers = options.body instanceof FormData ? {} : { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...options, headers });
-  $("unlock").hidden = response.status !== 401;
+  setLocked(response.status === 401);
   $("wrong-key").hidden = !key;
   if (response.ok) return response;
+  if (response.status === 401) throw new Refusal("Enter the API key first.");
   const body = await response.json().catch(() => ({}));
   const message = body.error?.message ?? `The server answered with status ${response.status}.`;
   throw Object.assign(new Refusal(message), { param: body.error?.param });
@@ -53,17 +69,22 @@ async function* chunks(response) {
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw new Refusal(chunk.error.message);
       yield chunk;
+      if (chunk.type === "transcript.text.done") return;
     }
   }
-  throw new Refusal("The answer was cut off.");
+  throw new Refusal("The connection to the server was lost.");
 }
 
-const isVideo = (file) => file.type.startsWith("video/") || /\.mkv$/i.test(file.name);
+function kindOf({ type, name }) {
+  if (type.startsWith("audio/")) return "audio";
+  return type.startsWith("video/") || /\.(mkv|m2?ts|ts)$/i.test(name) ? "video" : "image";
+}
 
 function preview({ file, url }) {
-  // A browser cannot show these as pictures.
-  const kind = /\.(pdf|tiff?)$/i.exec(file.name)?.[1].toUpperCase();
-  const media = kind ? element("div", "document", kind) : element(isVideo(file) ? "video" : "img", "");
+  const media = element(kindOf(file).replace("image", "img"), "");
+  // The server reads many formats that a browser cannot show.
+  const ending = /\.(\w{1,5})$/.exec(file.name)?.[1] ?? "file";
+  media.onerror = () => media.replaceWith(element("div", "document", ending.toUpperCase()));
   Object.assign(media, { src: url, alt: file.name, title: file.name, controls: true });
   const name = element("div", "file-name", file.name);
   name.title = file.name;
@@ -78,6 +99,8 @@ function showAttachments() {
       attachments = attachments.filter((other) => other !== attachment);
       URL.revokeObjectURL(attachment.url);
       showAttachments();
+      forgetFailure();
+      $("question").focus();
     };
     const node = preview(attachment);
     node.append(remove);
@@ -89,6 +112,7 @@ function showAttachments() {
 function attach(files) {
   for (const file of files) attachments.push({ file, url: URL.createObjectURL(file) });
   showAttachments();
+  forgetFailure();
   $("question").focus();
 }
 
@@ -99,9 +123,8 @@ async function mediaPart({ file }) {
     reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
-  return isVideo(file)
-    ? { type: "video_url", video_url: { url } }
-    : { type: "image_url", image_url: { url, detail: $("detail").value } };
+  const type = `${kindOf(file)}_url`;
+  return { type, [type]: type === "image_url" ? { url, detail: $("detail").value } : { url } };
 }
 
 function trace({ usage, nvext: { timing, worker_id: route } }, finishReason) {
@@ -140,8 +163,64 @@ function following(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
+// Gives a function that shows a growing text. What the server has yet to render follows as it is.
+function markdown(node) {
+  const rest = element("span", "rest");
+  let [wanted, shown, busy] = ["", "", false];
+  async function render() {
+    for (busy = true; shown !== wanted; await pause(RENDER_MS)) {
+      const text = wanted;
+      const body = JSON.stringify({ text });
+      const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
+      const { html } = await (await call("markdown", { method: "POST", body, signal })).json();
+      following(() => {
+        node.innerHTML = html;
+        for (const link of node.querySelectorAll("a")) link.target = "_blank";
+        shown = text;
+        show(wanted);
+      });
+    }
+    busy = false;
+  }
+  function show(text) {
+    wanted = text;
+    let last = node;
+    rest.remove();
+    while (last.lastElementChild?.matches("p, ul, ol, li, blockquote, pre, pre > code")) {
+      last = last.lastElementChild;
+    }
+    rest.textContent = text.slice(shown.length);
+    last.append(rest);
+    // After a failure it stays busy, and the rest stays plain.
+    if (!busy) render().catch(() => {});
+  }
+  return show;
+}
+
+async function transcribe(files, prompt, reply, answer, signal) {
+  if (!files.length) throw new Refusal("This model only transcribes. Add a recording.");
+  for (const file of files) {
+    const body = new FormData();
+    const fields = { file, prompt, model: $("model").value, stream: true };
+    for (const [name, value] of Object.entries(fields)) body.append(name, value);
+    try {
+      const response = await call("v1/audio/transcriptions", { method: "POST", body, signal });
+      if (reply.content) reply.content += "\n\n";
+      for await (const { delta = "" } of chunks(response)) {
+        reply.content += delta;
+        following(() => (answer.children[1].textContent = reply.content));
+      }
+    } catch (failure) {
+      throw failure instanceof Refusal ? new Refusal(`${file.name}: ${failure.message}`) : failure;
+    }
+  }
+  if (!reply.content.trim()) answer.append(element("div", "stopped", "No speech was heard."));
+}
+
 async function write(history, reply, answer, signal) {
   const [thought, text] = answer.children;
+  const show = markdown(text);
+  text.classList.add("markdown");
   const body = JSON.stringify({
     messages: history,
     model: $("model").value,
@@ -157,7 +236,7 @@ async function write(history, reply, answer, signal) {
     following(() => {
       painting = null;
       thought.textContent = reasoning;
-      text.textContent = reply.content.trimStart();
+      show(reply.content.trimStart());
     });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   for await (const chunk of chunks(response)) {
@@ -172,16 +251,21 @@ async function write(history, reply, answer, signal) {
 
 function setRunning(controller) {
   running = controller;
+  if (document.activeElement === $("stop")) $("question").focus();
   $("send").hidden = Boolean(controller);
   $("stop").hidden = !controller;
 }
 
 // A message's files come first among its parts.
 function explain(failure, filesByMessage) {
+  if (failure instanceof TypeError) return "The connection to the server was lost.";
   if (!(failure instanceof Refusal)) return `The request failed: ${failure.message}`;
   const [, message, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(failure.param) ?? [];
   const file = filesByMessage[message]?.[part];
-  return file ? `${file.name}: ${failure.message}` : failure.message;
+  // Advice that names a field or a route is meant for programs.
+  const [cause, ...advice] = failure.message.split(/(?<=\.) (?=[A-Z])/);
+  const told = [cause, ...advice.filter((sentence) => !/[a-z]_[a-z]|\/v1\//.test(sentence))].join(" ");
+  return file ? `${file.name}: ${told}` : told;
 }
 
 async function send() {
@@ -195,7 +279,7 @@ async function send() {
   const answer = element("div", "answer", element("div", "thought"), element("div", "text"));
   answer.ariaBusy = "true";
   $("question").value = "";
-  $("failure").hidden = true;
+  forgetFailure();
   attachments = [];
   showAttachments();
   $("chat").append(question, answer);
@@ -204,22 +288,32 @@ async function send() {
   const asked = { role: "user", content: [] };
   const files = media.map(({ file }) => file);
   const reply = { role: "assistant", content: "" };
+  const transcribes = tasks.get($("model").value) === "transcribe";
   let failure = null;
   try {
-    asked.content = await Promise.all(media.map(mediaPart));
-    if (typed) asked.content.push({ type: "text", text: typed });
-    await write([...messages, asked], reply, answer, signal);
+    if (transcribes) {
+      // A chat model can then be asked about the transcript.
+      asked.content = "Transcribe the recording.";
+      await transcribe(files, typed, reply, answer, signal);
+    } else {
+      asked.content = await Promise.all(media.map(mediaPart));
+      if (typed) asked.content.push({ type: "text", text: typed });
+      await write([...messages, asked], reply, answer, signal);
+    }
   } catch (error) {
     failure = error;
   }
   answer.ariaBusy = "false";
   setRunning(null);
-  if (!answer.isConnected) return; // a new chat has begun
-  if (!failure || (signal.aborted && reply.content)) {
+  // A new chat has begun.
+  if (!answer.isConnected) return media.forEach(({ url }) => URL.revokeObjectURL(url));
+  if (!failure || reply.content) {
     // The template writes its own space after the role. A second would miss the prefix cache.
     messages.push(asked, { ...reply, content: reply.content.trimStart() });
     sentFiles.push(files, []);
-    if (failure) following(() => answer.append(element("div", "stopped", "Stopped")));
+    shownUrls.push(...media.map(({ url }) => url));
+    const ending = failure && (signal.aborted ? "Stopped" : `Cut off. ${explain(failure, [])}`);
+    if (ending) following(() => answer.append(element("div", "stopped", ending)));
     return;
   }
   // The turn goes back to the composer, so that a bad file does not spoil every later turn.
@@ -260,8 +354,9 @@ function workerCard(worker, _, workers) {
 }
 
 function showModels(cards) {
-  const chatting = cards.filter((card) => card.task === "generate");
-  const names = (chatting.length ? chatting : cards).map((card) => card.id);
+  tasks = new Map(cards.map((card) => [card.id, card.task]));
+  const usable = ["generate", "transcribe"].flatMap((task) => cards.filter((card) => card.task === task));
+  const names = (usable.length ? usable : cards).map((card) => card.id);
   const menu = $("model");
   if (names.join("\n") === [...menu.options].map((option) => option.value).join("\n")) return;
   const chosen = menu.value;
@@ -283,7 +378,9 @@ async function refresh() {
     $("workers").replaceChildren();
     health = error instanceof Refusal && !$("unlock").hidden ? "locked" : "unreachable";
   }
-  if ($("health").textContent !== health) $("health").textContent = health;
+  if ($("health").textContent === health) return;
+  if (health === "ready" && $("health").textContent) forgetFailure();
+  $("health").textContent = health;
   $("health").classList.toggle("ready", health === "ready");
 }
 
@@ -292,6 +389,7 @@ $("composer").onsubmit = (event) => {
   send();
   $("question").focus();
 };
+$("composer").oninput = $("model").onchange = forgetFailure;
 // A browser cannot point at a wrong value that is folded away.
 $("composer").addEventListener("invalid", () => ($("fold-settings").ariaExpanded = "true"), true);
 for (const fold of document.querySelectorAll(".fold")) {
@@ -313,11 +411,11 @@ $("stop").onclick = (event) => {
 };
 $("new-chat").onclick = () => {
   running?.abort();
-  for (const media of $("chat").querySelectorAll("img, video, .document")) URL.revokeObjectURL(media.src);
+  for (const url of shownUrls.splice(0)) URL.revokeObjectURL(url);
   messages = [];
   sentFiles = [];
   $("chat").replaceChildren();
-  $("failure").hidden = true;
+  forgetFailure();
   $("question").focus();
 };
 $("unlock").onsubmit = (event) => {
@@ -349,5 +447,5 @@ document.ondrop = (event) => {
 
 for (;;) {
   if (!document.hidden) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  await pause(POLL_MS);
 }

@@ -150,6 +150,6 @@ class Pages:
 def _too_many(pages: int, fitting: int, context: int) -> RequestError:
     return RequestError(
         f"{fitting} of the document's {pages} pages fit the maximum context length of {context} "
-        "tokens. Choose fewer or coarser pages with media_io_kwargs.document's pages and dpi, or "
-        "read it with `dynamo-mm convert`."
+        "tokens. Choose fewer or coarser pages with media_io_kwargs.document's pages and dpi. "
+        "`dynamo-mm convert` reads a document of any length."
     )
