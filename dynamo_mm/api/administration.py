@@ -1,20 +1,17 @@
 """The routes that change the deployment."""
 
-import ipaddress
 import json
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import ConfigDict, Field
 
+from dynamo_mm.api.http.admins import require_admin
 from dynamo_mm.api.http.site import SITE
-from dynamo_mm.api.http.wire import CALLER, read_body
+from dynamo_mm.api.http.wire import read_body
 from dynamo_mm.api.operations import workers
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.body import Body, Label
-
-# Behind a proxy or in a browser, a loopback connection acts for someone else.
-_ON_BEHALF_HEADERS = ("origin", "forwarded", "via", "x-real-ip", "x-forwarded-")
 
 WorkerCount = Annotated[int, Field(ge=0, le=10_000, strict=True)]
 
@@ -53,7 +50,7 @@ class ModelSettings(Body):
 
 
 async def scale(request: web.Request) -> web.Response:
-    _guard(request, "scale it")
+    require_admin(request, "scale it", trusts_shared_key=True)
     counts = (await read_body(request, ScaleRequest)).model_dump(exclude_none=True)
     model = counts.pop("model", None)
     if not counts:
@@ -63,7 +60,7 @@ async def scale(request: web.Request) -> web.Response:
 
 
 async def put_model(request: web.Request) -> web.Response:
-    _guard(request, "change its models", trusts_shared_key=False)
+    require_admin(request, "change its models")
     given = (await read_body(request, ModelSettings)).model_dump(exclude_none=True)
     texts = {name: _texts(value) for name, value in given.items()}
     await request.app[SITE].order("put_model", request.match_info["model"], texts)
@@ -71,13 +68,13 @@ async def put_model(request: web.Request) -> web.Response:
 
 
 async def remove_model(request: web.Request) -> web.Response:
-    _guard(request, "change its models", trusts_shared_key=False)
+    require_admin(request, "change its models")
     await request.app[SITE].order("remove_model", request.match_info["model"])
     return await workers(request)
 
 
 async def load_adapter(request: web.Request) -> web.Response:
-    _guard(request, "load adapters")
+    require_admin(request, "load adapters", trusts_shared_key=True)
     body = await read_body(request, LoadAdapterRequest)
     await request.app[SITE].order(
         "load_adapter", body.lora_name, body.lora_path, body.model, body.load_inplace
@@ -86,36 +83,12 @@ async def load_adapter(request: web.Request) -> web.Response:
 
 
 async def unload_adapter(request: web.Request) -> web.Response:
-    _guard(request, "unload adapters")
+    require_admin(request, "unload adapters", trusts_shared_key=True)
     body = await read_body(request, UnloadAdapterRequest)
     await request.app[SITE].order("unload_adapter", body.lora_name)
     return web.Response(text=f"The adapter {body.lora_name!r} is unloaded.\n")
 
 
-def _guard(request: web.Request, deed: str, *, trusts_shared_key: bool = True) -> None:
-    """Every client has a shared key, and a model's settings name the server's files."""
-    config = request.app[SITE].config
-    if config.api_keys:
-        if not request[CALLER].is_admin:
-            raise RequestError(f"Only a key with admin: true may {deed}.", 403)
-    elif not ((config.api_key and trusts_shared_key) or _is_local_program(request)):
-        flag = "--api-key" if trusts_shared_key else "--api-keys"
-        raise RequestError(
-            f"Without {flag}, only a program on the server's own machine may {deed}, "
-            "and it must send application/json.",
-            403,
-        )
-
-
 def _texts(value: Any) -> list[str]:
     values = value if isinstance(value, list) else [value]
     return [each if isinstance(each, str) else json.dumps(each) for each in values]
-
-
-def _is_local_program(request: web.Request) -> bool:
-    return (
-        request.remote is not None
-        and ipaddress.ip_address(request.remote).is_loopback
-        and (request.content_type == "application/json" or request.method == "DELETE")
-        and not any(name.lower().startswith(_ON_BEHALF_HEADERS) for name in request.headers)
-    )

@@ -40,8 +40,8 @@ def _operation(route: HttpRoute, needs_key: bool) -> dict[str, Any]:
     content = _content(route.reply) if route.reply or not route.text_type else {}
     if route.text_type:
         content[route.text_type] = {"schema": {"type": "string"}}
-    if route.streams:
-        content["text/event-stream"] = {}
+    if route.stream_type:
+        content[route.stream_type] = {}
     responses = {
         "200": {"description": "Success", "content": content},
         "default": {

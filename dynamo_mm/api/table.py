@@ -31,13 +31,12 @@ class HttpRoute:
     body: type[BaseModel] | None = None
     body_type: str = "application/json"
     text_type: str = ""  # of a reply that is not JSON
-    streams: bool = False
+    stream_type: str = ""  # of a reply that may be streamed
     errors: ErrorShape = _OPENAI
     is_open: bool = False  # it needs no API key
 
 
 def served(path: str, summary: str, endpoint: Endpoint, reply: Any, **more: Any) -> HttpRoute:
-    streams = "stream" in endpoint.body.model_fields
-    return HttpRoute(
-        "POST", path, summary, endpoint.serve, reply, endpoint.body, streams=streams, **more
-    )
+    if "stream" in endpoint.body.model_fields:
+        more["stream_type"] = endpoint.writer.stream_type
+    return HttpRoute("POST", path, summary, endpoint.serve, reply, endpoint.body, **more)

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from dynamo_mm.api.http.events import EventStream, failure_event
+from dynamo_mm.api.http.events import SERVER_SENT, EventStream, failure_event
 from dynamo_mm.api.http.faults import as_request_error
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import (
@@ -40,6 +40,8 @@ Delivery = Callable[[web.StreamResponse], Awaitable[web.StreamResponse]]
 class Writer(ABC):
     """Words one request's events. A stream gets `opening`, `events` for each batch and an end."""
 
+    stream_type = SERVER_SENT
+
     @abstractmethod
     def whole(self, events: list[Any], /) -> dict[str, Any] | str:
         """JSON, or plain text. Any thread may call it."""
@@ -65,7 +67,8 @@ class Writer(ABC):
     async def deliver(
         self, run: Run, batches: Events, request: web.Request, stream: web.StreamResponse
     ) -> web.StreamResponse:
-        async with aclosing(batches), EventStream(request, stream, self.failure) as sent:
+        sent = EventStream(request, stream, self.failure, self.stream_type)
+        async with aclosing(batches), sent:
             if run.streams:
                 async for batch in batches:
                     if not sent.has_begun:
@@ -89,7 +92,7 @@ class Endpoint:
     name: str
     id_prefix: str
     body: Any
-    writer: Callable[..., Writer]  # takes the service, the run and the body
+    writer: Any  # a `Writer`'s class, which takes the service, the run and the body
     tasks: Sequence[str] = GENERATE
     load: Callable[[web.Request, Any], Awaitable[Any]] = read_body
     id_headers: Sequence[str] = ("X-Request-Id",)
@@ -111,7 +114,7 @@ class Endpoint:
         try:
             run.held.enter_context(caller.admitted())
             with refused_if_cut(request):
-                deliver = await self._accept(request, run)
+                deliver = await self._read(request, run)
                 if not self.keeps_body:
                     requester().claim.drop_body()
                 response = await deliver(stream)
@@ -128,13 +131,17 @@ class Endpoint:
             response.headers.update(headers)
         return response
 
-    async def _accept(self, request: web.Request, run: Run) -> Delivery:
+    async def _read(self, request: web.Request, run: Run) -> Delivery:
         """The body, which may be large, is let go when this returns."""
         catalog = request.app[SITE].catalog
         catalog.choose(run.caller, None, self.tasks)  # or a long upload would be in vain
         body = await self.load(request, self.body)
         run.streams = getattr(body, "stream", False)
-        return await self.start(request, catalog.assign(run, body, self.tasks), run, body)
+        return await self.accept(request, run, body)
+
+    async def accept(self, request: web.Request, run: Run, body: Any) -> Delivery:
+        service = request.app[SITE].catalog.assign(run, body, self.tasks)
+        return await self.start(request, service, run, body)
 
     async def start(self, request: web.Request, service: Service, run: Run, body: Any) -> Delivery:
         events = await service.start(

@@ -1,4 +1,4 @@
-"""Server-sent events. The reply begins with the first write, so a refusal is still a status."""
+"""A streamed reply. It begins with the first write, so a refusal is still a status."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from dynamo_mm.api.http.wire import IS_CUT
 from dynamo_mm.api.http.wording import Text, dumps, in_slices
 from dynamo_mm.errors import RequestError
 
+SERVER_SENT = "text/event-stream"
 _HEADERS = {
-    "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds the tokens back
 }
@@ -31,7 +31,9 @@ class EventStream:
         request: web.Request,
         response: web.StreamResponse,
         failure: Callable[[RequestError], Text] = failure_event,
+        content_type: str = SERVER_SENT,
     ) -> None:
+        self._headers = {"Content-Type": content_type, **_HEADERS}
         self._request = request
         self._response = response
         self._failure = failure
@@ -67,5 +69,5 @@ class EventStream:
 
     async def _begin(self) -> None:
         self.has_begun = True
-        self._response.headers.update(_HEADERS)
+        self._response.headers.update(self._headers)
         await self._response.prepare(self._request)
