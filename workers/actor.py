@@ -108,7 +108,7 @@ class WorkerActor(BaseActor):
         spec = self._spec
         torch.set_num_threads(self._threads)
         device = choose_device(spec.gpu_share)
-        model = open_model(fetch_model(spec.model, spec.revision), task=spec.task)
+        model = open_model(fetch_model(spec.model, spec.revision, spec.mmproj), task=spec.task)
         decoder, tower = parts_for(spec.role, spec.roles)
         if not decoder and not model.modalities:
             raise StartupError("this model takes only text, so it has no use for encode workers")

@@ -25,6 +25,7 @@ class WorkerSpec:
     host_bytes: int
     has_neighbours: bool  # other workers on its host
     revision: str | None = None  # the commit, where `model` is a name on the hub
+    mmproj: str | None = None
     task: str = "auto"
     rank: int = 0
     group: str = ""  # the name of its first rank

@@ -111,6 +111,6 @@ def _open_service(
         from dynamo_mm.models.registry import open_model
         from dynamo_mm.serving.service import Service
 
-        folder = fetch_model(config.model, config.revision, settings_only=True)
+        folder = fetch_model(config.model, config.revision, config.mmproj, settings_only=True)
         model = open_model(folder, task=config.task, settings_only=True)
         return Service(config.frontend, model, router, media)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dynamo_mm.models.interface import Tower
     from dynamo_mm.models.registry import Model
 
-_AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "dtype", "image_budget")]
+_AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "mmproj", "dtype", "image_budget")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.models.registry import open_model
     from dynamo_mm.protocol.request import TileData
 
-    model = open_model(fetch_model(args.model, args.revision))
+    model = open_model(fetch_model(args.model, args.revision, args.mmproj))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     items = asyncio.run(_prepare(args, model, on_gpu=device.type == "cuda"))
     dtype = default_dtype(device) if args.dtype == "auto" else getattr(torch, args.dtype)

@@ -9,7 +9,7 @@ from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.values import positive, whole
 from dynamo_mm.errors import StartupError
 
-_AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "dtype")]
+_AS_FOR_SERVE = [FLAGS[name] for name in ("model", "revision", "mmproj", "dtype")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.models.download import fetch_model
     from dynamo_mm.models.registry import open_model
 
-    model = open_model(fetch_model(given["model"], given["revision"]))
+    model = open_model(fetch_model(given["model"], given["revision"], given["mmproj"]))
     if model.pooling:
         raise StartupError(f"verify compares logits, and this model is to {model.pooling.task}")
     transformers.logging.disable_progress_bar()

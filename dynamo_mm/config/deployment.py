@@ -89,13 +89,20 @@ class RoleConfig:
 @dataclass(frozen=True)
 class DeploymentConfig:
     model: str = setting(
-        DEFAULT_MODEL, word, "a Hub name or a folder", form="MODEL", flags=["--*", "--model-path"]
+        DEFAULT_MODEL,
+        word,
+        "a Hub name, a folder, a GGUF file, OWNER/REPO:TYPE or ollama:NAME",
+        form="MODEL",
+        flags=["--*", "--model-path"],
     )
     frontend: FrontendConfig = field(default_factory=partial(FrontendConfig, DEFAULT_MODEL))
     # Either "aggregated", or "prefill" and "decode"; "encode" may join both.
     roles: Mapping[str, RoleConfig] = field(default_factory=lambda: {"aggregated": RoleConfig(1)})
     router: RouterConfig = field(default_factory=RouterConfig)
     revision: str | None = setting(None, word, "branch, tag or commit (default: main)", form="REF")
+    mmproj: str | None = setting(
+        None, word, "a GGUF model's vision file (default: one beside it)", form="FILE|none"
+    )
     task: str = setting(
         "auto", _task, "auto follows the checkpoint", form="auto|generate|embed|rerank"
     )

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
-from dynamo_mm.models.download import fetch_model, pin_model
+from dynamo_mm.errors import StartupError
+from dynamo_mm.models.download import fetch_model, is_gguf, pin_model
+from dynamo_mm.models.sources.local_files import NO_MMPROJ, existing_file
 
 
 def is_trtllm(config: DeploymentConfig) -> bool:
@@ -14,9 +16,13 @@ def is_trtllm(config: DeploymentConfig) -> bool:
 def with_models_pinned(config: DeploymentConfig) -> DeploymentConfig:
     config = replace(config, others=tuple(map(with_models_pinned, config.others)))
     any_format = is_trtllm(config)  # it reads the weights itself
+    if is_gguf(config.model, config.mmproj) and any_format:
+        raise StartupError(f"--engine trtllm does not read GGUF, which {config.model!r} is")
     if config.ray_address is None:
-        folder = fetch_model(config.model, config.revision, settings_only=any_format)
-        return replace(config, model=str(folder), revision=None)
+        folder = fetch_model(config.model, config.revision, config.mmproj, settings_only=any_format)
+        return replace(config, model=str(folder), revision=None, mmproj=None)
     # A cluster's other hosts have caches of their own, and each fetches a model by its name.
     model, commit = pin_model(config.model, config.revision, settings_only=any_format)
+    if config.mmproj and config.mmproj != NO_MMPROJ:
+        config = replace(config, mmproj=str(existing_file(config.mmproj)))
     return replace(config, model=model, revision=commit)

@@ -170,6 +170,7 @@ class ManagedWorker:
             roles=tuple(config.roles),
             model=config.model,
             revision=config.revision,
+            mmproj=config.mmproj,
             task=config.task,
             engine=self.config.engine,
             text_only=config.frontend.text_only,

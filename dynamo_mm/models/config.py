@@ -5,6 +5,7 @@ cost every worker seconds and about 200 MB. So the defaults are repeated here, a
 """
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -99,6 +100,11 @@ class ModelConfig:
     top: Json  # config.json, with the family's defaults
     text: TextConfig
     vision: Json  # its vision_config, likewise
+
+
+def cache_folder() -> Path:
+    """For what is made from a model's files, and can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dynamo-mm"
 
 
 def read_json(path: Path) -> Json:

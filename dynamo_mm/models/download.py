@@ -6,29 +6,43 @@ A model that is on disk is found without torch or transformers.
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.loading import snapshots
 from dynamo_mm.models.loading.files import CONFIG, INDEX, MODULES, WHOLE, module_files, weight_files
+from dynamo_mm.models.sources import ollama
+from dynamo_mm.models.sources.folder import derived_folder
+from dynamo_mm.models.sources.hub import HubGguf
+from dynamo_mm.models.sources.local_files import NO_MMPROJ, GgufModel, existing_file, find_beside
 
 _FILES_AT_ONCE = 8
 
 
 def fetch_model(
-    name_or_dir: str, revision: str | None = None, *, settings_only: bool = False
+    name_or_dir: str,
+    revision: str | None = None,
+    mmproj: str | None = None,
+    *,
+    settings_only: bool = False,
+    bar: Any = None,
 ) -> Path:
-    """The folder that holds a model, given as a folder or as a name on the Hugging Face Hub.
+    """The folder that holds a model, or that stands for one in GGUF.
 
-    An unsupported model is refused before its weights come. `settings_only` is `open_model`'s.
+    An unsupported checkpoint is refused before its weights come. `settings_only` is `open_model`'s.
+    `bar` is a class like tqdm, for the weights.
     """
+    if is_gguf(name_or_dir, mmproj):
+        return derived_folder(_find_gguf(name_or_dir, revision, mmproj, bar))
     if folder := _local_folder(name_or_dir, revision):
         return folder
     with _explaining(name_or_dir, revision):
         folder = _with_settings(name_or_dir, revision, settings_only)
         if _missing(folder, weight_files(folder)):
-            _fetch_weights(name_or_dir, folder)
+            _fetch_weights(name_or_dir, folder, bar)
         return folder
 
 
@@ -37,12 +51,27 @@ def pin_model(
 ) -> tuple[str, str | None]:
     """Arguments with which `fetch_model` gives every host the same files, even if a branch moves.
 
-    It refuses what `fetch_model` would, but fetches no weights.
+    It refuses the checkpoints that `fetch_model` would, but fetches no weights.
     """
+    if is_gguf(name_or_dir):
+        if remote := _on_hub(name_or_dir):
+            with _explaining(name_or_dir, revision):
+                return name_or_dir, remote.commit(revision)
+        in_ollama = name_or_dir.startswith(ollama.PREFIX)
+        return name_or_dir if in_ollama else str(existing_file(name_or_dir)), revision
     if folder := _local_folder(name_or_dir, revision):
         return str(folder), None
     with _explaining(name_or_dir, revision):
         return name_or_dir, _with_settings(name_or_dir, revision, settings_only).name
+
+
+def is_gguf(name: str, mmproj: str | None = None) -> bool:
+    path = Path(name).expanduser()
+    is_named = name.startswith(ollama.PREFIX) or name.lower().endswith(".gguf") or _on_hub(name)
+    found = path.is_file() or (bool(is_named) and not path.is_dir())
+    if mmproj and not found:
+        raise StartupError(f"--mmproj is for a model in GGUF, which {name!r} is not")
+    return found
 
 
 def fetch_adapter(name_or_dir: str, files: Sequence[str]) -> Path:
@@ -55,6 +84,26 @@ def fetch_adapter(name_or_dir: str, files: Sequence[str]) -> Path:
         folder = Path(hf_hub_download(name_or_dir, files[0])).parent
         _fetch_those_there(name_or_dir, folder, files[1:])
         return folder
+
+
+def _on_hub(name: str) -> HubGguf | None:
+    return None if Path(name).exists() else HubGguf.parse(name)
+
+
+def _find_gguf(name: str, revision: str | None, mmproj: str | None, bar: Any) -> GgufModel:
+    if remote := _on_hub(name):
+        with _explaining(name, revision):
+            model = find_beside(str(remote.fetch(revision, with_projector=not mmproj, bar=bar)))
+    elif revision is not None:
+        raise StartupError(f"--revision is for a model on the Hub, but {name!r} is not there")
+    elif name.startswith(ollama.PREFIX):
+        model = ollama.find_in_ollama(name.removeprefix(ollama.PREFIX))
+    else:
+        model = find_beside(name)
+    if not mmproj:
+        return model
+    named = () if mmproj == NO_MMPROJ else (existing_file(mmproj),)
+    return replace(model, projectors=named, needs_projector=True)
 
 
 def _local_folder(name_or_dir: str, revision: str | None) -> Path | None:
@@ -121,10 +170,13 @@ def _fetch_settings(name: str, revision: str | None, settings_only: bool) -> Pat
     return folder
 
 
-def _fetch_weights(name: str, folder: Path) -> None:
-    if not (_fetch_if_there(name, folder, WHOLE) or _fetch_if_there(name, folder, INDEX)):
-        raise StartupError(f"model {name!r} has no weights in safetensors files")
-    _fetch_those_there(name, folder, _missing(folder, weight_files(folder)))
+def _fetch_weights(name: str, folder: Path, bar: Any) -> None:
+    if not (_fetch_if_there(name, folder, WHOLE, bar) or _fetch_if_there(name, folder, INDEX)):
+        raise StartupError(
+            f"model {name!r} has no weights in safetensors files; "
+            f"for a GGUF file, name its type, as in {name}:Q4_K_M"
+        )
+    _fetch_those_there(name, folder, _missing(folder, weight_files(folder)), bar)
     if lacking := _missing(folder, weight_files(folder)):
         raise StartupError(f"model {name!r} lacks {lacking[0]}, which its {INDEX} needs")
 
@@ -133,17 +185,19 @@ def _missing(folder: Path, paths: Iterable[Path]) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths if not path.exists()]
 
 
-def _fetch_those_there(name: str, folder: Path, files: Sequence[str]) -> dict[str, bool]:
+def _fetch_those_there(
+    name: str, folder: Path, files: Sequence[str], bar: Any = None
+) -> dict[str, bool]:
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        found = pool.map(partial(_fetch_if_there, name, folder), files)
+        found = pool.map(partial(_fetch_if_there, name, folder, bar=bar), files)
         return dict(zip(files, found, strict=True))
 
 
-def _fetch_if_there(name: str, folder: Path, file: str) -> bool:
+def _fetch_if_there(name: str, folder: Path, file: str, bar: Any = None) -> bool:
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download(name, file, revision=folder.name)
+        hf_hub_download(name, file, revision=folder.name, tqdm_class=bar)
     except Exception as error:
         if not _is_not_found(error):
             raise OSError(f"{file}: {_cause(error)}") from error

@@ -27,6 +27,7 @@ from dynamo_mm.models.families import (
     llama4,
     llava,
     mistral3,
+    nemotron_h,
     nemotron_vl,
     paddleocr_vl,
     qwen2_audio,
@@ -50,6 +51,8 @@ from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling
+from dynamo_mm.models.sources.folder import is_derived
+from dynamo_mm.models.sources.gguf_tensors import GgufTensors
 from dynamo_mm.models.stop_tokens import find_stop_tokens
 
 # By the model_type in config.json.
@@ -74,6 +77,16 @@ FAMILIES = {
     **gemma4.FAMILIES,
     "internvl": internvl.INTERNVL,
     "llama4": llama4.LLAMA4,
+    "llama4_text": replace(
+        llama4.LLAMA4, architecture="Llama4ForCausalLM", modalities=(), tower=None, adapter=None
+    ),
+    "nemotron_h": Family(
+        "NemotronHForCausalLM",
+        "nemotron_h",
+        text_defaults={"nemotron_h": nemotron_h.DEFAULTS},
+        decoder=nemotron_h.describe,
+        respell=nemotron_h.respell,
+    ),
     "NemotronH_Nano_VL_V2": nemotron_vl.V2,
     "nemotron_h_omni": nemotron_vl.OMNI,
     "qwen2_audio": qwen2_audio.QWEN2_AUDIO,
@@ -101,7 +114,7 @@ class Model:
         self.directory = config.directory
         self.modalities = family.modalities
         self.page_format = family.page_format
-        self.note = family.note
+        self.note = "; ".join(filter(None, (family.note, source.note)))
         self.random_weights = isinstance(source, RandomTensors)
 
         self.pads_texts = family.pads_texts
@@ -263,6 +276,7 @@ class Model:
     def _weights(
         self, part: Any, kernels: Kernels, quantization: str | None, bank: AdapterBank | None = None
     ) -> Weights:
+        quantization = None if self._source.is_widened else quantization
         how = self._source, kernels, Rounding(quantization, part, self.config.text.hidden_size)
         weights = Weights(*how)
         if self._ranks and part == "decoder" and self._plan.splits:
@@ -349,6 +363,8 @@ def open_model(
     source: TensorSource
     if random_weights:
         source = RandomTensors()
+    elif is_derived(directory):
+        source = GgufTensors(directory)
     elif not settings_only and (reader := choose_reader(read_json(directory / "config.json"))):
         source = QuantizedCheckpoint(directory, reader)
     else:

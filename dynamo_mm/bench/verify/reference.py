@@ -10,7 +10,9 @@ import torch
 import transformers
 
 from dynamo_mm.bench.verify.question import SharedPrompt
+from dynamo_mm.bench.verify.widened import load_widened
 from dynamo_mm.errors import StartupError
+from dynamo_mm.models.sources.folder import is_derived
 
 
 class Reference:
@@ -63,12 +65,7 @@ class Reference:
             return value.to(device, dtype if value.is_floating_point() else value.dtype)
 
         with _blaming_transformers():
-            model = self._load(
-                transformers.AutoModelForMultimodalLM
-                if self._takes_media
-                else transformers.AutoModelForCausalLM,
-                dtype=dtype,
-            ).to(device)
+            model = self._load_model(dtype).to(device)
             # The checkpoint's own settings might end the answer early, or search with beams.
             model.generation_config = transformers.GenerationConfig()
             result = model.generate(
@@ -80,6 +77,13 @@ class Reference:
                 return_dict_in_generate=True,
             )
         return torch.cat(result.logits).cpu().double().numpy()
+
+    def _load_model(self, dtype: torch.dtype) -> Any:
+        kind = transformers.AutoModelForCausalLM
+        kind = transformers.AutoModelForMultimodalLM if self._takes_media else kind
+        if is_derived(self._directory):
+            return load_widened(kind, self._config, self._directory, dtype)
+        return self._load(kind, dtype=dtype)
 
     def _load(self, kind: Any, **options: Any) -> Any:
         return kind.from_pretrained(self._directory, trust_remote_code=False, **options)

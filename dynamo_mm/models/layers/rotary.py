@@ -27,7 +27,7 @@ class Rope:
     theta: float
     width: int  # the first so many channels of a head turn
     kind: str = "default"
-    factor: float = 1.0  # that divides the frequencies
+    factor: float | tuple[float, ...] = 1.0  # that divides the frequencies, or each of them
     share: float = 1.0  # of the frequencies; the slower ones are zero
     sections: tuple[int, ...] = ()  # frequencies for time, height and width; empty for one axis
     interleaved: bool = False
@@ -43,8 +43,11 @@ class Rope:
         kind = (given.get("rope_type") or given.get("type") or "default").replace(
             "mrope", "default"
         )
-        require("rope_type", kind, *_PLAIN, *_SCALED)
         theta, part = given["rope_theta"], given.get("partial_rotary_factor") or 1.0
+        divisors, scale = given.get("long_factor"), given.get("attention_factor")
+        if kind == "longrope" and divisors == given.get("short_factor") and scale == 1:
+            return cls(theta, int(head_dim * part), "linear", tuple(divisors or ()))
+        require("rope_type", kind, *_PLAIN, *_SCALED)
         factor = 1.0 if kind in _PLAIN else given.get("factor") or 1.0
         if kind == "proportional":
             return cls(theta, head_dim, kind, factor, part)
@@ -57,7 +60,7 @@ class Rope:
     def rates(self) -> tuple[torch.Tensor, float]:
         """The frequencies, and a factor for the whole table."""
         if self.directory is None:
-            rates = frequencies(self.theta, self.width) / self.factor
+            rates = frequencies(self.theta, self.width) / torch.tensor(self.factor)
             rates[int(self.share * self.width // 2) :] = 0
             return rates, 1.0
         from transformers import ROPE_INIT_FUNCTIONS, AutoConfig

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -55,7 +56,18 @@ def part_of(whole: torch.Tensor, cut: Cut | None) -> torch.Tensor:
     return whole.narrow(cut.axis, cut.part.start, len(cut.part)) if cut else whole
 
 
+def samples(path: Path, start: int, end: int) -> bytes:
+    """From the middle and the end of a tensor's bytes."""
+    size = min(_SAMPLE_BYTES, end - start)
+    with path.open("rb", buffering=0) as file:
+        offsets = (start + end - size) // 2, end - size
+        return b"".join(os.pread(file.fileno(), size, offset) for offset in offsets)
+
+
 class TensorSource(ABC):
+    note = ""  # for the start-up line
+    is_widened = False  # some of its floats were rounded once already
+
     @abstractmethod
     def __contains__(self, name: str) -> bool:
         """Whether an optional tensor is there."""
@@ -180,12 +192,8 @@ class Checkpoint(TensorSource):
     def digest(self) -> bytes:
         digest = hashlib.sha256()
         for name, stored in sorted(self._tensors.items()):
-            size = min(_SAMPLE_BYTES, stored.end - stored.start)
             digest.update(f"{name} {stored.dtype} {stored.shape}".encode())
-            with stored.path.open("rb", buffering=0) as file:
-                for offset in ((stored.start + stored.end - size) // 2, stored.end - size):
-                    file.seek(offset)
-                    digest.update(file.read(size))
+            digest.update(samples(stored.path, stored.start, stored.end))
         return digest.digest()
 
     def _index(self, path: Path) -> None:

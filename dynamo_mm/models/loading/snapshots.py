@@ -40,7 +40,7 @@ def unsettled(snapshot: Path) -> list[str]:
         file
         for file in dict.fromkeys(wanted)
         if not (snapshot / file).exists()
-        and (file in listed if listed else not _absence(snapshot, file).exists())
+        and (file in listed if listed else not is_absent(snapshot, file))
     ]
 
 
@@ -50,7 +50,7 @@ def deciding(snapshot: Path, *, is_decoder: bool, takes_media: bool) -> list[str
     for group, is_idle in (
         (_RARE, set(unsure) == _RARE),
         (_VOCABULARIES, (snapshot / _TOKENIZER).exists()),
-        (_OF_MODULES, _absence(snapshot, files.MODULES).exists()),
+        (_OF_MODULES, is_absent(snapshot, files.MODULES)),
         (files.TRANSFORMER_SETTINGS[1:], (snapshot / files.TRANSFORMER_SETTINGS[0]).exists()),
         (_OF_MEDIA, not takes_media),
         (_OF_DECODERS, not is_decoder),
@@ -64,6 +64,10 @@ def note_absence(snapshot: Path, file: str) -> None:
     with suppress(OSError):  # the cache may be read-only
         _absence(snapshot, file).parent.mkdir(parents=True, exist_ok=True)
         _absence(snapshot, file).touch()
+
+
+def is_absent(snapshot: Path, file: str) -> bool:
+    return _absence(snapshot, file).exists()
 
 
 def _absence(snapshot: Path, file: str) -> Path:
