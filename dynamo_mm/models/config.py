@@ -104,7 +104,8 @@ class ModelConfig:
 
 def cache_folder() -> Path:
     """For what is made from a model's files, and can be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dynamo-mm"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dynamo-mm"
+    return Path(os.environ.get("DYNAMO_MM_CACHE") or usual).expanduser().absolute()
 
 
 def read_json(path: Path) -> Json:

@@ -92,11 +92,9 @@ def _pooling(file: GgufFile) -> Json:
 
 
 def _with_projector(text: Translation, path: Path) -> Translation:
-    projector, width = GgufFile([path]), text.config["hidden_size"]
+    projector = GgufFile([path])
     if projector.architecture != "clip":
         raise StartupError(f"{path} is not an mmproj file")
-    if (given := projector.get("clip.vision.projection_dim", 0)) not in (0, width):
-        raise StartupError(f"{path} is for a model of width {given}, and this one has {width}")
     settings = copy.deepcopy((text.files, text.config, text.tokenizer_config))
     model = Translation(text.file, dict(text.tensors), *settings)
     with _blaming(path):
@@ -105,7 +103,7 @@ def _with_projector(text: Translation, path: Path) -> Translation:
 
 
 def _places(tensor: Translated, computed: bytearray) -> list[Json]:
-    if isinstance(tensor, np.ndarray):
+    if isinstance(tensor, np.ndarray | np.generic):
         data = tensor.astype(np.float32).tobytes()
         tensor = FileTensor(_COMPUTED, len(computed), len(data), "F32", tensor.shape)
         computed += data

@@ -55,7 +55,7 @@ class FileTensor:
         data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
         if len(data) != self.size:
             raise StartupError(f"{self.path} is cut short")
-        data = data.reshape(self.shape[0], -1)
+        data = data.reshape(*self.shape[:1], -1)
         return data[self.rows.places(len(data))] if self.rows else data
 
     def floats(self) -> np.ndarray:

@@ -36,7 +36,7 @@ def derived_folder(model: GgufModel) -> Path:
     except OSError as error:
         raise StartupError(
             f"cannot keep the settings of {model.parts[0]} in {cache_folder()}, "
-            f"which XDG_CACHE_HOME moves: {error}"
+            f"which DYNAMO_MM_CACHE moves: {error}"
         ) from error
     return folder
 

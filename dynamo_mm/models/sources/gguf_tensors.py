@@ -35,12 +35,15 @@ class GgufTensors(TensorSource):
     def shape(self, name: str) -> tuple[int, ...] | None:
         if name not in self:
             return None
-        parts = self._parts(name)
-        return sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+        first, *rest = (part.shape for part in self._parts(name))
+        return (sum(shape[0] for shape in (first, *rest)), *first[1:]) if rest else first
 
     def read(self, name: str, out: torch.Tensor, cut: Cut | None = None) -> None:
         parts = self._checked(name, whole_shape(out, cut))
         if out.is_meta:
+            return
+        if not out.ndim:
+            out.fill_(parts[0].floats().item())
             return
         wanted, first, done = cut.part if cut and not cut.axis else range(len(out)), 0, 0
         for part in parts:
