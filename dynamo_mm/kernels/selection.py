@@ -56,5 +56,5 @@ def _why_not_native(dtype: torch.dtype) -> str | None:
     try:
         available = backend.instruction_sets()
     except ImportError as error:
-        return f"the C++ kernels are missing; they build at install on x86-64 with g++ ({error})"
+        return f"the C++ kernels are missing; the install builds them with g++ ({error})"
     return None if available else "this processor lacks AVX2"

@@ -1,13 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from dynamo_mm.kernels.backend import Kernels
 from dynamo_mm.kernels.cpu import backend as cpu
 from dynamo_mm.kernels.cpu.onednn import OneDnnKernels, onednn_supports
+from tests.kernels.arm.emulation import PROCESSORS, guest
 from tests.kernels.oracle import INTERPRETED
 
 CPU = torch.device("cpu")
-INSTRUCTION_SETS = ["AVX-512 BF16", "AVX-512 VNNI", "AVX-512", "AVX2"]
+INSTRUCTION_SETS = ["AVX-512 BF16", "AVX-512 VNNI", "AVX-512", "AVX-VNNI", "AVX2", *PROCESSORS]
 # Without a GPU, test_triton.py runs these tests again under the interpreter, which lacks bfloat16.
 if INTERPRETED:
     TRITON = {"triton_float16": (CPU, torch.float16)}
@@ -33,9 +36,22 @@ def build(backend):
         packing = OneDnnKernels(CPU, torch.float32, backend)
         packing.least_packed = 0
         return packing
-    if backend not in cpu.instruction_sets():
+    if backend in cpu.instruction_sets():
+        return cpu.NativeKernels(backend)
+    if backend not in PROCESSORS:
         pytest.skip(f"this processor lacks {backend}")
-    return cpu.NativeKernels(backend)
+    with mock.patch.object(cpu, "instruction_sets", return_value={backend: guest(backend)}):
+        return cpu.NativeKernels(backend)
+
+
+def pytest_collection_modifyitems(items):
+    """Emulation is slow, and the later ARM levels differ from NEON only in integer products."""
+    alike = ("attention", "reach", "delta", "mamba", "fp8", "-swiglu-", "kernels/test_linear.py")
+
+    def repeats_neon(item):
+        return "[NEON " in item.name and any(word in item.nodeid for word in alike)
+
+    items[:] = [item for item in items if not repeats_neon(item)]
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +66,12 @@ def kernels(request):
 
 @pytest.fixture(params=INSTRUCTION_SETS)
 def native(request):
+    return build(request.param)
+
+
+@pytest.fixture(params=list(cpu.instruction_sets()))
+def own(request):
+    """Those that run in this very process."""
     return build(request.param)
 
 

@@ -13,9 +13,9 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def products(native, set_threads):
+def products(own, set_threads):
     """Whether a product comes out right with every thread count, after each pause."""
-    linear = native.linear(randn(512, 256), randn(512))
+    linear = own.linear(randn(512, 256), randn(512))
     x = randn(3, 256).bfloat16()
     set_threads(1)
     expected = linear.logits(x)

@@ -42,7 +42,7 @@ class NativeKernels(Kernels):
         super().__init__(torch.device("cpu"), _BF16, f"C++ kernels for {instruction_set}")
         self.instruction_set = instruction_set
         self._native = instruction_sets()[instruction_set]
-        self.prefers_int16 = instruction_set in ("AVX2", "AVX-512 VNNI")
+        self.prefers_int16 = instruction_set in ("AVX2", "AVX-VNNI", "AVX-512 VNNI")
         self._arena = HugePageArena()
 
     def arranged(self, weight: Weight, activation: str | None) -> Weight:

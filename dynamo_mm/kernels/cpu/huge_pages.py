@@ -20,8 +20,8 @@ class HugePageArena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            # Only advice: a kernel built without huge pages refuses it.
-            with contextlib.suppress(OSError):
+            # Only advice: macOS lacks it, and a kernel built without huge pages refuses it.
+            with contextlib.suppress(OSError, AttributeError):
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._free = memoryview(slab)
         place = self._free[:size]

@@ -1,5 +1,6 @@
 // The Python entry points. They take addresses and sizes, which the Python has checked, and so need
-// no torch headers and survive a torch upgrade.
+// no torch headers. With only Python's limited API, one build survives upgrades of both.
+#define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 
 #include <new>
@@ -29,6 +30,10 @@ struct Arguments {
   }
 };
 
+const InstructionSet& set_of(PyObject* kernels) {
+  return *(const InstructionSet*)PyModule_GetState(kernels);
+}
+
 template <class Job>
 PyObject* run(void (*kernel)(const Job&), const Job& job) {
   if (PyErr_Occurred()) return nullptr;
@@ -43,28 +48,25 @@ PyObject* run(void (*kernel)(const Job&), const Job& job) {
   return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
-template <const InstructionSet& set>
-PyObject* linear(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* linear(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.linear, {in.weights(), in, in, in.norm(), in, in, in, in, in, in, in, in});
+  return run(set_of(self).linear,
+             {in.weights(), in, in, in.norm(), in, in, in, in, in, in, in, in});
 }
 
-template <const InstructionSet& set>
-PyObject* rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* rows(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.rows, {in.weights(), in, in, in});
+  return run(set_of(self).rows, {in.weights(), in, in, in});
 }
 
-template <const InstructionSet& set>
-PyObject* norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* norm(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.norm, {in.norm(), in, in, in, in, in, in});
+  return run(set_of(self).norm, {in.norm(), in, in, in, in, in, in});
 }
 
-template <const InstructionSet& set>
-PyObject* experts(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* experts(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run(set.experts, {in.routing(), in, in, in, in, in, in, in, in, in, in, in});
+  return run(set_of(self).experts, {in.routing(), in, in, in, in, in, in, in, in, in, in, in});
 }
 
 bool blocks_are_in_pool(const AttentionJob& job) {
@@ -78,14 +80,13 @@ bool blocks_are_in_pool(const AttentionJob& job) {
   return true;
 }
 
-template <const InstructionSet& set>
-PyObject* attention(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* attention(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
   const AttentionJob job{in, in, in, in, in, in.norm(), in.norm(), in.norm(), in.reach(),
                          in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
   if (!PyErr_Occurred() && job.pool && !blocks_are_in_pool(job))
     return PyErr_Format(PyExc_IndexError, "a block is outside the pool of %ld", job.blocks);
-  return run(set.attention, job);
+  return run(set_of(self).attention, job);
 }
 
 template <class Job>
@@ -98,53 +99,44 @@ PyObject* run_on_states(void (*kernel)(const Job&), const Job& job) {
   return run(kernel, job);
 }
 
-template <const InstructionSet& set>
-PyObject* delta(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* delta(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run_on_states(set.delta, {in, in, in, in, in, in, in, in, in, in,
-                                   in, in, in, in, in, in, in, in, in, in});
+  return run_on_states(set_of(self).delta, {in, in, in, in, in, in, in, in, in, in,
+                                            in, in, in, in, in, in, in, in, in, in});
 }
 
-template <const InstructionSet& set>
-PyObject* mamba(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* mamba(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
-  return run_on_states(set.mamba, {in, in, in, in, in, in, in, in, in, in, in, in,
-                                   in, in, in, in, in, in, in, in, in, in, in});
+  return run_on_states(set_of(self).mamba, {in, in, in, in, in, in, in, in, in, in, in, in,
+                                            in, in, in, in, in, in, in, in, in, in, in});
 }
 
 // Adds a namespace of one instruction set's kernels to `sets`.
-template <const InstructionSet& set>
-bool offer(PyObject* sets, const char* name) {
-  static PyMethodDef methods[] = {{"linear", (PyCFunction)linear<set>, METH_FASTCALL},
-                                  {"rows", (PyCFunction)rows<set>, METH_FASTCALL},
-                                  {"norm", (PyCFunction)norm<set>, METH_FASTCALL},
-                                  {"attention", (PyCFunction)attention<set>, METH_FASTCALL},
-                                  {"experts", (PyCFunction)experts<set>, METH_FASTCALL},
-                                  {"delta", (PyCFunction)delta<set>, METH_FASTCALL},
-                                  {"mamba", (PyCFunction)mamba<set>, METH_FASTCALL},
+bool offer(PyObject* sets, const char* name, const InstructionSet& set) {
+  static PyMethodDef methods[] = {{"linear", (PyCFunction)linear, METH_FASTCALL},
+                                  {"rows", (PyCFunction)rows, METH_FASTCALL},
+                                  {"norm", (PyCFunction)norm, METH_FASTCALL},
+                                  {"attention", (PyCFunction)attention, METH_FASTCALL},
+                                  {"experts", (PyCFunction)experts, METH_FASTCALL},
+                                  {"delta", (PyCFunction)delta, METH_FASTCALL},
+                                  {"mamba", (PyCFunction)mamba, METH_FASTCALL},
                                   {}};
-  PyObject* kernels = PyModule_New(name);
-  const bool added = kernels && !PyModule_AddFunctions(kernels, methods) &&
-                     !PyModule_AddIntConstant(kernels, "LANES", set.lanes) &&
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", nullptr, sizeof set, methods};
+  PyObject* kernels = PyModule_Create(&definition);
+  if (!kernels) return false;
+  new (PyModule_GetState(kernels)) InstructionSet(set);
+  const bool added = !PyModule_AddIntConstant(kernels, "LANES", set.lanes) &&
                      !PyModule_AddIntConstant(kernels, "LONGEST_INT4_SPAN", set.longest_int4_span) &&
                      !PyDict_SetItemString(sets, name, kernels);
-  Py_XDECREF(kernels);
+  Py_DECREF(kernels);
   return added;
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool pairs = vnni && __builtin_cpu_supports("avx512bf16");
   PyObject* sets = PyDict_New();
-  if (sets && (!pairs || offer<kAvx512Bf16>(sets, "AVX-512 BF16")) &&
-      (!vnni || offer<kAvx512Vnni>(sets, "AVX-512 VNNI")) &&
-      (!avx512 || offer<kAvx512>(sets, "AVX-512")) && (!avx2 || offer<kAvx2>(sets, "AVX2")))
-    return sets;
-  Py_XDECREF(sets);
-  return nullptr;
+  for (const auto [name, set] : runnable_sets())
+    if (sets && !offer(sets, name, *set)) Py_CLEAR(sets);
+  return sets;
 }
 
 PyMethodDef kMethods[] = {{"instruction_sets", instruction_sets, METH_NOARGS,

@@ -69,8 +69,8 @@ class AttentionWorker {
     if (!in_place_) regroup(span);
 
     // Skipping whole panels of unseen keys leaves every sum as it was.
-    const long last = limits[rows - 1];
-    for (long start = firsts[0] / kPanel * kPanel, end; start < last; start = end) {
+    const long last = limits[rows - 1], unit = std::max(kPanel, kGroup);
+    for (long start = firsts[0] / unit * unit, end; start < last; start = end) {
       end = std::min(last, round_up(start + 1, kChunk));
       const Chunk chunk = locate(span, start, end - start);
       const int32_t* next_groups[kChunk / kGroup];

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 using bf16 = uint16_t;
 
@@ -169,6 +170,22 @@ struct InstructionSet {
   void (*experts)(const ExpertsJob&);
   void (*delta)(const DeltaJob&);
   void (*mamba)(const MambaJob&);
+
+  // For a level that adds nothing but integer instructions.
+  InstructionSet with_products(long span, decltype(linear) product, decltype(experts) mix) const {
+    InstructionSet set = *this;
+    set.longest_int4_span = span, set.linear = product, set.experts = mix;
+    return set;
+  }
 };
 
-extern const InstructionSet kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;
+extern const InstructionSet kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Bf16;
+extern const InstructionSet kNeon, kNeonDotprod, kNeonI8mm;
+
+struct Offer {
+  const char* name;
+  const InstructionSet* set;
+};
+
+// Those that this processor runs, fastest first. Each architecture's folder defines it.
+std::vector<Offer> runnable_sets();

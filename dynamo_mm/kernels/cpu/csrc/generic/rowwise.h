@@ -111,7 +111,7 @@ void normalize(const Norm& norm, const bf16* x, long width, To* out) {
   }
 }
 
-void norm_rows(const NormJob& job) {
+[[maybe_unused]] void norm_rows(const NormJob& job) {
   constexpr long kTaskRows = 32;
   parallel_for(ceil_div(job.rows, kTaskRows), job.threads, [&](long task) {
     static thread_local Scratch<bf16> scratch;

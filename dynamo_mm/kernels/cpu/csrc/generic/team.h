@@ -4,11 +4,6 @@
 // Here work is only offered: a helper that has not started by the end is not waited for.
 #pragma once
 
-#include <immintrin.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <memory>
@@ -16,6 +11,9 @@
 #include <system_error>
 #include <thread>
 #include <vector>
+
+// Tells the processor that this thread spins. Each architecture's folder defines it.
+void relax();
 
 class alignas(64) Helper {
  public:
@@ -53,21 +51,20 @@ class alignas(64) Helper {
   static constexpr int kSpinsPerYield = 256;
 
   void announce(int state) {
-    if (state_.exchange(state) & kSleeper) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+    if (state_.exchange(state) & kSleeper) state_.notify_all();
   }
 
   // Returns the state that follows.
   int wait_while(int state) {
     for (;;) {
       const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-      int seen;
+      int seen = state;
       do {
-        for (int spin = 0; spin < kSpinsPerYield; ++spin, _mm_pause())
+        for (int spin = 0; spin < kSpinsPerYield; ++spin, relax())
           if (((seen = state_.load()) & ~kSleeper) != state) return seen;
         std::this_thread::yield();  // the awaited thread may need this very core
       } while (std::chrono::steady_clock::now() < bedtime);
-      if (state_.compare_exchange_strong(seen, state | kSleeper))
-        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, state | kSleeper, nullptr);
+      if (state_.compare_exchange_strong(seen, state | kSleeper)) state_.wait(state | kSleeper);
     }
   }
 

@@ -54,10 +54,8 @@ struct Tile {
       decltype(part(Words{})) columns[Vectors];
       UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = part(load(afresh(v ? high : low)));
       add(elements, stride, columns, [](Floats sum, auto element, auto column) {
-        if constexpr (kLanes != 8) return dot(sum, element, column);
-        // g++ would put the result elsewhere, for which AVX2 has no spare register.
-        asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(element), "v"(column));
-        return sum;
+        if constexpr (kLanes == 8) return dot_in_place(sum, element, column);
+        else return dot(sum, element, column);
       });
     };
     if constexpr (std::is_same_v<Element, bf16>) {
