@@ -76,8 +76,9 @@ ROUTES: list[HttpRoute] = [
     served("/v1/embeddings", "Embed texts or media", pooling.EMBEDDINGS, pooling.EmbeddingList),
     *(
         served(path, "Rank documents", pooling.RERANK, pooling.Ranking)
-        for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+        for path in ("/v1/rerank", "/rerank")
     ),
+    served("/v2/rerank", "Rank documents, cut to fit", pooling.COHERE_RERANK, pooling.Ranking),
     *(
         served(path, "Score pairs", pooling.SCORE, pooling.ScoreList)
         for path in ("/score", "/v1/score")

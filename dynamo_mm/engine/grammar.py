@@ -17,6 +17,8 @@ from dynamo_mm.protocol.request import Sampling
 if TYPE_CHECKING:
     import llguidance
 
+_MOST_ITEMS = 5000  # an object takes four for each optional property
+
 
 class Grammar:
     """A grammar's state after the tokens that it has been given."""
@@ -46,6 +48,8 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]
+            if "Current row has" in cause:
+                cause = "it allows too many alternatives at one place."
             raise RequestError(f"The output format cannot be followed: {cause}")
 
 
@@ -83,7 +87,9 @@ class ConstraintCompiler:
     def _grammar(self, grammar: str, output: Sequence[int]) -> Grammar:
         import llguidance
 
-        compiled = Grammar(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
+        limits = llguidance.LLParserLimits(max_items_in_row=_MOST_ITEMS, verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        compiled = Grammar(matcher)
         compiled.accept(output)
         # The first mask builds most of the lexer.
         compiled.forbidden()

@@ -8,6 +8,8 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.options import PoolingOptions, PromptOptions, SamplingOptions
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 Parts = str | Sequence[str | MediaPart]  # some templates write a string and a list differently
 
 
@@ -54,7 +56,7 @@ class Chat:
     messages: Sequence[Utterance]
     options: PromptOptions = field(default_factory=PromptOptions)
     tools: Tools = Tools()
-    effort: str | None = None  # of reasoning
+    effort: str | None = None  # of reasoning, one of EFFORTS
     continues: bool = False  # the last message, in place of starting another
     opens_answer: bool | None = None  # by default, unless it continues
 

@@ -25,6 +25,11 @@ _log = logging.getLogger(__name__)
 _ignored: set[tuple[str, str]] = set()
 _MOST_IGNORED = 256  # clients choose the names, so the log must have an end
 
+# Media is one long string. A body of that size made of small values would take gigabytes.
+_MOST_VALUES = 2_000_000
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'",[{'))
+_SLICE_BYTES = 64 * 1024
+
 _T = TypeVar("_T")
 _BodyT = TypeVar("_BodyT", bound="Body")
 
@@ -159,7 +164,23 @@ def load_json(raw: bytes | bytearray) -> Any:
     return load(mended)
 
 
+def check_values(*texts: bytes | bytearray) -> None:
+    """Before JSON is parsed. It counts the commas and brackets outside strings."""
+    count = 0
+    for raw in texts if sum(map(len, texts)) > _MOST_VALUES else ():
+        escape, in_string = b"", False
+        for start in range(0, len(raw), _SLICE_BYTES):
+            text = (escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+            escape = b"\\" * text.endswith(b"\\")
+            runs = text.replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION).split(b'"')
+            count += sum(map(len, runs[in_string::2]))
+            in_string ^= len(runs) % 2 == 0
+            if count > _MOST_VALUES:
+                raise RequestError(f"The request has over {_MOST_VALUES:,} JSON values.", 413)
+
+
 def parse(kind: type[_BodyT], raw: bytes | bytearray) -> _BodyT:
+    check_values(raw)
     try:
         data = load_json(raw)
     except ValueError as error:
@@ -187,6 +208,8 @@ def _explain(error: ValidationError, data: Any) -> RequestError:
         return RequestError(f"{param} is not supported. {advice}".strip(), param=param)
     if fault["type"] == "model_type":
         return RequestError(f"{param or 'The body'} must be a JSON object.", param=param or None)
+    if found := re.match(r"Input tag ('.{0,80}).* found using _", fault["msg"]):  # our own tags
+        return RequestError(f"{param} of the type {found[1]} is not supported.", param=param)
     reason = fault["msg"].removeprefix("Value error, ")[:300]
     return RequestError(f"{param}: {reason}." if param else f"{reason}.", param=param or None)
 

@@ -86,8 +86,17 @@ class PromptOptions(Body):
 
 
 class PoolingOptions(ModelRequest, PromptOptions):
+    unserved = refused("late_chunking rank_fields raw_scores") | refused("task", "Use prompt_name.")
+
     truncate_prompt_tokens: TokenCount | Literal[-1] | None = None
     truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
+    truncation_side: Literal["left", "right", "Left", "Right"] = Field(
+        "right", validation_alias=AliasChoices("truncation_side", "truncation_direction")
+    )
+    # Whether vectors are normalized and scores go through a sigmoid, if not as the model says.
+    use_activation: bool | None = Field(
+        None, validation_alias=AliasChoices("use_activation", "normalize")
+    )
     prompt_name: Label | None = None
     instruction: str | None = None  # in place of a named prompt
     cache_salt: Label | None = None

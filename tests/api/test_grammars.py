@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from dynamo_mm.engine.grammar import ConstraintCompiler
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.serving.output.markup import HERMES_CALLS
+from tests.api.call_styles import STYLES
 from tests.api.client import CLOCK, WEATHER
 
 SCHEMA = WEATHER["function"]["parameters"]
@@ -47,6 +50,47 @@ def test_json_always_validates(scripted_for, name):
     wanted = {"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA}}
     for choice in random_answers(scripted_for(name), response_format=wanted):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"propertyNames": {"type": "string"}}, {"k": 1}, {"k": "1"}),
+        ({"propertyNames": {"type": "string", "enum": ["a", "b"]}}, {"b": 1}, {"c": 1}),
+        ({"propertyNames": {"pattern": "^x"}}, {"xy": 1}, {"yx": 1}),
+        ({"type": "string", "format": "cuid2", "pattern": "^[a-z]+$"}, "ab", "A"),
+        ({"type": "array", "uniqueItems": False}, [1, 1], 1),
+    ],
+)
+def test_zods_records_and_formats_are_enforced(scripted_for, schema, good, bad):
+    server = scripted_for("llama")
+    schema = {"type": "object", "additionalProperties": {"type": "number"}} | schema
+    matcher = matcher_for(server, guided_json=schema)
+    assert accepts(server, matcher, json.dumps(good))
+    assert not accepts(server, matcher, json.dumps(bad))
+
+
+@pytest.mark.parametrize("style", ["hermes", "xml", "gemma"])
+@pytest.mark.parametrize("pattern", [r"^(?!\.)\w+$", r"\bOslo\b", r"^(a)\1$", "^[^]*$"])
+def test_a_lax_tool_loses_only_the_pattern_that_cannot_be_enforced(scripted_for, style, pattern):
+    server, text = scripted_for(style), {"type": "string"}
+    names = {"city": text | {"pattern": pattern}, "hourly": {"type": "boolean"}}
+    for city, is_taken in ((pattern, True), ("^Oslo$", False)):
+        names["city"]["pattern"] = city
+        function = {"name": "weather", "parameters": {"properties": names}}
+        tools = [{"type": "function", "function": function}, CLOCK]
+        matcher = matcher_for(server, tools=tools, tool_choice="required")
+        assert accepts(server, matcher, STYLES[style].text) == is_taken
+
+
+def test_a_worker_follows_a_thousand_optional_properties(scripted_for, checkpoint):
+    server = scripted_for("llama")
+    matcher_for(server, guided_json={"properties": {f"p{n}": {} for n in range(1000)}})
+    compiler = ConstraintCompiler(open_model(checkpoint("llama")))
+    grammar, _ = compiler.compile(server.backend.generations[-1].choices[0], [])
+    for token in server.backend.tokenizer.encode('{"p0": 1, "p999": 2}'):
+        assert not grammar.forbidden()[token]
+        grammar.accept([token])
 
 
 def test_regexes_and_choices_are_taken_literally(scripted_for):

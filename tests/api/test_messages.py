@@ -140,7 +140,7 @@ def test_every_event_has_the_official_shape(scripted_for):
 @pytest.mark.parametrize(
     ("options", "kind", "cause"),
     [
-        ({"thinking": THINK}, "invalid_request_error", "thinking"),
+        ({"extra_body": {"mcp_servers": [{}]}}, "invalid_request_error", "mcp_servers"),
         ({"messages": user("x" * 5000)}, "invalid_request_error", "prompt is too long"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "invalid_request_error", "tools"),
         ({"model": "claude"}, "not_found_error", "tiny"),
@@ -152,7 +152,7 @@ def test_refusals_have_anthropics_shape(checkpoint, options, kind, cause):
         with pytest.raises(anthropic.APIStatusError, match=cause) as caught:
             create(server, True, **options)
         assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", kind)
-        assert create(server, False, thinking={"type": "adaptive"}).content[0].text == "ok"
+        assert create(server, False, thinking=THINK).content[0].text == "ok"
 
 
 def test_a_failure_mid_stream_raises(scripted):

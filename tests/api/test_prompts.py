@@ -145,14 +145,12 @@ def test_strings_and_lists_both_reach_any_template(scripted_for, name):
     assert server.prompt_text(user([text_part("Hello")])) == expected
 
 
-def test_messages_that_a_template_would_drop_are_joined_or_refused(scripted_for):
+def test_messages_that_a_template_would_drop_are_joined_or_given_to_the_user(scripted_for):
     server = scripted_for("thinker")
     opening = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
     assert "system\nA\n\nB<|im_end|>" in server.prompt_text([*opening, *user("C")])
-    with pytest.raises(openai.BadRequestError, match="only at the start"):
-        server.client.chat([*user("C"), *opening])
-    with pytest.raises(openai.BadRequestError, match="takes no system messages"):
-        scripted_for("lists_only").client.chat([opening[0], *user("C")])
+    assert "C<|im_end|>\n<|im_start|>user\nA<" in server.prompt_text([*user("C"), opening[0]])
+    assert "user\nA<" in scripted_for("lists_only").prompt_text([opening[0], *user("C")])
 
 
 def test_native_tools_are_written_as_transformers_writes_them(scripted_for):
@@ -188,8 +186,7 @@ def test_template_arguments_have_an_effect_or_are_refused(scripted_for):
     for name in ("enable_thinking", "messages", "chat_template", "eos_token"):
         with pytest.raises(openai.BadRequestError, match=f"chat_template_kwargs.{name}"):
             plain.client.chat(chat_template_kwargs={name: True})
-    with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
-        plain.client.chat(reasoning_effort="high")
+    assert plain.prompt_text("?", reasoning_effort="max") == plain.prompt_text("?")
 
 
 def test_a_final_message_can_be_continued(scripted):

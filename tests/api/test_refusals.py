@@ -1,12 +1,15 @@
 """A client's mistake is a 4xx that names it, and reaches no worker."""
 
 import json
+import random
 import socket
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 
+from dynamo_mm.errors import RequestError
+from dynamo_mm.serving import body as reading
 from tests.api.client import CLOCK, WEATHER, image_part, picture, text_part, user
 from tests.api.scripted import scripted_server
 
@@ -81,6 +84,9 @@ MISTAKES = [
     ("response_format", schema_format({"type": "integer", "minimum": 2, "maximum": 1})),
     ("response_format", schema_format({"$ref": "#/$defs/missing"})),
     ("response_format", schema_format({"$ref": "#"})),
+    ("response_format", schema_format({"type": "string", "pattern": "^(?!a)"})),
+    ("response_format", schema_format({"properties": dict.fromkeys(map(str, range(1001)), True)})),
+    ("tools", {"tools": tool_with({"properties": {"a": {"pattern": "^(?!a)"}}}, strict=True)}),
     ("guided_json", {"guided_json": "{"}),
     ("guided_regex", {"guided_regex": "("}),
     ("guided_regex", {"guided_regex": "[a&&b]"}),
@@ -204,3 +210,19 @@ def test_the_body_limit_is_exact_and_known_before_the_body_arrives(checkpoint):
 def test_a_body_of_millions_of_values_is_refused_unparsed(scripted):
     reply = scripted.client.raw("/v1/completions", b'{"prompt": [' + b"[]," * 1_100_000 + b"[]]}")
     assert reply.status == 413
+    call = {"function": {"name": "f", "arguments": "[" + "[]," * 600_000 + '"'}}
+    hidden = {"messages": [{"role": "assistant", "tool_calls": [call, call]}]}
+    assert scripted.client.raw(CHAT, hidden).status == 413
+
+
+def test_commas_in_strings_are_no_values(scripted, monkeypatch):
+    table = '1,"[2]",{3},\\' * 500_000
+    assert scripted.client.text(metadata={"table": table}) == "ok"
+    monkeypatch.setattr(reading, "_SLICE_BYTES", 3)
+    draw = random.Random(0)
+    for _ in range(300):
+        texts = ["".join(draw.choices('\\",[{a', k=6)) for _ in range(5)]
+        monkeypatch.setattr(reading, "_MOST_VALUES", 5)
+        reading.check_values(json.dumps(texts).encode())
+        with pytest.raises(RequestError):
+            reading.check_values(json.dumps([*texts, ""]).encode())

@@ -84,7 +84,7 @@ def test_a_text_format_is_enforced(scripted):
     assert "mild" in scripted.backend.generations[0].choices[0].grammar
 
 
-@pytest.mark.parametrize("option", [{"conversation": "c"}, {"max_tokens": 5}])
+@pytest.mark.parametrize("option", [{"conversation": "c"}, {"prompt": {"id": "p"}}])
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, option):
     with pytest.raises(openai.BadRequestError, match=next(iter(option))):
         respond(scripted, False, input="?", **option)

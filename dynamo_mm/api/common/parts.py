@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import Kind, MediaPart
 from dynamo_mm.serving.ask import Function
-from dynamo_mm.serving.body import Body
+from dynamo_mm.serving.body import Body, Label, note_ignored
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
 Detail = Literal["auto", "low", "high", "original"]
 FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
-Empty = Annotated[list[Any], Field(max_length=0)]
 NO_FILE_IDS = {"file_id": "This server keeps no files, so send the content."}
 
 
@@ -40,6 +39,15 @@ class FunctionDefinition(Body):
 
     def read(self) -> Function:
         return Function(self.name, self.description, self.parameters, self.strict)
+
+
+class HostedTool(BaseModel):
+    """One that the provider would run. No model is told of it."""
+
+    type: Label
+
+    def model_post_init(self, context: Any, /) -> None:
+        note_ignored("tools", self.type)
 
 
 def media_part(

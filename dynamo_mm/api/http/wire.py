@@ -29,9 +29,6 @@ ERROR_BODY = web.RequestKey[Callable[[RequestError], Any]]("error_body")  # wher
 _INLINE_BYTES = 128 * 1024
 _LEAST_BYTES_PER_SECOND = 16 * 1024
 _BODY_COPIES = 3  # its bytes, its parsed text and the decoded file
-# Media is one long string. A body of that size made of small values would take gigabytes.
-_MAX_JSON_VALUES = 2_000_000
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[{"))
 
 
 class Upload:
@@ -60,21 +57,14 @@ class Upload:
 
 
 async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
-    upload, body, values = Upload(request), bytearray(), 0
+    upload, body = Upload(request), bytearray()
     try:
         while not request.content.at_eof():
             await upload.make_room(max(request.content_length or 0, len(body)))
             async with upload.deadline():
                 chunk = await request.content.readany()
             body += chunk
-            values += len(chunk.translate(None, _NOT_PUNCTUATION))
             check_body_size(request, len(body))
-            if values > _MAX_JSON_VALUES:
-                raise RequestError(
-                    f"The request body has over {_MAX_JSON_VALUES} commas and brackets, which is "
-                    "beyond any context length.",
-                    413,
-                )
     except TimeoutError:
         raise body_stopped() from None
     except (web.RequestPayloadError, HttpProcessingError):

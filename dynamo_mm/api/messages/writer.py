@@ -144,7 +144,7 @@ class _MessageWriter(Writer):
         self._emit("stop")
 
     def _finish(self, finish_reason: str) -> None:
-        if not self._blocks:
+        if not self._blocks and self._max_tokens != 0:
             self._append("text", "")
         self._close()
         (choice,) = self._run.choices

@@ -73,7 +73,12 @@ class EmbeddingsRequest(PoolingOptions):
     input: _Embedded | None = None
     messages: Items[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: TokenCount | None = None
+    embed_dtype: Literal["float", "float32"] = Field(
+        "float", validation_alias=AliasChoices("embed_dtype", "output_dtype", "embedding_type")
+    )
+    dimensions: TokenCount | None = Field(
+        None, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
     input_type: (
         Literal["query", "document", "passage", "search_query", "search_document"] | None
     ) = None
@@ -102,13 +107,17 @@ class EmbeddingsRequest(PoolingOptions):
 class RerankRequest(PoolingOptions):
     query: Input
     documents: Inputs
-    top_n: Annotated[int, Field(ge=0)] = 0  # 0 is all
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))  # 0 is all
     return_documents: bool = True
     max_tokens_per_doc: TokenCount | None = None
 
     def ask(self, service: Service) -> ScoreAsk:
         sides = _read_all(self.query, "query"), _read_all(self.documents, "documents")
         return ScoreAsk(*sides, self, self.max_tokens_per_doc)
+
+
+class CohereRerankRequest(RerankRequest):
+    truncate: bool = Field(True, validation_alias=AliasChoices("truncate", "truncation"))
 
 
 class ScoreRequest(PoolingOptions):

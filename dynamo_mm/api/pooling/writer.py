@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,7 +10,12 @@ import numpy as np
 
 from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.endpoint import Endpoint, Writer
-from dynamo_mm.api.pooling.body import EmbeddingsRequest, RerankRequest, ScoreRequest
+from dynamo_mm.api.pooling.body import (
+    CohereRerankRequest,
+    EmbeddingsRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.service import Service
 
@@ -103,4 +109,5 @@ _SCORING = ("rerank", "embed")
 _pooling = partial(Endpoint, keeps_body=True)
 EMBEDDINGS = _pooling("embeddings", "embeddings-", EmbeddingsRequest, _EmbeddingsWriter, ("embed",))
 RERANK = _pooling("rerank", "rerank-", RerankRequest, _RankingWriter, _SCORING)
+COHERE_RERANK = replace(RERANK, body=CohereRerankRequest)
 SCORE = _pooling("score", "score-", ScoreRequest, _ScoresWriter, _SCORING)

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
 
 from dynamo_mm.api.common.options import Effort, NamedSchema, PlainFormat
 from dynamo_mm.api.common.parts import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    NO_FILE_IDS,
     Detail,
-    Empty,
     FileData,
-    FunctionDefinition,
     FunctionName,
+    HostedTool,
     media_part,
 )
+from dynamo_mm.api.responses.tools import SEARCH, AnyTool, OfferedTool, ToolList, flat_name, offers
+from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.ask import Call, Chat, Function, Parts, TextAsk, Tools, Utterance
 from dynamo_mm.serving.body import Body, Items, Label, refused
@@ -26,15 +28,13 @@ LOGPROBS = "message.output_text.logprobs"
 
 
 class InputText(Body):
-    type: Literal["input_text", "output_text"]
-    text: str
-    # Clients send earlier output back as they got it.
-    annotations: Empty | None = None
-    logprobs: list[Any] | None = None
-    parsed: Any = None
+    type: Literal["input_text", "output_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class InputImage(Body):
+    unserved = NO_FILE_IDS
+
     type: Literal["input_image"]
     image_url: str = ""
     detail: Detail = "auto"
@@ -50,48 +50,54 @@ class InputVideo(Body):
 class InputFile(FileData):
     type: Literal["input_file"]
     file_url: str = ""
-    detail: Detail = "auto"
     uuid: Label | None = None
 
 
 InputPart = Annotated[InputText | InputImage | InputVideo | InputFile, Field(discriminator="type")]
 
 
-class Item(Body):
-    status: Label | None = None
-
-
-class MessageItem(Item):
+class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[InputPart]
-    phase: Label | None = None
 
 
-class CallItem(Item):
-    type: Literal["function_call"]
-    call_id: Label
-    name: Label
-    arguments: str
-    parsed_arguments: Any = None
+class CallItem(Body):
+    type: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    call_id: Label = ""
+    name: Label = SEARCH
+    namespace: Label | None = None
+    arguments: str | dict[str, Any] = ""
+    input: str | None = None  # of a custom tool
+
+    def read(self) -> Call:
+        arguments = self.arguments if self.input is None else {"input": self.input}
+        return Call(self.call_id, flat_name(self.namespace, self.name), arguments)
 
 
-class CallOutputItem(Item):
-    type: Literal["function_call_output"]
-    call_id: Label
+class CallOutputItem(Body):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: Label = ""
     output: str | Items[InputPart]
 
 
+class ToolsItem(Body):
+    """Offers more tools."""
+
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: Label = ""
+    tools: ToolList
+
+
 class ReasoningText(Body):
-    type: Literal["reasoning_text", "summary_text"]
+    type: Literal["reasoning_text", "summary_text", "text"]
     text: str
 
 
-class ReasoningItem(Item):
+class ReasoningItem(Body):
     type: Literal["reasoning"]
     summary: Items[ReasoningText] = Field(default_factory=list)
     content: Items[ReasoningText] = Field(default_factory=list)
-    encrypted_content: str | None = Field(None, exclude=True)  # another server's
 
 
 class ItemReference(Body):
@@ -99,33 +105,52 @@ class ItemReference(Body):
     id: Label
 
 
+_ITEM_TAGS = {
+    **dict.fromkeys(("function_call", "custom_tool_call", "tool_search_call"), "<call>"),
+    **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "<output>"),
+    **dict.fromkeys(("additional_tools", "tool_search_output"), "<tools>"),
+    # What another provider's tools did. Its assistant has told the outcome.
+    **dict.fromkeys(("web_search_call", "file_search_call", "code_interpreter_call"), "<hosted>"),
+    **dict.fromkeys(("image_generation_call", "mcp_call", "mcp_list_tools"), "<hosted>"),
+}
+
+
 def _item_type(item: Any) -> str:
     if not isinstance(item, dict):
         return "message"
-    return str(
-        item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
-    )
+    kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
+    return _ITEM_TAGS.get(str(kind), str(kind))
 
 
 _WholeItems = (
     Annotated[MessageItem, Tag("message")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[CallOutputItem, Tag("function_call_output")]
+    | Annotated[CallItem, Tag("<call>")]
+    | Annotated[CallOutputItem, Tag("<output>")]
+    | Annotated[ToolsItem, Tag("<tools>")]
+    | Annotated[HostedTool, Tag("<hosted>")]
     | Annotated[ReasoningItem, Tag("reasoning")]
 )
-WholeItem = Annotated[_WholeItems, Discriminator(_item_type)]
-InputItem = Annotated[
-    _WholeItems | Annotated[ItemReference, Tag("item_reference")], Discriminator(_item_type)
-]
+_BY_TYPE = Discriminator(_item_type)
+WholeItem = Annotated[_WholeItems, _BY_TYPE]
+InputItem = Annotated[_WholeItems | Annotated[ItemReference, Tag("item_reference")], _BY_TYPE]
 
 
-class FunctionTool(FunctionDefinition):
-    type: Literal["function"]
+class NamedChoice(Body):
+    type: Label
+    name: FunctionName | None = None
+    namespace: FunctionName | None = None
+
+    def means(self, offer: OfferedTool) -> bool:
+        if self.type == "namespace":
+            return offer.item.get("namespace") == self.name
+        is_named = offer.item.get("name") == self.name and self.type in ("function", "custom")
+        return is_named and self.namespace in (None, offer.item.get("namespace"))
 
 
-class FunctionChoice(Body):
-    type: Literal["function"]
-    name: FunctionName
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
 
 
 class FlatSchemaFormat(NamedSchema):
@@ -134,14 +159,10 @@ class FlatSchemaFormat(NamedSchema):
 
 class TextOptions(Body):
     format: Annotated[PlainFormat | FlatSchemaFormat, Field(discriminator="type")] | None = None
-    verbosity: Literal["medium"] = "medium"
 
 
 class ReasoningOptions(Body):
     effort: Effort | None = None
-    # Reasoning always comes whole, so these are hints.
-    summary: Label | None = None
-    generate_summary: Label | None = None
 
 
 class ResponsesRequest(SamplingOptions, PromptOptions):
@@ -155,8 +176,8 @@ class ResponsesRequest(SamplingOptions, PromptOptions):
     previous_response_id: Label | None = None
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
-    tools: Items[FunctionTool] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | FunctionChoice = "auto"
+    tools: ToolList = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | AllowedChoice | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
@@ -169,17 +190,44 @@ class ResponsesRequest(SamplingOptions, PromptOptions):
     metadata: dict[str, str] | None = None
     user: str | None = None
 
+    @field_validator("tools")
+    @classmethod
+    def _without_hosted(cls, tools: list[AnyTool]) -> list[AnyTool]:
+        return [tool for tool in tools if not isinstance(tool, HostedTool)]
+
     @property
     def has_logprobs(self) -> bool:
         return LOGPROBS in self.include or self.top_logprobs > 0
 
-    def ask(self, items: Sequence[WholeItem]) -> TextAsk:
+    def offers(self, items: Sequence[WholeItem]) -> list[OfferedTool]:
+        """A search may find a tool more than once."""
+        own = list(offers(self.tools))
+        added = (tool for item in items if isinstance(item, ToolsItem) for tool in item.tools)
+        found = {offer.function.name: offer for offer in offers(added)}
+        for offer in own:
+            found.pop(offer.function.name, None)
+        if len(own) + len(found) > MAX_TOOLS:
+            raise RequestError(f"There are over {MAX_TOOLS} tools.", param="tools")
+        return [*own, *found.values()]
+
+    def _tools(self, offered: list[OfferedTool]) -> Tools:
+        given, several = self.tool_choice, self.parallel_tool_calls
+        if isinstance(given, AllowedChoice):
+            offered = [each for each in offered if any(c.means(each) for c in given.tools)]
+            given = given.mode
+        functions = [offer.function for offer in offered]
+        if not isinstance(given, NamedChoice):
+            return Tools(functions, given, several)
+        named = next((offer.function for offer in offered if given.means(offer)), None)
+        return Tools(functions, named or Function(given.name or given.type), several)
+
+    def ask(self, items: Sequence[WholeItem], offered: list[OfferedTool]) -> TextAsk:
         """`items` are the whole conversation, with what was stored of it before the input."""
-        given, form = self.tool_choice, self.text.format
-        choice = Function(given.name) if isinstance(given, FunctionChoice) else given
-        tools = Tools([tool.read() for tool in self.tools], choice, self.parallel_tool_calls)
+        form, tools = self.text.format, self._tools(offered)
+        if not (messages := self._messages(items)):
+            raise RequestError("The input has no message.", param="input")
         return TextAsk(
-            Chat(self._messages(items), self, tools, self.reasoning.effort),
+            Chat(messages, self, tools, self.reasoning.effort),
             self,
             self.max_output_tokens,
             drops_oldest=self.truncation == "auto",
@@ -199,11 +247,15 @@ class ResponsesRequest(SamplingOptions, PromptOptions):
                 messages.append(Utterance("assistant", reasoning=thought))
             elif isinstance(item, CallItem):
                 caller = messages.pop() if last else Utterance("assistant")
-                call = Call(item.call_id, item.name, item.arguments)
-                messages.append(replace(caller, calls=(*caller.calls, call)))
+                messages.append(replace(caller, calls=(*caller.calls, item.read())))
             elif isinstance(item, CallOutputItem):
                 output = _content(item.output, f"{place}.output")
                 messages.append(Utterance("tool", output, call_id=item.call_id))
+            elif isinstance(item, ToolsItem | HostedTool):
+                if isinstance(item, ToolsItem) and item.type == "tool_search_output":
+                    names = ", ".join(offer.function.name for offer in offers(item.tools))
+                    found = f"Tools found: {names or 'none'}"
+                    messages.append(Utterance("tool", found, call_id=item.call_id))
             elif item.role == "assistant" and last and not last.content:
                 messages[-1] = replace(last, content=_content(item.content, f"{place}.content"))
             else:

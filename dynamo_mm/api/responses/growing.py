@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from pydantic_core import from_json
+
 from dynamo_mm.api.http.wording import Text, long_event, named_event
 from dynamo_mm.errors import RequestError
 
@@ -14,7 +16,10 @@ _ITEM_TYPES = {
     "message": ("msg_", "output_text"),
     "reasoning": ("rs_", "reasoning_text"),
     "function_call": ("fc_", "function_call_arguments"),
+    "custom_tool_call": ("ctc_", "custom_tool_call_input"),
+    "tool_search_call": ("tsc_", ""),  # it has none
 }
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 _BY_DELTA_EVENT = {f"response.{stem}.delta": kind for kind, (_, stem) in _ITEM_TYPES.items()}
 
 
@@ -56,8 +61,8 @@ class GrowingResponse:
         read = (json.loads(event.partition("\ndata: ")[2]) for event in events)
         response = cls(next(read)["response"], lambda worded: worded, has_events=False)
         for event in read:
-            if event["type"] == "response.output_item.added" and "name" in event["item"]:
-                response.open_call(event["item"]["name"])
+            if event["type"] == "response.output_item.added" and "call_id" in event["item"]:
+                response.open_call(event["item"])
             elif event["type"] == "response.output_item.done":
                 response._close("completed")
                 response.output[-1] = event["item"]  # with the logprobs of tokens that had no text
@@ -76,8 +81,10 @@ class GrowingResponse:
         self._emit_final({"type": "response.created", "response": self.fields})
         self._emit_final({"type": "response.in_progress", "response": self.fields})
 
-    def open_call(self, name: str) -> None:
-        self._open("function_call", call_id=self._new_id("call_")[:29], name=name, arguments="")
+    def open_call(self, item: Mapping[str, Any]) -> None:
+        kind = item["type"]
+        empty = {_CALL_FIELDS[kind]: ""} if kind in _CALL_FIELDS else {"arguments": {}}
+        self._open(kind, **{"call_id": self._new_id("call_")[:29], **item, **empty})
 
     def append(self, kind: str, text: str) -> None:
         item = self._item if self._item and self._item["type"] == kind else self._open(kind)
@@ -88,7 +95,8 @@ class GrowingResponse:
         else:
             self.logprobs.clear()  # only output text has a place for them
         self._logprobs_sent = len(self.logprobs)
-        self._emit(self._about(item, f"{_ITEM_TYPES[kind][1]}.delta", **fields))
+        if stem := _ITEM_TYPES[kind][1]:
+            self._emit(self._about(item, f"{stem}.delta", **fields))
 
     def end(self, status: str, **fields: Any) -> None:
         """`status` is completed, incomplete or cancelled."""
@@ -125,7 +133,7 @@ class GrowingResponse:
         self._emit(event, lambda fields: long_event(fields, event["type"]))
 
     def _about(self, item: dict[str, Any], kind: str, **fields: Any) -> dict[str, Any]:
-        if item["type"] != "function_call":
+        if "content" in item:
             fields["content_index"] = 0
         place = {"item_id": item["id"], "output_index": len(self.output) - 1}
         return {"type": f"response.{kind}", **place, **fields}
@@ -156,9 +164,11 @@ class GrowingResponse:
         text, self._pieces = "".join(self._pieces), []
         item["status"] = status
         done = f"{_ITEM_TYPES[item['type']][1]}.done"
-        if item["type"] == "function_call":
-            item["arguments"] = text
-            self._emit_final(self._about(item, done, name=item["name"], arguments=text))
+        if field := _CALL_FIELDS.get(item["type"]):
+            item[field] = text
+            self._emit_final(self._about(item, done, name=item["name"], **{field: text}))
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = from_json(text or "{}", allow_partial=True)
         else:
             fields: dict[str, Any] = {"text": text}
             if item["type"] == "message":

@@ -1,9 +1,9 @@
 """A request's whole conversation: the stored items that it names, and its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
@@ -23,6 +23,15 @@ _INLINE_CHARACTERS = 128 * 1024
 class History:
     ask: TextAsk
     to_store: list[bytes] | None  # None if the response is not to be stored
+    call_items: Mapping[str, Mapping[str, str]]  # by the name that the model calls
+
+    @classmethod
+    def of(
+        cls, request: ResponsesRequest, items: Sequence[WholeItem], to_store: list[bytes] | None
+    ) -> Self:
+        offered = request.offers(items)
+        call_items = {offer.function.name: offer.item for offer in offered}
+        return cls(request.ask(items, offered), to_store, call_items)
 
 
 async def find(
@@ -59,26 +68,27 @@ async def recall(site: Site, request: ResponsesRequest, tenant: str) -> History:
     def build() -> History:
         stored = {entry for entry in entries if isinstance(entry, bytes)}
         read = {entry: _items().validate_json(entry) for entry in stored}
-        ask = request.ask([read[e] if isinstance(e, bytes) else e for e in entries])
+        items = [read[e] if isinstance(e, bytes) else e for e in entries]
         fits = characters < room
         encoded = [e if isinstance(e, bytes) else _encoded(e) for e in entries] if fits else []
         if fits and sum(map(len, encoded)) < room:
-            return History(ask, encoded)
+            return History.of(request, items, encoded)
         if request.store or request.background:
             raise RequestError(
                 f"This server stores conversations of up to {room / MB:g} MB, half of "
                 "--response-store-mb. Set store and background to false.",
                 param="store",
             )
-        return History(ask, None)
+        return History.of(request, items, None)
 
     characters = sum(map(_characters, entries[:_INLINE_ITEMS]))
-    return await offload(len(entries) > _INLINE_ITEMS or characters > _INLINE_CHARACTERS, build)
+    is_long = len(entries) > _INLINE_ITEMS or characters > _INLINE_CHARACTERS
+    return await offload(is_long or bool(request.tools), build)
 
 
 def restore(request: ResponsesRequest, items: Sequence[bytes]) -> History:
     """From what `recall` gave to store."""
-    return History(request.ask([_items().validate_json(item) for item in items]), list(items))
+    return History.of(request, [_items().validate_json(item) for item in items], list(items))
 
 
 @cache

@@ -12,6 +12,7 @@ from dynamo_mm.api.responses.body import ResponsesRequest
 from dynamo_mm.api.responses.growing import GrowingResponse
 from dynamo_mm.api.responses.history import History
 from dynamo_mm.api.responses.shelf import Record, record_of
+from dynamo_mm.api.responses.tools import FreeformInput
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.output.choice import Delta
 from dynamo_mm.serving.run import Run
@@ -37,12 +38,15 @@ _ECHOED = {
 
 class OutputItem(ReplySchema):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]
     status: Literal["completed", "incomplete"]
     content: list[dict[str, Any]] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    execution: Literal["client"] | None = None
 
 
 class ResponseUsage(ReplySchema):
@@ -80,6 +84,8 @@ class ResponseWriter(Writer):
         self._extra_fields = request.nvext.extra_fields
         self._has_logprobs = request.has_logprobs
         self._to_store = history.to_store
+        self._call_items = history.call_items
+        self._call_type, self._input = "", FreeformInput()  # of the call that is being written
         self._put = put
         fields = {
             "id": run.id,
@@ -119,9 +125,11 @@ class ResponseWriter(Writer):
                 response.append("message", delta.content)
             for call in delta.calls:
                 if call.id:
-                    response.open_call(call.name)
-                if call.arguments:
-                    response.append("function_call", call.arguments)
+                    response.open_call(item := self._call_items[call.name])
+                    self._call_type, self._input = item["type"], FreeformInput()
+                is_freeform = self._call_type == "custom_tool_call"
+                if text := self._input.feed(call.arguments) if is_freeform else call.arguments:
+                    response.append(self._call_type, text)
             if delta.finish_reason:
                 is_cut = delta.finish_reason == "length"
                 response.end(

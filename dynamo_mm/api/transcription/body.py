@@ -3,14 +3,14 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from dynamo_mm.api.http.forms import read_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import check_file_size
 from dynamo_mm.serving.ask import SpeechAsk
-from dynamo_mm.serving.body import Items, Label, validate
+from dynamo_mm.serving.body import Items, Label, refused, validate
 from dynamo_mm.serving.options import ModelRequest
 from dynamo_mm.serving.service import Service
 
@@ -19,15 +19,17 @@ TASKS = ("transcribe",)
 
 class TranscriptionRequest(ModelRequest):
     task: ClassVar[str] = "transcribe"
+    unserved = refused("include known_speaker_names known_speaker_references to_language")
 
     file: Any = Field(json_schema_extra={"type": "string", "format": "binary"})
     language: Annotated[str, Field(max_length=64)] = ""
+    languages: Items[Annotated[str, Field(max_length=64)]] = Field(default_factory=list)
     prompt: str = ""
+    keywords: str | Items[str] = Field("", validation_alias=AliasChoices("keywords", "hotwords"))
     temperature: float = Field(0.0, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: Items[Literal["segment", "word"]] = Field(default_factory=list)
     stream: bool = False
-    chunking_strategy: Literal["auto"] = "auto"
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     cache_salt: Label | None = None
 
@@ -41,11 +43,12 @@ class TranscriptionRequest(ModelRequest):
             )
         if self.stream and kind in ("srt", "vtt"):
             raise RequestError(f"A stream cannot have the response_format {kind}.", param="stream")
+        words = self.keywords if isinstance(self.keywords, str) else ", ".join(self.keywords)
         return SpeechAsk(
             self.file,
             self.task,
-            self.language,
-            self.prompt,
+            self.language or (self.languages[0] if len(self.languages) == 1 else ""),
+            f"{self.prompt} {words}".strip(),  # of a long prompt, the end is kept
             self.temperature,
             self.seed,
             self.cache_salt,

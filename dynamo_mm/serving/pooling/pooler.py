@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ class Pooler:
         limit = min(asked, self.max_tokens) if asked and asked > 0 else self.max_tokens
         prompt = named if options.instruction is None else options.instruction
         salt = run.caller.salt(options.cache_salt)
-        return Wording(options, prompt, salt, limit, options.truncate or asked is not None)
+        truncates = options.truncate or asked is not None
+        return Wording(options, prompt, salt, limit, truncates, options.truncation_side.lower())
 
     async def _embed(self, run: Run, ask: VectorAsk) -> np.ndarray:
         wording = replace(
@@ -87,25 +89,28 @@ class Pooler:
         else:
             groups = [(each,) for each in ask.inputs.values()]
             pooled = await self._pool(run, groups, wording, list(ask.inputs).__getitem__)
-        return await offload(_is_long(pooled), lambda: self._vectors(pooled, ask.dimensions))
+        return await offload(
+            _is_long(pooled),
+            lambda: self._vectors(pooled, ask.dimensions, ask.options.use_activation),
+        )
 
     async def _score(self, run: Run, ask: ScoreAsk) -> np.ndarray:
         """An embedder gives its similarity."""
         queries, documents, options = ask.queries, ask.documents, ask.options
         if most := ask.document_tokens:
             options = options.model_copy(update={"truncate": True})
-            cut = self._prompts.cut_parts
-            documents = await asyncio.to_thread(lambda: [cut(each, most) for each in ask.documents])
+            cut = partial(
+                self._prompts.cut_parts, tokens=most, side=options.truncation_side.lower()
+            )
+            documents = await asyncio.to_thread(lambda: list(map(cut, ask.documents)))
         name = "documents[{}]".format
         if self._settings.task == "rerank":
             pairs = list(zip(itertools.cycle(queries), documents))
             rows = await self._pool(run, pairs, self._wording(options, run), name)
             scores = np.array([row[0] for row in rows])
-            return (
-                np.exp(-np.logaddexp(0, -scores.astype(float)))
-                if self._settings.sigmoid
-                else scores
-            )
+            asked = options.use_activation
+            is_squashed = self._settings.sigmoid if asked is None else asked
+            return np.exp(-np.logaddexp(0, -scores.astype(float))) if is_squashed else scores
         sides = []
         for role, inputs, namer in (
             ("query", queries, lambda _: "query"),
@@ -115,15 +120,18 @@ class Pooler:
             sides.append(await self._pool(run, groups, wording, namer))
         compare = _SIMILARITIES[self._settings.similarity]
         return await offload(
-            _is_long(sides[1]), lambda: compare(*(self._vectors(side, None) for side in sides))
+            _is_long(sides[1]), lambda: compare(*(self._vectors(side) for side in sides))
         )
 
-    def _vectors(self, rows: list[np.ndarray], dimensions: int | None) -> np.ndarray:
+    def _vectors(
+        self, rows: list[np.ndarray], dimensions: int | None = None, normalizes: bool | None = None
+    ) -> np.ndarray:
         pooled = np.stack(rows)
         if dimensions and dimensions > pooled.shape[1]:
             raise RequestError(f"This model has {pooled.shape[1]} dimensions.", param="dimensions")
         vectors = pooled[:, : dimensions or self._settings.dimensions]
-        return _unit(vectors) if self._settings.normalizes else vectors
+        normalizes = self._settings.normalizes if normalizes is None else normalizes
+        return _unit(vectors) if normalizes else vectors
 
     async def _pool(
         self, run: Run, groups: Sequence[Group], wording: Wording, name: Callable[[int], str]

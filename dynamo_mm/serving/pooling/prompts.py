@@ -38,6 +38,7 @@ class Wording:
     salt: str
     limit: int
     truncates: bool
+    side: str  # left or right, from which it does
     special_tokens: bool | None = None
     template_options: tuple[tuple[str, bool], ...] = ()
 
@@ -79,7 +80,13 @@ class PoolingPrompts:
     def plain(self, inputs: Sequence[Parts | list[int]], wording: Wording) -> Tokenized:
         """One text or list of ids, or a pair of texts."""
         if _are_ids(ids := inputs[0]):
-            ids = ids[: wording.limit] if wording.truncates else ids
+            if max(ids) >= self._vocabulary.size:
+                raise RequestError(
+                    f"It has the token id {max(ids)}, but the vocabulary has "
+                    f"{self._vocabulary.size} tokens. LangChain sends OpenAI's ids, unless "
+                    "check_embedding_ctx_length=False."
+                )
+            ids = _kept(ids, wording.limit, wording.side) if wording.truncates else ids
             return self._finish(ids, [0] * len(ids), 0, wording)
         texts = [_text_of(each) or "" for each in inputs]
         texts[0] = wording.prompt + texts[0]
@@ -87,12 +94,12 @@ class PoolingPrompts:
             texts = self._builder.guard(texts)
         adds = wording.special_tokens is not False
         room = wording.limit - adds * self._backend.num_special_tokens_to_add(len(texts) == 2)
-        encodings = [self._encode(text, wording.limit) for text in texts]
+        encodings = [self._encode(text, wording) for text in texts]
         if wording.truncates:
             for encoding, length in zip(
                 encodings, _shares([*map(len, encodings)], room), strict=True
             ):
-                encoding.truncate(length)
+                encoding.truncate(length, direction=wording.side)
         whole = self._backend.post_process(*encodings, add_special_tokens=adds)
         skipped = 0
         if wording.prompt and self._settings.skips_prompt:
@@ -141,17 +148,18 @@ class PoolingPrompts:
         prompt = replace(built.prompt, token_ids=ids.astype(np.int32), positions=positions)
         return replace(built, prompt=prompt, inspection=self._pool(prompt, 0, wording))
 
-    def _cut(self, text: str, tokens: int) -> str:
-        """Its start, of at most so many tokens."""
-        offsets = self._backend.encode(
-            text[: _CHARACTERS_PER_TOKEN * (tokens + 1)], add_special_tokens=False
-        ).offsets
-        return text if len(offsets) <= tokens else text[: offsets[tokens][0]]
+    def _cut(self, text: str, tokens: int, side: str) -> str:
+        """To at most so many tokens."""
+        part = _kept(text, _CHARACTERS_PER_TOKEN * (tokens + 1), side)
+        offsets = self._backend.encode(part, add_special_tokens=False).offsets
+        if len(offsets) <= tokens:
+            return text
+        return part[offsets[-tokens - 1][1] :] if side == "left" else part[: offsets[tokens][0]]
 
-    def cut_parts(self, content: Parts, tokens: int) -> Parts:
+    def cut_parts(self, content: Parts, tokens: int, side: str) -> Parts:
         if isinstance(content, str):
-            return self._cut(content, tokens)
-        return [self._cut(part, tokens) if isinstance(part, str) else part for part in content]
+            return self._cut(content, tokens, side)
+        return [self._cut(p, tokens, side) if isinstance(p, str) else p for p in content]
 
     async def _chat(
         self, messages: Sequence[Utterance], wording: Wording, excess: int
@@ -168,8 +176,10 @@ class PoolingPrompts:
                     default=(None, 0),
                 )
                 if turn:
-                    length = len(self._encode(turn.parts[at], wording.limit))
-                    turn.parts[at] = self._cut(turn.parts[at], max(0, length - excess))
+                    length = len(self._encode(turn.parts[at], wording))
+                    turn.parts[at] = self._cut(
+                        turn.parts[at], max(0, length - excess), wording.side
+                    )
             return self._render(turns, options)
 
         options = {
@@ -179,7 +189,8 @@ class PoolingPrompts:
         if wording.truncates:
             messages = await asyncio.to_thread(
                 lambda: [
-                    replace(m, content=self.cut_parts(m.content, wording.limit)) for m in messages
+                    replace(m, content=self.cut_parts(m.content, wording.limit, wording.side))
+                    for m in messages
                 ]
             )
         # Media must fit by itself, and a truncated text may still be a few times too long.
@@ -219,12 +230,12 @@ class PoolingPrompts:
         except RequestError:
             return False
 
-    def _encode(self, text: str, limit: int) -> Any:
-        start = text[: _CHARACTERS_PER_TOKEN * limit]
+    def _encode(self, text: str, wording: Wording) -> Any:
+        start = _kept(text, _CHARACTERS_PER_TOKEN * wording.limit, wording.side)
         for part in dict.fromkeys((start, text)):
             part = part.lower() if self._lowers else part
             (encoding,) = self._backend.encode_batch_fast([part], add_special_tokens=False)
-            if len(encoding) > 2 * limit:
+            if len(encoding) > 2 * wording.limit:
                 break
         return encoding
 
@@ -245,6 +256,10 @@ class PoolingPrompts:
         first, method = min(skipped, length - 1), self._settings.method
         start = length - 1 if method == "lasttoken" else first
         return Pool(start, start + 1 if method == "cls" else length)
+
+
+def _kept(whole: Any, length: int, side: str) -> Any:
+    return whole[-length:] if side == "left" else whole[:length]
 
 
 def _are_ids(given: Parts | list[int]) -> TypeGuard[list[int]]:

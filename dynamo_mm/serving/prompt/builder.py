@@ -104,8 +104,9 @@ class PromptBuilder:
             1 + len(m.calls) + (0 if isinstance(m.content, str) else len(m.content))
             for m in chat.messages
         )
+        has_json = chat.tools.offered or any(m.calls for m in chat.messages)
         turns, tools, characters = await offload(
-            bool(pieces > _INLINE_PARTS or chat.tools.offered or chat.options.chat_template_kwargs),
+            bool(pieces > _INLINE_PARTS or has_json or chat.options.chat_template_kwargs),
             lambda: _read(chat),
         )
         if characters > limit * self._vocabulary.longest_token:
@@ -217,15 +218,8 @@ def _template_options(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     for name in options.keys() - template.variables:
         param = f"chat_template_kwargs.{name[:80]}"
         raise RequestError(f"{param} is not used by this model's chat template.", param=param)
-    if effort := chat.effort:
-        if "reasoning_effort" in template.variables:
-            options.setdefault("reasoning_effort", effort)
-        elif "enable_thinking" in template.variables:
-            options.setdefault("enable_thinking", effort != "none")
-        elif effort != "none" or template.reasons:
-            raise RequestError(
-                "reasoning_effort cannot be set for this model.", param="reasoning_effort"
-            )
+    if chat.effort:
+        options = template.effort_options(chat.effort) | options
     continues = chat.continues
     starts = chat.opens_answer
     if continues and starts:

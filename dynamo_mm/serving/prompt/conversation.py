@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dynamo_mm.serving.ask import Call, Utterance
-from dynamo_mm.serving.body import load_json
+from dynamo_mm.serving.body import check_values, load_json
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Turn:
 
 
 def turns_of(messages: Sequence[Utterance]) -> list[Turn]:
+    arguments = (call.arguments for message in messages for call in message.calls)
+    check_values(*(text.encode() for text in arguments if isinstance(text, str)))
     return list(map(_turn, messages))
 
 

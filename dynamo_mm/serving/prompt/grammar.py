@@ -14,6 +14,7 @@ from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.prompt.argument_grammar import ArgumentGrammar
 from dynamo_mm.serving.prompt.closed_schema import closed
 from dynamo_mm.serving.prompt.lark import Rules, json_expression
+from dynamo_mm.serving.prompt.plain_schema import plain
 
 _MAX_CHARACTERS = 1_000_000
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -28,7 +29,8 @@ def allowed_calls(tools: Tools, call_format: CallFormat) -> Calls | None:
         named = [function for function in functions if function.name == choice.name]
         if not named:
             raise RequestError(
-                f"tool_choice names {choice.name}, which is not among the tools.",
+                f"tool_choice names {choice.name}, which is not among the tools. This server "
+                "runs no tools of its own.",
                 param="tool_choice",
             )
         return Calls(call_format, named, required=True, several=False)
@@ -74,6 +76,7 @@ class GrammarWriter:
 
     def _calls(self, calls: Calls, rules: Rules, *, after_text: bool) -> list[str]:
         form = calls.format
+        _check_length(json.dumps([function.parameters for function in calls.functions]), "tools")
         options = [
             f"{rules.literal(form.header(function.name))} {self._arguments(function, form, rules)}"
             for function in calls.functions
@@ -106,7 +109,7 @@ class GrammarWriter:
             raise RequestError(
                 f"The parameters of {function.name} must have the type object.", param="tools"
             )
-        schema = closed(schema)
+        schema = closed(plain(schema, "tools", lenient=not function.strict))
         expression = json_expression(schema, lenient=not function.strict)
         if form.syntax is Syntax.JSON:
             return rules.add(expression)
@@ -114,8 +117,7 @@ class GrammarWriter:
         return ArgumentGrammar(rules, form.syntax, schema, strict=bool(function.strict)).write()
 
     def _check(self, lark: str, param: str) -> None:
-        if len(lark) > _MAX_CHARACTERS:
-            raise RequestError(f"{param} is over {_MAX_CHARACTERS} characters long.", param=param)
+        _check_length(lark, param)
         if fault := self._fault(lark):
             raise RequestError(f"{param} cannot be enforced: {fault}", param=param)
 
@@ -138,10 +140,17 @@ def _expression(constraint: Constraint) -> str:
         # As one terminal, thousands of choices cost the parser a single item.
         return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))
     if isinstance(value, str):
+        _check_length(value, constraint.param)
         try:
             value = load_json(value.encode())
         except ValueError:
             value = None
     if not isinstance(value, dict):
         raise RequestError(f"{constraint.param} is not a JSON schema.", param=constraint.param)
-    return json_expression(closed(value), lenient=False)
+    _check_length(json.dumps(value), constraint.param)
+    return json_expression(closed(plain(value, constraint.param, lenient=False)), lenient=False)
+
+
+def _check_length(text: str, param: str) -> None:
+    if len(text) > _MAX_CHARACTERS:
+        raise RequestError(f"{param} is over {_MAX_CHARACTERS} characters long.", param=param)

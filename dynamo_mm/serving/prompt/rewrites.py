@@ -110,10 +110,68 @@ def system_in_last_question(turns: list[Turn]) -> list[Turn]:
 
 def join_opening_system_turns(turns: list[Turn]) -> list[Turn]:
     count = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    if count < 2:
+    return [_merged(turns[:count]), *turns[count:]] if count else turns
+
+
+def system_as_user(turns: list[Turn], start: int) -> list[Turn]:
+    """Each stays in its place, so that the chat before it stays in the prefix cache."""
+    later = (replace(t, role="user") if t.role == "system" else t for t in turns[start:])
+    return [*turns[:start], *later]
+
+
+def drop_empty_answers(turns: list[Turn]) -> list[Turn]:
+    kept = (t for t in turns if t.role != "assistant" or any(t.parts) or "tool_calls" in t.fields)
+    return list(kept)
+
+
+def open_with_question(turns: list[Turn]) -> list[Turn]:
+    """For a chat that begins with the assistant's greeting."""
+    at = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    if at < len(turns) and turns[at].role == "user":
         return turns
-    parts = [part for turn in turns[:count] for part in ("\n\n", *turn.parts)]
-    return [Turn("system", _join_texts(parts[1:])), *turns[count:]]
+    return [*turns[:at], Turn("user", [""], True), *turns[at:]]
+
+
+def have_a_question(turns: list[Turn]) -> list[Turn]:
+    return turns if any(turn.role == "user" for turn in turns) else open_with_question(turns)
+
+
+def join_neighbours(turns: list[Turn], role: str) -> list[Turn]:
+    joined: list[Turn] = []
+    for is_meant, run in groupby(turns, lambda turn: turn.role == role):
+        group = list(run)
+        joined += [_merged(group)] if is_meant else group
+    return joined
+
+
+def questions_into_results(turns: list[Turn]) -> list[Turn]:
+    """For Mistral, only the assistant may follow a result, and it may not be silent."""
+    groups: list[list[Turn]] = []
+    for turn in turns:
+        if turn.role == "user" and groups and groups[-1][0].role == "tool":
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    return list(map(_merged, groups))
+
+
+def arguments_as_objects(turns: list[Turn]) -> list[Turn]:
+    """Those of a call that was cut off are only text."""
+    for function in (call["function"] for t in turns for call in t.fields.get("tool_calls", ())):
+        if not isinstance(function["arguments"], dict):
+            function["arguments"] = {"arguments": function["arguments"]}
+    return turns
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    if len(turns) == 1:
+        return turns[0]
+    parts = [part for turn in turns if any(turn.parts) for part in ("\n\n", *turn.parts)]
+    fields = {name: value for turn in reversed(turns) for name, value in turn.fields.items()}
+    if calls := [call for turn in turns for call in turn.fields.get("tool_calls", ())]:
+        fields["tool_calls"] = calls
+    is_string = all(turn.is_string for turn in turns)
+    return Turn(turns[0].role, _join_texts(parts[1:]) or [""], is_string, fields)
 
 
 def _join_texts(parts: list[Any]) -> list[Any]:

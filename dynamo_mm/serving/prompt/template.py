@@ -8,10 +8,12 @@ are used.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dynamo_mm.config.chat_template import template_variables
 from dynamo_mm.errors import RequestError
+from dynamo_mm.serving.ask import EFFORTS
 from dynamo_mm.serving.output.markup import (
     CALL_FORMATS,
     MISTRAL_ID,
@@ -24,9 +26,12 @@ from dynamo_mm.serving.output.markup import (
 from dynamo_mm.serving.prompt import rewrites
 from dynamo_mm.serving.prompt.conversation import Slot, Turn
 
+Rewrite = Callable[[list[Turn]], list[Turn]]
+
 _SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _FIRST, _SECOND = "1029384756", "5647382910"
 _USER = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": "!"}
 _NAME, _ID = "probe", "123456789"
 _FUNCTION = {"name": _NAME, "arguments": {"a": 1}}
 _ONE_CALL = {"id": _ID, "type": "function", "function": _FUNCTION}
@@ -63,11 +68,6 @@ class ChatTemplate:
         self.thought_format = thoughts[0] if thoughts else THINK_TAGS
         self._forms = {role: self._probe_role(role, markers) for role in _AROUND_ROLE}
         self._media_texts = {**markers, **self._forms["user"].media}
-        late_system = {"role": "system", "content": _FIRST}
-        self._takes_late_system = all(
-            _FIRST in self._try([opening, late_system, _USER])
-            for opening in (_USER, late_system | {"content": "?"})
-        )
         own_format = self._probe_call_format()
         self._takes_tools = own_format is not None
         self.call_format = own_format or format_to_teach({*tokenizer.get_added_vocab()})
@@ -75,23 +75,21 @@ class ChatTemplate:
         self._forms_with_tools = self._forms | {
             "user": self._probe_role("user", markers, tools=[_TOOL])
         }
+        self._system_rewrites = self._probe_system_rewrites()
+        self._order_rewrites = self._probe_order_rewrites()
         self._call_rewrites = self._probe_call_rewrites() if self._takes_tools else []
+        self._efforts = self._probe_efforts() if "reasoning_effort" in self.variables else []
         bare_tool = _TOOL | {"function": {"name": _SECOND}}
         self._takes_bare_tools = bool(self._try([_USER], tools=[bare_tool]))
         self._takes_thought_parts = self._probe_thought_parts()
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]], **options: Any) -> str:
-        if not self._takes_late_system:
-            turns = rewrites.join_opening_system_turns(turns)
-            if any(turn.role == "system" for turn in turns[1:]):
-                raise RequestError(
-                    "This model takes system and developer messages only at the start of a chat.",
-                    param="messages",
-                )
+        for rewrite in self._system_rewrites:
+            turns = rewrite(turns)
         if not self._takes_tools:
             role = "system" if self._takes("system") else "user"
             turns, tools = rewrites.spell_out_tools(turns, tools, role, self.call_format), []
-        for rewrite in self._call_rewrites:
+        for rewrite in self._order_rewrites + self._call_rewrites:
             turns = rewrite(turns)
         if not self._takes_bare_tools:
             tools = [tool | {"function": _with_defaults(tool["function"])} for tool in tools]
@@ -107,6 +105,18 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template refused these messages: {reason}", param="messages"
             ) from None
+
+    def effort_options(self, effort: str) -> dict[str, Any]:
+        """The nearest effort that it takes, and the higher of two. Only `none` means off."""
+        options: dict[str, Any] = {}
+        if "enable_thinking" in self.variables:
+            options["enable_thinking"] = effort != "none"
+        if taken := [each for each in self._efforts if each != "none" or effort == "none"]:
+            wanted = EFFORTS.index(effort) + 0.1
+            options["reasoning_effort"] = min(taken, key=lambda e: abs(EFFORTS.index(e) - wanted))
+        if effort == "none" and self.reasons and not options:
+            raise RequestError("This model always thinks.", param="reasoning_effort")
+        return options
 
     def thinking(self, prompt: str) -> Thinking:
         ending, thought = prompt[-64:].rstrip(), self.thought_format
@@ -151,6 +161,50 @@ class ChatTemplate:
         except Exception:  # any failure means that the template does not take this form
             return ""
 
+    def _keeps(self, *messages: dict[str, Any]) -> bool:
+        """Whether it writes a chat in this order, with the texts that the probes look for."""
+        sent = [
+            m if self._forms[m["role"]].strings else m | {"content": [_text(m["content"])]}
+            for m in messages
+        ]
+        text = self._attempt(sent, add_generation_prompt=True)
+        return bool(text) and all(m["content"] in text for m in messages)
+
+    def _probe_efforts(self) -> list[str]:
+        options = {"enable_thinking": True, "add_generation_prompt": True}
+        return [each for each in EFFORTS if self._try([_USER], reasoning_effort=each, **options)]
+
+    def _probe_system_rewrites(self) -> list[Rewrite]:
+        if not self._takes("system"):
+            return [partial(rewrites.system_as_user, start=0)]
+        system = _said("system", _SECOND)
+        chats = [
+            [_said("system"), system, _USER],
+            [_USER, system],
+            [_USER, _ANSWER, system, _USER],
+            *[[_USER, _CALL, _RESULT, system]] * self._takes_tools,
+        ]
+        if all(self._keeps(*chat) for chat in chats):
+            return []
+        return [rewrites.join_opening_system_turns, partial(rewrites.system_as_user, start=1)]
+
+    def _probe_order_rewrites(self) -> list[Rewrite]:
+        """Each rewrite, with a chat that needs none if the template writes it."""
+        probes: list[tuple[Rewrite, list[Any]]] = [
+            (rewrites.drop_empty_answers, [_USER, _said("assistant", ""), _USER]),
+            (rewrites.open_with_question, [_ANSWER, _USER]),
+            (partial(rewrites.join_neighbours, role="user"), [_said("user"), _USER]),
+            (
+                partial(rewrites.join_neighbours, role="assistant"),
+                [_USER, _said("assistant"), _ANSWER, _USER],
+            ),
+        ]
+        if self._takes("system"):
+            probes.append((rewrites.have_a_question, [_said("system")]))
+        if self._takes_tools:
+            probes.append((rewrites.questions_into_results, [_USER, _CALL, _RESULT, _USER]))
+        return [rewrite for rewrite, chat in probes if not self._keeps(*chat)]
+
     def _probe_call_format(self) -> CallFormat | None:
         history = self._try([_USER, _CALL, _RESULT], tools=[_TOOL])
         if _SECOND not in history or not self._takes("tool"):
@@ -159,7 +213,7 @@ class ChatTemplate:
         starts = {_without_spaces(form.start(_NAME)): form for form in CALL_FORMATS.values()}
         return next((form for start, form in starts.items() if start in history), None)
 
-    def _probe_call_rewrites(self) -> list[Callable[[list[Turn]], list[Turn]]]:
+    def _probe_call_rewrites(self) -> list[Rewrite]:
         def written(change: dict[str, Any], id_: str = _ID) -> str:
             return self._try([_USER, _CALL | change, _RESULT | {"tool_call_id": id_}])
 
@@ -171,6 +225,9 @@ class ChatTemplate:
             and _SECOND not in self._try([system, _USER, _CALL, _RESULT]),
             rewrites.shorten_call_ids: not written(
                 {"tool_calls": [_ONE_CALL | {"id": long_id}]}, long_id
+            ),
+            rewrites.arguments_as_objects: not written(
+                {"tool_calls": [_ONE_CALL | {"function": _FUNCTION | {"arguments": "{"}}]}
             ),
             rewrites.one_call_per_turn: not written({"tool_calls": [_ONE_CALL] * 2}),
             rewrites.text_before_calls: beside_calls.find(_SECOND) > beside_calls.find(_FIRST),
@@ -208,6 +265,10 @@ class ChatTemplate:
             elif moved := re.search(re.escape(marker) + r"\n?", written([_text(_FIRST), part])):
                 media[name] = moved[0]  # LLaVA was trained with a turn's images ahead of its text
         return _Forms(_FIRST in written(_FIRST), lists, _FIRST in written([_text(_FIRST)]), media)
+
+
+def _said(role: str, text: str = _FIRST) -> dict[str, str]:
+    return {"role": role, "content": text}
 
 
 def _text(text: str) -> dict[str, str]:

@@ -64,6 +64,22 @@ def test_a_long_input_is_refused_by_its_index_or_truncated(pooling, name):
         spare = api.raw("/v1/embeddings", {"input": "x"}).json()["usage"]["prompt_tokens"] - 1
         for options, limit in (({"truncate": True}, 100), ({"truncate_prompt_tokens": 60}, 60)):
             close(embed(api, "x" * 1_000_000, **options), embed(api, "x" * (limit - spare)))
+        text, kept = "y" * 9000 + "x" * 60, "x" * (60 - spare)
+        close(embed(api, text, truncate_prompt_tokens=60, truncation_side="left"), embed(api, kept))
+        pair = {"query": "q", "documents": [text]}
+        assert api.raw("/v1/rerank", pair).status == 400
+        cut = api.raw("/v1/rerank", pair | {"truncate": True}).json()["results"]
+        cohere = api.raw("/v2/rerank", pair).json()["results"]
+        assert cohere[0]["relevance_score"] == pytest.approx(cut[0]["relevance_score"], abs=1e-4)
+
+
+def test_other_servers_options_are_honoured_or_explained(api):
+    unit, raw = (embed(api, "a", normalize=asked) for asked in (True, False))
+    close(unit, raw / np.linalg.norm(raw))
+    assert np.linalg.norm(raw) != pytest.approx(1)
+    assert len(embed(api, "a", output_dimension=4)[0]) == 4
+    error = api.raw("/v1/embeddings", {"input": [[99999]]}).json()["error"]
+    assert "check_embedding_ctx_length=False" in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +87,8 @@ def test_a_long_input_is_refused_by_its_index_or_truncated(pooling, name):
     [
         ({}, "input"),
         ({"input": []}, "input"),
+        ({"input": ["a", {"title": "b"}]}, "input[1]"),
+        ({"input": "a", "output_dtype": "int8"}, "output_dtype"),
         ({"input": ["20", 19, "21"]}, "input[1]"),
         ({"input": ["1"] * 16_385}, "input"),
         ({"input": ["a", "b", None]}, "input[2]"),
