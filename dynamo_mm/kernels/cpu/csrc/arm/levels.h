@@ -4,6 +4,7 @@
 #include "tile.h"
 
 constexpr long kLongestInt4Span = 256;
+constexpr bool kSumsInHalves = false;
 
 template <Format format>
 using Level = std::conditional_t<format == kInt16, int16_t, int8_t>;
@@ -60,4 +61,20 @@ INLINE void add_levels(Tile<Words, Rows, 2>& tile, const int32_t* x, long stride
       UNROLLED for (int v = 0; v < 2; ++v) tile.sums[r][v] += 128 * vaddlvq_s16(inputs);
     }
   }
+}
+
+// Adds `Steps` words of bytes. `Full` ones are made signed, which is what the tile's start stood for.
+template <int Steps, bool Full, int Rows, class Column>
+INLINE void add_bytes(Tile<Words, Rows, 2>& tile, const int32_t* x, long stride, Column column) {
+  Tile<Words, Rows, 2> added{};
+  UNROLLED for (int step = 0; step < Steps; step += 4) {
+    Columns columns;
+    UNROLLED for (int i = 0; i < 8; ++i)
+      columns[i / 2][i % 2] = column(step + i / 2, i % 2) ^ int32_t(Full ? 0x80808080 : 0);
+    add_sixteen(added, x + step, stride, columns);
+  }
+  sort_sums(added);
+  UNROLLED for (int r = 0; r < Rows; ++r)
+    UNROLLED for (int v = 0; v < 2; ++v)
+      tile.sums[r][v] = added.sums[r][v] + (Full ? Words{} : tile.sums[r][v]);
 }

@@ -31,6 +31,10 @@ inline void store(int8_t* p, Words x) {
   std::memcpy(p, &bytes, kLanes);
 }
 
+inline Words look_up(Words table, Words nibbles) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(nibbles)));
+}
+
 inline Floats dot(Floats sum, Floats x, Floats weights) { return vfmaq_f32(sum, x, weights); }
 
 // The two ends give exactly zero and infinity.
