@@ -17,14 +17,21 @@ unexport PYTHONDONTWRITEBYTECODE
 # Without a GPU, torch's CPU build saves most of the install. Where it cannot be had, PyPI's is used.
 TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
 
-.PHONY: install serve lint quick test test-servers test-others
+# A local version, so that pip takes the CPU build from wherever it finds one, and never another.
+CPU_TORCH := torch==2.13.0+cpu
+# Wheels carry these, which nothing here uses: CUDA kernels for experts, and C++ tests and headers.
+UNUSED := nixl_ep_cu13 torch/test torch/include torch/bin/test_*
 
-install: .venv/installed
+.PHONY: install install-dev serve lint quick test test-servers test-others
+
+install: .venv/installed$(EXTRAS)
+
+install-dev: .venv/has-test-tools
 
 serve: install
 	exec $(BIN)/dynamo-mm serve --prefill 1 --decode 1 $(ARGS)
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,22 +40,34 @@ lint: install
 quick: lint
 	$(BIN)/pytest -q $(QUICK_TESTS)
 
-test: install
+test: install-dev
 	$(MAKE) --jobs 2 --keep-going test-servers lint test-others
 
-test-servers: install
+test-servers: install-dev
 	$(BIN)/pytest -q $(SERVER_TESTS)
 
-test-others: install
+test-others: install-dev
 	$(BIN)/pytest -q $(OTHER_TESTS)
 
-.venv/installed: $(SOURCES)
+.venv/installed$(EXTRAS): $(SOURCES)
 	$(PYTHON) -m venv --upgrade-deps .venv
 ifneq ($(TORCH_INDEX),)
-# From that index alone: another's torchvision would not load beside its torch.
+	$(BIN)/pip -qq show torch || $(BIN)/pip install --no-compile --no-deps --retries 0 \
+		--index-url $(TORCH_INDEX) $(CPU_TORCH) || echo "Installing torch from PyPI instead"
+endif
+	$(BIN)/pip install --no-compile --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	cd .venv/lib/python*/site-packages && rm -rf $(UNUSED)
+	$(BIN)/python -c 'import $(START_UP)'
+	touch $@
+
+# The tests' oracle needs torchvision, which loads only beside a torch from the same index.
+.venv/has-test-tools: $(SOURCES)
+	$(PYTHON) -m venv --upgrade-deps .venv
+	$(BIN)/pip -qq show torchvision || $(BIN)/pip uninstall --yes torch
+ifneq ($(TORCH_INDEX),)
 	PIP_CONFIG_FILE=/dev/null $(BIN)/pip --isolated install --no-compile --retries 0 \
 		--index-url $(TORCH_INDEX) torch torchvision || echo "Installing torch from PyPI instead"
 endif
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	$(BIN)/python -c 'import $(START_UP)'
-	touch $@
+	touch .venv/installed $@

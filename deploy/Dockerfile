@@ -1,6 +1,7 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t dynamo-mm .
 #
-# One image serves CPUs and NVIDIA GPUs: torch's wheels bring the CUDA libraries.
+# One image serves CPUs and NVIDIA GPUs: torch's wheels bring the CUDA libraries. For a small one
+# without them, add --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu
 FROM python:3.11-slim-bookworm
 
 # The install builds the CPU kernels, and Triton needs a C compiler whenever it runs.
@@ -14,8 +15,11 @@ COPY workers /opt/source/workers
 COPY router /opt/source/router
 COPY dynamo_mm /opt/source/dynamo_mm
 
+ARG TORCH_INDEX=
+RUN [ -z "$TORCH_INDEX" ] || pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX" torch
+
 # pip goes on where the kernels fail to build, so they are imported as a check.
-RUN pip install --no-cache-dir /opt/source \
+RUN pip install --no-cache-dir '/opt/source[convert,plots,tracing]' \
     && python -c "import torch, dynamo_mm.kernels.cpu._native"
 
 COPY engine_configs/multimodal /opt/engine_configs

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.models.stand_in.finder import stand_in
 
 if TYPE_CHECKING:
     from dynamo_mm.client.client import Client
@@ -35,6 +36,8 @@ _MODULES = {
     "Image": "media",
     "Video": "media",
 }
+
+stand_in()
 
 
 def __getattr__(name: str) -> Any:

@@ -120,19 +120,19 @@ class WorkerActor(BaseActor):
         return self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
 
     def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
-        from dynamo_mm.transfer.interface import NoTransport
+        from dynamo_mm.transfer.interface import NoTransport, nixl_package
         from dynamo_mm.transfer.object_store import ObjectStoreTransport
 
         backend = self._spec.engine.transfer_backend
         if self._spec.roles == ("aggregated",):
             return NoTransport()
         if backend != "RAY":
-            if find_spec("nixl"):
+            if find_spec(package := nixl_package()):
                 from dynamo_mm.transfer.nixl import NixlTransport
 
                 return NixlTransport(regions)
             if backend == "NIXL":
-                raise StartupError("cache_transceiver_config.backend needs NIXL: pip install nixl")
-            logger.warning("NIXL is not installed: transfers go through Ray's object store, slower")
+                raise StartupError(f"cache_transceiver_config.backend needs: pip install {package}")
+            logger.warning("Without %s, transfers go through Ray's object store, slower", package)
         self._object_store = ObjectStoreTransport(regions, self._spec.actor_name)
         return self._object_store

@@ -18,7 +18,8 @@ COPY dynamo_mm /opt/source/dynamo_mm
 # The base image's constraints would hold our environment to its own torch.
 RUN pip install --no-cache-dir virtualenv \
     && python3 -m virtualenv /opt/dynamo-mm \
-    && PIP_CONSTRAINT=/dev/null /opt/dynamo-mm/bin/pip install --no-cache-dir /opt/source
+    && PIP_CONSTRAINT=/dev/null /opt/dynamo-mm/bin/pip install --no-cache-dir \
+        '/opt/source[convert,plots,tracing]'
 
 # Every process of a cluster needs the same Ray, and workers read the frontend's grammars.
 RUN /opt/dynamo-mm/bin/pip freeze | grep -E '^(ray|msgpack|llguidance)==' > /tmp/shared.txt \

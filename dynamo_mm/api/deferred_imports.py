@@ -1,6 +1,6 @@
 """Keeps torch's compiler and transformers' models out of a frontend, which runs neither.
 
-torchvision and transformers spend seconds on importing them, for a few names that we never reach.
+transformers and torchvision spend seconds on importing them, for a few names that we never reach.
 """
 
 import sys
@@ -10,8 +10,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from dynamo_mm.models.stand_in.finder import stand_in
+
 _UNUSED_NAMES = {
-    "torch._dynamo.utils": "is_compile_supported",  # in torchvision.ops
     "transformers.activations": "ACT2FN",  # in the checks of configs
     "transformers.modeling_utils": "PreTrainedAudioTokenizerBase",
 }
@@ -19,10 +20,10 @@ _UNUSED_NAMES = {
 
 def import_processors() -> None:
     """Imports what tokenizers and media processors need. Later imports get the real modules."""
+    stand_in(always=True)
     import_module("transformers")
     with _deferring():
         import_module("transformers.processing_utils")
-        import_module("torchvision.transforms.v2")
 
 
 class _Deferred(type):

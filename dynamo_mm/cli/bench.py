@@ -24,6 +24,7 @@ from dynamo_mm.bench.workloads import (
 )
 from dynamo_mm.cli.flags import argument_type
 from dynamo_mm.client.connection import base_url
+from dynamo_mm.config.extras import require_extra
 from dynamo_mm.config.values import number, positive, whole
 from dynamo_mm.errors import StartupError
 
@@ -89,6 +90,8 @@ def run(args: argparse.Namespace) -> int:
     """Returns 1 if any request failed."""
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise StartupError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if args.plot:
+        require_extra("plots", "--plot")
     for path in (args.output, args.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise StartupError(f"Cannot write {path}: it must be a file in a folder that exists")

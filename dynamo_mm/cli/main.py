@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 from dynamo_mm import logs
@@ -41,8 +41,12 @@ _LOG_FLAGS = FLAGS["log_level"], FLAGS["log_format"]
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="dynamo-mm", allow_abbrev=False)
-    with suppress(metadata.PackageNotFoundError):  # a clone runs without an install
-        parser.add_argument("--version", action="version", version=metadata.version("dynamo-mm"))
+    if not COMMANDS.keys() & argv[:1]:
+        from importlib import metadata  # a tenth of a small command's start
+
+        with suppress(metadata.PackageNotFoundError):  # a clone runs without an install
+            version = metadata.version("dynamo-mm")
+            parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     module: Any = None
     for name, summary in COMMANDS.items():

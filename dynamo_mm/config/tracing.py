@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from dynamo_mm.config.extras import require_extra
 from dynamo_mm.config.values import one_of, read_value
 
 _OTLP = "OTEL_EXPORTER_OTLP_"
@@ -21,6 +22,7 @@ def otel_variables(endpoint: str | None) -> Mapping[str, str]:
         exporters = given.get("OTEL_TRACES_EXPORTER", "otlp" if has_endpoint else "none")
         if "otlp" not in exporters:
             return {}
+    require_extra("tracing", "sending OpenTelemetry traces")
     name = PROTOCOL if PROTOCOL in given else f"{_OTLP}PROTOCOL"
     usual = "http/protobuf" if (endpoint or "").endswith("/v1/traces") else "grpc"
     protocol = read_value(name, one_of("grpc", "http/protobuf"), given.get(name, usual))

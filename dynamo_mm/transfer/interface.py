@@ -14,6 +14,11 @@ from dynamo_mm.protocol.codec import message
 EMBEDDINGS = "embeddings"
 
 
+def nixl_package() -> str:
+    """NIXL has a build for each CUDA version, and any of them serves a CPU."""
+    return f"nixl_cu{(torch.version.cuda or '13').partition('.')[0]}"
+
+
 def cache_region(group: int) -> str:
     return f"cache {group}"
 

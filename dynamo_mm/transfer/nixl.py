@@ -12,15 +12,16 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Generator, Mapping, Sequence
+from importlib import import_module
 
 import numpy as np
 import torch
-from nixl import _bindings as nixl
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import PageRead
+from dynamo_mm.transfer.interface import PageRead, nixl_package
 
 logger = logging.getLogger(__name__)
+nixl = import_module(f"{nixl_package()}._bindings")
 
 # Stamps take the slots in turn. A lease that outlives a whole turn only loses its read.
 _STAMP_SLOTS = 1 << 18

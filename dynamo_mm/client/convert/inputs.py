@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from dynamo_mm.client.batch.folder import find_files, report_skipped
-from dynamo_mm.client.convert.marks import find_marks
+from dynamo_mm.config.extras import require_extra
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.media import images
@@ -67,6 +67,7 @@ def goes_to_file(sources: Sequence[Path], output: Path) -> bool:
 
 def open_input(path: Path, checkpoint: Checkpoint = lambda: None) -> Document | Blob:
     """A blob is a picture."""
+    require_extra("convert", "converting pages")
     try:
         blob = Blob(path.open("rb"), path.stat().st_size, b"")
     except OSError as error:
@@ -83,6 +84,8 @@ def page_of(
     opened: Document | Blob, index: int, edge: int, dpi: float | None, checkpoint: Checkpoint
 ) -> tuple[bytes, str] | None:
     """Its picture, upright, and its text layer if it has one. None for a blank page."""
+    from dynamo_mm.client.convert.marks import find_marks
+
     if isinstance(opened, Blob):
         picture = images.decode_page(opened, 0, _MAX_PIXELS)
     else:

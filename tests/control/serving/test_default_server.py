@@ -48,8 +48,8 @@ def examples(page, server, folder):
     text = text.replace(".venv/bin/dynamo-mm chat", f"dynamo-mm chat --url {server.url}")
     code = defaultdict(str)
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
-        # That one installs, and starts the server that is running here.
-        code[language] += "" if block.startswith("make serve") else block
+        # Those install, and start the server that is running here.
+        code[language] += "" if block.startswith(("make serve", "uv tool")) else block
     (folder / "example.py").write_text(code["python"])
     return code
 

@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from dynamo_mm.transfer.interface import nixl_package
 from tests.control.hosts.network import Host
 from tests.support.asking import ask, question
 from tests.support.server import START_SECONDS, is_alive, running, serve_command
@@ -104,7 +105,8 @@ def test_an_interrupt_lets_a_stream_finish_and_leaves_nothing(model):
 
 
 def test_without_nixl_in_a_bare_home_it_serves_and_a_kill_leaves_nothing(model, oracle, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl'] = None")
+    hiding = f"import sys; sys.modules['{nixl_package()}'] = None"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
     (long := tmp_path / ("long" * 30)).mkdir()
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": path, "HOME": long, "TMPDIR": long}

@@ -1,0 +1,1 @@
+"""What transformers' processors call in torchvision, which does not load beside every torch."""
