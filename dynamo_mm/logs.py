@@ -15,6 +15,7 @@ REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 _MARK = "dynamo-mm:"
 _ROLE = re.compile(r"([a-z]+)-\d+(\.\d+)?$")
 _RAY_MARK = ":info_message:"
+_TEXT = logging.Formatter(f"%(asctime)s {logging.BASIC_FORMAT}")
 _relayed = logging.getLogger("dynamo_mm.actors")
 
 
@@ -45,7 +46,7 @@ def set_up(level: str = "info", form: str = "text") -> None:
     logging.basicConfig()
     for handler in logging.getLogger().handlers:
         if type(handler) is logging.StreamHandler:
-            handler.setFormatter(_Json("supervisor") if form == "json" else None)
+            handler.setFormatter(_Json("supervisor") if form == "json" else _TEXT)
     logging.captureWarnings(True)
     logging.getLogger("dynamo_mm").setLevel(level.upper())
 

@@ -25,6 +25,7 @@ class _Change(Body):
 class ScaleRequest(_Change):
     model: Label | None = None
     aggregated: WorkerCount | None = None
+    workers: WorkerCount | None = None  # the same, as the command says it
     encode: WorkerCount | None = None
     prefill: WorkerCount | None = None
     decode: WorkerCount | None = None
@@ -53,8 +54,12 @@ async def scale(request: web.Request) -> web.Response:
     require_admin(request, "scale it", trusts_shared_key=True)
     counts = (await read_body(request, ScaleRequest)).model_dump(exclude_none=True)
     model = counts.pop("model", None)
+    if "workers" in counts and counts.setdefault("aggregated", counts["workers"]) != counts.pop(
+        "workers"
+    ):
+        raise RequestError("workers and aggregated are one count, so give only one of them.")
     if not counts:
-        raise RequestError("Give a count for aggregated, encode, prefill or decode.")
+        raise RequestError("Give a count for workers, encode, prefill or decode.")
     await request.app[SITE].order("resize", counts, model)
     return await workers(request)
 

@@ -14,7 +14,14 @@ from dynamo_mm.api.http.faults import as_request_error, shutting_down
 from dynamo_mm.api.http.keys import Keys
 from dynamo_mm.api.http.origins import WebOrigins
 from dynamo_mm.api.http.site import SITE, Site
-from dynamo_mm.api.http.wire import CALLER, ERROR_BODY, IS_CUT, error_response, refused_if_cut
+from dynamo_mm.api.http.wire import (
+    CALLER,
+    ERROR_BODY,
+    IS_CUT,
+    client_id_of,
+    error_response,
+    refused_if_cut,
+)
 from dynamo_mm.api.orders import Order
 from dynamo_mm.api.responses.background import BACKGROUND, BackgroundRuns
 from dynamo_mm.api.routes import CHAT, ROUTES
@@ -22,8 +29,10 @@ from dynamo_mm.config.frontend import MB, FrontendConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.memory import Claim, MemoryBudget
 from dynamo_mm.media.requester import REQUESTER, Requester
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.origin import MOST_ORIGINS, ORIGIN_HEADER
 from dynamo_mm.serving.activity import Activity
+from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.catalog import Catalog
 from dynamo_mm.serving.record import HUNG_UP
 
@@ -97,7 +106,7 @@ class Frontend:
                 return self._origins.answer_preflight(request)
             if route and route.is_open:
                 return await handler(request)
-            request[CALLER] = self.site.keys.identify(request.headers)
+            request[CALLER] = self._identify(request)
             self._origins.check(request)
             if self.site.draining and request.method in ("POST", "PUT"):
                 raise shutting_down()
@@ -121,6 +130,15 @@ class Frontend:
             return web.Response(status=HUNG_UP)
         except Exception as error:
             return error_response(request, as_request_error(error))
+
+    def _identify(self, request: web.Request) -> Caller:
+        try:
+            return self.site.keys.identify(request.headers)
+        except RequestError:
+            reason = f"No valid key came from {request.remote} for {request.raw_path[:200]}"
+            run = self.site.catalog.begin(Caller(Standing()), "any", "", client_id_of(request))
+            run.end(RequestError(reason.partition("?")[0], 401))  # a query may hold a key
+            raise
 
 
 async def _state_origin(request: web.Request, response: web.StreamResponse) -> None:

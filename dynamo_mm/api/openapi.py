@@ -57,9 +57,11 @@ def _operation(route: HttpRoute, needs_key: bool) -> dict[str, Any]:
             "required": True,
             "content": _content(route.body, route.body_type),
         }
-    if names := re.findall(r"{(\w+)", route.path):
-        parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
-        operation["parameters"] = [{"name": name, **parameter} for name in names]
+    parameters = [("path", name, "string") for name in re.findall(r"{(\w+)", route.path)]
+    operation["parameters"] = [
+        {"in": place, "name": name, "required": place == "path", "schema": {"type": kind}}
+        for place, name, kind in (*parameters, *(("query", *each) for each in route.query))
+    ]
     if needs_key and not route.is_open:
         operation["security"] = [{"apiKey": []}]
     return operation

@@ -36,7 +36,15 @@ ROUTES: list[HttpRoute] = [
     served("/v1/chat/completions", "Answer a chat", CHAT, ChatCompletion),
     served("/v1/completions", "Continue a prompt", COMPLETIONS, Completion),
     served("/v1/responses", "Answer, and store that", responses.RESPONSES, Response),
-    HttpRoute("GET", _STORED, "Get a stored response", responses.get_response, Response),
+    HttpRoute(
+        "GET",
+        _STORED,
+        "Get a stored response",
+        responses.get_response,
+        Response,
+        stream_type="text/event-stream",
+        query=(("stream", "boolean"), ("starting_after", "integer")),
+    ),
     HttpRoute("DELETE", _STORED, "Delete a stored response", responses.delete_response, Deleted),
     HttpRoute(
         "POST", f"{_STORED}/cancel", "Cancel a background one", responses.cancel_response, Response

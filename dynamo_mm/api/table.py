@@ -32,6 +32,7 @@ class HttpRoute:
     body_type: str = "application/json"
     text_type: str = ""  # of a reply that is not JSON
     stream_type: str = ""  # of a reply that may be streamed
+    query: tuple[tuple[str, str], ...] = ()  # each parameter's name and JSON type
     errors: ErrorShape = _OPENAI
     is_open: bool = False  # it needs no API key
 

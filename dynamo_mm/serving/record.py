@@ -23,10 +23,17 @@ log = logging.getLogger("dynamo_mm.requests")
 HUNG_UP = 499
 _COUNTS = ("cached_tokens", "cached_tiles", "migrations", "drafted_tokens", "accepted_tokens")
 _PREDICTED = ("accepted_prediction_tokens", "rejected_prediction_tokens")
-_ERROR_TYPES = {200: "", 404: "not_found", 429: "overload", HUNG_UP: "cancelled", 503: "overload"}
+_ERROR_TYPES = {
+    200: "",
+    401: "authentication",
+    404: "not_found",
+    429: "overload",
+    HUNG_UP: "cancelled",
+    503: "overload",
+}
 
 
-class Record:
+class RunRecord:
     """Its moments are those of `time.perf_counter`, and 0 until they have come."""
 
     def __init__(

@@ -19,7 +19,7 @@ from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.metrics import Metrics
 from dynamo_mm.serving.output.choice import Choice, Delta
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
-from dynamo_mm.serving.record import Record
+from dynamo_mm.serving.record import RunRecord
 
 _TOKENS_AT_ONCE = 128  # of the backlog that a slow reader leaves, which may be any length
 
@@ -33,7 +33,7 @@ def start_generation(
     return backend.submit(built.prompt, built.assets, choices, inspection=built.inspection)
 
 
-class Run(Record):
+class Run(RunRecord):
     """Its owner must call `end`, which frees everything that the request holds."""
 
     def __init__(

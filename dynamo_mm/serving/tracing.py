@@ -5,6 +5,7 @@ So a trace is whole even if a worker died, and no two hosts' clocks have to agre
 """
 
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -20,26 +21,41 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from dynamo_mm.config.tracing import PROTOCOL
-from dynamo_mm.serving.record import Record
+from dynamo_mm.serving.record import RunRecord
 
 _NAME = "dynamo-mm"
 _FLUSH_SECONDS = 2.0
+_QUIET_MINUTES = 10
 _OPERATIONS = {
     **dict.fromkeys(("chat_completions", "responses", "messages"), "chat"),
     "completions": "text_completion",
 }
 
 
+class _Occasional(logging.Handler):
+    """The library complains of every try to reach a dead collector."""
+
+    _quiet_until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 60 * _QUIET_MINUTES
+            text = "Traces are being lost (said once in %d minutes): %s"
+            logging.getLogger(__name__).warning(text, _QUIET_MINUTES, record.getMessage())
+
+
 class Tracer:
     def __init__(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
+        library = logging.getLogger("opentelemetry")
+        library.handlers, library.propagate = [_Occasional(logging.WARNING)], False
         resource = Resource.create({"service.name": _NAME}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         exporter = OverGrpc() if variables[PROTOCOL] == "grpc" else OverHttp()
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("dynamo_mm")
 
-    def send(self, record: Record) -> None:
+    def send(self, record: RunRecord) -> None:
         ended = time.perf_counter()
         offset = time.time() - ended
 
@@ -84,7 +100,7 @@ class Tracer:
         await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
 
 
-def _attributes(record: Record) -> dict[str, Any]:
+def _attributes(record: RunRecord) -> dict[str, Any]:
     asked = ("max_tokens", "temperature", "top_p") if record.sampling else ()
     return {
         "gen_ai.provider.name": _NAME,

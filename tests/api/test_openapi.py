@@ -10,7 +10,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from tests.api.client import CLOCK, user
-from tests.api.scripted import scripted_server
+from tests.api.scripted import HANG, scripted_server
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 OPTIONS = {"max_tokens": 4, "n": 2, "nvext": {"extra_fields": ["timing", "worker_id"]}}
@@ -66,6 +66,23 @@ def test_every_route_is_described_and_answers_as_described(spec):
             .status_code
             == 200
         )
+
+
+def test_a_background_response_is_as_described_at_every_stage(spec):
+    schema, server = spec
+    server.backend.say("half", HANG)
+
+    def call(path, method="get", **fields):
+        return schema[path][method].Case(**fields).call_and_validate(checks=CHECKS, timeout=120)
+
+    begun = call("/v1/responses", "post", body={"input": "?", "background": True}).json()
+    stored, named = "/v1/responses/{response_id}", {"response_id": begun["id"]}
+    assert call(stored, path_parameters=named).json()["status"] == "in_progress"
+    assert call(f"{stored}/cancel", "post", path_parameters=named).json()["status"] == "cancelled"
+    query = {"stream": "true", "starting_after": 0}
+    assert {each.name for each in schema[stored]["get"].query} == {*query}
+    assert "response.incomplete" in call(stored, path_parameters=named, query=query).text
+    server.backend.say("ok")
 
 
 @pytest.mark.parametrize("mode", GenerationMode)

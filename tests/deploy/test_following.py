@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 
 import pytest
 
@@ -137,6 +138,20 @@ def test_traces_go_over_http_and_a_frozen_collector_holds_up_no_request(
             collector.process.send_signal(signal.SIGCONT)
         assert all("decode" in spans_of(collector, each) for each in trace_ids)
     asyncio.run(tracer.close())
+
+
+def test_a_dead_collector_costs_one_line_of_the_log(monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", {"OTEL_EXPORTER_OTLP_TIMEOUT": "0.2"})
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{unheard.getsockname()[1]}/v1/traces"
+        tracer = Tracer(read_deployment({"otlp_traces_endpoint": endpoint}).frontend.otel_variables)
+        for _ in range(3):
+            tracer._tracer.start_span("lost").end()
+            tracer._provider.force_flush()
+        asyncio.run(tracer.close())
+    (line,) = caplog.messages
+    assert line.startswith("Traces are being lost")
 
 
 @pytest.mark.parametrize(

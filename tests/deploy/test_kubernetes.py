@@ -86,7 +86,7 @@ def test_objects_and_pods_fit_the_kubernetes_schemas(overlay):
 
 
 @pytest.mark.skipif("RAYCLUSTER_SCHEMA" not in os.environ, reason="RAYCLUSTER_SCHEMA is not set")
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", [*OVERLAYS, "gpu/pd-mixed"])
 def test_the_cluster_fits_kuberays_schema(overlay):
     schema = json.loads(Path(os.environ["RAYCLUSTER_SCHEMA"]).read_text())
     jsonschema.validate(render(overlay)[0], schema)
@@ -128,6 +128,53 @@ def test_a_prefix_reaches_every_name(tmp_path):
     worker = container(groups(own)[1])
     assert len(worker["resources"]["limits"]) == 3
     assert "IPC_LOCK" in worker["securityContext"]["capabilities"]["add"]
+
+
+def started(overlay, folder):
+    """The settings of `serve`, with the head's mounted files put in the folder, and the nodes."""
+    head, *others = (as_started(group, "10.77.0.2", "10.77.0.1")[0] for group in groups(overlay))
+    serve = [word.replace("=/etc/", f"={folder}/") for word in parse(head_command, head).program]
+    return read_deployment(vars(serve_command.parse(serve[2:]))), [
+        read_node(parse(join, each), "") for each in others
+    ]
+
+
+def test_each_role_finds_only_its_own_hardware(tmp_path):
+    config, nodes = started("gpu/pd-mixed", tmp_path)
+    fitting = {
+        name: [
+            number
+            for number, node in enumerate(nodes)
+            if role.labels.items() <= node.labels.items()
+        ]
+        for name, role in config.roles.items()
+    }
+    assert fitting == {"prefill": [0], "decode": [2]}
+    assert [node.labels for node in nodes] == [g["labels"] for g in groups("gpu/pd-mixed")[1:]]
+
+
+def test_components_give_ranks_an_engine_file_and_keys(tmp_path):
+    parts = [f"components/{name}" for name in ("tensor-parallel", "engine-files", "team-keys")]
+    own = prefixed(tmp_path / "own", "green-", "gpu/pd", *parts)
+    (files,) = (each for each in render(own)[1] if each["kind"] == "ConfigMap")
+    for name, text in {"engine": files["data"]["engine.yaml"], "keys": "keys:"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.yaml").write_text(text)
+    config, (worker, _) = started(own, tmp_path)
+    assert config.frontend.api_keys
+    for role in config.roles.values():
+        assert role.engine.max_num_tokens == 4096
+        assert (role.ranks, role.gpus, worker.gpus, worker.cpus) == (2, 2, 2, 2 * role.threads)
+    head, _, frontend = (
+        {v["name"]: v for v in g["template"]["spec"]["volumes"]} for g in groups(own)
+    )
+    assert head["engine"]["configMap"]["name"] == files["metadata"]["name"]
+    assert head["keys"] == frontend["keys"]
+    assert head["keys"]["secret"]["secretName"] == "green-dynamo-mm"
+    for group in groups(own):
+        assert "HF_TOKEN" in {each["name"] for each in container(group)["env"]}
+        pod = {"apiVersion": "v1", "kind": "Pod", **group["template"], "metadata": {"name": "pod"}}
+        kubernetes_validate.validate(pod, KUBERNETES, strict=True)
 
 
 def test_the_containers_commands_serve_pass_their_probes_and_stop(tmp_path):

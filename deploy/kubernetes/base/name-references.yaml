@@ -12,6 +12,11 @@ nameReference:
       - {kind: RayCluster, path: spec/autoscalerOptions/env/valueFrom/secretKeyRef/name}
       - {kind: RayCluster, path: spec/headGroupSpec/template/spec/containers/env/valueFrom/secretKeyRef/name}
       - {kind: RayCluster, path: spec/workerGroupSpecs/template/spec/containers/env/valueFrom/secretKeyRef/name}
+      - {kind: RayCluster, path: spec/headGroupSpec/template/spec/volumes/secret/secretName}
+      - {kind: RayCluster, path: spec/workerGroupSpecs/template/spec/volumes/secret/secretName}
+  - kind: ConfigMap
+    fieldSpecs:
+      - {kind: RayCluster, path: spec/headGroupSpec/template/spec/volumes/configMap/name}
   - kind: PersistentVolumeClaim
     fieldSpecs:
       - {kind: RayCluster, path: spec/headGroupSpec/template/spec/volumes/persistentVolumeClaim/claimName}

@@ -70,6 +70,10 @@ spec:
               - name: DYNAMO_MM_API_KEY
                 valueFrom:
                   secretKeyRef: {name: dynamo-mm, key: api-key}
+              - &hub-token
+                name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: dynamo-mm, key: hf-token, optional: true}
             ports:
               - {name: gcs-server, containerPort: 6379}
             startupProbe:
@@ -119,9 +123,7 @@ spec:
                 - *auth-mode
                 - *token
                 - *pod-ip
-                - name: HF_TOKEN
-                  valueFrom:
-                    secretKeyRef: {name: dynamo-mm, key: hf-token, optional: true}
+                - *hub-token
                 - {name: DYNAMO_MM_READY_FILE, value: /tmp/worker-is-ready}
               # These two ask the node. The supervisor watches the actors on it, and replaces them.
               startupProbe: &node-has-started

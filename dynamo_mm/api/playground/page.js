@@ -35,6 +35,8 @@ class Refusal extends Error {}
 
 function setLocked(isLocked) {
   if ($("unlock").hidden !== isLocked) return;
+  if (isLocked) $("health").textContent = "locked";
+  $("health").classList.remove("ready");
   $("unlock").hidden = !isLocked;
   $(isLocked ? "key" : "question").focus();
   if (!isLocked) forgetFailure();
@@ -446,6 +448,7 @@ document.ondrop = (event) => {
 };
 
 for (;;) {
-  if (!document.hidden) await refresh();
+  // Each try with a missing or wrong key would be logged.
+  if (!document.hidden && $("unlock").hidden) await refresh();
   await pause(POLL_MS);
 }

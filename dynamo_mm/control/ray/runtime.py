@@ -5,7 +5,6 @@ Nothing may import Ray before `_configure` has run: it reads the environment on 
 
 import logging
 import os
-import shutil
 import sys
 import tempfile
 import uuid
@@ -19,6 +18,7 @@ from dynamo_mm.config import node as ports
 from dynamo_mm.config.node import NodeConfig
 from dynamo_mm.control.ray import network, quick_start, spawning
 from dynamo_mm.errors import StartupError
+from dynamo_mm.scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 1 << 30
 # Ray makes sockets some 70 characters below its folder, and their paths may have 107.
@@ -43,17 +43,16 @@ def connected(address: str | None, *, quickly: bool = False) -> Iterator[None]:
         if address:
             address = network.reach_head(address)[0]
         else:
-            folder = tempfile.mkdtemp(prefix="dmm", dir=_temp_parent())
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = stack.enter_context(scratch_folder("dmm", _temp_parent()))
             options |= {
                 # Our actors ask for none, and Ray would start an idle Python process for each.
                 "num_cpus": 0,
                 "include_dashboard": False,
                 "object_store_memory": OBJECT_STORE_BYTES,
-                "_temp_dir": folder,
+                "_temp_dir": str(folder),
             }
             if quickly and sys.platform == "linux" and not os.environ.keys() & _RUNTIME_ENV_SOURCES:
-                rewrite = stack.enter_context(quick_start.forking_workers(Path(folder)))
+                rewrite = stack.enter_context(quick_start.forking_workers(folder))
         ray = _configure(rewrite, is_private=not address)
         stack.callback(ray.shutdown)
         with _explaining(f"use the cluster at {address}" if address else "start Ray"):

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorrt_llm.executor.request import LoRARequest
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import codec
+from dynamo_mm.scratch import scratch_folder
 
 # Its names for the layers that it can adapt, by a checkpoint's.
 _MODULES = {
@@ -30,10 +32,11 @@ class AdapterFolders:
     def __init__(self, lora_config: Mapping[str, Any] | None) -> None:
         self.requests: dict[bytes, Any] = {}  # by the adapter's key
         self._config = lora_config
-        self._root = tempfile.TemporaryDirectory(prefix="dynamo-mm-adapters-")
+        self._held = ExitStack()
+        self._root = self._held.enter_context(scratch_folder("dynamo-mm-adapters-"))
 
     def close(self) -> None:
-        self._root.cleanup()
+        self._held.close()
 
     def write(self, key: bytes, content: bytes) -> None:
         """Raises `RequestError`."""
@@ -55,7 +58,7 @@ class AdapterFolders:
             name, missing = f"base_model.model.model.{layer.layer}", rank - len(layer.down)
             tensors[f"{name}.lora_A.weight"] = pad(torch.tensor(layer.down), (0, 0, 0, missing))
             tensors[f"{name}.lora_B.weight"] = pad(torch.tensor(layer.up), (0, missing))
-        folder = Path(tempfile.mkdtemp(dir=self._root.name))
+        folder = Path(tempfile.mkdtemp(dir=self._root))
         settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
         (folder / "adapter_config.json").write_text(json.dumps(settings))
         safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")

@@ -261,3 +261,13 @@ def test_a_mistake_in_the_file_is_named(tmp_path, entry, cause):
     (file := tmp_path / "keys.yaml").write_text(f"keys: [{entry}]")
     with pytest.raises(StartupError, match=cause):
         read_api_keys(file)
+
+
+def test_a_wrong_key_is_logged_and_counted(team, caplog):
+    with caplog.at_level(logging.INFO):
+        assert team.of("unknown").raw("/v1/responses?key=sk-unknown", {}).status == 401
+    (line,) = (each.message for each in caplog.records if each.name == "dynamo_mm.requests")
+    assert "status=401" in line and "127.0.0.1 for /v1/responses" in line
+    assert "sk-unknown" not in line
+    metrics = team.client.raw("/metrics").body.decode()
+    assert re.search(r'requests_total{.*error_type="authentication".*} 1', metrics)

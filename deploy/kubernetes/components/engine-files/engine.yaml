@@ -1,0 +1,1 @@
+max_num_tokens: 4096
