@@ -14,17 +14,20 @@ from time import perf_counter
 import aiohttp
 import uvloop
 
-from dynamo_mm.bench.plan import LoadPlan, Query, TimedReply, User
+from dynamo_mm.bench.plan import LoadPlan, Query, TimedReply, User, WholeQuery
 from dynamo_mm.bench.results import ServerInfo
-from dynamo_mm.bench.stream import read_stream
+from dynamo_mm.bench.stream import read_stream, read_whole
 from dynamo_mm.client.connection import Connection
 from dynamo_mm.client.terminal import one_line
 from dynamo_mm.errors import RequestError, StartupError
 
+_MIDWAY_READS = 32
+
 
 @dataclass
 class _Exchange:
-    body: bytes
+    request: Query | WholeQuery
+    body: bytes | aiohttp.FormData
     reply: TimedReply
     headers: dict[str, str]
     times: list[float] = field(default_factory=list)
@@ -40,7 +43,8 @@ class HttpServer:
         self._api = f"{url}/v1"
         self._timeout_s = timeout_s
         # A compressed stream would arrive in batches.
-        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self._headers = {"Accept-Encoding": "identity"}
+        self.midway: Callable[[], None] = lambda: None  # called once a stream is under way
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         listed = uvloop.run(_list_models(url, api_key))
@@ -60,11 +64,24 @@ class HttpServer:
             gc.enable()
         exchanges = [exchange for own in by_user for exchange in own]
         for exchange in exchanges:
-            if exchange.reply.error is None:
+            if exchange.reply.error:
+                continue
+            if isinstance(exchange.request, WholeQuery):
+                read_whole(b"".join(exchange.reads), exchange.request, exchange.reply)
+            else:
                 read_stream(zip(exchange.times, exchange.reads, strict=True), exchange.reply)
         return [exchange.reply for exchange in exchanges]
 
-    def _prepare(self, request: Query, user: User) -> _Exchange:
+    def _prepare(self, request: Query | WholeQuery, user: User) -> _Exchange:
+        headers = {"Content-Type": "application/json"}
+        headers |= {"X-Tenant-Id": user.tenant} if user.tenant else {}
+        if isinstance(request, WholeQuery):
+            fields = {"model": self.info.model, **request.fields}
+            if not request.wav:
+                return _Exchange(request, json.dumps(fields).encode(), TimedReply(0), headers)
+            form = aiohttp.FormData(fields)
+            form.add_field("file", request.wav, filename="speech.wav")
+            return _Exchange(request, form, TimedReply(0), {})
         body = {
             "model": self.info.model,
             "messages": request.messages,
@@ -81,8 +98,7 @@ class HttpServer:
             (first,) = self.run(LoadPlan([User([replace(request, revise=None)])]), lambda: None)
             body["prediction"] = {"type": "content", "content": request.revise(first.text)}
         reply = TimedReply(0 if request.may_end else request.max_tokens, user.background)
-        headers = {"X-Tenant-Id": user.tenant} if user.tenant else {}
-        return _Exchange(json.dumps(body).encode(), reply, headers)
+        return _Exchange(request, json.dumps(body).encode(), reply, headers)
 
     async def _send_all(
         self, plan: LoadPlan, by_user: list[list[_Exchange]], on_reply: Callable[[], None]
@@ -108,7 +124,7 @@ class HttpServer:
         reply, times, reads = exchange.reply, exchange.times, exchange.reads
         reply.sent = perf_counter()
         try:
-            url = f"{self._api}/chat/completions"
+            url = f"{self._api}/{exchange.request.route}"
             async with http.post(url, data=exchange.body, headers=exchange.headers) as response:
                 if response.status != 200:
                     reason = one_line(await response.text(errors="replace"))
@@ -116,6 +132,8 @@ class HttpServer:
                 while data := await response.content.readany():
                     times.append(perf_counter())
                     reads.append(data)
+                    if len(reads) == _MIDWAY_READS:
+                        await asyncio.to_thread(self.midway)
         except TimeoutError:
             reply.error = f"not finished after {self._timeout_s:g} s"
         except aiohttp.ClientError as error:

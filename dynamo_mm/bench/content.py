@@ -44,9 +44,9 @@ class RandomContent:
     def text(self, num_words: int) -> Part:
         return {"type": "text", "text": self.words(num_words)}
 
-    def image(self) -> Part:
+    def image(self, size: tuple[int, int] = (PICTURE_SIZE, PICTURE_SIZE)) -> Part:
         file = io.BytesIO()
-        Image.fromarray(self._picture()).save(file, "JPEG", quality=85)
+        Image.fromarray(self._picture()).resize(size).save(file, "JPEG", quality=85)
         return _media_part("image_url", "image/jpeg", file)
 
     def as_new(self, picture: Image.Image) -> Part:

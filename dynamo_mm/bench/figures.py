@@ -17,6 +17,15 @@ TITLES = {
     "first_token_p99_ms": "p99 first token, ms",
     "gap_p50_ms": "p50 gap, ms",
     "gap_p999_ms": "p99.9 gap, ms",
+    "gap_max_ms": "longest gap, ms",
+    "background_first_token_p50_ms": "an image's first token, ms",
+    "prefill_tokens_per_s": "prompt tokens/s",
+    "texts_per_s": "texts/s",
+    "sound_s_per_s": "seconds of sound a second",
+    "word_error_percent": "word errors, %",
+    "perplexity": "perplexity",
+    "memory_gb": "memory afterwards, GB",
+    "frontend_us": "the frontend's CPU for a token, µs",
 }
 
 
@@ -36,6 +45,8 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
         "short_answers": sum(reply.output_tokens < reply.max_tokens for reply in answered),
         "tokens_per_chunk": output_tokens / sum(len(reply.token_times) for reply in answered),
     }
+    for reply in answered:
+        figures |= reply.figures
     if foreground := [reply for reply in answered if not reply.background]:
         figures |= _latencies(foreground)
     if background := [reply for reply in answered if reply.background]:
@@ -51,6 +62,7 @@ def _latencies(replies: list[TimedReply]) -> dict[str, float]:
         "first_token_mean_ms": fmean(first_tokens),
         "first_token_p50_ms": median(first_tokens),
         "first_token_p99_ms": float(np.percentile(first_tokens, 99)),
+        "prefill_tokens_per_s": 1000 * sum(r.prompt_tokens for r in replies) / sum(first_tokens),
     }
     gaps = np.concatenate([_gaps_ms(reply) for reply in replies])
     if gaps.size:

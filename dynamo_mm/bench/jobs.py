@@ -58,7 +58,7 @@ def useless_prediction(content: RandomContent) -> LoadPlan:
 
 def prediction(content: RandomContent) -> LoadPlan:
     revise = partial(_with_words_changed, content.words(1))
-    plain = questions(content).users[0].requests
+    plain = [_asked([_text(each)], _ANSWER_TOKENS) for each in QUESTIONS]
     return LoadPlan([User([replace(request, revise=revise) for request in plain])])
 
 

@@ -1,8 +1,8 @@
 """What one run sends, and what comes back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from dynamo_mm.bench.results import ServerInfo
 
@@ -20,6 +20,7 @@ class Query:
     # Makes its `prediction` from the server's own answer, which is asked for beforehand.
     revise: Callable[[str], str] | None = None
     adapter: int | None = None  # counts round those that the server lists, if it has any
+    route = "chat/completions"
 
     @property
     def may_end(self) -> bool:
@@ -31,10 +32,21 @@ def ask(parts: list[dict[str, Any]], max_tokens: int, **fields: Any) -> Query:
 
 
 @dataclass(frozen=True)
+class WholeQuery:
+    """A request that is no chat, and whose answer comes in one piece."""
+
+    route: str  # after /v1/
+    fields: dict[str, Any]
+    # Its figures, from the answer's JSON and the seconds that it took.
+    score: Callable[[Any, float], dict[str, float]]
+    wav: bytes = b""  # with one, the body is a form
+
+
+@dataclass(frozen=True)
 class User:
     """Arrives at `start_s` and sends its requests one after another."""
 
-    requests: list[Query]
+    requests: Sequence[Query | WholeQuery]
     start_s: float = 0.0
     # Background users disturb the others, and stay out of the others' latency figures.
     background: bool = False
@@ -48,6 +60,10 @@ class LoadPlan:
     concurrency: int | None = None
     # Sent before the clock starts, to fill the server's caches.
     primer: "LoadPlan | None" = None
+    # The warm-up, where shorter answers would save no time.
+    brief: Query | WholeQuery | None = None
+    # What is done to the server's processes, which only a suite can do.
+    upset: Literal["restart", "kill", "suspend"] | None = None
 
     @property
     def num_requests(self) -> int:
@@ -55,15 +71,19 @@ class LoadPlan:
 
     def shortened(self) -> "LoadPlan":
         """A quick plan with the same kinds of request and batch sizes, to warm a server up."""
+        if self.brief:
+            return LoadPlan([User([self.brief])])
         at_once = [user for user in self.users if not user.start_s][: self.concurrency]
         later = [user for user in self.users if user.start_s][:WARM_UP_ARRIVALS]
         users = [
             User([_shorten(request) for request in user.requests[:2]]) for user in at_once + later
         ]
-        return replace(self, users=users)
+        return replace(self, users=users, upset=None)
 
 
-def _shorten(request: Query) -> Query:
+def _shorten(request: Query | WholeQuery) -> Query | WholeQuery:
+    if isinstance(request, WholeQuery):
+        return request
     return replace(request, max_tokens=min(request.max_tokens, WARM_UP_TOKENS))
 
 
@@ -81,6 +101,7 @@ class TimedReply:
     prompt_tokens: int = 0
     output_tokens: int = 0
     text: str = ""
+    figures: dict[str, float] = field(default_factory=dict)  # those that no timing gives
 
 
 class Contender(Protocol):

@@ -33,9 +33,12 @@ def render(results: Results) -> str:
     )
     if len(results.servers) > 1:
         legend += f"\nA ratio above 1 means that {results.servers[0].label} is better."
-    notes = [note for workload in results.workloads for note in _notes(results, workload)]
-    sections = [_details(results), _headlines(results), legend, "\n".join(notes)]
+    sections = [_details(results), _headlines(results), legend, notes(results)]
     return "\n\n".join(filter(None, sections))
+
+
+def notes(results: Results) -> str:
+    return "\n".join(note for workload in results.workloads for note in _notes(results, workload))
 
 
 def number(value: float | None) -> str:
@@ -71,15 +74,15 @@ def _headlines(results: Results) -> str:
     for workload in results.workloads:
         figure = workload.headline
         ours = results.series(workload, first)
-        row = [workload.name, TITLES[figure], _headline(ours, figure)]
+        row = [workload.name, TITLES[figure], with_range(ours, figure)]
         for server in others:
             theirs = results.series(workload, server)
-            row += [_headline(theirs, figure), number(ours.advantage_over(theirs, figure))]
+            row += [with_range(theirs, figure), number(ours.advantage_over(theirs, figure))]
         rows.append(row)
     return columns(rows, 2)
 
 
-def _headline(series: Series, figure: str) -> str:
+def with_range(series: Series, figure: str) -> str:
     if series.failures:
         return f"{series.failures.total()} FAILED"
     values = series.values(figure)

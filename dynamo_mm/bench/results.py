@@ -21,6 +21,11 @@ Headline = Literal[
     "first_token_mean_ms",
     "first_token_p99_ms",
     "gap_p999_ms",
+    "gap_max_ms",
+    "prefill_tokens_per_s",
+    "texts_per_s",
+    "sound_s_per_s",
+    "perplexity",
 ]
 
 
@@ -121,4 +126,4 @@ class Series:
 
 
 def lower_is_better(figure: str) -> bool:
-    return figure.endswith("_ms")
+    return not figure.endswith("_per_s")

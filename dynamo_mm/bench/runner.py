@@ -4,6 +4,7 @@ import sys
 import time
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from itertools import count
 
 from dynamo_mm.bench.content import RandomContent
@@ -18,11 +19,12 @@ SETTLE_S = 1.5
 
 
 def run_workload(
-    workload: Workload, servers: list[Contender], repeats: int, results: Results
+    workload: Workload, servers: Sequence[Contender], repeats: int, results: Results
 ) -> None:
     """Add a warm-up and `repeats` trials for each server. One server is loaded at a time."""
     info = workload.info
-    results.workloads.append(info)
+    if info not in results.workloads:
+        results.workloads.append(info)
     servers = [server for server in servers if workload.suits_baseline or not server.is_baseline]
     for repeat in range(repeats + 1):
         plan = workload.plan(RandomContent(results.seed, zlib.crc32(info.name.encode()), repeat))

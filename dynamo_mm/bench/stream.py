@@ -1,10 +1,10 @@
-"""Reads a recorded chat completion stream, after the clock has stopped."""
+"""Reads a recorded answer, after the clock has stopped."""
 
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dynamo_mm.bench.plan import TimedReply
+from dynamo_mm.bench.plan import TimedReply, WholeQuery
 from dynamo_mm.client.terminal import one_line
 
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
@@ -16,6 +16,14 @@ def read_stream(reads: Iterable[tuple[float, bytes]], reply: TimedReply) -> None
         reply.error = _read_chunks(_chunks(reads), reply)
     except (ValueError, LookupError, TypeError, AttributeError):
         reply.error = "the stream holds something other than chat completion chunks"
+
+
+def read_whole(body: bytes, request: WholeQuery, reply: TimedReply) -> None:
+    reply.token_times = [reply.finished]
+    try:
+        reply.figures = request.score(json.loads(body), reply.finished - reply.sent)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        reply.error = f"the answer is not that of /v1/{request.route}: {one_line(error)}"
 
 
 def _chunks(reads: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import jobs
+from dynamo_mm.bench import jobs, scored
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.results import Headline, SweepPoint, WorkloadInfo
@@ -33,6 +33,20 @@ def _streams(content: RandomContent, count: int, max_tokens: int) -> LoadPlan:
 
 def _long_prompt(content: RandomContent) -> LoadPlan:
     return LoadPlan([User([ask([content.text(2000)], SHORT_ANSWER_TOKENS)])])
+
+
+def _prefill(content: RandomContent) -> LoadPlan:
+    long, brief = (ask([content.text(words)], SHORT_ANSWER_TOKENS) for words in (500, 8))
+    return LoadPlan([User([long])], brief=brief)
+
+
+def _photo(content: RandomContent) -> LoadPlan:
+    brief = ask([content.text(QUESTION_WORDS)], SHORT_ANSWER_TOKENS)
+    return LoadPlan([User([_ask_about(content, content.image((600, 400)))])], brief=brief)
+
+
+def _restart(content: RandomContent) -> LoadPlan:
+    return LoadPlan([User([ask([content.text(QUESTION_WORDS)], 1)])], upset="restart")
 
 
 def _image_1(content: RandomContent) -> LoadPlan:
@@ -157,6 +171,18 @@ NAMED = {
         _named("tenants", "first_token_p99_ms", partial(_tenants, heavy="heavy")),
         _named("tenants_idle", "first_token_p99_ms", partial(_tenants, heavy=None)),
         _named("tenants_unfair", "first_token_p99_ms", partial(_tenants, heavy="light")),
+        _named("prefill", "prefill_tokens_per_s", _prefill),
+        _named("photo", "first_token_p50_ms", _photo),
+        _named("embeddings", "texts_per_s", scored.embeddings),
+        _named("perplexity", "perplexity", scored.perplexity),
+    ]
+}
+OF_A_SUITE = {
+    workload.info.name: workload
+    for workload in [
+        _named("restart", "first_token_p50_ms", _restart),
+        _named("killed", "gap_max_ms", lambda c: replace(_streams(c, 1, 256), upset="kill")),
+        _named("frozen", "gap_max_ms", lambda c: replace(_streams(c, 1, 256), upset="suspend")),
     ]
 }
 OF_A_DOCUMENT = ("pages", "pages_in_turn")
@@ -166,6 +192,10 @@ def of_document(name: str, document: Path, prompt: str) -> Workload:
     in_turn = name == "pages_in_turn"
     plan = partial(jobs.pages, document, prompt, in_turn=in_turn)
     return _named(name, "decode_tokens_per_s" if in_turn else "requests_per_s", plan)
+
+
+def of_recording(recording: Path) -> Workload:
+    return _named("speech", "sound_s_per_s", partial(scored.speech, recording))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from dynamo_mm.bench.plan import Contender
 from dynamo_mm.bench.report import render
 from dynamo_mm.bench.results import Results, SweepPoint, Targets
 from dynamo_mm.bench.runner import run_workload
+from dynamo_mm.bench.suite.file import read_suite
+from dynamo_mm.bench.suite.run import SuiteRun
 from dynamo_mm.bench.workloads import (
     NAMED,
     OF_A_DOCUMENT,
@@ -21,6 +23,7 @@ from dynamo_mm.bench.workloads import (
     CustomLoad,
     Workload,
     of_document,
+    of_recording,
 )
 from dynamo_mm.cli.flags import argument_type
 from dynamo_mm.client.connection import base_url
@@ -30,7 +33,7 @@ from dynamo_mm.errors import StartupError
 
 _BASELINE = "transformers:"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT])
+_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "speech"])
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
@@ -49,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--url", metavar="[LABEL=]URL", help="the server to measure")
     source("--results", type=Path, metavar="FILE", help="show saved results instead of measuring")
+    source("--suite", type=Path, metavar="FILE", help="start its servers; WORKLOAD names a section")
     add(
         "--vs",
         action="append",
@@ -58,11 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--model", help="the model to ask for (default: the first that each server lists)")
     add("--api-key", metavar="KEY", help="sent to every server")
-    add("--repeats", type=_count, default=3, metavar="N", help="runs after the warm-up (default 3)")
+    add("--repeats", type=_count, metavar="N", help="runs after the warm-up (default 3)")
     add("--seed", type=_whole, metavar="N", help="of the content (default: new, to miss caches)")
     add("--timeout", type=_positive, default=600, metavar="S", help="per request (default 600)")
-    add("--output", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--output", type=Path, metavar="FILE", help="for the results; a folder with --suite")
     add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add("--recording", type=Path, metavar="FILE", help="the WAV file of the workload speech")
 
     add = parser.add_argument_group("pages").add_argument
     add("--document", type=Path, metavar="FILE", help="the PDF or TIFF whose pages are read")
@@ -88,6 +93,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any request failed."""
+    if args.suite:
+        if args.vs or args.plot or args.rate or args.concurrency:
+            raise StartupError("--suite names its own servers and loads, and draws no plot")
+        run = SuiteRun(_no_results(args), args.repeats, args.timeout, args.output)
+        return run.measure(read_suite(args.suite, args.workloads), args.suite.resolve().parent)
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise StartupError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if args.plot:
@@ -106,19 +116,23 @@ def run(args: argparse.Namespace) -> int:
     return int(any(trial.failures for trial in results.trials))
 
 
-def _measure(args: argparse.Namespace) -> Results:
-    workloads = _choose_workloads(args)
-    servers = _connect(args, workloads)
-    results = Results(
+def _no_results(args: argparse.Namespace) -> Results:
+    return Results(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         client=f"{platform.platform()}, {os.cpu_count()} cores",
         seed=secrets.randbits(32) if args.seed is None else args.seed,
         targets=Targets(first_token_ms=args.first_token_ms, gap_ms=args.gap_ms),
-        servers=[server.info for server in servers],
+        servers=[],
     )
+
+
+def _measure(args: argparse.Namespace) -> Results:
+    workloads, results = _choose_workloads(args), _no_results(args)
+    servers = _connect(args, workloads)
+    results.servers = [server.info for server in servers]
     for workload in workloads:
         try:
-            run_workload(workload, servers, args.repeats, results)
+            run_workload(workload, servers, args.repeats or 3, results)
         finally:
             # An interrupted run keeps what it has measured.
             if args.output:
@@ -131,6 +145,10 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
     for name in dict.fromkeys(args.workloads):
         if name in NAMED:
             named.append(NAMED[name])
+        elif name == "speech":
+            if not args.recording:
+                raise StartupError("The workload speech needs --recording")
+            named.append(of_recording(args.recording))
         elif name not in OF_A_DOCUMENT:
             raise StartupError(f"Unknown workload {name!r}. Choose from {_KNOWN}")
         elif args.document:

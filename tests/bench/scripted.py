@@ -38,7 +38,7 @@ def full_answer(body):
 
 
 @contextmanager
-def scripted_server(script=full_answer, api_key=None):
+def scripted_server(script=full_answer, api_key=None, port=0):
     """`script(body)` gives a whole response, or a list of chunks and of seconds to pause.
 
     None in the list cuts the connection.
@@ -71,12 +71,17 @@ def scripted_server(script=full_answer, api_key=None):
         await response.write(b"data: [DONE]\n\n")
         return response
 
+    async def transcribe(request):
+        server.bodies.append((await request.post())["file"].file.read())
+        return web.json_response({"text": " One, too; THREE."})
+
     app = web.Application(client_max_size=2**26)
+    app.add_routes([web.post("/v1/audio/transcriptions", transcribe)])
     app.add_routes([web.get("/v1/models", models), web.post("/v1/chat/completions", chat)])
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     loop = asyncio.new_event_loop()
     loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=512).start())
     server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
     thread = threading.Thread(target=loop.run_forever)
     thread.start()

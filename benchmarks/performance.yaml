@@ -1,0 +1,131 @@
+# The tables of docs/performance.md. Run it in the folder that prepare.sh filled.
+#
+# `needs` comes from the models' shapes. A decoded token reads every weight and the KV, but not a
+# separate table of tokens. A prompt's token costs two operations for each weight of the layers,
+# and its attention. GOP is for weights that are multiplied in 8-bit integers.
+
+vllm:
+  workloads: {decode_1: 3, decode_16: 2, long_prompt: 2, image_1: 3, image_again: 1, interference: 1, perplexity: 1}
+  also:
+    decode_16: [frontend_us]
+    interference: [background_first_token_p50_ms]
+  servers:
+    vLLM:
+      # With BF16 instructions, bfloat16 is faster, and a token then reads half as much.
+      command: vllm/bin/vllm serve model --host 127.0.0.1 --port $PORT --dtype float32 --max-model-len 8192
+      env:
+        VLLM_NO_USAGE_STATS: 1
+        DO_NOT_TRACK: 1
+        HF_HUB_OFFLINE: 1
+        VLLM_HOST_IP: 127.0.0.1
+        GLOO_SOCKET_IFNAME: lo
+        VLLM_CPU_KVCACHE_SPACE: 2
+        VLLM_CPU_OMP_THREADS_BIND: 0-1
+      needs: {decode_1: [0.547, GB], decode_16: [0.48, GFLOP], long_prompt: [566, GFLOP], image_1: [233, GFLOP]}
+    Ours:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+      needs: {decode_1: [0.273, GB], decode_16: [0.48, GFLOP], long_prompt: [566, GFLOP], image_1: [233, GFLOP]}
+    Ours in int8:
+      command: dynamo-mm serve model --port $PORT --no-drafts --quantization int8
+      only: [decode_1, long_prompt, image_1, perplexity]
+      needs: {decode_1: [0.147, GB], long_prompt: [566, GOP], image_1: [233, GOP]}
+    Ours in int4:
+      command: dynamo-mm serve model --port $PORT --no-drafts --quantization int4
+      only: [decode_1, perplexity]
+      needs: {decode_1: [0.124, GB]}
+
+q4_k_m:
+  workloads: {decode_1: 2, prefill: 1, restart: 1}
+  also:
+    prefill: [memory_gb]
+  servers:
+    llama.cpp:
+      command: llama.cpp/build/bin/llama-server -m SmolLM2-1.7B-Q4_K_M.gguf --port $PORT -t 2 -np 1 -c 4096 --cache-ram 0 --offline
+      needs: &q4 {decode_1: [1.09, GB], prefill: [3.27, GOP]}
+    Ours:
+      command: dynamo-mm serve SmolLM2-1.7B-Q4_K_M.gguf --port $PORT --no-drafts
+      needs: *q4
+    Ollama:
+      command: ollama serve
+      env: &ollama {OLLAMA_HOST: "127.0.0.1:$PORT", OLLAMA_MODELS: ollama-models, OLLAMA_NO_CLOUD: 1}
+      model: smollm2:Q4_K_M
+      needs: *q4
+
+q8_0:
+  workloads: {decode_1: 1, prefill: 1}
+  also:
+    prefill: [memory_gb]
+  servers:
+    llama.cpp:
+      command: llama.cpp/build/bin/llama-server -m SmolLM2-1.7B-Q8_0.gguf --port $PORT -t 2 -np 1 -c 4096 --cache-ram 0 --offline
+      needs: &q8 {decode_1: [1.86, GB], prefill: [3.27, GOP]}
+    Ours:
+      command: dynamo-mm serve SmolLM2-1.7B-Q8_0.gguf --port $PORT --no-drafts
+      needs: *q8
+    Ollama:
+      command: ollama serve
+      env: *ollama
+      model: smollm2:Q8_0
+      needs: *q8
+
+embeddings:
+  workloads: {embeddings: 2}
+  servers:
+    ONNX Runtime in int8:
+      command: libraries/bin/python $SUITE/peer_server.py onnx minilm $PORT
+      needs: {embeddings: [0.97, GOP]}
+    Ours in int8:
+      command: dynamo-mm serve sentence-transformers/all-MiniLM-L6-v2 --port $PORT --quantization int8
+      needs: {embeddings: [0.97, GOP]}
+    Ours:
+      command: dynamo-mm serve sentence-transformers/all-MiniLM-L6-v2 --port $PORT
+      needs: {embeddings: [0.97, GFLOP]}
+
+speech:
+  recording: speech.wav
+  workloads: {speech: 1}
+  also:
+    speech: [word_error_percent]
+  servers:
+    faster-whisper in int8:
+      command: libraries/bin/python $SUITE/peer_server.py faster-whisper whisper $PORT
+      needs: {speech: [13.8, GOP]}
+    # The recording repeats its sentences, which drafts would gain from.
+    Ours in int8:
+      command: dynamo-mm serve openai/whisper-small --port $PORT --no-drafts --quantization int8
+      needs: {speech: [13.8, GOP]}
+    Ours:
+      command: dynamo-mm serve openai/whisper-small --port $PORT --no-drafts
+      needs: {speech: [13.8, GFLOP]}
+
+drafts:
+  workloads: {decode_16: 1, prediction: 1}
+  servers:
+    Without drafts:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+    With drafts:
+      command: dynamo-mm serve model --port $PORT
+
+split:
+  workloads: {interference: 1}
+  also:
+    interference: [gap_p50_ms, background_first_token_p50_ms, memory_gb]
+  servers:
+    Aggregated:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+    P/D:
+      command: dynamo-mm serve model --port $PORT --no-drafts --prefill 1 --decode 1
+
+faults:
+  workloads: {killed: 1, frozen: 1}
+  servers:
+    Two workers:
+      command: dynamo-mm serve model --port $PORT --no-drafts --workers 2
+
+image_budget:
+  workloads: {photo: 1}
+  servers:
+    Full tiling:
+      command: dynamo-mm serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct --port $PORT
+    With the budget:
+      command: dynamo-mm serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct --port $PORT --image-budget auto

@@ -1,0 +1,1 @@
+"""Suites: servers that the benchmark starts itself, with the workloads for each."""
