@@ -1,5 +1,7 @@
 """A server and its models, from flags and the files of `--config`, or from a request."""
 
+import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -50,7 +52,7 @@ def read_files(
     for file in files:
         keys = read_yaml(file, lambda name: name if name == _MODELS else _setting_of(name))
         lists += [keys.pop(_MODELS)] if _MODELS in keys else []
-        stored += [each for each in _flags(keys) if each.setting not in beaten]
+        stored += _flags({name: key for name, key in keys.items() if name not in beaten})
     return texts_of([*stored, *typed]), lists
 
 
@@ -106,8 +108,34 @@ def _flags(keys: Mapping[str, YamlKey]) -> list[GivenFlag]:
         if not TAKES_VALUE[flag]:
             flags.append(GivenFlag(flag, OFF if key.read(boolean) == is_negated else ON))
         else:
-            flags.append(GivenFlag(flag, key.texts()))
+            given = GivenFlag(flag, key.texts())
+            flags.append(moved := _starting_at(key.path.parent.absolute(), given))
+            if moved != given and given.setting == "model":  # it keeps the name that it was given
+                flags.insert(0, GivenFlag("--served-model-name", given.values))
     return flags
+
+
+def _starting_at(folder: Path, given: GivenFlag) -> GivenFlag:
+    """A file's paths start at its own folder, wherever the server is started."""
+
+    def moved(text: str, *, is_path: bool = False) -> str:
+        if not text or text.startswith("~") or "{" in text:
+            return text
+        is_path = is_path or text.startswith(".") or os.path.exists(folder / text)  # noqa: PTH110
+        return str(folder / text) if is_path else text
+
+    ours = FLAGS.get(given.setting)
+    if ours is None or folder.samefile("."):
+        return given
+    if ours.name == "lora_modules":
+        adapters = ours.read(given.values).items()
+        return given._replace(
+            values=[json.dumps({"name": n, "path": moved(p)}) for n, p in adapters]
+        )
+    if ours.form.startswith(("FILE", "DIR", "MODEL")):
+        is_path = ours.form in ("FILE", "DIR")  # the others may also be names
+        return given._replace(values=[moved(text, is_path=is_path) for text in given.values])
+    return given
 
 
 def _read_model(texts: dict[str, Any], server: DeploymentConfig) -> DeploymentConfig:

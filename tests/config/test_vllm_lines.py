@@ -139,6 +139,26 @@ def test_a_typed_flag_beats_a_config_file_however_that_puts_it(line, write, type
     assert line(f"{typed} --config {write(stored)}") == line(typed)
 
 
+def test_a_files_paths_start_at_its_folder(line, tmp_path):
+    for name in ("tiny", "sql", "photos"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "engine.yaml").write_text("max_num_tokens: 77")
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    (file := tmp_path / "server.yaml").write_text(
+        "allowed-local-media-path: photos\nmodels:\n"
+        "- {model: tiny, lora-modules: [sql=sql, far=org/far], extra-engine-args: engine.yaml}\n"
+        "- {model: org/m, chat-template: chat.jinja, draft-model: ./tiny}"
+    )
+    local, named = line(f"--config {file}").models
+    assert (local.model, local.name, named.model) == (str(tmp_path / "tiny"), "tiny", "org/m")
+    assert local.lora_modules == {"sql": str(tmp_path / "sql"), "far": "org/far"}
+    assert (engine(local).max_num_tokens, engine(named).draft_model) == (77, local.model)
+    assert named.frontend.chat_template == "{{ messages }}"
+    assert named.frontend.media.allowed_local_media_path == tmp_path / "photos"
+    file.write_text("model: tiny")
+    assert line(f"other --config {file}").name == "other"
+
+
 def test_a_listed_model_takes_what_a_line_takes(line, write):
     file = write("models:\n- {model: m, served-model-name: [a, b], runner: pooling, seed: 0}")
     assert line(f"--config {file}") == line("m --served-model-name a b --runner pooling")
