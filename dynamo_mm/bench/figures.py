@@ -62,8 +62,9 @@ def _latencies(replies: list[TimedReply]) -> dict[str, float]:
         "first_token_mean_ms": fmean(first_tokens),
         "first_token_p50_ms": median(first_tokens),
         "first_token_p99_ms": float(np.percentile(first_tokens, 99)),
-        "prefill_tokens_per_s": 1000 * sum(r.prompt_tokens for r in replies) / sum(first_tokens),
     }
+    if waited := sum(first_tokens):
+        figures["prefill_tokens_per_s"] = 1000 * sum(r.prompt_tokens for r in replies) / waited
     gaps = np.concatenate([_gaps_ms(reply) for reply in replies])
     if gaps.size:
         names = ["gap_p50_ms", "gap_p99_ms", "gap_p999_ms", "gap_max_ms"]
