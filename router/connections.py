@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import psutil
+
 from dynamo_mm.protocol.link import Link
 from dynamo_mm.protocol.status import Member, WorkerAddress, WorkerStatus
 from dynamo_mm.router.cache_index import CacheIndex
@@ -15,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.5
 _GREETING_SECONDS = 10.0
+# Silence alone may be a busy host. A process that is seen stopped gets this part of the wait.
+_PATIENCE_WHEN_STOPPED = 0.1
 
 
 class WorkerConnections:
@@ -56,7 +60,8 @@ class WorkerConnections:
 
     def beat(self, silence_limit: float) -> None:
         for peer in self._peers.values():
-            peer.link.beat(None, silence_limit)
+            is_stopped = peer.link.silent_beats and self._is_stopped(peer)
+            peer.link.beat(None, silence_limit * (_PATIENCE_WHEN_STOPPED if is_stopped else 1))
             # A draining worker is stopped once every router has hung up.
             if not peer.jobs and self._state(peer.id) == "draining":
                 peer.link.close()
@@ -65,6 +70,15 @@ class WorkerConnections:
         connections = list(self._listening.values())
         self.set_members([])
         await asyncio.gather(*connections, return_exceptions=True)
+
+    def _is_stopped(self, peer: Peer) -> bool:
+        member = self._members.get(peer.id)
+        if not member or not peer.link.is_local:
+            return False
+        try:
+            return psutil.Process(member.status.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
 
     def _state(self, worker_id: str) -> str:
         member = self._members.get(worker_id)

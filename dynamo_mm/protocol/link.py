@@ -26,7 +26,12 @@ class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
-        self._silent_beats = 0
+        self.silent_beats = 0
+
+    @property
+    def is_local(self) -> bool:
+        own, other = (self._writer.get_extra_info(end) for end in ("sockname", "peername"))
+        return bool(own and other) and own[0] == other[0]
 
     @classmethod
     async def connect(cls, host: str, port: int, secret: bytes) -> "Link":
@@ -53,7 +58,7 @@ class Link:
             body = await self._reader.readexactly(size)
         except (OSError, EOFError) as error:
             raise ConnectionError("the link has ended") from error
-        self._silent_beats = 0
+        self.silent_beats = 0
         return codec.decode(body)
 
     def beat(self, heartbeat: Any, silence_limit: float) -> None:
@@ -61,8 +66,8 @@ class Link:
 
         Silence is counted in our own beats, so a pause of this process is not blamed on the peer.
         """
-        self._silent_beats += 1
-        if self._silent_beats * HEARTBEAT_SECONDS > silence_limit:
+        self.silent_beats += 1
+        if self.silent_beats * HEARTBEAT_SECONDS > silence_limit:
             self.close()
         else:
             self.send(heartbeat)

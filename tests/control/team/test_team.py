@@ -62,7 +62,7 @@ def test_an_adapter_is_loaded_and_unloaded_on_every_frontend(stage):
 
 def test_a_model_is_added_replaced_under_a_stream_and_removed(stage, checkpoint):
     client, flags = stage.clients["red", 0], ["--served-model-name", "new", "--threads", 1]
-    patient = ["--worker-silence-timeout", 300]
+    patient = ["--worker-silence-timeout", 3000]
     assert command(stage, "deploy", checkpoint("qwen2"), *flags, *patient).returncode == 0
     first = ask(client, question("Hi"), 2000, model="new")
     (old,) = stage.workers("new")
