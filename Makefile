@@ -22,7 +22,7 @@ CPU_TORCH := torch==2.13.0+cpu
 # Wheels carry these, which nothing here uses: CUDA kernels for experts, and C++ tests and headers.
 UNUSED := nixl_ep_cu13 torch/test torch/include torch/bin/test_*
 
-.PHONY: install install-dev serve lint quick test test-servers test-others
+.PHONY: install install-dev serve lint quick test test-servers test-others wheel
 
 install: .venv/installed$(EXTRAS)
 
@@ -48,6 +48,17 @@ test-servers: install-dev
 
 test-others: install-dev
 	$(BIN)/pytest -q $(OTHER_TESTS)
+
+# Built from a source archive, so that nothing stale gets in. auditwheel refuses one without kernels.
+wheel: build/tools/bin/auditwheel
+	rm -rf build/wheel
+	build/tools/bin/pyproject-build --outdir build/wheel
+	build/tools/bin/abi3audit --strict build/wheel/*.whl
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+build/tools/bin/auditwheel:
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --no-compile abi3audit auditwheel build patchelf
 
 .venv/installed$(EXTRAS): $(SOURCES)
 	$(PYTHON) -m venv --upgrade-deps .venv

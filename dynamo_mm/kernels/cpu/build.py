@@ -1,6 +1,8 @@
 """The build of the C++ kernels, which pyproject.toml hands to setuptools."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,16 @@ class BuildKernels(build_ext):
                 raise PlatformError(f"there are none for {machine}")
             extension.sources += sorted(map(str, (_SOURCES / _FOLDERS[machine]).glob("*.cpp")))
             extension.depends = self.get_source_files()
+            self.compiler.compile = partial(_side_by_side, self.compiler.compile)
             super().build_extension(extension)
         except (CCompilerError, ExecError, PlatformError) as error:
             raise CCompilerError(
                 f"The CPU kernels did not build: {error}. They need g++ 11 or later, or clang on "
                 f"ARM. Set {_WITHOUT}=1 to run on torch's slower operators."
             ) from None
+
+
+def _side_by_side(compile: Any, sources: list[str], **options: Any) -> list[str]:
+    """setuptools would take an extension's files in turn."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: compile([source], **options)[0], sources))
