@@ -237,7 +237,9 @@ class Model:
 
         try:
             # SigLIP's own class is not built on `tokenizers`, but its tokenizer.json is the same.
-            loader = PreTrainedTokenizerFast if self.pads_texts else AutoTokenizer
+            # Qwen's own would put its patterns in place of those that a GGUF file names.
+            is_plain = self.pads_texts or is_derived(self.directory)
+            loader = PreTrainedTokenizerFast if is_plain else AutoTokenizer
             # Where Mistral's own library is installed, it would bypass the chat template.
             tokenizer = loader.from_pretrained(
                 self.directory, trust_remote_code=False, mistral_format=False

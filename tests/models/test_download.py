@@ -257,7 +257,9 @@ def test_what_cannot_be_had_is_one_line(hub, source, tmp_path):
     (source / "model.safetensors").rename(source / "pytorch_model.bin")
     hub.publish(source)
     for arguments, message in {
-        (NAME,): "model 'some/model' has no weights in safetensors files",
+        (
+            NAME,
+        ): "model 'some/model' has no weights in safetensors files; .* as in some/model:Q4_K_M",
         (NAME, "v9"): "model 'some/model' .* at revision 'v9': .*404.*",
         (str(tmp_path / "absent"),): ".* is not a folder",
         (str(source), "v1"): "--revision is for a model on the Hub, but .* is a folder",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import torch
 import transformers as tf
@@ -159,4 +160,19 @@ def _save(model, processor, directory):
     return directory
 
 
+def _text_of(build, model_class, directory):
+    """The decoder of a checkpoint that has a tower."""
+    whole = tf.AutoModelForMultimodalLM.from_pretrained(build(directory / NATIVE))
+    model = model_class(whole.config.text_config)
+    model.load_state_dict(whole.language_model.state_dict())
+    tokenizer = tf.AutoTokenizer.from_pretrained(directory / NATIVE)
+    tokenizer.chat_template = tiny._template(tiny._CHATML)
+    shutil.rmtree(directory / NATIVE)
+    model.save_pretrained(directory)
+    tokenizer.save_pretrained(directory)
+    return directory
+
+
 BUILDERS = {"llama4": llama4, "nemotron_h_omni": nemotron_omni, "NemotronH_Nano_VL_V2": nemotron_v2}
+BUILDERS["llama4_text"] = partial(_text_of, llama4, tf.Llama4ForCausalLM)
+BUILDERS["nemotron_h"] = partial(_text_of, nemotron_omni, tf.NemotronHForCausalLM)

@@ -9,7 +9,7 @@ from dynamo_mm.config.engine import OWN_LAYER
 from dynamo_mm.engine.trtllm.adapters import LORA_DEFAULTS
 from dynamo_mm.engine.trtllm.families import FAMILIES, LibraryFamily
 from dynamo_mm.errors import StartupError
-from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.download import fetch_model, is_gguf
 from dynamo_mm.models.registry import Model
 
 # Its other kinds draw greedily, whatever a request asks for.
@@ -84,6 +84,8 @@ def _drafting(given: dict[str, Any]) -> Any:
     kind = "MTP" if name == OWN_LAYER else "DraftTarget" if name else "NGram"
     if (kind := given.pop("decoding_type", kind)) not in _DRAFT_KINDS:
         raise StartupError(f"--engine trtllm drafts by {' or '.join(_DRAFT_KINDS)}, not by {kind}")
+    if name and is_gguf(name):
+        raise StartupError(f"--engine trtllm does not read GGUF, which the draft {name!r} is")
     if name:
         given["speculative_model_dir"] = str(fetch_model(name))
     return getattr(llmapi, f"{kind}DecodingConfig")(**{"max_draft_len": _USUAL_DRAFTS} | given)

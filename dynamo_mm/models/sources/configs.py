@@ -62,7 +62,8 @@ def _decoder(file: GgufFile, kind: str, prefix: str) -> Json:
     return config | {
         "num_key_value_heads": max(_by_layer(file, "attention.head_count_kv", heads)),
         "head_dim": width,
-        "rms_norm_eps": file.own("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": file.own("attention.layer_norm_rms_epsilon", None)
+        or file.own("attention.layer_norm_epsilon"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "rope_parameters": _rope(file, width),
@@ -222,6 +223,8 @@ def _nemotron_h(file: GgufFile) -> Json:
             "n_group": file.own("expert_group_count", 1),
         }
         config["n_routed_experts"] = config.pop("num_experts")
+    for n in _layers_with(file, "ffn_up")[:1]:  # beside experts, the key has their width
+        config["intermediate_size"] = file.tensor(f"blk.{n}.ffn_up.weight").shape[0]
     del config["rope_parameters"], config["num_hidden_layers"]
     return config | {
         "hybrid_override_pattern": "".join(kinds[n] for n in range(count_layers(file))),

@@ -20,7 +20,7 @@ from dynamo_mm.models.sources.local_files import GgufModel
 from dynamo_mm.models.sources.projectors import add_projector
 from dynamo_mm.models.sources.tensor_names import text_tensors
 from dynamo_mm.models.sources.translation import Translated, Translation
-from dynamo_mm.models.sources.vocabulary import Vocabulary
+from dynamo_mm.models.sources.vocabulary import GgufVocabulary
 
 _COMPUTED = "computed.f32"
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -65,7 +65,7 @@ def translate(given: GgufModel) -> tuple[dict[str, bytes], Json]:
 
 def _text_model(file: GgufFile, given: GgufModel) -> Translation:
     config = text_config(file)
-    vocabulary = Vocabulary(file)
+    vocabulary = GgufVocabulary(file)
     ids = {f"{name}_token_id": vocabulary.named.get(name) for name in ("bos", "eos", "pad")}
     stated = {ours: file.get(f"general.sampling.{key}", None) for ours, key in _SAMPLING.items()}
     # Rounding takes float32's noise off a decimal.

@@ -30,7 +30,7 @@ class HubGguf(NamedTuple):
 
         if self._cached(revision) and (snapshot := _snapshot(self.repo, revision)):
             return snapshot.name
-        url = hf_hub_url(self.repo, self._wanted(revision)[-1], revision=revision)
+        url = hf_hub_url(self.repo, self._choose_from(self._listing(revision)), revision=revision)
         return get_hf_file_metadata(url).commit_hash or revision or "main"
 
     def fetch(self, revision: str | None, *, with_projector: bool, bar: Any = None) -> Path:
@@ -43,42 +43,43 @@ class HubGguf(NamedTuple):
             if is_known or snapshots.is_absent(snapshot, _PROJECTOR):
                 return cached
         try:
-            wanted = self._wanted(revision)
+            listed = self._listing(revision)
         except Exception:
             if cached:  # another program fetched it, and only its mmproj is in doubt
                 return cached
             raise
-        for name in (name for name in wanted if with_projector or not is_projector(name)):
+        first = self._choose_from(listed)
+        projectors = _projectors(listed, first)
+        # The mmproj comes first, so that a download that broke off never looks whole.
+        for name in projectors[:with_projector] + part_names(first):
             path = Path(hf_hub_download(self.repo, name, revision=revision, tqdm_class=bar))
             snapshot = path.parents[name.count("/")]
             revision = snapshot.name  # though its branch may move meanwhile
         assert snapshot
-        if not is_projector(wanted[0]):
+        if not projectors and listed != part_names(self.tag):
             snapshots.note_absence(snapshot, _PROJECTOR)
-        return snapshot / part_names(wanted[-1])[0]
+        return snapshot / first
 
     def _cached(self, revision: str | None) -> Path | None:
         snapshot = _snapshot(self.repo, revision)
         name = snapshot and self._choose(_files(snapshot))
         return snapshot / name if snapshot and name else None
 
-    def _wanted(self, revision: str | None) -> list[str]:
-        """The mmproj comes first, so that a download that broke off never looks whole."""
-        from huggingface_hub import list_repo_files
+    def _listing(self, revision: str | None) -> list[str]:
+        from huggingface_hub import HfApi
 
         try:
-            listed = [f for f in list_repo_files(self.repo, revision=revision) if _is_gguf(f)]
+            return HfApi().list_repo_files(self.repo, revision=revision)
         except Exception:
             if not _is_gguf(self.tag):
                 raise
-            listed = part_names(self.tag)  # some mirrors serve no listing
+            return part_names(self.tag)  # some mirrors serve no listing
+
+    def _choose_from(self, listed: list[str]) -> str:
         if not (name := self._choose(listed)):
             tags = ", ".join(_tags(listed)) or "none"
             raise StartupError(f"{self.repo} has no GGUF file for {self.tag!r}; it has {tags}")
-        near = [f for f in listed if is_projector(f) and Path(f).parent in Path(name).parents[:2]]
-        # The nearest folder's, and the smallest whose floats are not rounded to integers.
-        near.sort(key=lambda f: (-f.count("/"), "16" not in _tag(f), "B" in _tag(f).upper(), f))
-        return near[:1] + part_names(name)
+        return name
 
     def _choose(self, files: Collection[str]) -> str | None:
         models = _models(files)
@@ -123,10 +124,17 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def _projectors(files: Collection[str], model: str) -> list[str]:
+    """The nearest folder's first, and there the smallest that is not rounded to integers."""
+    folders = Path(model).parents[:2]
+    near = (f for f in files if _is_gguf(f) and is_projector(f) and Path(f).parent in folders)
+    return sorted(near, key=lambda f: (-f.count("/"), "16" not in _tag(f), "B" in _tag(f), f))
+
+
 def _models(files: Collection[str]) -> list[str]:
     """The first part of each that is whole."""
     others = re.compile(r"mmproj|imatrix[^/-]*$|(^|/)mtp-", re.IGNORECASE)
-    firsts = dict.fromkeys(part_names(name)[0] for name in files if not others.search(name))
+    firsts = dict.fromkeys(part_names(f)[0] for f in files if _is_gguf(f) and not others.search(f))
     return [name for name in firsts if all(part in files for part in part_names(name))]
 
 

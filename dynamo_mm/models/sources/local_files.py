@@ -43,8 +43,10 @@ def existing_file(name: str) -> Path:
 def find_beside(name: str) -> GgufModel:
     parts = tuple(map(existing_file, part_names(name)))
     first = parts[0]
-    # Publishers put the parts of each type in a folder, below the mmproj that all types share.
-    folders = (first.parent, first.parent.parent)[: len(parts)]
+    # Publishers name a folder after each type, below the mmproj that all types share.
+    folders = (first.parent, first.parent.parent)[
+        : 1 + (first.parent.name.lower() in first.name.lower())
+    ]
     found = [p for f in folders for p in sorted(f.glob("*.gguf")) if is_projector(p.name)]
 
     def likeness(path: Path) -> float:

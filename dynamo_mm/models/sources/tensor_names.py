@@ -159,7 +159,7 @@ def _experts(name: str, stack: FileTensor) -> dict[str, FileTensor]:
 
 def _restored(line: str, name: str, tensor: FileTensor, config: Json) -> Translated:
     layer = name.removesuffix(".weight").removesuffix(".bias")
-    if line in ("llama", "mistral3") and layer in ("attn_q", "attn_k"):
+    if line in ("llama", "mistral3", "nemotron_h") and layer in ("attn_q", "attn_k"):
         return tensor.unpaired(config["head_dim"])
     if line == "qwen35":
         tensor = _by_key_head(layer, tensor, config)

@@ -60,7 +60,7 @@ _USUAL_IDS = {
 }
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._file, self._kind = file, file.get(_KEY + "model")
         require("tokenizer", self._kind, *_BUILDERS)
@@ -207,10 +207,10 @@ def _word_piece(text: str, kind: int) -> str:
     return text[1:] if text.startswith(_SPACE) else f"##{text}"
 
 
-_BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
-    "gpt2": Vocabulary._byte_level,
-    "llama": Vocabulary._sentence_piece,
-    "gemma4": Vocabulary._sentence_piece,
-    "bert": Vocabulary._word_pieces,
-    "t5": Vocabulary._unigram,
+_BUILDERS: dict[str, Callable[[GgufVocabulary], Tokenizer]] = {
+    "gpt2": GgufVocabulary._byte_level,
+    "llama": GgufVocabulary._sentence_piece,
+    "gemma4": GgufVocabulary._sentence_piece,
+    "bert": GgufVocabulary._word_pieces,
+    "t5": GgufVocabulary._unigram,
 }
