@@ -253,7 +253,9 @@ def _bert(file: GgufFile) -> Json:
 _CONFIGS: dict[str, Callable[[GgufFile], Json]] = {
     **dict.fromkeys(("llama", "paddleocr"), _llama),
     "mistral3": _mistral3,
-    **dict.fromkeys(("qwen2", "qwen2vl"), partial(_decoder, kind="qwen2", prefix="Qwen2")),
+    **dict.fromkeys(
+        ("qwen2", "qwen2vl", "qwen25vl"), partial(_decoder, kind="qwen2", prefix="Qwen2")
+    ),
     **dict.fromkeys(("qwen3", "qwen3vl"), partial(_decoder, kind="qwen3", prefix="Qwen3")),
     **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), _qwen3_moe),
     "qwen35": _qwen3_5,

@@ -17,6 +17,7 @@ from dynamo_mm.models.sources.configs import text_config
 from dynamo_mm.models.sources.file_tensor import FileTensor
 from dynamo_mm.models.sources.gguf_file import GgufFile
 from dynamo_mm.models.sources.local_files import GgufModel
+from dynamo_mm.models.sources.ollama_form import respell_ollama
 from dynamo_mm.models.sources.projectors import add_projector
 from dynamo_mm.models.sources.tensor_names import text_tensors
 from dynamo_mm.models.sources.translation import Translated, Translation
@@ -34,8 +35,9 @@ def translate(given: GgufModel) -> tuple[dict[str, bytes], Json]:
     """The folder's files, and its manifest."""
     file = GgufFile(given.parts)
     with _blaming(file.path):
+        notes = respell_ollama(file)
         model = _text_model(file, given)
-    used, notes = [*given.parts], []
+    used = [*given.parts]
     for path in given.projectors:
         try:
             model = _with_projector(model, path)

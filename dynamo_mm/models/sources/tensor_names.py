@@ -109,8 +109,6 @@ _LLAMA4 = _LLAMA | _feed_forward(".feed_forward") | {"ffn_gate_inp": ".feed_forw
 _NAMES = {"gemma3": _GEMMA, "gemma4": _GEMMA4, "llama4": _LLAMA4, "bert": _BERT}
 _NAMES |= {"qwen35": _QWEN3_5, "nemotron_h": _NEMOTRON_H}
 _LAYERS = {"nemotron_h": "backbone.layers", "bert": "encoder.layer"}
-# The rope's divisors are in the config. Ollama's own files hold towers, in a form of its own.
-_ELSEWHERE = re.compile(r"rope_freqs\.|(v|a|mm)\.")
 
 
 def text_tensors(file: GgufFile, config: Json) -> dict[str, Translated]:
@@ -118,7 +116,7 @@ def text_tensors(file: GgufFile, config: Json) -> dict[str, Translated]:
     names, found = _NAMES.get(line, _LLAMA), dict[str, Translated]()
     layers, parent = count_layers(file), _LAYERS.get(line, "layers")
     for full, tensor in _unfused(file.tensors, config):
-        if _ELSEWHERE.match(full):
+        if full == "rope_freqs.weight":  # the config has it
             continue
         number, own = full.split(".", 2)[1:] if full.startswith("blk.") else ("0", full)
         layer, _, part = own.rpartition(".")

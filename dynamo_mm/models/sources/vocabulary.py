@@ -64,7 +64,8 @@ class GgufVocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._file, self._kind = file, file.get(_KEY + "model")
         require("tokenizer", self._kind, *_BUILDERS)
-        texts = [*file.get(_KEY + "tokens")]
+        table = file.tensors.get("token_embd.weight")  # Ollama lists tokens that have no row
+        texts = file.get(_KEY + "tokens")[: table.shape[0] if table else None]
         self._types = self._get("token_type", [TokenType.NORMAL] * len(texts))
         while texts[-1] == f"[PAD{len(texts) - 1}]":  # the table's spare rows
             texts.pop()

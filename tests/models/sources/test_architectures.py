@@ -17,7 +17,7 @@ from tests.api.media.reference import expected
 from tests.models.driver import Driver, assert_matches, edit_json
 from tests.parallel.test_shards import logits_of
 from tests.parallel.threads import on_every_rank
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import KEYS, write_gguf
 from tests.support.local import local_deployment
 from tests.support.lora import give_adapter, oracle_with, write_adapter
 from tests.support.oracle import Oracle
@@ -85,6 +85,54 @@ def test_llama_3s_rope_comes_from_its_tensor(pair):
         "llama", config={"rope_parameters": rope}, tensors={"rope_freqs.weight": divisors}
     )
     assert_matches(Driver(folder), Oracle(original), QUESTION)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        (
+            "gemma3_text",
+            dict.fromkeys(("rope.scaling.type", "rope.scaling.factor", "rope.freq_base"))
+            | {"attention.layer_norm_rms_epsilon": None, "context_length": 131072},
+        ),
+        (
+            "ministral3",
+            dict.fromkeys(("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"))
+            | {"rope.scaling_beta": 0.1},
+        ),
+        ("qwen3_5_text", {"attention.head_count_kv": [0, 0, 2, 0]}),
+    ],
+)
+def test_the_spellings_of_ollamas_converter(family, keys, tiny_gguf):
+    architecture = KEYS[family][0]
+    pattern = {"gemma3.attention.sliding_window_pattern": [True, False, True]}
+    plain = tiny_gguf(family, name="plain.gguf", keys=pattern)
+    keys = {f"{architecture}.{key}": value for key, value in keys.items()} | pattern
+    tensors = dict.fromkeys(("v.blk.0.attn_q.weight", "mtp.fc.weight"), np.ones(4, np.float32))
+    for each in gguf.GGUFReader(plain).tensors:
+        if each.name.endswith("ssm_dt.bias"):
+            tensors |= {each.name: None, each.name.removesuffix(".bias"): each.data}
+    theirs = open_model(fetch_model(str(tiny_gguf(family, keys=keys, tensors=tensors))))
+    torch.testing.assert_close(logits_of(theirs), logits_of(open_model(fetch_model(str(plain)))))
+    assert "no vision" in theirs.note
+
+
+def test_gemma_3_gets_the_template_that_ollamas_file_lacks(tiny_gguf):
+    keys = {"gemma3.rope.local.freq_base": 1e4, "tokenizer.chat_template": None}
+    tokenizer = open_model(fetch_model(str(tiny_gguf("gemma3_text", keys=keys)))).load_tokenizer()
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == (
+        "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\nYes<end_of_turn>\n"
+        "<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.parametrize(("number", "method"), [(1, "mean"), (2, "cls"), (3, "lasttoken")])
+def test_pooling_comes_from_the_file(number, method, tiny_gguf):
+    keys = {"qwen3.pooling_type": number, "tokenizer.ggml.add_eos_token": True}
+    model = open_model(fetch_model(str(tiny_gguf("qwen3", keys=keys))))
+    assert (model.pooling.task, model.pooling.method) == ("embed", method)
+    assert model.load_tokenizer().encode("the")[-1] == model.config.top["eos_token_id"]
 
 
 def test_a_last_block_is_the_mtp_layer(checkpoint, tiny_gguf):
