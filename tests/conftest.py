@@ -7,6 +7,13 @@ from tests.support.oracle import Oracle
 from tests.support.tiny_models import build_tiny
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DYNAMO_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a family's tiny checkpoint."""

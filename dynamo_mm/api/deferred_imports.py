@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,9 +22,18 @@ _UNUSED_NAMES = {
 def import_processors() -> None:
     """Imports what tokenizers and media processors need. Later imports get the real modules."""
     stand_in(always=True)
-    import_module("transformers")
+    _list_models_once(import_module("transformers.utils.import_utils"))
     with _deferring():
         import_module("transformers.processing_utils")
+
+
+def _list_models_once(utilities: Any) -> None:
+    """transformers reads all its models' source twice, as it spells their folder in two ways."""
+    read = utilities.create_import_structure_from_path
+    folder = Path(utilities.__file__).parents[1] / "models"
+    utilities.create_import_structure_from_path = lambda path: read(
+        folder if path == str(folder / "__init__.py") else path
+    )
 
 
 class _Deferred(type):

@@ -13,7 +13,8 @@ from typing import Any, Literal
 import torch
 
 from dynamo_mm.errors import StartupError
-from dynamo_mm.kernels import Kernels
+from dynamo_mm.kernels import Kernels, Weight
+from dynamo_mm.kernels.cpu.backend import NativeKernels
 from dynamo_mm.models.caches import KvGroup
 from dynamo_mm.models.config import ModelConfig, read_json, read_text_config
 from dynamo_mm.models.families import (
@@ -39,8 +40,9 @@ from dynamo_mm.models.families import (
 from dynamo_mm.models.family import DecoderPlan, Family
 from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, SpeechFormat, Tower
 from dynamo_mm.models.layers.decoder import DecoderSpec
+from dynamo_mm.models.loading.cache import cached_matrices
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
-from dynamo_mm.models.loading.files import list_modules
+from dynamo_mm.models.loading.files import list_modules, weight_files
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.loading.lora.bank import AdapterBank
 from dynamo_mm.models.loading.lora.origins import OriginTracer
@@ -51,7 +53,7 @@ from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling
-from dynamo_mm.models.sources.folder import is_derived
+from dynamo_mm.models.sources.folder import is_derived, stamps_of
 from dynamo_mm.models.sources.gguf_tensors import GgufTensors
 from dynamo_mm.models.stop_tokens import find_stop_tokens
 
@@ -213,7 +215,7 @@ class Model:
     def load_decoder(
         self, kernels: Kernels, quantization: str | None = None, bank: AdapterBank | None = None
     ) -> Decoder:
-        return self._plan.load(self._weights("decoder", kernels, quantization, bank))
+        return self._plan.load(self._cached_weights("decoder", kernels, quantization, bank))
 
     def load_pooling_head(self) -> PoolingHead | None:
         if self.pooling is None:
@@ -226,7 +228,8 @@ class Model:
     ) -> Tower:
         if self._family.tower is None:
             raise StartupError(f"{self._family.architecture} takes only text: it has no encoder")
-        return self._family.tower(self.config, self._weights("tower", kernels, quantization, bank))
+        weights = self._cached_weights("tower", kernels, quantization, bank)
+        return self._family.tower(self.config, weights)
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer, with the chat template that the model's processor uses.
@@ -286,6 +289,28 @@ class Model:
         if bank:
             self._require_adaptable()
             weights.take_adapters(bank)
+        return weights
+
+    def _cached_weights(
+        self, part: str, kernels: Kernels, quantization: str | None, bank: AdapterBank | None
+    ) -> Weights:
+        def make() -> list[Weight]:
+            first = self._weights(part, kernels, quantization)
+            first.made = []
+            self._load(part, first)
+            return first.made
+
+        weights = self._weights(part, kernels, quantization, bank)
+        if isinstance(kernels, NativeKernels) and not self.random_weights:
+            # The identity only samples the tensors. A GGUF's folder is named for its files' stamps.
+            folder = self.directory.resolve()
+            stamps = None if is_derived(folder) else stamps_of(weight_files(folder))
+            ranks = (self._ranks.rank, self._ranks.size) if self._ranks else None
+            is_predictor = self._family.decoder is self._family.predictor
+            which = (is_predictor, bool(self.pooling), ranks) if part == "decoder" else None
+            how = kernels.instruction_set, quantization
+            description = self.identity, folder, stamps, which, how
+            weights.ready = iter(cached_matrices(description, make))
         return weights
 
     def _require_adaptable(self) -> None:

@@ -22,8 +22,8 @@ BEHIND_EXTRAS = {
     "client/convert/marks.py": "convert",
     "serving/tracing.py": "tracing",
 }
-# They come with a CUDA build of torch, and with TensorRT-LLM's image.
-FOR_GPUS = {"triton", "tensorrt_llm"}
+# They come with a CUDA build of torch, with TensorRT-LLM's image, and with a build.
+ELSEWHERE = {"triton", "tensorrt_llm", "setuptools"}
 
 
 def names(requirements):
@@ -50,7 +50,7 @@ def test_every_import_is_declared():
             extra = BEHIND_EXTRAS.get(str(path.relative_to(ROOT / folder)))
             optional = PROJECT["optional-dependencies"].get(extra, [])
             declared = names(PROJECT["dependencies"] + optional)
-            for module in set(imports(path)) - sys.stdlib_module_names - {"dynamo_mm", *FOR_GPUS}:
+            for module in set(imports(path)) - sys.stdlib_module_names - {"dynamo_mm", *ELSEWHERE}:
                 if not declared & names(owners.get(module, [module])):
                     undeclared.add(f"{path.relative_to(ROOT)}: {module}")
     assert not undeclared

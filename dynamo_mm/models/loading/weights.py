@@ -1,6 +1,6 @@
 """Builds the kernels' layers from named tensors, one at a time."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -39,6 +39,14 @@ class Weights:
         self._rounding = rounding
         self.bytes_loaded = 0
         self.bank: AdapterBank | None = None
+        # For the cache: where to note each finished matrix, and those that an earlier load noted.
+        self.made: list[Weight] | None = None
+        self.ready: Iterator[Weight] | None = None
+
+    @property
+    def matrix_device(self) -> torch.device:
+        """To read a matrix for `layer` onto. One that is ready is only checked."""
+        return torch.device("meta") if self.ready else self.kernels.device
 
     def take_adapters(self, bank: AdapterBank) -> OriginTracer:
         """Call it before anything is loaded."""
@@ -71,8 +79,10 @@ class Weights:
         if packed := self._packed(name, rows, width):
             return self.layer(name, packed).rows
         if self._rounding.quantization:
-            return self._rounded_table(name, rows, width)
-        table = self._stack({name: rows}, "weight", width)
+            # Rows are only looked up, so they stay in their order and out of the kernels' layout.
+            plain = Kernels(self.kernels.device, self.kernels.dtype, "")
+            return plain.linear(self._once(lambda: self._rounded(name, rows, width, plain))).rows
+        table = self._once(lambda: Weight.of(self._stack({name: rows}, "weight", width))).data
         self.bytes_loaded += table.nbytes
         return partial(torch.index_select, table, 0)
 
@@ -120,7 +130,8 @@ class Weights:
             (name,) = outputs
             factors = self.tensor(scale, matrices[name].outputs)
             if not factors.is_meta:  # arithmetic in a dry run would import torch's compiler
-                matrices[name] = matrices[name].scaled(factors)
+                if not self.ready:
+                    matrices[name] = matrices[name].scaled(factors)
                 offsets = None if offsets is None else offsets * factors
                 origin = origin and replace(origin, factors=factors)
         if len(matrices) == 1:
@@ -148,28 +159,32 @@ class Weights:
         origin: Origin | None = None,
     ) -> Linear:
         """Where a matrix is rounded, unless `exact`, and counted. Its floats are then let go."""
-        if not exact:
+        if not (exact or self.ready):
             weight = self._rounding(weight, name, norm, self.kernels)
         self.bytes_loaded += weight.nbytes + (0 if bias is None else bias.nbytes)
+        weight = self._once(partial(self.kernels.arranged, weight, activation))
         if self.bank and origin:
             return self.bank.add_layer(origin, weight, bias, activation, norm)
         return self.kernels.linear(weight, bias, activation=activation, norm=norm)
 
-    def _rounded_table(
-        self, name: str, rows: int, width: int
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
+    def _once(self, make: Callable[[], Weight]) -> Weight:
+        weight = next(self.ready) if self.ready else make()
+        if self.made is not None:
+            self.made.append(weight)
+        return weight
+
+    def _rounded(self, name: str, rows: int, width: int, plain: Kernels) -> Weight:
         """A table can be as large as the rest of its model, so it is never whole in floats."""
         cut, kernels = self._cut(name, (rows, width)), self.kernels
         own = cut.part if cut else range(rows)
-        # Rows are only looked up, so they stay in their order and out of the kernels' layout.
-        plain, parts = Kernels(kernels.device, kernels.dtype, ""), []
+        parts = []
         for start in range(0, len(own), _TABLE_ROWS):
             part = own[start : start + _TABLE_ROWS]
             values = torch.empty(len(part), width, dtype=kernels.dtype, device=kernels.device)
             self.source.read(f"{name}.weight", values, Cut(0, part, rows))
             parts.append(Rounding("int8")(Weight.of(values), name, None, plain))
         self.bytes_loaded += sum(part.nbytes for part in parts)
-        return plain.linear(Weight.join(parts)).rows
+        return Weight.join(parts)
 
     def _matrices(self, outputs: Mapping[str, int], inputs: tuple[int, ...]) -> dict[str, Weight]:
         """One for all `outputs`, under the first name, or one for each if they cannot be joined."""
@@ -190,7 +205,7 @@ class Weights:
         return None
 
     def _packed(self, layer: str, outputs: int, inputs: int) -> Weight | None:
-        return self.source.packed(layer, outputs, inputs, dry=self.kernels.device.type == "meta")
+        return self.source.packed(layer, outputs, inputs, dry=self.matrix_device.type == "meta")
 
     def _stack(
         self, rows: Mapping[str, int], part: str, *rest: int, only: Collection[str] | None = None
@@ -205,7 +220,8 @@ class Weights:
             for count, cut in zip(rows.values(), cuts, strict=True)
         ]
         counts, kernels = [shape[0] for shape in shapes], self.kernels
-        out = torch.empty(sum(counts), *shapes[0][1:], dtype=kernels.dtype, device=kernels.device)
+        device = self.matrix_device if part == "weight" else kernels.device
+        out = torch.empty(sum(counts), *shapes[0][1:], dtype=kernels.dtype, device=device)
         for name, cut, own in zip(rows, cuts, out.split_with_sizes(counts), strict=True):
             if only is None or name in only:
                 self.source.read(f"{name}.{part}", own, cut)
