@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dynamo_mm.api.deferred_imports import import_processors
@@ -11,7 +12,7 @@ from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.hosting import BaseActor, importing
 from dynamo_mm.protocol.link import Address
-from dynamo_mm.protocol.status import ModelState
+from dynamo_mm.protocol.status import Idleness, ModelState
 from dynamo_mm.router.router import Router
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class FrontendActor(BaseActor):
-    async def prepare(self, config: FrontendConfig, supervisor: Address) -> None:
+    async def prepare(self, config: FrontendConfig, supervisor: Address, on_demand: bool) -> None:
         self._models: dict[int, tuple[Service, Router]] = {}
         self._version = -1
         with importing():
@@ -28,13 +29,15 @@ class FrontendActor(BaseActor):
 
             from dynamo_mm.api.app import Frontend
             from dynamo_mm.serving.catalog import Catalog
+            from dynamo_mm.serving.library import Library
 
-            self._catalog = Catalog()
+            order = SupervisorLink(supervisor).order
+            self._catalog = Catalog(Library(partial(order, "load_model")) if on_demand else None)
             if config.otel_variables:
                 from dynamo_mm.serving.tracing import Tracer
 
                 self._catalog.tracer = Tracer(config.otel_variables)
-            self._frontend = Frontend(config, self._catalog, SupervisorLink(supervisor).order)
+            self._frontend = Frontend(config, self._catalog, order)
 
     async def listen(self) -> int:
         """Returns the port."""
@@ -42,10 +45,10 @@ class FrontendActor(BaseActor):
 
     async def open_model(self, number: int, config: DeploymentConfig) -> str:
         """Returns its task. It takes requests once `set_states` says so."""
-        router = Router(config.router)
+        router, is_first = Router(config.router), not (self._models or self._catalog.library)
         try:
             service = await asyncio.to_thread(
-                _open_service, config, router, self._catalog.media, is_first=not self._models
+                _open_service, config, router, self._catalog.media, is_first=is_first
             )
         except BaseException:
             await router.close()
@@ -90,6 +93,15 @@ class FrontendActor(BaseActor):
         return {
             number: sum(worker.state == "ready" for worker in router.workers())
             for number, (_, router) in self._models.items()
+        }
+
+    async def idleness(self) -> dict[int, Idleness]:
+        """Of the models that no request uses or waits for."""
+        awaited = +self._catalog.library.awaited if self._catalog.library else ()
+        return {
+            number: service.activity.idleness()
+            for number, (service, _) in self._models.items()
+            if service.activity.is_idle and service.name not in awaited
         }
 
     async def latency_totals(self, name: str) -> Mapping[str, float]:

@@ -8,10 +8,11 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from dynamo_mm.api.common.replies import ReplySchema
+from dynamo_mm.api.http.admins import is_admin
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import CALLER, json_response
 from dynamo_mm.errors import RequestError
-from dynamo_mm.serving.catalog import Target
+from dynamo_mm.serving.catalog import Listed
 from dynamo_mm.serving.scrape import take_snapshot
 
 
@@ -26,6 +27,7 @@ class ModelCard(ReplySchema):
     owned_by: str
     max_model_len: int
     task: Literal["generate", "transcribe", "embed", "rerank"]
+    loaded: bool = True  # the fields below are known only then
     parent: str | None = None  # of an adapter
     fingerprint: str | None = None  # of the weights and settings that its answers depend on
     page_format: str | None = None  # of an OCR model's answers
@@ -59,9 +61,8 @@ async def live(request: web.Request) -> web.Response:
 
 
 async def health(request: web.Request) -> web.Response:
-    """One model's trouble must not take the others out of a load balancer."""
     site = request.app[SITE]
-    if any(each.backend.ready for each in site.catalog.serving) and not site.draining:
+    if site.catalog.can_serve and not site.draining:
         return json_response({"status": "healthy"})
     response = json_response({"status": "draining" if site.draining else "unhealthy"}, 503)
     response.headers["Retry-After"] = "1"
@@ -80,13 +81,15 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 async def models(request: web.Request) -> web.Response:
-    cards = [_card(*each) for each in request.app[SITE].catalog.targets(request[CALLER])]
+    cards = list(map(_card, await request.app[SITE].catalog.listing(request[CALLER])))
     return json_response({"object": "list", "data": cards})
 
 
 async def model(request: web.Request) -> web.Response:
-    name = request.match_info["model"]
-    return json_response(_card(name, request.app[SITE].catalog.choose(request[CALLER], name)))
+    """It is loaded, since only then is its card whole."""
+    name, caller = request.match_info["model"], request[CALLER]
+    target = await request.app[SITE].catalog.reach(caller, name, (), is_admin(request))
+    return json_response(_card(Listed(name, target.service.facts, target)))
 
 
 async def workers(request: web.Request) -> web.Response:
@@ -99,15 +102,19 @@ async def workers(request: web.Request) -> web.Response:
     return json_response({"workers": rows})
 
 
-def _card(name: str, target: Target) -> dict[str, Any]:
+def _card(model: Listed) -> dict[str, Any]:
+    name, facts, target, _ = model
+    card = {"id": name, "object": "model", "owned_by": "dynamo-mm", "task": facts.task}
+    if target is None:
+        return card | {
+            "created": int(facts.modified),
+            "max_model_len": facts.context,
+            "loaded": False,
+        }
     service = target.service
-    return {
-        "id": name,
-        "object": "model",
+    return card | {
         "created": service.created,
-        "owned_by": "dynamo-mm",
         "max_model_len": service.max_tokens,
-        "task": service.task,
         "parent": service.name if target.adapter else None,
         "fingerprint": service.fingerprint(target.adapter),
         **service.page_facts,

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # The names of the supervisor's methods, and of its journal's.
 ADMINISTRATION = ("resize", "put_model", "remove_model", "load_adapter", "unload_adapter")
+ON_DEMAND = ("load_model", "unload_expired")
 JOURNAL = ("put", "begin", "exchange", "read", "cancel", "answer")
 
 _JOURNAL_SECONDS = 30.0

@@ -1,7 +1,7 @@
 """Every route, once. The server and `/openapi.json` are both made from this table."""
 
 import asyncio
-from functools import cache
+from functools import cache, partial
 
 from aiohttp import web
 
@@ -11,6 +11,9 @@ from dynamo_mm.api.completions.writer import COMPLETIONS, Completion
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import send_json
 from dynamo_mm.api.messages import writer as messages
+from dynamo_mm.api.ollama import models as listing
+from dynamo_mm.api.ollama import writer as ollama
+from dynamo_mm.api.ollama.pull import PullProgress, PullRequest, pull
 from dynamo_mm.api.openapi import document
 from dynamo_mm.api.operations import ModelCard, ModelList, Status, Workers
 from dynamo_mm.api.playground import markdown, playground
@@ -21,6 +24,8 @@ from dynamo_mm.api.table import ErrorShape, HttpRoute, served
 from dynamo_mm.api.transcription.writer import TRANSCRIPTIONS, TRANSLATIONS, TranscriptReply
 
 _ANTHROPIC = ErrorShape(messages.AnthropicError, messages.anthropic_error_body)
+_OLLAMA = ErrorShape(ollama.OllamaError, ollama.ollama_error_body)
+_ollama_served, _ollama_route = partial(served, errors=_OLLAMA), partial(HttpRoute, errors=_OLLAMA)
 _STORED = "/v1/responses/{response_id}"
 _FORM = "multipart/form-data"
 
@@ -90,6 +95,37 @@ ROUTES: list[HttpRoute] = [
     *(
         served(path, "Score pairs", pooling.SCORE, pooling.ScoreList)
         for path in ("/score", "/v1/score")
+    ),
+    _ollama_served("/api/chat", "Answer a chat", ollama.OLLAMA_CHAT, ollama.OllamaAnswer),
+    _ollama_served("/api/generate", "Answer a prompt", ollama.OLLAMA_GENERATE, ollama.OllamaAnswer),
+    _ollama_served("/api/embed", "Embed texts", ollama.OLLAMA_EMBED, ollama.OllamaVectors),
+    _ollama_served("/api/embeddings", "Embed one text", ollama.OLD_EMBED, ollama.OllamaVector),
+    _ollama_route("GET", "/api/tags", "List the models", listing.tags, listing.OllamaModels),
+    _ollama_route("GET", "/api/ps", "List those loaded", listing.running, listing.OllamaModels),
+    _ollama_route(
+        "POST",
+        "/api/show",
+        "Describe one",
+        listing.show,
+        listing.OllamaDescription,
+        listing.NamedModel,
+    ),
+    _ollama_route(
+        "POST",
+        "/api/pull",
+        "Download one",
+        pull,
+        PullProgress,
+        PullRequest,
+        stream_type=ollama.LINES,
+    ),
+    _ollama_route(
+        "GET", "/api/version", "The version of Ollama's API", listing.version, listing.OllamaVersion
+    ),
+    _ollama_route("DELETE", "/api/delete", "Refused", listing.refuse_management),
+    *(
+        _ollama_route("POST", f"/api/{deed}", "Refused", listing.refuse_management)
+        for deed in ("copy", "create", "push")
     ),
     HttpRoute(
         "POST",

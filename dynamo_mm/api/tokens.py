@@ -55,7 +55,7 @@ async def tokenize(request: web.Request) -> web.StreamResponse:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("Send either prompt or messages.", param="prompt")
         if body.messages:
-            request.app[SITE].catalog.choose(caller, body.model or service.name, GENERATE)
+            await request.app[SITE].catalog.describe(caller, body.model or service.name, GENERATE)
             chat = await offload(is_large(request), body.chat)
             built = await service.prompts.chat(chat, caller.salt(), service.counting_limit)
         else:

@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 # Each names a module here that has `add_arguments(parser)` and `run(args)`, and may
 # have `parse(words)`, which then leaves argparse only the help.
 COMMANDS = {
-    "serve": "serve a model behind an OpenAI-compatible API",
+    "serve": "serve a model, or those on this machine, behind an OpenAI-compatible API",
+    "models": "list the models on this machine",
+    "pull": "download a model from Hugging Face",
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "convert": "turn PDFs, scans and pictures into Markdown",

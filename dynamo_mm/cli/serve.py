@@ -16,10 +16,20 @@ from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
 from dynamo_mm.config.models import read_files, read_server
 from dynamo_mm.control.deployment import Deployment
+from dynamo_mm.control.pinning import is_trtllm
 from dynamo_mm.errors import StartupError
+from dynamo_mm.serving.local_models import find_local_models
 
 logger = logging.getLogger(__name__)
 
+# Without these, the server has the models of this machine, each with the settings that are given.
+_OF_ONE_MODEL = {
+    *("model", "lists_of_models", "ray_address", "served_model_name", "model_aliases", "revision"),
+    *("task", "mmproj", "draft_model", "lora_modules", "allowed_lora_path", "chat_template"),
+    *("default_chat_template_kwargs", "mm_processor_kwargs"),
+}
+# With these it starts workers at once, for the default model.
+_OF_WORKERS = {"workers", "prefill", "decode", "encode", "max_workers", "extra_engine_args"}
 _RED_DISC = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAADAAAAAwAQMAAABtzGvEAAAABlBMVEX////cAADRUR8qAAAAcUlEQVR42pXPsQ3CQABD"
@@ -52,20 +62,29 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return argparse.Namespace(**dict.fromkeys(FLAGS) | texts, lists_of_models=lists)
 
 
+def choose_models(args: argparse.Namespace) -> tuple[bool, bool]:
+    """Whether it serves this machine's models, and whether it then starts without one."""
+    given = {name for name, text in vars(args).items() if text}
+    on_demand = not given & _OF_ONE_MODEL
+    return on_demand, on_demand and not given & _OF_WORKERS and bool(find_local_models())
+
+
 def run(args: argparse.Namespace) -> int:
     config = read_server(vars(args), args.lists_of_models)
     started = time.monotonic()
     # SIGINT too, which a shell's background jobs are born ignoring.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    logger.info("Serving %s", ", ".join(each.model for each in config.models))
-    with Deployment(config) as deployment:
+    on_demand, starts_empty = (False, False) if is_trtllm(config) else choose_models(args)
+    served = [] if starts_empty else [each.model for each in config.models]
+    logger.info("Serving %s", ", ".join(served + ["this machine's models on demand"] * on_demand))
+    with Deployment(config, on_demand=on_demand, starts_empty=starts_empty) as deployment:
         with suppress(KeyboardInterrupt):
             ready = f"Ready in {time.monotonic() - started:.0f} s at {deployment.url}"
             if config.log_format == "json":
                 logger.info("%s", ready)
             else:
-                example = _example(deployment, config.frontend)
+                example = _example(deployment, config.frontend, starts_empty)
                 print(
                     f"\n{ready}\nOpen that in a browser, or paste this:\n\n{example}\n", flush=True
                 )
@@ -75,8 +94,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _example(deployment: Deployment, config: FrontendConfig) -> str:
+def _example(deployment: Deployment, config: FrontendConfig, is_empty: bool) -> str:
     key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.needs_key else ""
+    if is_empty:
+        return f"curl {deployment.url}/v1/models{key}"
     if deployment.task == "transcribe":
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
     content: object = "What is the capital of France?"

@@ -24,8 +24,12 @@ _TICK_SECONDS = 0.1
 class Deployment:
     """Entering waits until it can serve, or raises `StartupError`. Leaving drains it."""
 
-    def __init__(self, config: DeploymentConfig) -> None:
+    def __init__(
+        self, config: DeploymentConfig, *, on_demand: bool = False, starts_empty: bool = False
+    ) -> None:
+        """`on_demand` adds this machine's models. `starts_empty` leaves out those of `config`."""
         self._config = config
+        self._on_demand, self._starts_empty = on_demand, starts_empty
         self._started: Future[Supervisor] = Future()
         self._draining = threading.Event()
         self._stopping = threading.Event()
@@ -57,7 +61,7 @@ class Deployment:
                 engine = next(iter(model.roles.values())).engine
                 if isinstance(engine, TrtllmConfig):
                     check_worker_python(engine.runtime_env)
-            self._config = with_models_pinned(config)
+            self._config = config if self._starts_empty else with_models_pinned(config)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()
         try:
             self._started.result()
@@ -103,13 +107,13 @@ class Deployment:
         from dynamo_mm.control.supervisor import Supervisor
 
         async def live() -> None:
-            await supervisor.start()
+            await supervisor.start(() if self._starts_empty else self._config.models)
             self._started.set_result(supervisor)
             await _until(self._draining)
             await supervisor.drain()
 
         self._loop = asyncio.get_running_loop()
-        supervisor = Supervisor(self._config)
+        supervisor = Supervisor(self._config, self._on_demand)
         living, stopped = asyncio.create_task(live()), asyncio.create_task(_until(self._stopping))
         await asyncio.wait([living, stopped], return_when=asyncio.FIRST_COMPLETED)
         ended = not living.cancel()

@@ -35,6 +35,7 @@ class ManagedFrontend:
         models: Sequence[ServedModel],
         on_change: Callable[[], None],
         supervisor: Address,
+        on_demand: bool,
     ) -> None:
         self.port = config.frontend.port
         self._node: str | None = None
@@ -42,7 +43,7 @@ class ManagedFrontend:
         self._siblings = siblings
         self._config = config
         self._models = models
-        self._supervisor = supervisor
+        self._supervisor, self._on_demand = supervisor, on_demand
         self._actor: Any = None  # from when it can be given models
         self._opened: dict[ServedModel, dict[str, AdapterFiles]] = {}
         self._one_sync = asyncio.Lock()
@@ -114,7 +115,8 @@ class ManagedFrontend:
         config, (actor,), (place,) = self._config, self.restarter.actors, self.restarter.placements
         is_here = place.node_id == ray.get_runtime_context().get_node_id()
         self._address = "" if is_here else place.address
-        await actor.prepare.remote(replace(config.frontend, port=self.port), self._supervisor)
+        settings = replace(config.frontend, port=self.port)
+        await actor.prepare.remote(settings, self._supervisor, self._on_demand)
         self._actor, self._opened = actor, {}
         for model, fault in (await self.sync() or {}).items():
             if model.is_serving:

@@ -29,6 +29,7 @@ class ServedModel:
         self.task = ""  # once a frontend has opened it
         self.is_serving = False
         self.is_retiring = False
+        self.is_on_demand = False  # it may be unloaded when it is idle
         self._pool = pool
         self._chores = Chores()
 

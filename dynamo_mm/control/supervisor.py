@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL, take_orders
+from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL, ON_DEMAND, take_orders
 from dynamo_mm.api.responses.journal import Journal
 from dynamo_mm.config.deployment import DeploymentConfig, adapter_name
 from dynamo_mm.config.models import ModelTexts, check_names, read_requested_model
@@ -16,6 +16,7 @@ from dynamo_mm.config.values import read_value
 from dynamo_mm.control.adapter_files import AdapterFiles, read_listed, read_requested
 from dynamo_mm.control.chores import Chores
 from dynamo_mm.control.frontends import ManagedFrontend
+from dynamo_mm.control.on_demand import OnDemand
 from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.control.ray import runtime
 from dynamo_mm.control.ray.restarter import PROBE_SECONDS, Restarter
@@ -23,6 +24,7 @@ from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.link import listen
+from dynamo_mm.protocol.status import WantedModel
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ _UNREACHABLE = "the frontend cannot reach the workers: is a firewall between the
 class Supervisor:
     """Its methods for a frontend's orders raise `RequestError`."""
 
-    def __init__(self, config: DeploymentConfig) -> None:
+    def __init__(self, config: DeploymentConfig, on_demand: bool) -> None:
         self.frontends: list[ManagedFrontend] = []
         self.models: list[ServedModel] = []
         self._config = config
@@ -45,21 +47,24 @@ class Supervisor:
         self._chores = Chores()
         self._orders = Chores()  # they go on during a drain
         self._listener: asyncio.Server | None = None
+        self._on_demand = None
+        if on_demand:
+            self._on_demand = OnDemand(
+                config, self.models, self.frontends, self._changing, self._add, self._withdraw
+            )
 
-    async def start(self) -> None:
+    async def start(self, listed: Sequence[DeploymentConfig]) -> None:
         """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
-        listed = self._config.models
         for config in listed:
             model = await self._prepare(config, listed)
-            model.is_serving = True
+            model.is_serving, model.is_on_demand = True, bool(self._on_demand)
             self.models.append(model)
         check_names(name for model in self.models for name in model.names)
         talk = partial(take_orders, self._obey, self._orders.begin)
         self._listener, address = await listen(runtime.own_address(), talk)
+        shared = self.frontends, self.models, self._announce, address, bool(self._on_demand)
         self.frontends += [
-            ManagedFrontend(
-                self._config, number, self.frontends, self.models, self._announce, address
-            )
+            ManagedFrontend(self._config, number, *shared)
             for number in range(self._config.frontends)
         ]
         await asyncio.gather(
@@ -71,6 +76,8 @@ class Supervisor:
             model.begin_planning()
         if self._config.ray_address:
             self._chores.begin(self._clear_leaving_nodes())
+        if self._on_demand:
+            self._chores.begin(self._on_demand.keep_unloading())
         self._has_started = True
 
     async def drain(self) -> None:
@@ -102,18 +109,12 @@ class Supervisor:
             new = await self._prepare(await asyncio.to_thread(with_models_pinned, config), [config])
         except StartupError as error:
             raise RequestError(f"Nothing was changed: {error}") from None
-        async with self._changing[name], self._one_start:
+        async with self._changing[name]:
             old = next((m for m in self.models if m.is_serving and m.config.name == name), None)
             try:
-                await self._start_beside(new, old)
+                await self._put(new, old)
             except StartupError as error:
-                await self._discard(new)
                 raise RequestError(f"Nothing was changed: {error}", 409) from None
-            new.is_serving = True
-            new.begin_planning()
-            if old:
-                old.is_serving, old.is_retiring = False, True
-            await self._sync()
         logger.info("%s now serves as %r", config.model, name)
         if old:
             await self._retire(old)
@@ -121,11 +122,20 @@ class Supervisor:
     async def remove_model(self, name: str) -> None:
         async with self._changing[name := self._find(name).config.name]:
             model = self._find(name)
-            if sum(each.is_serving for each in self.models) == 1:
+            if sum(each.is_serving for each in self.models) == 1 and not self._on_demand:
                 raise RequestError("A server needs a model. Add another, or replace this one.", 409)
-            model.is_serving, model.is_retiring = False, True
-            await self._sync()
-        await self._retire(model)
+        await self._withdraw(model)
+
+    async def load_model(self, wanted: WantedModel) -> None:
+        assert self._on_demand
+        async with self._changing[wanted.name]:
+            if not any(m.is_serving and wanted.name in m.names for m in self.models):
+                await self._on_demand.load(wanted)
+            await self._sync()  # or the reply could reach a frontend before the model does
+
+    async def unload_expired(self) -> None:
+        assert self._on_demand
+        await self._on_demand.unload_expired()
 
     async def load_adapter(self, name: str, path: str, parent: str | None, replaces: bool) -> None:
         holders = [m for m in self.models if m.is_serving and name in m.adapters]
@@ -159,7 +169,7 @@ class Supervisor:
     async def _obey(self, name: str, /, *arguments: Any) -> Any:
         if name in JOURNAL:
             return await getattr(self._journal, name)(*arguments)
-        assert name in ADMINISTRATION
+        assert name in (*ADMINISTRATION, *ON_DEMAND)
         if not self._has_started:
             raise RequestError("The server is still starting.", 503)
         return await getattr(self, name)(*arguments)
@@ -169,7 +179,7 @@ class Supervisor:
         named = [m for m in serving if name is None or name in m.config.frontend.model_names]
         if len(named) == 1:
             return named[0]
-        names = ", ".join(repr(model.config.name) for model in serving)
+        names = ", ".join(repr(model.config.name) for model in serving) or "none loaded"
         if name is None:
             raise RequestError(f"Say which model is meant: {names}.", param="model")
         raise RequestError(
@@ -196,6 +206,24 @@ class Supervisor:
                 if len(self.models) == 1:
                     raise
                 raise StartupError(f"{model.config.name}: {error}") from None
+
+    async def _add(self, config: DeploymentConfig) -> ServedModel:
+        await self._put(new := await self._prepare(config, [config]), None)
+        return new
+
+    async def _put(self, new: ServedModel, old: ServedModel | None) -> None:
+        """Raises `StartupError`, and then has changed nothing."""
+        async with self._one_start:
+            try:
+                await self._start_beside(new, old)
+            except StartupError:
+                await self._discard(new)
+                raise
+            new.is_serving = True
+            new.begin_planning()
+            if old:
+                old.is_serving, old.is_retiring = False, True
+            await self._sync()
 
     async def _start_beside(self, new: ServedModel, old: ServedModel | None) -> None:
         loaded = (
@@ -224,6 +252,11 @@ class Supervisor:
             model.adapters = earlier
             await self._sync()
             raise
+
+    async def _withdraw(self, model: ServedModel) -> None:
+        model.is_serving, model.is_retiring = False, True
+        await self._sync()
+        await self._retire(model)
 
     async def _retire(self, model: ServedModel) -> None:
         await model.end_planning()

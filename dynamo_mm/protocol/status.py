@@ -104,3 +104,23 @@ class ModelState:
     is_serving: bool  # it takes the requests for its names
     identity: str
     numerics: str = ""  # its workers' settings that change answers
+
+
+@message
+class Idleness:
+    """Of a model, at one frontend."""
+
+    seconds: float  # since its last request
+    keep_seconds: float  # after which it is unloaded, as a client has asked
+
+
+@message
+class WantedModel:
+    """One of this machine's models, which a request has named."""
+
+    name: str
+    source: str
+    revision: str | None
+    context: int
+    takes_media: bool
+    size: int

@@ -49,9 +49,9 @@ class Snapshot:
 def take_snapshot(catalog: Catalog, reader: Caller | None) -> Snapshot:
     """`reader` is None where the server has keys, and the request has none of them."""
     families = [family for service in catalog.services for family in _of_workers(service)]
-    for service in catalog.serving:
-        families += [*catalog.metrics(service).output.collect(), *_of_model(service)]
-    return Snapshot(families, [catalog.metrics(each).registry for each in catalog.serving], reader)
+    families += [family for service in catalog.serving for family in _of_model(service)]
+    families += [family for each in catalog.reported.values() for family in each.output.collect()]
+    return Snapshot(families, [each.registry for each in catalog.reported.values()], reader)
 
 
 def _of_workers(service: Service) -> Iterator[Metric]:

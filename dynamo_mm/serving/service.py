@@ -10,6 +10,7 @@ from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.activity import Activity
 from dynamo_mm.serving.adapters import Adapter, open_adapter
 from dynamo_mm.serving.ask import Ask
+from dynamo_mm.serving.facts import read_facts
 from dynamo_mm.serving.fingerprint import digest_of, model_digest
 from dynamo_mm.serving.generator import TextGenerator
 from dynamo_mm.serving.output.vocabulary import InputVocabulary, Vocabulary
@@ -38,6 +39,8 @@ class Service:
         self.identity = ""  # of its weights, as its workers tell it
         self.numerics = ""  # as in `ModelState`
         self._digest = model_digest(model, config)
+        self.facts = read_facts(model)
+        self.task = self.facts.task
         self.activity = Activity()
         self.adapters: dict[str, Adapter] = {}
         self._adaptable_layers = cache(model.adaptable_layers)
@@ -59,15 +62,12 @@ class Service:
             self.page_facts["page_edge"] = adapter.page_edge({})
         self._performer: Any  # it takes the kinds of `Ask` that the model's task allows
         if model.pooling:
-            self.task = model.pooling.task
             prompts = PoolingPrompts(model, tokenizer, self.vocabulary, self.prompts)
             self._performer = Pooler(model.pooling, prompts, backend)
         elif speech := model.load_speech_format():
-            self.task = "transcribe"
             spoken = SpeechPrompts(speech, tokenizer)
             self._performer = Transcriber(spoken, self.vocabulary, self.media, backend)
         else:
-            self.task = "generate"
             end_tokens = model.stop_token_ids(tokenizer)
             rules = SamplingRules(self.vocabulary, end_tokens, model.generation_defaults)
             self._performer = TextGenerator(self.prompts, self.vocabulary, rules, backend)

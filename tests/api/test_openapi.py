@@ -14,12 +14,17 @@ from tests.api.scripted import HANG, scripted_server
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 OPTIONS = {"max_tokens": 4, "n": 2, "nvext": {"extra_fields": ["timing", "worker_id"]}}
+ELSEWHERE = "audio|embed|rerank|score|cancel|digest|/api/(copy|create|delete|push)"
 GOOD_BODIES = {
     "/v1/chat/completions": {"messages": user("?"), "logprobs": True, "tools": [CLOCK], **OPTIONS},
     "/v1/completions": {"prompt": "?", "logprobs": 1, **OPTIONS},
     "/v1/responses": {"input": "?"},
     "/v1/messages": {"messages": user("?"), "max_tokens": 4},
     "/v1/messages/count_tokens": {"messages": user("?")},
+    "/api/chat": {"messages": user("?"), "logprobs": True, "tools": [CLOCK], "stream": False},
+    "/api/generate": {"prompt": "?", "stream": False},
+    "/api/show": {"model": "tiny"},
+    "/api/pull": {"model": "tiny"},
     "/tokenize": {"prompt": "?", "return_token_strs": True},
     "/detokenize": {"tokens": [1]},
     "/markdown": {"text": "*?*"},
@@ -48,9 +53,7 @@ def test_every_route_is_described_and_answers_as_described(spec):
     paths = schema.raw_schema["paths"]
     assert served == {(path, method) for path in paths for method in paths[path]}
     # Those need other models or a supervisor, and have tests of their own.
-    for path, method in (
-        r for r in served if not re.search("audio|embed|rerank|score|cancel|digest", r[0])
-    ):
+    for path, method in (r for r in served if not re.search(ELSEWHERE, r[0])):
         fields = (
             {"body": GOOD_BODIES[path]} if method in ("post", "put") and path in GOOD_BODIES else {}
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from dynamo_mm.api.http.admins import is_admin
 from dynamo_mm.api.http.events import SERVER_SENT, EventStream, failure_event
 from dynamo_mm.api.http.faults import as_request_error
 from dynamo_mm.api.http.site import SITE
@@ -133,14 +134,14 @@ class Endpoint:
 
     async def _read(self, request: web.Request, run: Run) -> Delivery:
         """The body, which may be large, is let go when this returns."""
-        catalog = request.app[SITE].catalog
-        catalog.choose(run.caller, None, self.tasks)  # or a long upload would be in vain
+        request.app[SITE].catalog.require_task(run.caller, self.tasks)
         body = await self.load(request, self.body)
         run.streams = getattr(body, "stream", False)
         return await self.accept(request, run, body)
 
     async def accept(self, request: web.Request, run: Run, body: Any) -> Delivery:
-        service = request.app[SITE].catalog.assign(run, body, self.tasks)
+        catalog = request.app[SITE].catalog
+        service = await catalog.assign(run, body, self.tasks, may_download=is_admin(request))
         return await self.start(request, service, run, body)
 
     async def start(self, request: web.Request, service: Service, run: Run, body: Any) -> Delivery:
@@ -157,6 +158,7 @@ async def asking(
     """For a question about a model, which no worker has to answer."""
     with request[CALLER].admitted():
         body = await read_body(request, kind)
-        service = request.app[SITE].catalog.choose(request[CALLER], body.model, tasks).service
+        catalog, caller = request.app[SITE].catalog, request[CALLER]
+        service = (await catalog.reach(caller, body.model, tasks, is_admin(request))).service
         with service.activity.running():
             yield service, body

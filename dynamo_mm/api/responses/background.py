@@ -189,7 +189,7 @@ class BackgroundRuns:
         claim = Claim(self._site.memory, run.caller.standing)
         REQUESTER.set(Requester(run.caller.standing, claim))
         run.held.callback(claim.release)
-        service = self._catalog.assign(run, recipe.request, GENERATE)
+        service = await self._catalog.assign(run, recipe.request, GENERATE)
         run.start = _Starter(service.identity, orphan.tokens, recipe.digest)
         history = await asyncio.to_thread(restore, recipe.request, orphan.items)
         batches = await service.start(run, history.ask)
@@ -214,8 +214,7 @@ class BackgroundRuns:
             k: each.take_update() for k, each in held if renews or each.tokens or each.ending
         }
         # A frontend that has just started would fail them for want of workers.
-        serving = self._catalog.serving
-        adopts = renews and not self._site.draining and any(each.backend.ready for each in serving)
+        adopts = renews and not self._site.draining and self._catalog.can_serve
         try:
             lost, orphans = await self._order("exchange", updates, adopts)
         except RequestError as error:

@@ -63,6 +63,7 @@ class TranslationRequest(TranscriptionRequest):
 
 async def load_form(request: web.Request, kind: type[TranscriptionRequest]) -> TranscriptionRequest:
     # The form may name its model after the file.
-    able = (each for each in request.app[SITE].catalog.serving if each.task in TASKS)
-    largest = max(each.config.media.max_file_size_mb for each in able)
+    site = request.app[SITE]
+    able = [each.config for each in site.catalog.serving if each.task in TASKS] or [site.config]
+    largest = max(each.media.max_file_size_mb for each in able)
     return validate(kind, await read_form(request, largest))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from dynamo_mm.client.batch.item import BatchRequest
 from dynamo_mm.client.batch.requests import ROUTES
@@ -23,11 +24,22 @@ _CHECKS_AT_ONCE = 16
 _CAUSES = {"model": "the model or its settings changed", "media": "their media changed"}
 
 
+def is_loaded(card: Mapping[str, Any]) -> bool:
+    return card.get("loaded", True)
+
+
+def card_path(card: Mapping[str, Any]) -> str:
+    """Asking for it loads the model, without which its card has no fingerprint."""
+    return f"/v1/models/{quote(card['id'], safe='')}"
+
+
 class AnswerOrigins:
     """An origin has a digest of the model and one of the media, or None where none is to be had."""
 
     def __init__(
-        self, cards: Sequence[Mapping[str, Any]], ask: Callable[[str, bytes], Awaitable[HttpReply]]
+        self,
+        cards: Sequence[Mapping[str, Any]],
+        ask: Callable[[str, bytes | None], Awaitable[HttpReply]],
     ) -> None:
         self._cards = cards
         self._ask = ask
@@ -38,6 +50,10 @@ class AnswerOrigins:
     async def expected(self, request: BatchRequest) -> dict[str, Any]:
         """Before it is sent, so that a file that changes meanwhile is taken for changed."""
         card = self._card(request)
+        if not is_loaded(card):
+            reply = await self._ask(card_path(card), None)
+            card = card if reply.error else reply.body
+            self._cards = [card if each["id"] == card["id"] else each for each in self._cards]
         if "fingerprint" in card:
             self._used[card["id"]] = card["fingerprint"]
         media = [await self._digest(m) if isinstance(m, Path) else None for m in request.media]
@@ -60,7 +76,7 @@ class AnswerOrigins:
 
     def replaced(self, cards: Sequence[Mapping[str, Any]]) -> list[str]:
         """The models that the run has used, and that those cards show to have changed since."""
-        now = {card.get("id"): card.get("fingerprint") for card in cards}
+        now = {card.get("id"): card.get("fingerprint") for card in cards if is_loaded(card)}
         return [name for name, then in self._used.items() if now.get(name, then) != then]
 
     async def review(self, source: Source, results: ResultFile) -> None:

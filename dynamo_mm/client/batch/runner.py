@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dynamo_mm.client.batch.item import BatchRequest
-from dynamo_mm.client.batch.origins import AnswerOrigins
+from dynamo_mm.client.batch.origins import AnswerOrigins, card_path, is_loaded
 from dynamo_mm.client.batch.results import ResultFile
 from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.batch.window import SendWindow
@@ -48,7 +48,10 @@ async def model_card(connection: Connection, name: str | None = None) -> dict[st
     cards = [card for card in await model_cards(connection) if name in (None, card.get("id"))]
     if name and not cards:
         raise StartupError(f"{connection.url} has no model {name!r}")
-    return max(cards, key=_suitability, default={"id": ""})
+    card = max(cards, key=_suitability, default={"id": ""})
+    return (
+        card if is_loaded(card) else (await connection.call(card_path(card), None, "GET")).checked()
+    )
 
 
 def _suitability(card: dict[str, Any]) -> tuple[bool, ...]:
@@ -135,8 +138,8 @@ class Runner:
             self._report(request, error[1])
         self._progress.update()
 
-    async def _ask(self, path: str, body: bytes) -> HttpReply:
-        return await self._send(partial(self._connection.call, path, body))
+    async def _ask(self, path: str, body: bytes | None) -> HttpReply:
+        return await self._send(partial(self._connection.call, path, body, "" if body else "GET"))
 
     async def _send(self, call: Callable[[], Awaitable[HttpReply]]) -> HttpReply:
         deadline = time.monotonic() + self._connection.timeout

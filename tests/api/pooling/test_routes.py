@@ -1,5 +1,6 @@
 """The forms that `/v1/embeddings`, `/v1/rerank` and `/score` take, and what they refuse."""
 
+import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -125,14 +126,16 @@ def test_inputs_that_have_ended_leave_the_collector_nothing_to_walk(api):
 def test_without_a_name_a_cross_encoder_comes_before_an_embedder(route):
     catalog, caller = Catalog(), Caller(Standing())
     services = [
-        SimpleNamespace(name=task, task=task, adapters={}, config=FrontendConfig(task))
+        SimpleNamespace(
+            name=task, facts=SimpleNamespace(task=task), adapters={}, config=FrontendConfig(task)
+        )
         for task in ("generate", "embed", "rerank")
     ]
     catalog.set_services(services, services)
-    assert catalog.choose(caller, None, route.tasks).name == "rerank"
-    assert catalog.choose(caller, "embed", route.tasks).name == "embed"
+    assert asyncio.run(catalog.describe(caller, None, route.tasks)).name == "rerank"
+    assert asyncio.run(catalog.describe(caller, "embed", route.tasks)).name == "embed"
     catalog.set_services(services[:2], services[:2])
-    assert catalog.choose(caller, None, route.tasks).name == "embed"
+    assert asyncio.run(catalog.describe(caller, None, route.tasks)).name == "embed"
 
 
 def test_ranks_and_scores_agree(pooling):
