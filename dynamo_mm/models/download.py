@@ -207,9 +207,13 @@ def _fetch_if_there(name: str, folder: Path, file: str, bar: Any = None) -> bool
 
 
 def _is_not_found(error: Exception) -> bool:
-    # A mirror's 404 may lack the Hub's error code, and is then the cause of another error.
+    return _status(error) == 404
+
+
+def _status(error: Exception) -> int | None:
+    # A mirror's answer may lack the Hub's error code, and is then the cause of another error.
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    return response is not None and response.status_code == 404
+    return None if response is None else response.status_code
 
 
 def _cause(error: Exception) -> str:
@@ -224,6 +228,13 @@ def _explaining(name: str, revision: str | None) -> Iterator[None]:
         raise
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         at = f" at revision {revision!r}" if revision else ""
+        cause = _cause(error)
+        # The Hub hides whether a name exists. A plain OSError is ours, about a later file.
+        if type(error) is not OSError and (status := _status(error)) in (401, 403, 404):
+            cause = (
+                f"the Hub answered {status}. Check the spelling, and that it holds a model. If it "
+                "is private or gated, set HF_TOKEN to a token that may read it"
+            )
         raise StartupError(
-            f"model {name!r} is not a folder and could not be downloaded{at}: {_cause(error)}"
+            f"model {name!r} is not a folder and could not be downloaded{at}: {cause}"
         ) from error

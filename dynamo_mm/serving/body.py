@@ -148,7 +148,7 @@ def _screen(kind: type[Body], data: dict[str, Any]) -> None:
 def note_ignored(place: str, name: str) -> None:
     if len(_ignored) < _MOST_IGNORED and (key := (place, name[:80])) not in _ignored:
         _ignored.add(key)
-        _log.info("Ignoring %a in a request's %s, now and from now on", key[1], place)
+        _log.info("Ignoring %a in requests (%s)", key[1], place)
 
 
 def load_json(raw: bytes | bytearray) -> Any:

@@ -106,6 +106,18 @@ def test_a_failed_download_is_not_taken_for_a_whole_one(file, hub, source):
     assert contents(fetch_model(NAME)) == contents(source)
 
 
+@pytest.mark.parametrize("names_errors", [True, False])
+def test_a_wrong_name_is_not_blamed_on_the_connection(names_errors, hub, source):
+    hub.names_errors = names_errors
+    hub.publish(source)
+    hub.forbidden = {"config.json", "adapter_config.json"}
+    for name in (NAME + "x", NAME):
+        for fetch in (fetch_model, pin_model, lambda n: fetch_adapter(n, ["adapter_config.json"])):
+            with pytest.raises(StartupError, match=r"Check the spelling.*HF_TOKEN") as caught:
+                fetch(name)
+            assert "connection" not in str(caught.value)
+
+
 @pytest.fixture
 def embedder(checkpoint, tmp_path):
     """Without its small files it is a generator, as Qwen3-Embedding is."""

@@ -1,8 +1,10 @@
 """Packed weights in every family, across ranks and workers, and in the memory plan."""
 
+import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from functools import cache
 from types import SimpleNamespace
 
@@ -98,6 +100,29 @@ def test_two_ranks_divide_packed_layers(family, scheme, twins):
     model, twin = map(open_model, twins(family, scheme))
     for logits in on_every_rank(2, lambda ranks: logits_of(model.shard(ranks))):
         torch.testing.assert_close(logits, logits_of(twin), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "inputs_first"), [("qwen3_moe", False), ("qwen3_moe", True), ("llama4", True)]
+)
+def test_fp8_experts_can_be_stacked(family, inputs_first, twins, tmp_path):
+    def stacked(stored):
+        stacks = defaultdict(lambda: defaultdict(list))
+        for name in sorted(stored):  # so a gate comes before its up
+            if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)\.weight(\w*)", name):
+                part = "down_proj" if found[3] == "down_proj" else "gate_up_proj"
+                stacks[f"{found[1]}.{part}{found[4]}"][int(found[2])].append(stored.pop(name))
+        assert any(name.endswith("gate_up_proj_scale_inv") for name in stacks)
+        for name, experts in stacks.items():
+            stack = torch.stack([torch.cat(experts[number]) for number in sorted(experts)])
+            stored[name] = stack.mT.contiguous() if inputs_first else stack
+        return stored
+
+    packed, twin = twins(family, Fp8((8, 8)))
+    edit_tensors(folder := shutil.copytree(packed, tmp_path / "stacked"), stacked)
+    model, expected = open_model(folder), logits_of(open_model(twin))
+    for logits in (logits_of(model), *on_every_rank(2, lambda r: logits_of(model.shard(r)))):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

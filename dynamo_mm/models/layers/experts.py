@@ -79,13 +79,14 @@ class Experts(Part):
         inputs_first = shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]
 
         def stacked(part: str, outputs: int, inputs: int, activation: str | None) -> Linear:
-            kernels = weights.kernels
+            kernels, layer = weights.kernels, f"{name}.{number}.{part}"
+            dry = kernels.device.type == "meta"
+            if packed := weights.source.packed(layer, outputs, inputs, dry=dry):
+                return weights.layer(layer, packed, activation=activation)
             out = torch.empty(1, outputs, inputs, dtype=kernels.dtype, device=kernels.device)
             cut = Cut(0, range(number, number + 1), count)
             weights.source.read(f"{name}.{part}", out.transpose(1, 2) if inputs_first else out, cut)
-            return weights.layer(
-                f"{name}.{number}.{part}", Weight.of(out[0]), activation=activation
-            )
+            return weights.layer(layer, Weight.of(out[0]), activation=activation)
 
         gate_up = stacked("gate_up_proj", 2 * inner, hidden, self.activation)
         return gate_up, stacked("down_proj", hidden, inner, None)

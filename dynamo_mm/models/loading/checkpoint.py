@@ -6,7 +6,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -160,9 +160,13 @@ class Checkpoint(TensorSource):
         hint = f" (that layer has {others})" if others else ""
         raise StartupError(f"the weights in {self._directory} have no tensor {name}{hint}")
 
-    def load(self, name: str) -> torch.Tensor:
-        """As it is stored, in memory of its own."""
+    def load(self, name: str, index: int | None = None) -> torch.Tensor:
+        """As it is stored, in memory of its own. `index` chooses along the first axis."""
         stored = self.describe(name)
+        if index is not None:
+            size = (stored.end - stored.start) // stored.shape[0]
+            start = stored.start + index * size
+            stored = replace(stored, shape=stored.shape[1:], start=start, end=start + size)
         if stored.dtype not in _DTYPES:
             raise StartupError(f"{stored.name} is {stored.dtype}: not supported")
         # By its offset: the library would parse the header again for each of a layer's tensors.

@@ -1,11 +1,14 @@
 """What cannot be applied is refused by name."""
 
 import json
+from dataclasses import fields
 
 import pytest
+from peft import LoraConfig
 
 from dynamo_mm.control.adapter_files import read_listed, read_requested
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.models.loading.lora import peft_files
 from dynamo_mm.models.loading.lora.peft_files import read_adapter
 from dynamo_mm.models.registry import open_model
 from tests.support.lora import write_adapter
@@ -49,6 +52,14 @@ def test_a_config_that_disagrees_with_its_tensors(checkpoint, tmp_path, edit, ca
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
     with pytest.raises(StartupError, match=cause):
         read(checkpoint("llama"), tmp_path)
+
+
+def test_a_key_that_peft_ignores_is_ignored(checkpoint, tmp_path, caplog):
+    file = write_adapter(checkpoint("llama"), tmp_path) / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"unsloth_training_method": "lora"}))
+    assert len(read(checkpoint("llama"), tmp_path).layers) == 21
+    assert "['unsloth_training_method']" in caplog.text
+    assert {field.name for field in fields(LoraConfig)} <= peft_files._KNOWN
 
 
 def test_a_cut_file(checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 """A checkpoint with a `quantization_config`, and the choice of its reader."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from dynamo_mm.models.loading.formats.awq import Awq
 from dynamo_mm.models.loading.formats.compressed import CompressedTensors
 from dynamo_mm.models.loading.formats.fp8 import Fp8
 from dynamo_mm.models.loading.formats.gptq import Gptq
-from dynamo_mm.models.loading.formats.reader import Reader, StoredLayer
+from dynamo_mm.models.loading.formats.reader import Reader, StackedExpert, StoredLayer
 
 _READERS: dict[str, Callable[[Json], Reader]] = {
     "compressed-tensors": CompressedTensors,
@@ -21,6 +22,7 @@ _READERS: dict[str, Callable[[Json], Reader]] = {
     "gptq": Gptq,
     "awq": Awq,
 }
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_up_proj|down_proj)")
 _BIASES = {"bias", "e_score_correction_bias"}
 # Activations and KV are not rounded as the checkpoint says, so their scales go unused.
 _UNUSED = {"activation_scale", "k_scale", "v_scale", "kv_scale"} | {
@@ -59,6 +61,15 @@ class QuantizedCheckpoint(Checkpoint):
         return super().__contains__(name) or self._is_packed(name.removesuffix(".weight"))
 
     def packed(self, layer: str, outputs: int, inputs: int, *, dry: bool) -> Weight | None:
+        if found := _EXPERT.fullmatch(layer):
+            stack, number, part = found.groups()
+            gate_up, down = (
+                self.shape(f"{stack}.{n}") or () for n in ("gate_up_proj", "down_proj")
+            )
+            if f"{stack}.{part}_scale_inv" in self or f"{stack}.{part}_scale" in self:
+                inputs_first = gate_up[1:2] == down[2:]  # both are then the hidden size
+                place = self, f"{stack}.{part}", outputs, inputs, dry
+                return self._reader.read(StackedExpert(*place, int(number), inputs_first))
         if not self._is_packed(layer):
             return None
         stored = StoredLayer(self, layer, outputs, inputs, dry)

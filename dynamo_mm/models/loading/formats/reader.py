@@ -120,6 +120,33 @@ class StoredLayer:
         return Weight(format, data, self.inputs, scales.float().contiguous(), zeros, group, order)
 
 
+@dataclass(frozen=True)
+class StackedExpert(StoredLayer):
+    """One of the matrices in the tensor `name`. Its `weight_scale` is in `name` + `_scale`."""
+
+    number: int
+    inputs_first: bool
+
+    def __contains__(self, part: str) -> bool:
+        return self._tensor(part) in self.checkpoint
+
+    def dtype(self, part: str) -> str:
+        return self.checkpoint.describe(self._tensor(part)).dtype
+
+    def shape(self, part: str) -> tuple[int, ...]:
+        shape = self.checkpoint.describe(self._tensor(part)).shape
+        if shape[:1] != self.checkpoint.describe(self.name).shape[:1] or shape[0] <= self.number:
+            raise self.refusal(f"its {part} is not given for each expert")
+        return shape[:0:-1] if self.inputs_first else shape[1:]
+
+    def load(self, part: str) -> torch.Tensor:
+        values = self.checkpoint.load(self._tensor(part), self.number)
+        return values.t() if self.inputs_first else values
+
+    def _tensor(self, part: str) -> str:
+        return self.name + part.removeprefix("weight")
+
+
 class Reader(ABC):
     """Made from a `quantization_config`, which it refuses if it cannot read all that it says."""
 

@@ -1,6 +1,7 @@
 """Reads an adapter as PEFT saves it, and checks it against a model. Raises `StartupError`."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,8 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.models.loading.checkpoint import short_name
 from dynamo_mm.protocol.request import LowRank
 
+logger = logging.getLogger(__name__)
+
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules"}
 # They say how it was trained, or which tensors were made.
@@ -22,12 +25,20 @@ _HARMLESS = {
     *("layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core", "peft_version"),
     *("qalora_group_size", "revision", "runtime_config", "task_type", "ensure_weight_tying"),
 }
+# PEFT's other settings. It ignores any key beyond them, such as a trainer's own, and so do we.
+_UNSERVED = {
+    *("alora_invocation_tokens", "arrow_config", "astra_config", "corda_config", "fan_in_fan_out"),
+    *("kasa_config", "layer_replication", "loftq_config", "lora_bias", "lora_ga_config"),
+    *("megatron_config", "modules_to_save", "monteclora_config", "target_parameters"),
+    *("trainable_token_indices", "use_bdlora", "use_dora", "use_qalora", "velora_config"),
+}
 # Other ways to start an adapter also change the base model's weights.
 _ONLY = {
     "peft_type": ("LORA",),
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
+_KNOWN = {*_APPLIED, *_HARMLESS, *_UNSERVED, *_ONLY}
 
 
 class AdaptableLayers(NamedTuple):
@@ -84,9 +95,11 @@ def read_adapter(config: bytes, weights: bytes, model: AdaptableLayers) -> PeftA
 
 def _check_settings(settings: dict[str, Any]) -> None:
     for name, value in settings.items():
-        if value and name not in _APPLIED | _HARMLESS and value not in _ONLY.get(name, ()):
-            title = "DoRA (use_dora)" if name == "use_dora" else name[:80]
+        if value and name in {*_UNSERVED, *_ONLY} and value not in _ONLY.get(name, ()):
+            title = "DoRA (use_dora)" if name == "use_dora" else name
             raise StartupError(f"{title} is {json.dumps(value)[:80]}, which is not supported")
+    if unknown := [name for name, value in settings.items() if value and name not in _KNOWN]:
+        logger.warning("An adapter's config has keys that are ignored: %.300a", unknown)
 
 
 def _pairs(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, tuple[torch.Tensor, ...]]]:
