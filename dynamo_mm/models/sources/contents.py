@@ -62,7 +62,8 @@ def translate(given: GgufModel) -> tuple[dict[str, bytes], Json]:
         "tokenizer_config.json": model.tokenizer_config,
     }
     texts = {name: c if isinstance(c, str) else json.dumps(c) for name, c in files.items()}
-    return {name: text.encode() for name, text in texts.items()} | {_COMPUTED: computed}, manifest
+    encoded = {name: text.encode() for name, text in texts.items()}
+    return encoded | {_COMPUTED: bytes(computed)}, manifest
 
 
 def _text_model(file: GgufFile, given: GgufModel) -> Translation:

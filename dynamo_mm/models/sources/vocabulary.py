@@ -191,7 +191,7 @@ class GgufVocabulary:
         scored = list(zip(self._texts, self._file.get(_KEY + "scores"), strict=False))
         tokenizer = Tokenizer(models.Unigram(scored, self.named.get("unk", 0), False))
         table = bytes(byte % 256 for byte in self._get("precompiled_charsmap", ()))
-        steps = [normalizers.Precompiled(table)] if table else []
+        steps: list[Any] = [normalizers.Precompiled(table)] if table else []
         if self._get("remove_extra_whitespaces", False):
             steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
         tokenizer.normalizer = normalizers.Sequence(steps)
