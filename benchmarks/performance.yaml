@@ -12,7 +12,7 @@ vllm:
   servers:
     vLLM:
       # With BF16 instructions, bfloat16 is faster, and a token then reads half as much.
-      command: vllm/bin/vllm serve model --host 127.0.0.1 --port $PORT --dtype float32 --max-model-len 8192
+      command: vllm/bin/vllm serve model --host 127.0.0.1 --port $PORT --dtype float32 --max-model-len 8192 --skip-mm-profiling
       env:
         VLLM_NO_USAGE_STATS: 1
         DO_NOT_TRACK: 1

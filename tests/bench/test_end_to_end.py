@@ -9,7 +9,7 @@ from tests.support.tiny_models import build_tiny
 
 def test_our_server_answers_text_image_video_and_chat_workloads_in_full(tmp_path):
     saved = tmp_path / "r.json"
-    workloads = ["decode_1", "image_again", "video_1", "chat", "prefill", "photo"]
+    workloads = ["decode_1", "image_again", "video_1", "chat", "prefill", "photo", "perplexity"]
     with local_deployment(build_tiny("smolvlm", tmp_path / "model")) as deployment:
         status = run_bench(*workloads, "--url", deployment.url, "--repeats", 1, "--output", saved)
     assert status == 0
