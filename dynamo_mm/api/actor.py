@@ -10,6 +10,7 @@ from dynamo_mm.api.deferred_imports import import_processors
 from dynamo_mm.api.orders import SupervisorLink
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.models import chosen_settings
 from dynamo_mm.hosting import BaseActor, importing
 from dynamo_mm.protocol.link import Address
 from dynamo_mm.protocol.status import Idleness, ModelState
@@ -53,6 +54,7 @@ class FrontendActor(BaseActor):
         except BaseException:
             await router.close()
             raise
+        service.settings = chosen_settings(config)
         self._models[number] = service, router
         return service.task
 
@@ -84,9 +86,15 @@ class FrontendActor(BaseActor):
         ]
         for state, service, router in known:
             service.identity, service.numerics = state.identity, state.numerics
+            service.is_awaited = state.is_awaited
             router.set_members(state.members)
         serving = [service for state, service, _ in known if state.is_serving]
         self._catalog.set_services([service for _, service, _ in known], serving)
+        if serving and not self._catalog.library:
+            names = [
+                name for each in serving for name in (*each.config.model_names, *each.adapters)
+            ]
+            self._frontend.site.keys.expect(names)
 
     async def probe(self) -> dict[int, int]:
         """By model, how many workers it can send requests to."""

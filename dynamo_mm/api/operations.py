@@ -11,9 +11,12 @@ from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.admins import is_admin
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import CALLER, json_response
+from dynamo_mm.config.models import SERVER_WIDE
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.catalog import Listed
 from dynamo_mm.serving.scrape import take_snapshot
+
+_LONGEST_SETTING = 200  # a chat template is one
 
 
 class Status(ReplySchema):
@@ -54,6 +57,7 @@ class WorkerRow(ReplySchema):
 
 class Workers(ReplySchema):
     workers: list[WorkerRow]
+    settings: dict[str, dict[str, str]]  # by model, those that are not at their defaults
 
 
 async def live(request: web.Request) -> web.Response:
@@ -81,7 +85,12 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 async def models(request: web.Request) -> web.Response:
-    cards = list(map(_card, await request.app[SITE].catalog.listing(request[CALLER])))
+    cards = []
+    for each in await request.app[SITE].catalog.listing(request[CALLER]):
+        try:
+            cards.append(_card(each))
+        except RequestError:  # its workers have yet to start
+            cards.append(_card(each._replace(target=None)))
     return json_response({"object": "list", "data": cards})
 
 
@@ -94,12 +103,23 @@ async def model(request: web.Request) -> web.Response:
 
 async def workers(request: web.Request) -> web.Response:
     caller, rows = request[CALLER], list[dict[str, Any]]()
+    # They name the server's files.
+    shown = request.app[SITE].catalog.serving if is_admin(request) else ()
+    settings = {each.name: _worded(each.settings) for each in shown}
     for service in request.app[SITE].catalog.services:
         if caller.may_use(service.config.model_names) or caller.is_admin:
             rows += [asdict(w) | {"model": service.name} for w in service.backend.workers()]
     for row in rows:
         row.update(row.pop("stats"))
-    return json_response({"workers": rows})
+    return json_response({"workers": rows, "settings": settings})
+
+
+def _worded(settings: dict[str, Any]) -> dict[str, str]:
+    return {
+        name.replace("_", "-"): str(value)[:_LONGEST_SETTING]
+        for name, value in settings.items()
+        if name not in {*SERVER_WIDE, "served_model_name"}
+    }
 
 
 def _card(model: Listed) -> dict[str, Any]:

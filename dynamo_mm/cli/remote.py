@@ -40,13 +40,18 @@ def ask_workers(
     args: argparse.Namespace, method: str = "", path: str = "/workers", body: Any = None
 ) -> list[Worker]:
     """The workers as they are, or as they are after the change that is asked for."""
+    return ask_status(args, method, path, body)["workers"]
 
-    async def ask() -> list[Worker]:
+
+def ask_status(
+    args: argparse.Namespace, method: str = "", path: str = "/workers", body: Any = None
+) -> Mapping[str, Any]:
+    async def ask() -> Mapping[str, Any]:
         async with connected(args) as connection:
             reply = await connection.call(path, body and json.dumps(body).encode(), method)
-            if not isinstance(workers := reply.checked().get("workers"), list):
+            if not isinstance(reply.checked().get("workers"), list):
                 raise StartupError(f"{connection.url} is not a dynamo-mm server")
-            return workers
+            return reply.body
 
     return asyncio.run(ask())
 

@@ -8,15 +8,18 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dynamo_mm.cli.flags import add_deployment_flags
 from dynamo_mm.cli.vllm_line import CONFIG, read_line
+from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.flags import FLAGS
 from dynamo_mm.config.frontend import FrontendConfig, api_key_variable
 from dynamo_mm.config.models import read_files, read_server
 from dynamo_mm.control.deployment import Deployment
 from dynamo_mm.control.pinning import is_trtllm
+from dynamo_mm.control.server_file import ServerFiles
 from dynamo_mm.errors import StartupError
 from dynamo_mm.serving.local_models import find_local_models
 
@@ -59,7 +62,18 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     texts, lists = read_files(files, [each for each in line if each.flag != CONFIG])
     if "model" not in texts and any(e.flag == "--served-model-name" and e.values[1:] for e in line):
         raise StartupError("name the model before --served-model-name, which takes all after it")
-    return argparse.Namespace(**dict.fromkeys(FLAGS) | texts, lists_of_models=lists)
+    more = {"lists_of_models": lists, "files": files, "words": words}
+    return argparse.Namespace(**dict.fromkeys(FLAGS) | texts | more)
+
+
+def _read_again(first: argparse.Namespace) -> DeploymentConfig:
+    args = parse(first.words)
+    if (first.model or first.lists_of_models) and not (args.model or args.lists_of_models):
+        raise StartupError("it names no model")
+    config = read_server(vars(args), args.lists_of_models)
+    if choose_models(first)[0] and not is_trtllm(config):
+        raise StartupError("a server that loads models on demand needs a restart")
+    return config
 
 
 def choose_models(args: argparse.Namespace) -> tuple[bool, bool]:
@@ -71,7 +85,7 @@ def choose_models(args: argparse.Namespace) -> tuple[bool, bool]:
 
 def run(args: argparse.Namespace) -> int:
     config = read_server(vars(args), args.lists_of_models)
-    started = time.monotonic()
+    files, started = ServerFiles(args.files, partial(_read_again, args)), time.monotonic()
     # SIGINT too, which a shell's background jobs are born ignoring.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -80,6 +94,8 @@ def run(args: argparse.Namespace) -> int:
     logger.info("Serving %s", ", ".join(served + ["this machine's models on demand"] * on_demand))
     with Deployment(config, on_demand=on_demand, starts_empty=starts_empty) as deployment:
         with suppress(KeyboardInterrupt):
+            if args.files:
+                deployment.follow(files, config)
             ready = f"Ready in {time.monotonic() - started:.0f} s at {deployment.url}"
             if config.log_format == "json":
                 logger.info("%s", ready)

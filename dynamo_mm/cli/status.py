@@ -5,10 +5,13 @@ import shutil
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from dynamo_mm.cli import remote
 from dynamo_mm.cli.worker_table import table
+from dynamo_mm.client.terminal import one_line
 from dynamo_mm.errors import StartupError
 
 _REFRESH_SECONDS = 1.0
@@ -21,31 +24,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    workers = remote.ask_workers(args)
+    status = remote.ask_status(args)
     if not sys.stdout.isatty():
-        print(table(workers))
+        print(table(status["workers"]) + _settings(status))
         return 0
     try:
         with suppress(KeyboardInterrupt):
             print(_OWN_SCREEN, end="")
-            _follow(args, workers)
+            _follow(args, status)
     finally:
         print(_USUAL_SCREEN, end="", flush=True)
     return 0
 
 
-def _follow(args: argparse.Namespace, workers: list[remote.Worker]) -> None:
-    asked_at = time.monotonic()
-    _draw(_summary(workers), table(workers, workers, _REFRESH_SECONDS))
+def _follow(args: argparse.Namespace, status: Mapping[str, Any]) -> None:
+    workers, asked_at = status["workers"], time.monotonic()
+    _draw(_summary(workers), table(workers, workers, _REFRESH_SECONDS) + _settings(status))
     while True:
         time.sleep(_REFRESH_SECONDS)
         try:
-            earlier, workers = workers, remote.ask_workers(args)
+            status = remote.ask_status(args)
         except StartupError as error:  # a frontend comes back after a fault
             _draw(str(error), "")
             continue
-        before, asked_at = asked_at, time.monotonic()
-        _draw(_summary(workers), table(workers, earlier, asked_at - before))
+        earlier, workers, before, asked_at = workers, status["workers"], asked_at, time.monotonic()
+        _draw(_summary(workers), table(workers, earlier, asked_at - before) + _settings(status))
+
+
+def _settings(status: Mapping[str, Any]) -> str:
+    lines = []
+    for model, settings in status.get("settings", {}).items():
+        lines += ["", f"Settings of {one_line(model)}"]
+        lines += [f"  {one_line(name)}: {one_line(value)}" for name, value in settings.items()]
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _summary(workers: list[remote.Worker]) -> str:

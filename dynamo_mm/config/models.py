@@ -11,6 +11,7 @@ from typing import Any
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.engine import KV_LIMITS
 from dynamo_mm.config.flags import FLAGS, KEYWORDS, read_deployment
+from dynamo_mm.config.setting import settings_of
 from dynamo_mm.config.spellings import OFF, ON, TAKES_VALUE, GivenFlag, flag_named, texts_of
 from dynamo_mm.config.values import boolean, suggestion
 from dynamo_mm.config.yaml_file import YamlKey, read_yaml
@@ -139,13 +140,16 @@ def _starting_at(folder: Path, given: GivenFlag) -> GivenFlag:
 
 
 def _read_model(texts: dict[str, Any], server: DeploymentConfig) -> DeploymentConfig:
-    """Nothing but the settings of the whole server comes from `server`."""
     for name in texts.keys() & SERVER_WIDE:
         raise StartupError(f"{name} is a setting of the whole server, not of one model")
     if "model" not in texts:
         raise StartupError("it needs a model")
     texts.setdefault(_MEDIA_CACHE, str(server.frontend.mm_processor_cache_gb))
-    own = read_deployment(texts | {"ray_address": server.ray_address})
+    return within(server, read_deployment(texts | {"ray_address": server.ray_address}))
+
+
+def within(server: DeploymentConfig, own: DeploymentConfig) -> DeploymentConfig:
+    """The model, with this server's settings of the whole server."""
 
     def shared(config: Any) -> dict[str, Any]:
         return {name: value for name, value in vars(config).items() if name in SERVER_WIDE}
@@ -153,6 +157,22 @@ def _read_model(texts: dict[str, Any], server: DeploymentConfig) -> DeploymentCo
     media = replace(own.frontend.media, **shared(server.frontend.media))
     frontend = replace(own.frontend, **shared(server.frontend), media=media)
     return replace(own, **shared(server), frontend=frontend)
+
+
+def chosen_settings(config: DeploymentConfig) -> dict[str, Any]:
+    """Those that are not at their defaults. One in which roles differ is named `role:setting`."""
+
+    def chosen(*parts: Any) -> dict[str, Any]:
+        values = ((each, getattr(part, each.name)) for part in parts for each in settings_of(part))
+        return {each.name: value for each, value in values if value != each.default}
+
+    settings = chosen(config, config.frontend, config.frontend.media, config.router)
+    roles = {name: chosen(role, role.engine) for name, role in config.roles.items()}
+    for role, own in roles.items():
+        for name, value in own.items():
+            is_common = all(other.get(name) == value for other in roles.values())
+            settings[name if is_common else f"{role}:{name}"] = value
+    return settings
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -16,6 +16,7 @@ from dynamo_mm.control.ray import network, runtime
 from dynamo_mm.control.ray.worker_python import check_worker_python
 
 if TYPE_CHECKING:
+    from dynamo_mm.control.server_file import ServerFiles
     from dynamo_mm.control.supervisor import Supervisor
 
 _TICK_SECONDS = 0.1
@@ -82,6 +83,10 @@ class Deployment:
         """Raises `RequestError`."""
         resizing = self._started.result().resize(counts)
         asyncio.run_coroutine_threadsafe(resizing, self._loop).result()
+
+    def follow(self, files: ServerFiles, config: DeploymentConfig) -> None:
+        """`config` is what they said at the start."""
+        self._loop.call_soon_threadsafe(self._started.result().follow, files, config)
 
     def _stop(self) -> None:
         self._stopping.set()

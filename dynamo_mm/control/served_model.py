@@ -28,6 +28,7 @@ class ServedModel:
         self.adapters = adapters
         self.task = ""  # once a frontend has opened it
         self.is_serving = False
+        self.is_awaited = False
         self.is_retiring = False
         self.is_on_demand = False  # it may be unloaded when it is idle
         self._pool = pool
@@ -44,7 +45,9 @@ class ServedModel:
         limits = (role.engine.max_seq_len for role in self.config.roles.values())
         numerics = [*map(agreed.get, _NUMERICS), min(filter(None, limits), default=None)]
         identity = agreed.get("model", "")
-        return ModelState(self.number, members, self.is_serving, identity, str(numerics))
+        return ModelState(
+            self.number, members, self.is_serving, identity, str(numerics), self.is_awaited
+        )
 
     async def start(self, *, is_patient: bool) -> None:
         """Raises `StartupError`. If it is patient, it waits for room without a limit."""

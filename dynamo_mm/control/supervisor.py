@@ -21,6 +21,7 @@ from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.control.ray import runtime
 from dynamo_mm.control.ray.restarter import PROBE_SECONDS, Restarter
 from dynamo_mm.control.served_model import ServedModel
+from dynamo_mm.control.server_file import ServerFiles
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.link import listen
@@ -58,6 +59,7 @@ class Supervisor:
         for config in listed:
             model = await self._prepare(config, listed)
             model.is_serving, model.is_on_demand = True, bool(self._on_demand)
+            model.is_awaited = True
             self.models.append(model)
         check_names(name for model in self.models for name in model.names)
         talk = partial(take_orders, self._obey, self._orders.begin)
@@ -73,6 +75,7 @@ class Supervisor:
         for model in self.models:
             if not await model.connect():
                 raise StartupError(_UNREACHABLE)
+            model.is_awaited = False
             model.begin_planning()
         if self._config.ray_address:
             self._chores.begin(self._clear_leaving_nodes())
@@ -101,9 +104,19 @@ class Supervisor:
                 await self._sync()  # or the reply could reach a frontend before the change does
 
     async def put_model(self, name: str, settings: ModelTexts) -> None:
-        """A model of that name serves until the new one is ready, and then finishes its work."""
         try:
             config = await asyncio.to_thread(read_requested_model, name, settings, self._config)
+        except StartupError as error:
+            raise RequestError(f"Nothing was changed: {error}") from None
+        await self.deploy(config)
+
+    def follow(self, files: ServerFiles, server: DeploymentConfig) -> None:
+        self._chores.begin(files.follow(server, self.deploy, self.remove_model))
+
+    async def deploy(self, config: DeploymentConfig) -> None:
+        """A model of that name serves until the new one is ready, and then finishes its work."""
+        name = config.name
+        try:
             if is_trtllm(config) and not any(map(is_trtllm, self._config.models)):
                 raise StartupError("a server that started without TensorRT-LLM cannot add it")
             new = await self._prepare(await asyncio.to_thread(with_models_pinned, config), [config])

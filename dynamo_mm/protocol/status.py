@@ -104,6 +104,7 @@ class ModelState:
     is_serving: bool  # it takes the requests for its names
     identity: str
     numerics: str = ""  # its workers' settings that change answers
+    is_awaited: bool = False  # the server's start has yet to see it ready
 
 
 @message

@@ -23,6 +23,10 @@ class Caller:
     def is_admin(self) -> bool:
         return self.allowance is not None and self.allowance.key.admin
 
+    @property
+    def is_limited(self) -> bool:
+        return self.allowance is not None and self.allowance.key.models is not None
+
     def salt(self, asked: str | None = None) -> str:
         """Requests share cached work only if this is equal."""
         return json.dumps([self.tenant, asked or ""]) if self.tenant or asked else ""

@@ -53,7 +53,9 @@ class Catalog:
 
     @property
     def can_serve(self) -> bool:
-        """One model's trouble must not take the others out of a load balancer."""
+        """Once all have started, one model's trouble must not take the others out of service."""
+        if any(each.is_awaited and not each.backend.ready for each in self.serving):
+            return False
         return any(each.backend.ready for each in self.serving) or (
             self.library is not None and not self.serving
         )
@@ -124,11 +126,12 @@ class Catalog:
             raise RequestError("The server is still starting.", 503)
         names = [repr(each.name) for each in await self.listing(caller)]
         served = ", ".join(names[:_MOST_NAMED] + ["more"] * (len(names) > _MOST_NAMED))
-        raise RequestError(
-            f"The model {name!r} does not exist. This server has {served or 'none for this key'}.",
-            404,
-            param="model",
-        )
+        lacking = f"The model {name!r} does not exist" if name else "There is no model"
+        if caller.is_limited:
+            message = f"{lacking} for this key, which may use {served or 'none that is served'}."
+        else:
+            message = f"{lacking}. This server has {served or 'none'}."
+        raise RequestError(message, 404, param="model")
 
     async def reach(
         self, caller: Caller, name: str | None, tasks: Sequence[str], may_download: bool
@@ -142,9 +145,9 @@ class Catalog:
                 raise RequestError(f"The model {name!r} has just been unloaded. Try again.", 503)
         return target
 
-    def require_task(self, caller: Caller, tasks: Sequence[str]) -> None:
+    def require_task(self, tasks: Sequence[str]) -> None:
         """Before a long upload that would be in vain."""
-        if not self.library and (own := [each.service.task for _, each in self.targets(caller)]):
+        if not self.library and (own := [each.facts.task for each in self.serving]):
             _best(own, tasks)
 
     async def assign(
@@ -154,7 +157,8 @@ class Catalog:
         service, name, adapter = await self.reach(run.caller, request.model, tasks, may_download)
         run.held.enter_context(service.activity.running())
         run.bind(name, adapter, self.metrics(service), request.priority)
-        requester().origin["model"] = service.fingerprint(adapter)
+        if run.caller.standing.is_batch:  # no other is told
+            requester().origin["model"] = service.fingerprint(adapter)
         return service
 
     def _named(self, caller: Caller, name: str) -> list[Target]:

@@ -38,6 +38,8 @@ class Service:
         self.created = int(time.time())
         self.identity = ""  # of its weights, as its workers tell it
         self.numerics = ""  # as in `ModelState`
+        self.is_awaited = False  # likewise
+        self.settings: dict[str, Any] = {}  # that are not at their defaults
         self._digest = model_digest(model, config)
         self.facts = read_facts(model)
         self.task = self.facts.task

@@ -1,5 +1,6 @@
 """The server around the API: probes, the key, scaling, metrics, logs and shutting down."""
 
+import copy
 import http.client
 import json
 import logging
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from tests.api.client import image_part, picture, user
 from tests.api.scripted import HANG, scripted_server
@@ -216,3 +218,21 @@ def test_the_manual_names_every_metric_and_route(scripted):
     assert [n for n in names if f"`{n}`" not in manual and not n.endswith("_created")] == []
     for path in scripted.client.raw("/openapi.json").json()["paths"]:
         assert path.replace("{model}", "NAME").replace("{response_id}", "ID") + "`" in manual
+
+
+def test_health_waits_for_every_model_to_start_and_the_list_does_not(scripted, monkeypatch):
+    class Starting:
+        ready = False
+
+        @property
+        def max_seq_len(self):
+            raise RequestError("The workers are still starting.", 503)
+
+    catalog = scripted.frontend.site.catalog
+    late = copy.copy(catalog.serving[0])
+    late.backend, late.config, late.is_awaited = Starting(), FrontendConfig("late"), True
+    monkeypatch.setattr(catalog, "serving", [*catalog.serving, late])
+    assert scripted.client.raw("/health").status == 503
+    assert [card.id for card in scripted.client.openai.models.list()] == ["tiny", "late"]
+    late.is_awaited = False
+    assert scripted.client.raw("/health").status == 200

@@ -134,7 +134,7 @@ class Endpoint:
 
     async def _read(self, request: web.Request, run: Run) -> Delivery:
         """The body, which may be large, is let go when this returns."""
-        request.app[SITE].catalog.require_task(run.caller, self.tasks)
+        request.app[SITE].catalog.require_task(self.tasks)
         body = await self.load(request, self.body)
         run.streams = getattr(body, "stream", False)
         return await self.accept(request, run, body)

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from dynamo_mm.config.api_keys import digest_of, read_api_keys
 from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.config.values import suggestion
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.serving.allowance import Allowance
@@ -26,6 +27,8 @@ class Keys:
         self._file = config.api_keys
         self._allowances: dict[bytes, Allowance] = {}
         self._checked = time.monotonic()
+        self._served: Collection[str] | None = None
+        self._unserved: set[str] = set()
         if self._file:
             self._version = _version_of(self._file)
             self._read(self._file)
@@ -53,6 +56,14 @@ class Keys:
             return replace(caller, allowance=self._allowances.get(copy.digest, copy))
         return caller
 
+    def expect(self, served: Collection[str]) -> None:
+        """Warns once of each model that a key names and the server lacks."""
+        named = {name for each in self._allowances.values() for name in each.key.models or ()}
+        self._served, earlier, self._unserved = served, self._unserved, named - {*served}
+        for name in sorted(self._unserved - earlier):
+            hint = suggestion(name, served)
+            logger.warning("%s names the model %r, which is not served%s", self._file, name, hint)
+
     def _follow(self, file: Path) -> None:
         if time.monotonic() - self._checked < _CHECK_SECONDS:
             return
@@ -70,6 +81,8 @@ class Keys:
         self._allowances = {d: earlier.get(d) or Allowance(d, key) for d, key in keys.items()}
         for digest, key in keys.items():
             self._allowances[digest].key = key
+        if self._served is not None:
+            self.expect(self._served)
 
 
 def _offered(headers: Mapping[str, str]) -> list[bytes]:

@@ -125,8 +125,9 @@ def test_a_background_response_counts_as_running_until_it_ends(team):
 def test_a_key_sees_only_its_models_and_only_an_admin_changes_them(team):
     other = team.of("other")
     assert not other.openai.models.list().data
-    with pytest.raises(openai.NotFoundError):
-        other.openai.chat.completions.create(model="tiny", messages=user("?"))
+    for name, start in {"tiny": "The model 'tiny' does not exist", "": "There is no model"}.items():
+        with pytest.raises(openai.NotFoundError, match=f"{start} for this key, which may use"):
+            other.openai.chat.completions.create(model=name, messages=user("?"))
     changes = [
         ("POST", "/scale", {"aggregated": 2}),
         ("PUT", "/models/new", {"model": "some/model"}),

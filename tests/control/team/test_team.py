@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+import yaml
 
 from tests.control.team.chaos import CASES, LASTING, QUICK_FAULTS, Chaos, chat, follow
 from tests.control.team.stage import ADMIN, ENGINE, team_server
 from tests.support.asking import ask, question
-from tests.support.server import PROGRAM
+from tests.support.server import PROGRAM, START_SECONDS
 from tests.support.waiting import wait_until
 
 
@@ -37,8 +38,11 @@ def names(stage, frontend=0):
 
 def test_each_model_has_its_own_workers_and_figures(stage):
     assert names(stage) == {"vision": None, "tuned": "vision", "text": None}
-    table = command(stage, "status").stdout
+    table, settings = command(stage, "status").stdout.split("\n\n", 1)
     assert [table.count(name) for name in ("vision", "text")] == [3, 1]
+    assert settings.count("  max-num-tokens: 64\n") == 2 and "keys" not in settings
+    assert stage.admin.raw("/workers", headers={"X-Api-Key": "red"}).json()["settings"] == {}
+    assert stage.order("POST", "/scale", {"model": "text", "workers": 1}).status == 200
     ask(stage.clients["red", 1], question("Hi"), model="text")
     count = stage.admin.metric
     assert [count("dynamo_frontend_requests_total", model=m) for m in ("vision", "text")] == [0, 1]
@@ -83,6 +87,29 @@ def test_a_model_is_added_replaced_under_a_stream_and_removed(stage, checkpoint)
     with pytest.raises(openai.NotFoundError):
         ask(client, question("Hi"), model="new")
     assert not stage.workers("new")
+
+
+def test_edits_of_the_servers_files_are_applied_or_explained(stage):
+    file, keys = stage.folder / "server.yaml", stage.folder / "keys.yaml"
+    first, pids = yaml.safe_load(file.read_text()), [row["pid"] for row in stage.workers()]
+
+    def edit(settings, outcome):
+        before = stage.server.output.count(outcome)
+        file.write_text(yaml.safe_dump(settings))
+        wait_until(lambda: stage.server.output.count(outcome) > before, START_SECONDS)
+
+    added = first["models"][1] | {"served-model-name": "added", "max-seq-len": 99}
+    edit(first | {"port": 1, "models": [*first["models"], added]}, "file is applied")
+    assert "need a restart: port\n" in stage.server.output
+    assert stage.clients["red", 0].models.retrieve("added").max_model_len == 99
+    edit(first | {"models": [added | {"model": "/no/such/folder"}]}, "not applied")
+    edit({}, "it names no model")
+    assert names(stage).keys() == {"vision", "tuned", "text", "added"}
+    edit(first, "file is applied")
+    assert [row["pid"] for row in stage.workers()] == pids
+
+    keys.write_text(keys.read_text() + "- {key: slip, tenant: slip, models: [visoin]}\n")
+    wait_until(lambda: names(stage) and "'visoin', which is not served" in stage.server.output)
 
 
 @pytest.mark.parametrize(
