@@ -60,6 +60,7 @@ def start_long_answer(server, pool):
 
 
 def rows(table):
+    table = table.partition("\n\n")[0]  # the settings follow
     heading, *lines = (re.split(r"  +", line.strip()) for line in table.splitlines())
     return {cells[0]: dict(zip(heading, cells, strict=True)) for cells in lines}
 
