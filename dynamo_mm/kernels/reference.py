@@ -1,6 +1,6 @@
 """The kernels' contracts, in plain torch. Tuned versions subclass these and are tested on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -123,6 +123,17 @@ class PackedLinear(Linear):
         parts = [F.linear(x, self._packed.take_outputs(s).dense(self._dtype)) for s in slices]
         y = torch.cat(parts, dim=1)
         return y if self._bias is None else y.add_(self._bias)
+
+
+class SideBySide(Linear):
+    """A fused layer whose parts the checkpoint packs differently."""
+
+    def __init__(self, parts: Sequence[Linear], activation: str | None) -> None:
+        self.parts, self.activation = parts, activation
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        y = ACTIVATIONS[self.activation](torch.cat([part(x) for part in self.parts], dim=1))
+        return y if residual is None else y.add_(residual)
 
 
 @dataclass(eq=False)

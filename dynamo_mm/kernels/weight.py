@@ -122,7 +122,16 @@ class Weight:
         """A slice gives a view, and indices a copy."""
         if self.data.is_meta and isinstance(rows, torch.Tensor):
             rows = slice(len(rows))
-        return replace(self._with_groups(lambda part: part[rows]), data=self.data[rows])
+
+        def take(part: torch.Tensor) -> torch.Tensor:
+            # Brackets would copy byte by byte.
+            return (
+                part[rows]
+                if isinstance(rows, slice)
+                else part.index_select(0, rows.to(part.device))
+            )
+
+        return replace(self._with_groups(take), data=take(self.data))
 
     def take_inputs(self, part: range) -> "Weight":
         """A cut inside a group makes all groups smaller."""

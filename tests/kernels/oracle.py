@@ -50,8 +50,8 @@ def random_weight(format, outputs, inputs, group, has_zeros=False, shuffled=Fals
     )
 
 
-def random_blocks(type, outputs, inputs):
-    """Random bytes, with scales that are finite and leave the products near 1."""
+def random_blocks(type, outputs, inputs, near=1):
+    """Random bytes, with scales that are finite and leave the products `near` a size."""
     weights, size, _ = BLOCK_TYPES[type]
     blocks = torch.randint(256, (outputs, inputs // weights, size), dtype=torch.uint8)
     if type == "MXFP4":
@@ -63,7 +63,7 @@ def random_blocks(type, outputs, inputs):
     scales = (0.5 + torch.rand(shape)) * torch.randn(shape).sign()
     blocks[..., at : at + 2 * count] = scales.half().view(torch.uint8)
     typical = block_weight(blocks.flatten(1), type).dense(torch.float32).std() * inputs**0.5
-    blocks[..., at : at + 2 * count] = (scales / typical).half().view(torch.uint8)
+    blocks[..., at : at + 2 * count] = (near * scales / typical).half().view(torch.uint8)
     return block_weight(blocks.flatten(1), type)
 
 

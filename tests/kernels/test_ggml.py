@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from dynamo_mm.kernels import Routing, Weight
+from dynamo_mm.kernels.cpu.replay import Replay
 from dynamo_mm.kernels.ggml import BLOCK_TYPES, block_weight
+from dynamo_mm.kernels.operations import Product
+from dynamo_mm.kernels.reference import SideBySide
 from tests.kernels.conftest import INSTRUCTION_SETS, TRITON, build
 from tests.kernels.oracle import REFERENCE, assert_close, place, randn, random_blocks, random_norm
 
@@ -96,3 +99,52 @@ def test_experts_may_be_blocks(kernels):
         return kernels.moe(experts, 0, Routing(3, 2))(place(kernels, x), logits.to(kernels.device))
 
     assert_close(run(kernels), run(REFERENCE))
+
+
+@every_type
+@pytest.mark.parametrize("near", [1, 2**-7], ids=["normal", "subnormal"])
+def test_the_cpp_kernels_multiply_by_exactly_the_files_values(native, type, near):
+    weight = random_blocks(type, 20, 512, near)
+    linear, one_hot = native.linear(weight), torch.eye(512).bfloat16()
+    expected = dequantized(weight).T
+    torch.testing.assert_close(
+        linear.logits(one_hot), expected, rtol=0, atol=1e-6 * float(expected.abs().max())
+    )
+
+
+@every_type
+def test_the_most_extreme_levels_and_inputs_do_not_saturate(native, type):
+    size = BLOCK_TYPES[type].size
+    weight, signs = random_blocks(type, 4, 256), torch.tensor([1.0, -1.0])
+    levels = weight.data.view(4, -1, size)[..., {"Q6_K": slice(192)}.get(type, slice(4, None))]
+    levels.copy_(torch.tensor([0, 127, 128, 255])[:, None, None])
+    x = torch.cartesian_prod(signs, torch.tensor([1.0, 0.0, -1.0])).repeat(1, 128)
+    for rows in (x, *x.split(1)):
+        actual, values = native.linear(weight).logits(rows.bfloat16()), dequantized(weight)
+        assert ((actual - rows @ values.T).abs() <= 0.01 * values.abs().sum(1)).all()
+
+
+@every_type
+def test_a_row_ignores_its_batch_and_a_nan_in_another(native, set_threads, type):
+    weight = random_blocks(type, 530, 256)
+    linear = native.linear(weight, activation="swiglu", norm=random_norm(256, "rms"))
+    x = randn(17, 256).bfloat16()
+    x[1, 200] = torch.nan
+    whole = linear.logits(x)
+    assert whole.isnan().sum(1).tolist() == [0, 265] + [0] * 15
+    for threads, size in [(1, 1), (2, 2), (2, 3), (1, 4), (3, 13)]:
+        set_threads(threads)
+        parts = torch.cat([linear.logits(part) for part in x.split(size)])
+        assert torch.equal(parts.nan_to_num(), whole.nan_to_num())
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_parts_of_different_types_are_replayed_as_one_layer(native, adds):
+    weights = [random_blocks(*each, 256) for each in [("Q4_K", 21), ("Q6_K", 5), ("Q8_0", 40)]]
+    linear = SideBySide([native.linear(weight) for weight in weights], None)
+    (replay,) = native.fuse([Product(linear, "x", "y", adds)])
+    x, y = randn(9, 256), randn(9, 66)
+    values = {"x": x.bfloat16(), "y": y.bfloat16()}
+    replay.run(values, [])
+    assert isinstance(replay, Replay)
+    assert_close(values["y"], x @ torch.cat([dequantized(w) for w in weights]).T + adds * y)

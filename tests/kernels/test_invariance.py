@@ -11,13 +11,13 @@ from tests.kernels.oracle import Sequences, randn, random_norm, random_weight
 )
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_linear_rows_ignore_their_batch(native, set_threads, packing, activation):
-    weight = random_weight(packing[0], 150, 201, packing[1]) if packing else randn(150, 201)
+    weight = random_weight(packing[0], 270, 201, packing[1]) if packing else randn(270, 201)
     norm = random_norm(201, "layer")
-    linear = native.linear(weight, randn(150), activation=activation, norm=norm)
+    linear = native.linear(weight, randn(270), activation=activation, norm=norm)
     x = randn(300, 201).bfloat16()
     set_threads(1)
     whole = linear.logits(x)
-    for threads, size in [(1, 1), (2, 7), (3, 13), (2, 300)]:
+    for threads, size in [(1, 1), (2, 4), (2, 7), (3, 13), (2, 300)]:
         set_threads(threads)
         assert torch.equal(torch.cat([linear.logits(part) for part in x.split(size)]), whole)
 

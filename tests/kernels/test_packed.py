@@ -133,3 +133,12 @@ def test_a_captured_product_follows_its_input(kernels):
     given.copy_(x)
     graph.replay()
     assert_close(out, x @ weight.dense(torch.float32).T)
+
+
+@pytest.mark.parametrize("level", [0, 255])
+def test_mixed_inputs_of_one_size_do_not_overflow(native, level):
+    weight = replace(random_weight("int8", 3, 256, 256), mixing=torch.ones(256))
+    weight.data.fill_(level)
+    lone = torch.eye(64)[:4].repeat(1, 4)  # the transform spreads each evenly over 64 columns
+    x = torch.cat([lone, -lone])
+    assert_close(native.linear(weight)(x.bfloat16()), x @ weight.dense(torch.float32).T)

@@ -5,7 +5,7 @@ operation, it would take a fifth of a small model's decode step.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.linear import NativeLinear
 from dynamo_mm.kernels.delta import Recur
 from dynamo_mm.kernels.operations import Attend, MixExperts, Normalize, Operation, Product, Values
+from dynamo_mm.kernels.reference import SideBySide
 
 _CACHE_ARGUMENTS, _STATE_ARGUMENTS = 8, 5
 _TOKENS, _THREADS = "tokens", "threads"
@@ -42,9 +43,8 @@ def _is_native(operation: Operation) -> bool:
     """A rank's layers are not, since they exchange their results with the other ranks'."""
     match operation:
         case Product():
-            return (
-                isinstance(operation.linear, NativeLinear) and operation.source != operation.target
-            )
+            is_apart = operation.source != operation.target
+            return all(isinstance(part, NativeLinear) for part in _parts(operation)) and is_apart
         case Attend():
             is_apart = operation.source != operation.target
             return isinstance(operation.attention, NativeAttention) and is_apart
@@ -53,6 +53,11 @@ def _is_native(operation: Operation) -> bool:
         case Recur():
             return isinstance(operation.rule, NativeDeltaRule)
     return isinstance(operation, Normalize)
+
+
+def _parts(product: Product) -> Sequence[Any]:
+    linear = product.linear
+    return linear.parts if isinstance(linear, SideBySide) and not linear.activation else [linear]
 
 
 class Replay(Operation):
@@ -69,9 +74,9 @@ class Replay(Operation):
         self._groups: dict[int, tuple[NativeAttention, int]] = {}
         self._states: dict[int, tuple[NativeDeltaRule, int]] = {}
         for operation in operations:
-            function, fixed, keys = self._record(native, operation)
-            getter = itemgetter(*(self._place(key) for key in keys))
-            self._calls.append((function, fixed, getter))
+            for function, fixed, keys in self._record(native, operation):
+                getter = itemgetter(*(self._place(key) for key in keys))
+                self._calls.append((function, fixed, getter))
         # A number stands for itself.
         self._template = [key if isinstance(key, int) else 0 for key in self._places]
         self._buffers = [(key, at) for key, at in self._places.items() if isinstance(key, _Buffer)]
@@ -105,30 +110,35 @@ class Replay(Operation):
 
     def _record(
         self, native: ModuleType, step: Any
-    ) -> tuple[Callable[..., None], tuple[float, ...], list[Hashable]]:
+    ) -> list[tuple[Callable[..., None], tuple[float, ...], list[Hashable]]]:
         if isinstance(step, Attend):
-            return native.attention, *self._record_attention(step)
+            return [(native.attention, *self._record_attention(step))]
         if isinstance(step, Recur):
-            return native.delta, *self._record_recurrence(step)
+            return [(native.delta, *self._record_recurrence(step))]
         if isinstance(step, Normalize):
             width = len(step.norm.weight)
             x, out = self._read(step.source, width), self._write(step.target, width, step.adds)
             keys = [x, _TOKENS, width, out, step.adds, _THREADS]
-            return native.norm, norm_arguments(step.norm, width), keys
+            return [(native.norm, norm_arguments(step.norm, width), keys)]
         if isinstance(step, MixExperts):
             experts: Any = step.experts
             x = self._read(step.source, experts.hidden)
             logits = self._read(step.logits, experts.choices, torch.float32)
             out = self._write(step.target, experts.hidden, step.adds)
-            return native.experts, experts.arguments, [x, logits, _TOKENS, out, step.adds, _THREADS]
-        inputs, outputs = step.linear.shape
+            keys = [x, logits, _TOKENS, out, step.adds, _THREADS]
+            return [(native.experts, experts.arguments, keys)]
+        parts = _parts(step)
+        inputs, edges = parts[0].shape[0], [0, *accumulate(part.shape[1] for part in parts)]
         x, dtype = (
             self._read(step.source, inputs),
             torch.float32 if step.gives_logits else torch.bfloat16,
         )
-        out = self._write(step.target, outputs, step.adds, dtype)
+        out = self._write(step.target, edges[-1], step.adds, dtype)
         keys = [x, _TOKENS, out, step.adds, step.gives_logits, _THREADS]
-        return native.linear, step.linear.arguments, keys
+        return [
+            (native.linear, part.arguments, [*keys, start, edges[-1] - end])
+            for part, (start, end) in zip(parts, pairwise(edges), strict=True)
+        ]
 
     def _record_attention(self, step: Attend) -> tuple[tuple[float, ...], list[Hashable]]:
         attention = step.attention

@@ -9,7 +9,7 @@ import torch
 
 from dynamo_mm.kernels import Kernels, Linear, Norm, PagedAttention, RoutedExperts, Routing, Weight
 from dynamo_mm.kernels.experts import Expert
-from dynamo_mm.kernels.reference import ACTIVATIONS
+from dynamo_mm.kernels.reference import SideBySide
 from dynamo_mm.models.config import require
 from dynamo_mm.models.loading.checkpoint import Cut, TensorSource
 from dynamo_mm.models.loading.lora.bank import AdapterBank
@@ -145,7 +145,7 @@ class Weights:
             self.layer(*named, own, norm=norm, origin=origin and origin.only(number))
             for number, (named, own) in enumerate(zip(matrices.items(), biases, strict=True))
         ]
-        return _SideBySide(parts, activation)
+        return SideBySide(parts, activation)
 
     def layer(
         self,
@@ -228,15 +228,3 @@ class Weights:
             elif not own.is_meta:
                 own.zero_()
         return out
-
-
-class _SideBySide(Linear):
-    """A fused layer whose parts the checkpoint packs differently."""
-
-    def __init__(self, parts: Sequence[Linear], activation: str | None) -> None:
-        self._parts = parts
-        self._function = ACTIVATIONS[activation]
-
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        y = self._function(torch.cat([part(x) for part in self._parts], dim=1))
-        return y if residual is None else y.add_(residual)

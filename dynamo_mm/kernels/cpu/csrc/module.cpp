@@ -26,7 +26,7 @@ struct Arguments {
   Reach reach() { return {*this, *this, *this, *this, *this}; }
   Routing routing() { return {*this, *this, *this, *this, *this, *this, *this, *this}; }
   Weights weights() {
-    return {*this, *this, *this, *this, *this, *this, *this, *this, *this, *this};
+    return {*this, *this, *this, *this, *this, *this, *this, *this, *this, *this, *this};
   }
 };
 
@@ -51,7 +51,7 @@ PyObject* run(void (*kernel)(const Job&), const Job& job) {
 PyObject* linear(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
   return run(set_of(self).linear,
-             {in.weights(), in, in, in.norm(), in, in, in, in, in, in, in, in});
+             {in.weights(), in, in, in.norm(), in, in, in, in, in, in, in, in, in, in});
 }
 
 PyObject* rows(PyObject* self, PyObject* const* args, Py_ssize_t count) {

@@ -50,7 +50,9 @@ struct Queries {
   float* peaks;          // [rows]
 };
 
+// Neither product is inlined, since g++ would then move sums out of the registers.
 template <int Rows>
+__attribute__((noinline))
 void score(const Chunk& chunk, const Factor* queries, long count, Upcoming upcoming,
            float* scores) {
   const long words = ceil_div(chunk.head_dim, 2), width = chunk.width;
@@ -67,6 +69,7 @@ void score(const Chunk& chunk, const Factor* queries, long count, Upcoming upcom
 }
 
 template <int Rows, int Vectors>
+__attribute__((noinline))
 void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcoming& upcoming,
          float* sums) {
   const long width = chunk.width, pairs = ceil_div(count, 2);

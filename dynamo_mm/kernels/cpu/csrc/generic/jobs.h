@@ -17,14 +17,15 @@ struct Norm {
 // In the order of ACTIVATIONS in reference.py, with the gated ones last.
 enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu2, kSwiglu, kGeglu };
 
-// In the order of _FORMATS in linear.py.
-enum Format { kFloat, kInt8, kInt4, kFp8, kInt16 };
+// In the order of _FORMATS in linear.py. The types of ggml.h are numbered from kBlocks.
+enum Format { kFloat, kInt8, kInt4, kFp8, kInt16, kMixedInt8, kBlocks };
 
 constexpr long kMixed = 64;  // MIXED in weight.py
 
 // Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16
 // or int16, four bytes, or eight nibbles of which the low ones come first. In a packed format, each
 // group's words follow a head: its float scale, with its zero in place of the lowest byte.
+// The blocks of a GGUF file keep their own words, as ggml.h says.
 // A gated panel has gates in its first half and ups in its second.
 struct Weights {
   const int32_t* panels;
@@ -32,6 +33,7 @@ struct Weights {
   long group, span, spans;  // inputs are padded to whole spans, and a group is whole spans
   const float* mixing;      // or null
   const int64_t* order;     // or null
+  long skipped;             // columns before the first input
 };
 
 // What an adapter adds to one layer. Both matrices are panels of bfloat16.
@@ -63,6 +65,7 @@ struct LinearJob {
   void* out;
   bool accumulate, float_out;
   long threads;
+  long before, after;  // columns of `out` that belong to other layers
 };
 
 struct RowsJob {

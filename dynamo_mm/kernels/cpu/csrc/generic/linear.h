@@ -8,7 +8,7 @@
 constexpr long kBlockBytes = 256 << 10;
 constexpr long kPrefetchBytes = 3072;
 
-// One thread's share of a LinearJob. A task is one panel for one block of rows.
+// One thread's share of a LinearJob. A task is one panel, or `Streams`, for one block of rows.
 class LinearWorker {
  public:
   explicit LinearWorker(const LinearJob& job, const Reduced* reduced = nullptr)
@@ -19,51 +19,86 @@ class LinearWorker {
     panels_ = ceil_div(weights_.outputs, panel_outputs_);
     const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
     block_rows_ = round_up(ceil_div(job.rows, blocks), kTileRows);
+    // With 16 lanes, the other formats are tuned for one stream.
+    const long format = weights_.format;
+    const bool has_streams =
+        job.rows <= kFewRows && (format >= kBlocks || (kLanes == 8 && format != kFp8));
+    const long spare = panels_ / (8 * std::max(job.threads, 1l));
+    columns_ = ceil_div(panels_, has_streams ? std::clamp(spare, 1l, kMostStreams) : 1);
   }
 
-  long tasks() const { return ceil_div(job_.rows, block_rows_) * panels_; }
+  long tasks() const { return ceil_div(job_.rows, block_rows_) * columns_; }
 
   void operator()(long task) {
-    const long first = task / panels_ * block_rows_, index = task % panels_;
+    const long first = task / columns_ * block_rows_, index = task % columns_;
     const long rows = std::min(block_rows_, job_.rows - first), words = weights_.words;
     if (first != prepared_) prepare(first, rows);
     const int32_t* panel = weights_.panels + index * words * kPanel;
-    // One tile runs just behind its own prefetches. Several share out the next panel's.
+    const char* const next = (const char*)(panel + words * kPanel);
+    const long format = weights_.format, spans = weights_.spans, pairs = spans * weights_.span / 2;
     const long tiles = ceil_div(rows, kTileRows);
-    Prefetcher ahead{(const char*)panel + (tiles == 1 ? kPrefetchBytes : 4 * words * kPanel),
-                     ceil_div(2 * kPanel, tiles)};
-    const long format = weights_.format, pairs = weights_.spans * weights_.span / 2;
+    const Streams streams{ceil_div(panels_ - index, columns_), columns_ * words * kPanel};
+    if (format >= kBlocks)
+      return with_reader(format, [&]<class Reader>(Reader) {
+        if (rows <= kFewRows)
+          return each_tile<kFewRows>(first, index, [&](auto count, const int32_t* x, float* sums) {
+            multiply_blocks<count, Reader>(x, stride_, panel, spans, streams, sums);
+          });
+        const Prefetcher ahead{next, std::min(ceil_div(words * kPanel, tiles * spans), 2 * kPanel)};
+        share_unpacked<UnpackedOf<Reader>>(unpack<Reader>(panel, spans), ahead, first, index);
+      });
+    // One tile runs just behind its own prefetches. Several share out the next panel's.
+    const char* soon = (const char*)panel + (streams.count > 2 ? 32 * kPanel : kPrefetchBytes);
+    Prefetcher ahead{tiles == 1 ? soon : next, ceil_div(2 * kPanel, tiles)};
     if (format == kFp8) {
-      static thread_local Scratch<int32_t> scratch;
-      int32_t* wide = scratch.get(pairs * kPanel);
-      widen_fp8(panel, weights_, {(const char*)panel + kPrefetchBytes, 2 * kPanel}, wide);
+      int32_t* wide = widened_panel(pairs);
+      widen_fp8(panel, weights_, {soon, 2 * kPanel}, wide);
       panel = wide, ahead.half_step = 0;
     }
-    alignas(64) float sums[kTileRows * kPanel];
-    for (long row = 0; row < rows; row += kTileRows, ahead.next += 2 * ahead.half_step * words) {
-      const long count = std::min(kTileRows, rows - row);
-      // Each row of the output is on another line, which would otherwise miss after the product.
-      for (long r = first + row; r < first + row + count; ++r)
-        __builtin_prefetch((bf16*)job_.out + r * weights_.outputs + index * panel_outputs_);
-      with_rows(count, [&](auto constant) {
-        const int32_t* x = x_ + row * stride_;
-        if (format == kInt8)
-          multiply_levels<constant, kInt8>(x, stride_, panel, weights_, ahead, sums);
-        else if (format == kInt4)
-          multiply_levels<constant, kInt4>(x, stride_, panel, weights_, ahead, sums);
-        else if (format == kInt16)
-          multiply_levels<constant, kInt16>(x, stride_, panel, weights_, ahead, sums);
-        else
-          multiply_floats<constant>(x, stride_, panel, pairs, ahead, sums);
-      });
-      for (long r = 0; reduced_ && r < count; ++r)
-        if (const Reduced& own = reduced_[first + row + r]; own.update)
-          expand(own, index, sums + r * kPanel);
-      finish(sums, first + row, count, index);
-    }
+    each_tile(first, index, [&](auto count, const int32_t* x, float* sums) {
+      if (format == kInt8)
+        multiply_levels<count, kInt8>(x, stride_, panel, weights_, ahead, sums, streams);
+      else if (format == kMixedInt8)
+        multiply_levels<count, kQuickInt8>(x, stride_, panel, weights_, ahead, sums, streams);
+      else if (format == kInt4)
+        multiply_levels<count, kInt4>(x, stride_, panel, weights_, ahead, sums, streams);
+      else if (format == kInt16)
+        multiply_levels<count, kInt16>(x, stride_, panel, weights_, ahead, sums, streams);
+      else
+        multiply_floats<count>(x, stride_, panel, pairs, ahead, sums, streams);
+      ahead.next += 2 * ahead.half_step * words;
+    });
   }
 
  private:
+  template <class Reader>
+  void share_unpacked(const int32_t* panel, Prefetcher ahead, long first, long index) const {
+    each_tile(first, index, [&](auto count, const int32_t* x, float* sums) {
+      multiply_unpacked<count, Reader>(x, stride_, panel, weights_.spans, ahead, sums);
+      ahead.next += 4 * ahead.half_step * weights_.spans;
+    });
+  }
+
+  template <int MostRows = kTileRows, class Multiply>
+  INLINE void each_tile(long first, long index, Multiply multiply) const {
+    alignas(64) float sums[std::max(kTileRows, kFewRows * kMostStreams) * kPanel];
+    const long end = std::min(first + block_rows_, job_.rows);
+    for (long row = first; row < end; row += kTileRows) {
+      const long count = std::min(kTileRows, end - row);
+      // Each row of the output is on another line, which would otherwise miss after the product.
+      for (long r = row; r < row + count; ++r)
+        __builtin_prefetch((bf16*)job_.out + row_start(r) + index * panel_outputs_);
+      const int32_t* x = x_ + (row - first) * stride_;
+      with_rows<MostRows>(count, [&](auto rows) { multiply(rows, x, sums); });
+      for (long s = 0; index + s * columns_ < panels_; ++s)
+        finish(sums + s * count * kPanel, row, count, index + s * columns_);
+    }
+  }
+
+  long row_start(long row) const {
+    return row * (job_.before + weights_.outputs + job_.after) + job_.before;
+  }
+
   void prepare(long first, long rows) {
     static thread_local Scratch<int32_t> block;
     x_ = block.get(block_rows_ * stride_);
@@ -74,6 +109,9 @@ class LinearWorker {
 
   // Not inlined, so that every tile height rounds through the same instructions.
   __attribute__((noinline)) void finish(float* sums, long first, long rows, long panel) const {
+    for (long r = 0; reduced_ && r < rows; ++r)
+      if (const Reduced& own = reduced_[first + r]; own.update)
+        expand(own, panel, sums + r * kPanel);
     for (long lane = 0; lane < kPanel && job_.bias; lane += kLanes) {
       const Floats bias = load(job_.bias + panel * kPanel + lane);
       for (float* y = sums + lane; y < sums + rows * kPanel; y += kPanel) store(y, load(y) + bias);
@@ -93,7 +131,7 @@ class LinearWorker {
     for (long lane = 0; lane < panel_outputs_; lane += kLanes) {
       const long column = panel * panel_outputs_ + lane, count = outputs - column;
       for (long row = 0; row < rows && count > 0; ++row) {
-        const long at = (first + row) * outputs + column;
+        const long at = row_start(first + row) + column;
         const Floats y = load(sums + row * kPanel + lane);
         if (float_out) store((float*)out + at, y, count);
         else store((bf16*)out + at, accumulate ? y + load((bf16*)out + at, count) : y, count);
@@ -104,7 +142,7 @@ class LinearWorker {
   const LinearJob& job_;
   const Weights weights_;
   const Reduced* reduced_;
-  long stride_, panel_outputs_, panels_, block_rows_, prepared_ = -1;
+  long stride_, panel_outputs_, panels_, columns_, block_rows_, prepared_ = -1;
   int32_t* x_ = nullptr;
 };
 

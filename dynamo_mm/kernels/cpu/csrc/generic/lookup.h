@@ -14,6 +14,15 @@ inline float packed_value(const Weights& weights, const int32_t* column, long in
   return ((weights.format == kInt4 ? byte >> (within & 4) & 15 : byte) - (*head & 0xff)) * scale;
 }
 
+template <class Reader>
+float unpacked_value(const int32_t* column, long input) {
+  const long word = input / 4;
+  const int32_t* head = column + word / Reader::kSteps * UnpackedOf<Reader>::kWords * kPanel;
+  const int32_t levels = head[(1 + Reader::kHasOffset + word % Reader::kSteps) * kPanel];
+  const float value = ((levels >> input % 4 * 8 & 0xff) - Reader::kZero) * *(const float*)head;
+  return Reader::kHasOffset ? value + *(const float*)(head + kPanel) : value;
+}
+
 void read_rows(const RowsJob& job) {
   const Weights& weights = job.weights;
   const long inputs = weights.inputs;
@@ -26,8 +35,15 @@ void read_rows(const RowsJob& job) {
       for (long i = 0; i < inputs; ++i) out[i] = column[i / 2 * kPanel] >> i % 2 * 16;
       continue;
     }
-    for (long i = 0; i < inputs; ++i)
-      row[weights.order ? weights.order[i] : i] = packed_value(weights, column, i);
+    auto read = [&](auto&& value) {
+      for (long i = 0; i < inputs; ++i)
+        row[weights.order ? weights.order[i] : i] = value(weights.skipped + i);
+    };
+    if (weights.format < kBlocks) read([&](long i) { return packed_value(weights, column, i); });
+    with_reader(weights.format, [&]<class Reader>(Reader) {
+      const int32_t* plain = unpack<Reader>(column - slot % kPanel, weights.spans) + slot % kPanel;
+      read([&](long i) { return unpacked_value<Reader>(plain, i); });
+    });
     if (weights.mixing) {
       hadamard(row.data(), inputs);
       for (long i = 0; i < inputs; ++i) row[i] *= weights.mixing[i];

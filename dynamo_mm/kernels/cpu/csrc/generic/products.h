@@ -7,14 +7,45 @@
 struct SpanScale {
   float scale;
   float sum;  // of the rounded inputs, from the start of the weights' group
+  int32_t start;  // of the integer sums, as `round_inputs` explains
+};
+constexpr long kSpanWords = sizeof(SpanScale) / 4;
+
+INLINE const SpanScale& scale_at(const int32_t* words) { return *(const SpanScale*)words; }
+
+// Room for one panel in a wider form. Valid until the next call.
+inline int32_t* widened_panel(long words) {
+  static thread_local Scratch<int32_t> scratch;
+  return scratch.get(words * kPanel);
+}
+
+// Of each pair of products, so that a span of whole bytes can be summed in 16 bits.
+template <Format format>
+constexpr int kDroppedBits = format == kMixedInt8 ? 3 : 0;
+// Only there does it matter that bytes meet inputs without outliers, or with a scale for every 32.
+constexpr Format kQuickInt8 = kSumsInHalves ? kMixedInt8 : kInt8;
+
+// So few rows wait for memory, which a core reads faster from several places at once.
+constexpr long kFewRows = 4, kMostStreams = 4;
+
+// Panels that lie `gap` words apart, and are multiplied by turns. Their sums follow one another.
+struct Streams {
+  long count = 1, gap = 0;
+
+  template <int Rows>
+  INLINE long last() const { return Rows <= kFewRows ? count - 1 : 0; }
+  INLINE Prefetcher of(long stream, Prefetcher first) const {
+    return {first.next + 4 * stream * gap, first.half_step};
+  }
 };
 
 constexpr long levels_per_word(long format) {
   return format == kInt4 ? 8 : format == kInt16 ? 2 : 4;
 }
 
+INLINE Floats as_floats(Words x) { return __builtin_convertvector(x, Floats); }
 inline Floats scale_of(Words head) { return Floats(head & ~0xff); }
-inline Floats zero_of(Words head) { return __builtin_convertvector(head & 0xff, Floats); }
+inline Floats zero_of(Words head) { return as_floats(head & 0xff); }
 
 // The e4m3 number in each word's top byte.
 inline Floats fp8_value(Words top) {
@@ -26,60 +57,78 @@ inline Floats fp8_value(Words top) {
 template <int Rows>
 __attribute__((noinline))
 void multiply_floats(const int32_t* x, long stride, const int32_t* panel, long words,
-                     Prefetcher ahead, float* out) {
-  Tile<Floats, Rows, 2> tile{};
-  for (long w = 0; w < words; ++w, panel += kPanel) {
-    ahead.step();
-    tile.add_pairs((const Factor*)x + 2 * w, stride * (4 / sizeof(Factor)), panel, panel + kLanes);
+                     Prefetcher ahead, float* out, Streams streams = {}) {
+  const long turn = streams.last<Rows>() ? 16 : words;
+  for (long start = 0; start < words; start += turn) {
+    const Prefetcher first = ahead;
+    for (long s = streams.last<Rows>(); s >= 0; --s) {
+      Tile<Floats, Rows, 2> tile{};
+      if (start) tile.read(out + s * Rows * kPanel, kPanel);
+      const int32_t* own = panel + s * streams.gap + start * kPanel;
+      ahead = streams.of(s, first);
+      for (long w = start, end = std::min(words, start + turn); w < end; ++w, own += kPanel) {
+        ahead.step();
+        tile.add_pairs((const Factor*)x + 2 * w, stride * (4 / sizeof(Factor)), own, own + kLanes);
+      }
+      tile.write(out + s * Rows * kPanel, kPanel);
+    }
   }
-  tile.write(out, kPanel);
 }
 
 // Levels are summed as integers within a span. A group's zero is taken off afterwards.
 template <int Rows, Format format>
 void multiply_levels(const int32_t* x, long stride, const int32_t* panel, const Weights& weights,
-                     Prefetcher ahead, float* out) {
+                     Prefetcher ahead, float* out, Streams streams) {
   const long span_words = weights.span / levels_per_word(format);
   const long row_words = weights.span * sizeof(Level<format>) / 4;
   const long per_group = weights.group / weights.span;
   long left = weights.spans;
-  const auto* spans = (const SpanScale*)(x + left * row_words);
-  float partial[Rows * kPanel];
-  std::fill_n(out, Rows * kPanel, 0.f);
+  const int32_t* spans = x + left * row_words;
+  float partial[kMostStreams * Rows * kPanel];
+  std::fill_n(out, (1 + streams.last<Rows>()) * Rows * kPanel, 0.f);
   while (left) {
-    const int32_t* head = panel;
+    const int32_t* heads = panel;
     panel += kPanel;
-    ahead.step();
     const long count = std::min(per_group, left);
-    for (long span = 0; span < count; ++span, ++spans, x += row_words) {
-      Tile<Words, Rows, 2> tile{};
-      add_levels<format>(tile, x, stride, panel, span_words, ahead);
-      panel += span_words * kPanel;
-      auto each = [&](auto&& use) {
-        UNROLLED for (int r = 0; r < Rows; ++r)
-          UNROLLED for (int v = 0; v < 2; ++v)
-            use(r * kPanel + v * kLanes, v, __builtin_convertvector(tile.sums[r][v], Floats),
-                spans[r * stride / 2]);
-      };
-      auto close = [&](auto&& scaled) {
-        const Floats scales[] = {scale_of(load(head)), scale_of(load(head + kLanes))};
-        const Floats zeros[] = {-zero_of(load(head)), -zero_of(load(head + kLanes))};
-        each([&](long at, int v, Floats sums, SpanScale of) {
-          const Floats centered = dot(scaled(at, sums, of), zeros[v], splat(of.sum));
-          store(out + at, dot(load(out + at), centered, scales[v]));
-        });
-      };
-      auto first = [](long, Floats sums, SpanScale of) { return sums * of.scale; };
-      auto later = [&](long at, Floats sums, SpanScale of) {
-        return dot(load(partial + at), sums, splat(of.scale));
-      };
-      auto keep = [&](auto&& scaled) {
-        each([&](long at, int, Floats sums, SpanScale of) {
-          store(partial + at, scaled(at, sums, of));
-        });
-      };
-      if (span + 1 < count) span ? keep(later) : keep(first);
-      else span ? close(later) : close(first);
+    for (long span = 0; span < count; ++span) {
+      const Prefetcher from = ahead;
+      for (long s = streams.last<Rows>(); s >= 0; --s) {
+        ahead = streams.of(s, from);
+        if (span == 0) ahead.step();
+        Tile<Words, Rows, 2> tile{};
+        UNROLLED for (int r = 0; r < (kDroppedBits<format> ? Rows : 0); ++r)
+          tile.sums[r][0] = tile.sums[r][1] = splat(scale_at(spans + r * stride).start);
+        add_levels<format>(tile, x, stride, panel + s * streams.gap, span_words, ahead);
+        auto each = [&](auto&& use) {
+          UNROLLED for (int r = 0; r < Rows; ++r)
+            UNROLLED for (int v = 0; v < 2; ++v)
+              use((s * Rows + r) * kPanel + v * kLanes, v, as_floats(tile.sums[r][v]),
+                  scale_at(spans + r * stride));
+        };
+        auto close = [&](auto&& scaled) {
+          const int32_t* head = heads + s * streams.gap;
+          const Floats scales[] = {scale_of(load(head)), scale_of(load(head + kLanes))};
+          const float taken = kDroppedBits<format> ? 128 : 0;  // by the sums' start
+          const Floats zeros[] = {taken - zero_of(load(head)),
+                                  taken - zero_of(load(head + kLanes))};
+          each([&](long at, int v, Floats sums, SpanScale of) {
+            const Floats centered = dot(scaled(at, sums, of), zeros[v], splat(of.sum));
+            store(out + at, dot(load(out + at), centered, scales[v]));
+          });
+        };
+        auto first = [](long, Floats sums, SpanScale of) { return sums * of.scale; };
+        auto later = [&](long at, Floats sums, SpanScale of) {
+          return dot(load(partial + at), sums, splat(of.scale));
+        };
+        auto keep = [&](auto&& scaled) {
+          each([&](long at, int, Floats sums, SpanScale of) {
+            store(partial + at, scaled(at, sums, of));
+          });
+        };
+        if (span + 1 < count) span ? keep(later) : keep(first);
+        else span ? close(later) : close(first);
+      }
+      panel += span_words * kPanel, spans += kSpanWords, x += row_words;
     }
     left -= count;
   }

@@ -10,6 +10,7 @@
 #include "rowwise.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
@@ -20,6 +21,11 @@ constexpr int32_t kNibbles = 0x0f0f0f0f;
 INLINE const int32_t* afresh(const int32_t* address) {
   if (kLanes == 8) asm volatile("" : "+r"(address));
   return address;
+}
+
+INLINE Words high_halves() {
+  static constexpr Words kMask = Words{} + ~0xffff;
+  return load(afresh((const int32_t*)&kMask));
 }
 
 // Weights that will be needed soon, requested a little at each step so that memory stays busy.
@@ -62,7 +68,7 @@ struct Tile {
       add_part((const int32_t*)x, x_stride / 2, [](Words pair) { return pair; });
     } else {
       add_part(x, x_stride, [](Words pair) { return Floats(pair << 16); });
-      add_part(x + 1, x_stride, [](Words pair) { return Floats(pair & ~0xffff); });
+      add_part(x + 1, x_stride, [](Words pair) { return Floats(pair & high_halves()); });
     }
   }
 

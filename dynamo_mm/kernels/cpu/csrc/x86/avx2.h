@@ -7,7 +7,6 @@ using Factor = float;
 
 using Floats = float __attribute__((vector_size(32)));
 using Words = int32_t __attribute__((vector_size(32)));
-using Shorts = uint16_t __attribute__((vector_size(32)));
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Words splat(int32_t x) { return Words(_mm256_set1_epi32(x)); }
@@ -37,6 +36,11 @@ inline void store(bf16* p, Floats x) {
 inline void store(int16_t* p, Words x) { _mm_storeu_si128((__m128i*)p, narrow(x)); }
 inline void store(int8_t* p, Words x) {
   _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(narrow(x), narrow(x)));
+}
+
+// Each byte picks one of the 16 bytes that `table` repeats.
+inline Words look_up(Words table, Words nibbles) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(nibbles)));
 }
 
 inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm256_fmadd_ps(x, weights, sum); }

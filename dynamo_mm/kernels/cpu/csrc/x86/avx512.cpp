@@ -15,9 +15,6 @@ namespace {
 #include "avx512.h"
 #include "widening.h"
 
-using Shorts = uint16_t __attribute__((vector_size(64)));
-
-
 #include "no_vnni.h"
 
 #include "attention.h"

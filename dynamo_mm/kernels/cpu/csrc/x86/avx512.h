@@ -21,6 +21,11 @@ inline void store(int16_t* p, Words x) {
 }
 inline void store(int8_t* p, Words x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(x))); }
 
+// Each byte picks one of the 16 bytes that `table` repeats.
+inline Words look_up(Words table, Words nibbles) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(nibbles)));
+}
+
 inline Floats dot(Floats sum, Floats x, Floats weights) { return _mm512_fmadd_ps(x, weights, sum); }
 
 inline Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
