@@ -25,10 +25,14 @@ class FrameList:
     def sample(
         self, times: Sequence[float], transform: Callable[[np.ndarray], np.ndarray]
     ) -> SampledClip:
-        info, shown = self.info, []
-        for time in times:
-            self._checkpoint()
-            blob = self._frames[min(round(time * info.fps), len(self._frames) - 1)]
-            image = decode_image(blob, self._max_pixels).resize((info.width, info.height))
-            shown.append(transform(np.array(image)))
-        return SampledClip(info, shown, tuple(times))
+        last = len(self._frames) - 1
+        numbers = [min(round(time * self.info.fps), last) for time in times]
+        shown = {number: transform(self._frame(number)) for number in dict.fromkeys(numbers)}
+        return SampledClip(self.info, [shown[number] for number in numbers], tuple(times))
+
+    def _frame(self, number: int) -> np.ndarray:
+        self._checkpoint()
+        if not number:
+            return self.first_frame
+        image = decode_image(self._frames[number], self._max_pixels)
+        return np.array(image.resize((self.info.width, self.info.height)))

@@ -22,6 +22,7 @@ FULL_SIZE_PIXELS = 2**26
 MAX_PAGES = 10_000
 _LEAST_DPI, _USUAL_DPI = 30, 200  # a scan that states less has stated none
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_JPEG_END = b"\xff\xd9"
 _THUMBNAIL_OR_MASK = 0b101  # in a TIFF's NewSubfileType
 # A fax's pixels are up to about 4 to 1. Beyond these, the resolutions are rounding or nonsense.
 _LEAST_STRETCH, _MOST_STRETCH = 1.03, 4.5
@@ -162,20 +163,23 @@ def _pixel_aspect(page: Image.Image) -> float:
 
 
 def _loaded(image: Image.Image, blob: Blob) -> Image.Image:
-    try:
+    if image.format not in ("JPEG", "MPO"):
         return _load(image)
-    except OSError:
-        if image.format not in ("JPEG", "MPO"):
-            raise
-        # If only the end marker is missing, then what comes before it makes no difference.
-        content = blob.open().read().rstrip(b"\xff")
-        ended, padded = (
-            _load(Image.open(io.BytesIO(content + filler + b"\xff\xd9"), formats=["JPEG"]))
-            for filler in (b"", _stray_data(content))
-        )
-        if ended.tobytes() != padded.tobytes():
-            raise
-        return ended
+    # Its header has been read, with any thumbnail and the end marker of that.
+    content, header = blob.open().read(), image.fp.tell() if image.fp else 0
+    if content.find(_JPEG_END, header) >= 0:
+        with contextlib.suppress(OSError):
+            return _load(image)
+    # If only the end marker is missing, then what comes before it makes no difference. Pillow
+    # does not pass on its decoder's word that data ran out, so nothing tells it sooner.
+    content = content.rstrip(b"\xff")
+    ended, padded = (
+        _load(Image.open(io.BytesIO(content + filler + _JPEG_END), formats=["JPEG"]))
+        for filler in (b"", _stray_data(content))
+    )
+    if ended.tobytes() != padded.tobytes():
+        raise OSError("its rows end early")
+    return ended
 
 
 def _load(image: Image.Image) -> Image.Image:

@@ -4,6 +4,7 @@ import base64
 import io
 import struct
 import zlib
+from unittest import mock
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from dynamo_mm.client.encoding import image_file, video_file
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.colour import by_code_points
 from dynamo_mm.media.data_url import read_data_url
+from dynamo_mm.media.frame_list import FrameList
 from dynamo_mm.media.images import decode_image
 from tests.media.harness import part, video
 from tests.media.test_video import opened
@@ -239,6 +241,23 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_rows(options):
     for end in (len(content) - 40, *(at for at in restarts if at > 0)):
         with pytest.raises(RequestError, match="cut short"):
             pages(content[:end])
+
+
+@pytest.mark.parametrize(("cut", "expected"), [(0, 1), (2, 2)])
+def test_a_jpeg_is_decoded_once_and_only_checked_if_it_lacks_its_end(cut, expected):
+    thumbnail = b"Exif\0\0" + image_bytes(picture(8, 8), "JPEG")
+    content = image_bytes(picture(64, 48), "JPEG", exif=thumbnail)
+    with mock.patch.object(Image, "_getdecoder", wraps=Image._getdecoder) as decodes:
+        pages(content[: len(content) - cut])
+    assert decodes.call_count == expected
+
+
+def test_each_picture_of_a_list_of_frames_is_decoded_once():
+    frames = [image_bytes(Image.new("RGB", (8, 8), (n, n, n)), "JPEG") for n in (0, 100, 200)]
+    blobs = [read_data_url(data_url(frame), 9) for frame in frames]
+    with mock.patch.object(Image, "_getdecoder", wraps=Image._getdecoder) as decodes:
+        clip = FrameList(blobs, 1.0, 10**7, lambda: None).sample([0, 1, 1.2, 2], np.mean)
+    assert (clip.frames, decodes.call_count) == ([0, 100, 100, 200], 3)
 
 
 def hdr_signal(pixels, transfer):
