@@ -15,6 +15,7 @@ from dynamo_mm.models.registry import FAMILIES as KNOWN
 from dynamo_mm.models.registry import open_model
 from tests.models.driver import Driver, assert_matches, edit_json, finish, image_part, user
 from tests.support.oracle import Oracle
+from tests.support.tiny_mixtures import BARE_DECODERS
 from tests.support.tiny_models import AUDIO_FAMILIES, FAMILIES, IMAGE_FAMILIES
 
 QUESTION = [{"role": "user", "content": "Count the sheep, one after the other, until dawn."}]
@@ -37,7 +38,7 @@ def edit_weights(directory, change):
 
 
 def test_every_family_has_a_checkpoint_in_the_tests():
-    assert set(KNOWN) == {*FAMILIES, *AUDIO_FAMILIES, "whisper"}  # it has real weights
+    assert set(KNOWN) == {*FAMILIES, *AUDIO_FAMILIES, *BARE_DECODERS, "whisper"}  # real weights
 
 
 @pytest.mark.parametrize("kind", TEXT_DEFAULTS)

@@ -10,12 +10,13 @@ from dynamo_mm.models.download import fetch_model
 from dynamo_mm.models.layers import vit
 from tests.models.driver import Driver, assert_matches, finish, image_part, user, video_part
 from tests.support.oracle import Oracle
+from tests.support.tiny_mixtures import BARE_DECODERS
 from tests.support.tiny_models import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *BARE_DECODERS])
 def test_text(family, driver, oracle):
     assert_matches(driver(family), oracle(family), QUESTION, chunks=(10**6, 13, 1))
 

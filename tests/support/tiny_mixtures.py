@@ -174,5 +174,8 @@ def _text_of(build, model_class, directory):
 
 
 BUILDERS = {"llama4": llama4, "nemotron_h_omni": nemotron_omni, "NemotronH_Nano_VL_V2": nemotron_v2}
-BUILDERS["llama4_text"] = partial(_text_of, llama4, tf.Llama4ForCausalLM)
-BUILDERS["nemotron_h"] = partial(_text_of, nemotron_omni, tf.NemotronHForCausalLM)
+BARE_DECODERS = {
+    "llama4_text": partial(_text_of, llama4, tf.Llama4ForCausalLM),
+    "nemotron_h": partial(_text_of, nemotron_omni, tf.NemotronHForCausalLM),
+}
+BUILDERS |= BARE_DECODERS
