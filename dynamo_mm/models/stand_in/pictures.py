@@ -37,8 +37,8 @@ def resize(
     height, width = size
     if image.shape[-2:] == (height, width):
         return image
-    is_number = isinstance(interpolation, int)
-    mode = _BY_PILLOWS_NUMBER[int(interpolation)] if is_number else str(interpolation)
+    given: Any = getattr(interpolation, "value", interpolation)
+    mode = _BY_PILLOWS_NUMBER[given] if isinstance(given, int) else given
     batch = image.reshape(-1, *image.shape[-3:])
     if len(batch) == 1:  # by this stride torch tells whether the channels are last, and quick
         batch = batch.as_strided(batch.shape, (batch.numel(), *batch.stride()[1:]))
