@@ -79,11 +79,10 @@ class Experts(Part):
         inputs_first = shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]
 
         def stacked(part: str, outputs: int, inputs: int, activation: str | None) -> Linear:
-            kernels, layer = weights.kernels, f"{name}.{number}.{part}"
-            dry = kernels.device.type == "meta"
-            if packed := weights.source.packed(layer, outputs, inputs, dry=dry):
+            device, layer = weights.matrix_device, f"{name}.{number}.{part}"
+            if packed := weights.source.packed(layer, outputs, inputs, dry=device.type == "meta"):
                 return weights.layer(layer, packed, activation=activation)
-            out = torch.empty(1, outputs, inputs, dtype=kernels.dtype, device=kernels.device)
+            out = torch.empty(1, outputs, inputs, dtype=weights.kernels.dtype, device=device)
             cut = Cut(0, range(number, number + 1), count)
             weights.source.read(f"{name}.{part}", out.transpose(1, 2) if inputs_first else out, cut)
             return weights.layer(layer, Weight.of(out[0]), activation=activation)
