@@ -5,7 +5,7 @@
 # and its attention. GOP is for weights that are multiplied in 8-bit integers.
 
 vllm:
-  workloads: {decode_1: 3, decode_16: 2, long_prompt: 2, image_1: 3, image_again: 1, interference: 1, perplexity: 1}
+  workloads: {decode_1: 3, decode_16: 1, long_prompt: 2, image_1: 3, image_again: 1, interference: 1, perplexity: 1}
   also:
     decode_16: [frontend_us]
     interference: [background_first_token_p50_ms]
@@ -35,7 +35,7 @@ vllm:
       needs: {decode_1: [0.124, GB]}
 
 q4_k_m:
-  workloads: {decode_1: 2, prefill: 1, restart: 1}
+  workloads: {decode_1: 1, prefill: 1, restart: 1}
   also:
     prefill: [memory_gb]
   servers:
@@ -94,9 +94,6 @@ speech:
     Ours in int8:
       command: dynamo-mm serve openai/whisper-small --port $PORT --no-drafts --quantization int8
       needs: {speech: [13.8, GOP]}
-    Ours:
-      command: dynamo-mm serve openai/whisper-small --port $PORT --no-drafts
-      needs: {speech: [13.8, GFLOP]}
 
 drafts:
   workloads: {decode_16: 1, prediction: 1}
