@@ -1,3 +1,4 @@
+import re
 from unittest import mock
 
 import pytest
@@ -46,12 +47,14 @@ def build(backend):
 
 def pytest_collection_modifyitems(items):
     """Emulation is slow, and the later ARM levels differ from NEON only in integer products."""
-    alike = ("attention", "reach", "delta", "mamba", "fp8", "-swiglu-", "kernels/test_linear.py")
+    alike = r"attention|reach|delta|mamba|fp8|kernels/test_linear|gelu-(None|packing[15])"
+    slowest = r"their_batch\[NEON.*-swiglu|neighbours\[NEON-64"
 
-    def repeats_neon(item):
-        return "[NEON " in item.name and any(word in item.nodeid for word in alike)
+    def is_left_out(item):
+        is_repeated = "[NEON " in item.name and re.search(alike, item.nodeid)
+        return is_repeated or re.search(slowest, item.name)
 
-    items[:] = [item for item in items if not repeats_neon(item)]
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ class BuildKernels(build_ext):
             super().build_extension(extension)
         except (CCompilerError, ExecError, PlatformError) as error:
             raise CCompilerError(
-                f"The CPU kernels did not build: {error}. They need g++ 11 or later, or clang on "
+                f"{error}\nThe CPU kernels did not build. They need g++ 11 or later, or clang on "
                 f"ARM. Set {_WITHOUT}=1 to run on torch's slower operators."
             ) from None
 
