@@ -47,9 +47,9 @@ class OnDemand:
             raise RequestError(message, 409, param="model") from None
 
     async def unload_expired(self) -> None:
-        for model, idleness in await self._idle():
-            if idleness.seconds >= idleness.keep_seconds:
-                await self._unload(model)
+        """One at a time, since another may be in use again by then."""
+        while expired := [m for m, idle in await self._idle() if idle.seconds >= idle.keep_seconds]:
+            await self._unload(expired[0])
 
     async def keep_unloading(self) -> None:
         while True:

@@ -132,19 +132,24 @@ def _with_settings(name: str, revision: str | None, settings_only: bool) -> Path
             revision = revision if _missing(folder, weight_files(folder)) else folder.name
         except Exception as error:
             if not _is_not_found(error):  # a mirror may have only the latest commit
-                _require_whole(name, folder, parts, error)
+                _require_whole(name, folder, error)
                 return folder
     return _fetch_settings(name, revision, settings_only)
 
 
-def _require_whole(name: str, folder: Path, parts: list[str], error: Exception) -> None:
+def files_in_doubt(snapshot: Path) -> list[str]:
+    """Those that a folder of the Hub's cache may lack, and that could change its answers."""
     from dynamo_mm.models.registry import read_config
 
-    family = read_config(folder, settings_only=True)[1]
-    lacking = parts + snapshots.deciding(
-        folder, is_decoder=not family.pooling, takes_media=bool(family.modalities)
+    family = read_config(snapshot, settings_only=True)[1]
+    parts = _missing(snapshot, [*module_files(snapshot), *weight_files(snapshot)])
+    return parts + snapshots.deciding(
+        snapshot, is_decoder=not family.pooling, takes_media=bool(family.modalities)
     )
-    if lacking:
+
+
+def _require_whole(name: str, folder: Path, error: Exception) -> None:
+    if lacking := files_in_doubt(folder):
         raise StartupError(
             f"model {name!r} may be only partly in the cache, and the rest could not be downloaded "
             f"({_cause(error)}). Without {', '.join(lacking)}, if it has those, its answers could "

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dynamo_mm.errors import RequestError, StartupError
-from dynamo_mm.models.download import fetch_model
-from dynamo_mm.models.loading import snapshots
-from dynamo_mm.models.registry import open_model, read_config
+from dynamo_mm.models.download import fetch_model, files_in_doubt
+from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.status import WantedModel
 from dynamo_mm.serving.facts import ModelFacts, read_facts
 from dynamo_mm.serving.local_models import LocalModel, find_local_models, meant_by
@@ -77,9 +76,7 @@ class Library:
 def _wanted(model: Servable, may_download: bool) -> WantedModel:
     (local, folder, facts), revision = model, None
     source = str(folder)
-    family = read_config(folder, settings_only=True)[1]
-    kinds = {"is_decoder": not family.pooling, "takes_media": bool(family.modalities)}
-    if local.commit and (lacking := snapshots.deciding(folder, **kinds)):
+    if local.commit and (lacking := files_in_doubt(folder)):
         if not may_download:
             raise RequestError(
                 f"The model {local.name!r} may lack {lacking[0]}. An admin can complete it with "
