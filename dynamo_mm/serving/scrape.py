@@ -13,6 +13,7 @@ from dynamo_mm.serving.catalog import Catalog
 from dynamo_mm.serving.metrics import OTHER_TENANTS, PREFIX
 from dynamo_mm.serving.service import Service
 
+_READY = "1 when a request can be served"
 _STATES = ("starting", "ready", "unreachable", "draining", "dead")
 
 
@@ -51,6 +52,9 @@ def take_snapshot(catalog: Catalog, reader: Caller | None) -> Snapshot:
     families = [family for service in catalog.services for family in _of_workers(service)]
     families += [family for service in catalog.serving for family in _of_model(service)]
     families += [family for each in catalog.reported.values() for family in each.output.collect()]
+    if catalog.library and not catalog.serving:  # or it would look as if nothing could be served
+        families.append(ready := GaugeMetricFamily(PREFIX + "ready", _READY, labels=["model"]))
+        ready.add_metric([""], 1)
     return Snapshot(families, [each.registry for each in catalog.reported.values()], reader)
 
 
@@ -77,7 +81,7 @@ def _of_model(service: Service) -> Iterator[Metric]:
     backend, media = service.backend, service.media
     blocks = sum(each.stats.kv_blocks_total for each in backend.workers() if each.state == "ready")
     for kind, name, text, value in (
-        (GaugeMetricFamily, "ready", "1 when a request can be served", backend.ready),
+        (GaugeMetricFamily, "ready", _READY, backend.ready),
         (GaugeMetricFamily, "model_total_kv_blocks", "KV blocks of ready workers", blocks),
         (GaugeMetricFamily, "media_cache_bytes", "Processed media held", media.cache_bytes),
         (CounterMetricFamily, "pages_drawn", "Pages of documents", media.pages_drawn),

@@ -45,6 +45,7 @@ class OllamaDescription(ReplySchema):
     capabilities: list[str]
     template: str
     parameters: str
+    modelfile: str
     modified_at: str
 
 
@@ -102,6 +103,7 @@ async def show(request: web.Request) -> web.Response:
             "capabilities": abilities + ["thinking"] * (thinks and facts.task == "generate"),
             "template": "{{ .Prompt }}",  # as Ollama gives it for a template that is not Go's
             "parameters": "\n".join(lines),
+            "modelfile": "",
             "modified_at": moment(facts.modified),
         }
     )

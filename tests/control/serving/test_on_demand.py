@@ -74,6 +74,7 @@ def test_listing_and_refusing_load_nothing(server, machine):
         assert api.raw("/api/pull", {"model": NAME}, proxied).status == 403
         refusal = api.raw("/api/generate", {"model": "own/unsure"}, proxied)
         assert refusal.status == 409 and "dynamo-mm pull own/unsure" in refusal.json()["error"]
+        assert api.metric("dynamo_frontend_ready") == 1
     assert server.health() == 200 and not server.workers() and not machine[0].asked
 
 
