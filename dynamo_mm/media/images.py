@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media import colour
@@ -163,7 +164,7 @@ def _pixel_aspect(page: Image.Image) -> float:
 
 
 def _loaded(image: Image.Image, blob: Blob) -> Image.Image:
-    if image.format not in ("JPEG", "MPO"):
+    if not isinstance(image, JpegImageFile):
         return _load(image)
     # Its header has been read, with any thumbnail and the end marker of that.
     content, header = blob.open().read(), image.fp.tell() if image.fp else 0

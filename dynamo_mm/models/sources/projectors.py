@@ -66,7 +66,7 @@ class _Pair:
         self.text["rope_parameters"] |= {"mrope_section": sections}
         self.text["model_type"] = kind
 
-    def configure(self, kind: str, prefix: str, **config: Any) -> None:
+    def configure(self, kind: str, prefix: str, /, **config: Any) -> None:
         del self.text["architectures"]
         self.model.config = config | {
             "model_type": kind,
@@ -80,7 +80,7 @@ class _Pair:
             "processor_class": f"{prefix}Processor"
         }
 
-    def media(self, prefix: str, kind: str = "Image", **settings: Any) -> Json:
+    def media(self, prefix: str, kind: str = "Image", /, **settings: Any) -> Json:
         statistics = {name: self.key(name) for name in ("image_mean", "image_std")}
         return (
             statistics | settings | {f"{kind.lower()}_processor_type": f"{prefix}{kind}Processor"}
@@ -101,7 +101,7 @@ class _Pair:
         tokenizer = Tokenizer.from_str(str(files["tokenizer.json"]))
         tokenizer.add_special_tokens([text])
         files["tokenizer.json"] = tokenizer.to_str()
-        if (number := tokenizer.token_to_id(text)) == self.text["vocab_size"]:
+        if (number := tokenizer.get_vocab_size() - 1) == self.text["vocab_size"]:
             self.text["vocab_size"] += 1
             for layer in ("embed_tokens.weight", "lm_head.weight"):
                 if isinstance(table := tensors.get(layer), FileTensor):
@@ -155,7 +155,8 @@ def _gemma4(pair: _Pair) -> None:
         standardize=pair.has("v.std_bias"),
         **cells,
     )
-    audio, features = None, {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}
+    audio: Json | None = None
+    features: Json = {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}
     if kind := pair.file.get("clip.audio.projector_type", None):
         require("audio projector", kind, "gemma4a")
         channels = [pair.shape(f"a.conv1d.{n}")[0] for n in (0, 1)]
@@ -321,7 +322,7 @@ def _llava(pair: _Pair) -> None:
     # A file ends with the block that gives the features.
     depth = pair.key("block_count")
     require("feature_layer", pair.key("feature_layer", [depth]), [depth])
-    sides, more = pair.key("image_grid_pinpoints", ()), {}
+    sides, more = pair.key("image_grid_pinpoints", ()), dict[str, Any]()
     kind, images = ("llava", "Llava"), "CLIP"
     if sides and pair.has("model.image_newline"):
         more = {"image_grid_pinpoints": [sides[at : at + 2] for at in range(0, len(sides), 2)]}
