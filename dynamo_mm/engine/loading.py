@@ -116,6 +116,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     if config.draft_model and needs.decoder and needs.samples:
         draft = open_draft_model(model, config.draft_model)
         weights += draft.weight_bytes("decoder", dtype, config.quantization)
+        if "speech" in draft.modalities:
+            weights += draft.weight_bytes("tower", dtype, config.quantization)
 
     on_gpu = device.type == "cuda"
     share = needs.gpu_share * (config.gpu_memory_utilization or 1)

@@ -185,6 +185,7 @@ class Prompt:
     hints: tuple[Hint, ...] = ()
     adapter: bytes = b""  # the hash of a LoRA adapter
     standing: Standing = Standing()
+    sound: np.ndarray | None = None  # int16, for a draft model with an encoder of its own
 
     @property
     def length(self) -> int:

@@ -1,7 +1,7 @@
 """Guesses from a smaller model, or from a checkpoint's own MTP layer. It has KV of its own."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 
@@ -33,6 +33,7 @@ class _Track:
     sequence: Sequence
     unfed: list[int]
     states: list[torch.Tensor] = field(default_factory=list)  # that gave each of `unfed`, for MTP
+    hearing: Generator[None, None, list[torch.Tensor]] | None = None  # until it has its sound
     blocks: list[int] = field(default_factory=list)
     length: int = 0  # of its KV
     odds: Odds = field(default_factory=lambda: Odds(_PRIORS))
@@ -60,9 +61,11 @@ class ModelGuesser:
     def follow(self, sequence: Sequence, fresh: list[int], states: torch.Tensor | None) -> None:
         """A step has given it these tokens, which were drawn from those hidden states."""
         if (track := self._tracks.get(sequence)) is None:
-            text = sequence.layout.token_ids[sequence.layout.rows == TEXT].tolist()
+            layout, tower, sound = sequence.layout, self._model.tower, sequence.prompt.sound
+            text = (layout.token_ids if tower else layout.token_ids[layout.rows == TEXT]).tolist()
             earlier = [] if self.reads_states else [*text, *sequence.output[: -len(fresh)]]
             track = self._tracks[sequence] = _Track(sequence, earlier)
+            track.hearing = tower([sound]) if tower and sound is not None else None
         track.unfed += fresh
         if states is not None and isinstance(self._model.decoder, Predictor):
             track.states += map(self._model.decoder.state_of, states[: len(fresh)])
@@ -127,6 +130,9 @@ class ModelGuesser:
         behind = next((track for track in tracks if track not in ready), None)
         if behind is None:
             return ready
+        if behind.hearing:
+            self._hear(behind, behind.hearing, time.perf_counter() + seconds)
+            return ready
         fitting = seconds / self._token_seconds if self._token_seconds else 0
         count = int(min(max(fitting, _LEAST_CATCH_UP), _MOST_CATCH_UP, len(behind.unfed) - 1))
         started = time.perf_counter()
@@ -135,21 +141,35 @@ class ModelGuesser:
         del behind.unfed[:count], behind.states[:count]
         return ready
 
+    def _hear(
+        self, track: _Track, steps: Generator[None, None, list[torch.Tensor]], deadline: float
+    ) -> None:
+        """Encodes its sound in slices, and then reads its prompt, which starts with those rows."""
+        try:
+            next(steps)
+            while time.perf_counter() < deadline:
+                next(steps)
+        except StopIteration as stop:
+            self._run([track], [(track.unfed[:-1], [])], wanted=False, rows=stop.value[0])
+            track.hearing, track.unfed = None, track.unfed[-1:]
+
     def _run(
         self,
         tracks: list[_Track],
         inputs: list[tuple[list[int], list[torch.Tensor]]],
         *,
         wanted: bool,
+        rows: torch.Tensor | None = None,  # in place of the first tokens
     ) -> torch.Tensor:
         model, counts = self._model, [len(tokens) for tokens, _ in inputs]
         places = [np.arange(n) + track.length for track, n in zip(tracks, counts, strict=True)]
-        ids = np.concatenate([tokens for tokens, _ in inputs]).clip(max=model.shape.vocab_size - 1)
+        ids = np.concatenate([tokens for tokens, _ in inputs])
+        ids = ids if model.own_ids is None else model.own_ids[ids]
+        ids = ids.clip(max=model.shape.vocab_size - 1)
         token_ids, positions = to_device(np.stack([ids, np.concatenate(places)]), self._device)
-        media = None
         if self.reads_states:
             rows = torch.stack([state for _, states in inputs for state in states])
-            media = torch.arange(len(rows), device=self._device), rows
+        media = None if rows is None else (torch.arange(len(rows), device=self._device), rows)
         contexts = [track.length + n for track, n in zip(tracks, counts, strict=True)]
         tables = [[track.blocks for track in tracks]] * len(model.pools)
         ends = to_device(np.cumsum(counts)[: len(counts) * wanted] - 1, self._device)
@@ -163,6 +183,8 @@ class ModelGuesser:
     def _draw(self, tracks: list[_Track], hidden: torch.Tensor) -> None:
         """With the noise that the answer's own draw will get, so that the two mostly agree."""
         logits = self._model.decoder.logits(hidden)
+        if (own_ids := self._model.own_ids) is not None:
+            logits = logits[:, own_ids]
         logits = F.pad(logits, (0, self._model.vocabulary - logits.shape[1]), value=-torch.inf)
         draws = [
             (s, t.sequence.known + len(t.tokens)) for t in tracks if (s := t.sequence.sampling)

@@ -71,7 +71,8 @@ class SpeechPrompts:
         audio = build_item(Layout("audio", (rows,)), [samples], [rows], salt)
         item = MediaItem(audio.identifier, 0, rows, _PLACEHOLDER, audio.tiles)
         hints = (Hint("prediction", np.array(draft, np.int32)),) if draft else ()
-        prompt = Prompt(np.array([*self._lead, *text], np.int32), (item,), None, salt, hints=hints)
+        token_ids = np.array([*self._lead, *text], np.int32)
+        prompt = Prompt(token_ids, (item,), None, salt, hints=hints, sound=samples)
         return BuiltPrompt(prompt, {d.key: d for d in audio.data}, ("audio",), inspection=alignment)
 
     def transcribing(self, room: int, temperature: float, seed: int) -> Sampling:

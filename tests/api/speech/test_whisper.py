@@ -4,6 +4,7 @@ speaks the German.
 
 import asyncio
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import partial
@@ -16,6 +17,7 @@ import schemathesis
 import torch
 import transformers as tf
 from hypothesis import HealthCheck, Phase, given, settings
+from safetensors.torch import load_file, save_file
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
 from dynamo_mm.models.download import fetch_model
@@ -23,6 +25,7 @@ from dynamo_mm.serving.run import Run
 from dynamo_mm.serving.speech import transcription
 from tests.api.test_openapi import CHECKS
 from tests.media.test_audio import decode
+from tests.models.driver import edit_json
 from tests.support.local import TOPOLOGIES, local_deployment
 from tests.support.sounds import RATE, encoded, placed, wav_bytes
 from tests.support.waiting import wait_until
@@ -290,6 +293,26 @@ def test_a_transcript_is_the_same_in_another_topology_and_through_a_death(served
         wait_until(lambda: [worker.kill() for worker in busy()[:1]])
         *_, done = events
     assert (done.text, done.words) == (wanted.text, wanted.words)
+
+
+def with_another_language(folder):
+    """As large-v3 has, which moves the tokens of the tasks and the times."""
+    shutil.copytree(fetch_model(MODEL), folder)
+    tensors, name = load_file(folder / "model.safetensors"), "model.decoder.embed_tokens.weight"
+    tensors[name] = torch.cat([tensors[name][:50358], tensors[name][50357:]])
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", lambda config: config | {"vocab_size": len(tensors[name])})
+    return folder
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+def test_another_whisper_drafts_and_changes_nothing(served, tmp_path):
+    engine = {"draft_model": str(with_another_language(tmp_path / "draft")), "drafts": False}
+    with local_deployment(fetch_model(MODEL), "split", engine=engine) as drafting:
+        subtitles = transcribe(drafting, STORY[: 25 * RATE], response_format="srt")
+        stats = drafting.workers["decode-0"].engine.stats()
+    assert subtitles == transcribe(served, STORY[: 25 * RATE], response_format="srt")
+    assert stats.accepted_tokens > 0.9 * stats.drafted_tokens > 20
 
 
 @pytest.mark.parametrize(
