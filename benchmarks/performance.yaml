@@ -35,7 +35,8 @@ vllm:
       needs: {decode_1: [0.124, GB]}
 
 q4_k_m:
-  workloads: {decode_1: 1, prefill: 1, restart: 1}
+  # The restart comes first, so that memory too is that of a second start.
+  workloads: {restart: 1, decode_1: 1, prefill: 1}
   also:
     prefill: [memory_gb]
   servers:
@@ -53,8 +54,6 @@ q4_k_m:
 
 q8_0:
   workloads: {decode_1: 1, prefill: 1}
-  also:
-    prefill: [memory_gb]
   servers:
     llama.cpp:
       command: llama.cpp/build/bin/llama-server -m SmolLM2-1.7B-Q8_0.gguf --port $PORT -t 2 -np 1 -c 4096 --cache-ram 0 --offline
