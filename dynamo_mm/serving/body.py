@@ -103,7 +103,7 @@ class _Names(NamedTuple):
 
 @cache
 def _names(kind: type[Body]) -> _Names:
-    own = []
+    own: list[str] = []
     for name, field in kind.model_fields.items():
         alias = field.validation_alias or name
         own += map(str, alias.choices if isinstance(alias, AliasChoices) else [alias])

@@ -200,7 +200,7 @@ def test_metrics_count_requests_tokens_workers_and_media(checkpoint):
 def test_each_request_logs_one_line_with_its_id(scripted, caplog):
     with caplog.at_level(logging.INFO, "dynamo_mm.requests"):
         reply = scripted.client.raw(CHAT, {"messages": user("Hi")}, {"X-Request-Id": "mine"})
-        refused = scripted.client.raw(CHAT, {"messages": user("Hi"), "a\nb": 1})
+        refused = scripted.client.raw(CHAT, {"messages": user("Hi"), "top\np": 1})
     served, failed = (r.getMessage() for r in caplog.records if r.name == "dynamo_mm.requests")
     assert served.startswith(reply.json()["id"] + " status=200")
     assert 'request_id="mine"' in served

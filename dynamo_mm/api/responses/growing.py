@@ -83,7 +83,7 @@ class GrowingResponse:
 
     def open_call(self, item: Mapping[str, Any]) -> None:
         kind = item["type"]
-        empty = {_CALL_FIELDS[kind]: ""} if kind in _CALL_FIELDS else {"arguments": {}}
+        empty: Any = {_CALL_FIELDS[kind]: ""} if kind in _CALL_FIELDS else {"arguments": {}}
         self._open(kind, **{"call_id": self._new_id("call_")[:29], **item, **empty})
 
     def append(self, kind: str, text: str) -> None:

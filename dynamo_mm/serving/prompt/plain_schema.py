@@ -12,7 +12,7 @@ from dynamo_mm.serving.prompt.lark import json_expression
 _MOST_OPTIONAL = 1000  # the workers' parser weighs them all at each key, within an engine step
 _SCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
-_IDLE = {
+_IDLE: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}),
     "unevaluatedProperties": (True, {}),

@@ -178,12 +178,13 @@ class ChatTemplate:
         if not self._takes("system"):
             return [partial(rewrites.system_as_user, start=0)]
         system = _said("system", _SECOND)
-        chats = [
+        chats: list[list[Any]] = [
             [_said("system"), system, _USER],
             [_USER, system],
             [_USER, _ANSWER, system, _USER],
-            *[[_USER, _CALL, _RESULT, system]] * self._takes_tools,
         ]
+        if self._takes_tools:
+            chats.append([_USER, _CALL, _RESULT, system])
         if all(self._keeps(*chat) for chat in chats):
             return []
         return [rewrites.join_opening_system_turns, partial(rewrites.system_as_user, start=1)]
