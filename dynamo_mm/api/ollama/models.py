@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from aiohttp import web
-from pydantic import AliasChoices, Field
+from pydantic import Field, model_validator
 
 from dynamo_mm.api.common.replies import ReplySchema
 from dynamo_mm.api.http.site import SITE
@@ -28,7 +28,17 @@ _SENSES = {"image": "vision", "audio": "audio"}
 
 
 class NamedModel(Body):
-    model: Label = Field(min_length=1, validation_alias=AliasChoices("model", "name"))
+    model: Label = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_name(cls, data: Any) -> Any:
+        """Ollama's own command sends the older `name`, beside an empty `model`."""
+        if isinstance(data, dict) and "name" in data:
+            data = dict(data)
+            name = data.pop("name")
+            data["model"] = data.get("model") or name
+        return data
 
 
 class OllamaVersion(ReplySchema):

@@ -244,6 +244,13 @@ def test_what_continue_sends(scripted, scripted_for):
     assert "".join(chunk["response"] for chunk in chunks) == "o"
 
 
+def test_what_ollamas_own_command_sends(scripted):
+    blanks = {"system": "", "template": "", "options": None}
+    assert scripted.client.raw("/api/show", {"model": "", "name": "tiny", **blanks}).status == 200
+    body = {"model": "tiny", "prompt": "?", "suffix": "", **blanks}
+    assert lines(scripted.client.raw("/api/generate", body))[-1]["done"]
+
+
 def test_langchain(scripted_for):
     class Place(BaseModel):
         city: str
