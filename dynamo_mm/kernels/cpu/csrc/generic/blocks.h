@@ -7,8 +7,6 @@
 // One group: its scale, its offset if it has one, and its levels as bytes.
 template <int Steps, int Zero, bool HasOffset>
 struct Unpacked : Unit<Steps, Zero, HasOffset, 1, 1 + HasOffset + Steps> {
-  INLINE Floats scale(int) const { return Floats(this->word(0)); }
-  INLINE Floats offset(int) const { return Floats(this->word(1)); }
   INLINE Words levels(int, int step) const { return this->word(1 + HasOffset + step); }
 };
 
@@ -24,19 +22,37 @@ INLINE void fetch(const int32_t* unit, int group) {
     __builtin_prefetch(unit + 16 * line, 0, 2);
 }
 
+template <class Reader>
+constexpr long kHeadWords = (1 + Reader::kHasOffset) * kPanel;
+
+// Writes each group's scale, and its offset if it has one. Together, they share most of the work.
+template <class Reader>
+INLINE void put_heads(const int32_t* __restrict unit, float* __restrict out) {
+  UNROLLED for (int v = 0; v < 2; ++v) {
+    const Reader reader{{unit + v * kLanes}};
+    UNROLLED for (int g = 0; g < Reader::kGroups; ++g) {
+      float* head = out + g * kHeadWords<Reader> + v * kLanes;
+      store(head, reader.scale(g));
+      if constexpr (Reader::kHasOffset) store(head + kPanel, reader.offset(g));
+    }
+  }
+}
+
 // Valid until the next call.
 template <class Reader>
 __attribute__((noinline)) const int32_t* unpack(const int32_t* panel, long groups) {
   int32_t* const first = widened_panel(groups * UnpackedOf<Reader>::kWords);
   float* __restrict out = (float*)first;
   for (; groups; groups -= Reader::kGroups, panel += Reader::kWords * kPanel) {
+    float heads[Reader::kGroups * kHeadWords<Reader>];
+    put_heads<Reader>(panel, heads);
     UNROLLED for (int g = 0; g < Reader::kGroups; ++g) {
       fetch<Reader>(panel + 16 * kPanel, g);
       const Reader low{{panel}}, high{{panel + kLanes}};
-      auto put = [&](auto a, auto b) { store(out, Floats(a), Floats(b)), out += kPanel; };
-      put(low.scale(g), high.scale(g));
-      if constexpr (Reader::kHasOffset) put(low.offset(g), high.offset(g));
-      UNROLLED for (int k = 0; k < Reader::kSteps; ++k) put(low.levels(g, k), high.levels(g, k));
+      std::copy_n(heads + g * kHeadWords<Reader>, kHeadWords<Reader>, out);
+      out += kHeadWords<Reader>;
+      UNROLLED for (int k = 0; k < Reader::kSteps; ++k, out += kPanel)
+        store(out, Floats(low.levels(g, k)), Floats(high.levels(g, k)));
     }
   }
   return first;
@@ -45,7 +61,9 @@ __attribute__((noinline)) const int32_t* unpack(const int32_t* panel, long group
 // Adds group `g` of a unit, times that span of each row.
 template <int Rows, class Reader>
 INLINE void add_group(const int32_t* x, const int32_t* spans, long stride, const int32_t* unit,
-                      int g, float* __restrict out) {
+                      int g, const float* head, float* __restrict out) {
+  // Or g++ works out every address ahead of the loop, and keeps them all on the stack.
+  asm volatile("" : "+r"(x), "+r"(spans), "+r"(stride), "+r"(unit), "+r"(out));
   const Reader halves[] = {{{unit}}, {{unit + kLanes}}};
   x += g * Reader::kSteps, spans += g * kSpanWords;
   Tile<Words, Rows, 2> tile{};
@@ -54,9 +72,8 @@ INLINE void add_group(const int32_t* x, const int32_t* spans, long stride, const
   add_bytes<Reader::kSteps, Reader::kZero == 128>(
       tile, x, stride, [&](int step, int v) INLINED { return halves[v].levels(g, step); });
   UNROLLED for (int v = 0; v < 2; ++v) {
-    const Floats scale = halves[v].scale(g);
-    Floats offset{};
-    if constexpr (Reader::kHasOffset) offset = halves[v].offset(g);
+    const Floats scale = load(head + v * kLanes);
+    const Floats offset = Reader::kHasOffset ? load(head + kPanel + v * kLanes) : Floats{};
     UNROLLED for (int r = 0; r < Rows; ++r) {
       const SpanScale& span = scale_at(spans + r * stride);
       float* total = out + r * kPanel + v * kLanes;
@@ -75,7 +92,7 @@ void multiply_unpacked(const int32_t* x, long stride, const int32_t* panel, long
   std::fill_n(out, Rows * kPanel, 0.f);
   for (; groups--; panel += Reader::kWords * kPanel, x += Reader::kSteps, spans += kSpanWords) {
     ahead.step(), ahead.step();
-    add_group<Rows, Reader>(x, spans, stride, panel, 0, out);
+    add_group<Rows, Reader>(x, spans, stride, panel, 0, (const float*)panel, out);
   }
 }
 
@@ -86,15 +103,18 @@ void multiply_blocks(const int32_t* x, long stride, const int32_t* panel, long g
   constexpr int kGroups = Reader::kGroups, kTurn = 16 / Reader::kSteps;
   const long ahead = (kGroups > 2 || streams.count < 3 ? 16 : 8) * kPanel;
   const int32_t* spans = x + groups * Reader::kSteps;
+  alignas(64) float heads[kMostStreams][kGroups][kHeadWords<Reader>];
   std::fill_n(out, streams.count * Rows * kPanel, 0.f);
   for (; groups; groups -= kGroups) {
     UNROLLED for (int first = 0; first < kGroups; first += kTurn)
-      ROLLED for (long s = 0; s < streams.count; ++s)
+      ROLLED for (long s = 0; s < streams.count; ++s) {
+        const int32_t* unit = panel + s * streams.gap;
+        if (first == 0) put_heads<Reader>(unit, (float*)heads[s]);
         UNROLLED for (int g = first; g < first + kTurn; ++g) {
-          const int32_t* unit = panel + s * streams.gap;
           fetch<Reader>(unit + ahead, g);
-          add_group<Rows, Reader>(x, spans, stride, unit, g, out + s * Rows * kPanel);
+          add_group<Rows, Reader>(x, spans, stride, unit, g, heads[s][g], out + s * Rows * kPanel);
         }
+      }
     panel += Reader::kWords * kPanel, x += kGroups * Reader::kSteps, spans += kGroups * kSpanWords;
   }
 }
