@@ -16,7 +16,7 @@ from dynamo_mm.bench.plan import LoadPlan, User, WholeQuery
 from dynamo_mm.errors import StartupError
 
 _TEXTS = 256
-_SCORED_WORDS = 1000
+_SCORED_WORDS = 600
 _BRIEF_SOUND_S = 5
 
 
