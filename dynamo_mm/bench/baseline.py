@@ -42,6 +42,7 @@ class TransformersBaseline:
         replies = []
         for user in plan.users:
             for request in user.requests:
+                assert isinstance(request, Query)  # it is given only chats
                 replies.append(self._generate(request))
                 on_reply()
         return replies

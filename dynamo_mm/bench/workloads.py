@@ -113,8 +113,9 @@ def _conversation(content: RandomContent) -> User:
 
 
 def _adapters(content: RandomContent) -> LoadPlan:
-    users = enumerate(_streams(content, 16, 128).users)
-    return LoadPlan([User([replace(user.requests[0], adapter=number)]) for number, user in users])
+    chats = [user.requests[0] for user in _streams(content, 16, 128).users]
+    numbered = [replace(c, adapter=n) for n, c in enumerate(chats) if isinstance(c, Query)]
+    return LoadPlan([User([chat]) for chat in numbered])
 
 
 def _tenants(content: RandomContent, heavy: str | None) -> LoadPlan:

@@ -111,4 +111,4 @@ def test_the_manuals_suites_can_be_read(tmp_path):
     example = (ROOT / "docs/benchmark.md").read_text().split("```yaml")[1].split("```")[0]
     (tmp_path / "suite.yaml").write_text(example)
     assert list(read_suite(tmp_path / "suite.yaml", [])) == ["rounding"]
-    assert "vllm" in read_suite(ROOT / "benchmarks/performance.yaml", [])
+    assert "vllm" in read_suite(ROOT / "launch/benchmark/performance.yaml", [])
