@@ -36,6 +36,7 @@ class Block:
     marker: str = ""  # a list item's, as Markdown has it: "-", "3.", "3)" or "- [x]"
     rows: tuple[tuple[str, ...], ...] = ()  # a table's, head first. A span's text is repeated
     language: str = ""  # of code
+    markup: str = ""  # the text as Markdown, where a file gives it links or emphasis
     image: bytes = b""  # a figure's picture, as a file's content. Drawn from its box if empty
 
 
