@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dynamo_mm.client.batch.item import ID_PREFIX, BatchRequest, CustomId
 from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.client.media import Image
 from dynamo_mm.client.options import Options, request_body
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.serving.batch.item import ID_PREFIX, BatchRequest, CustomId
 
 # Not every system's table of types has these. A file with no suffix may be anything.
 _SUFFIXES = {

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from dynamo_mm.client.batch.item import BatchRequest
-from dynamo_mm.client.batch.requests import ROUTES
 from dynamo_mm.client.batch.results import ResultFile
 from dynamo_mm.client.batch.source import Source
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key
+from dynamo_mm.serving.batch.item import BatchRequest
+from dynamo_mm.serving.batch.lines import ROUTES
 
 _CHECKS_AT_ONCE = 16
 _CAUSES = {"model": "the model or its settings changed", "media": "their media changed"}

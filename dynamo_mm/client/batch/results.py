@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from dynamo_mm.client.batch.item import ID_PREFIX, BatchRequest, CustomId
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import StartupError
+from dynamo_mm.serving.batch.item import ID_PREFIX, BatchRequest, CustomId, result_row
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 
@@ -71,15 +71,9 @@ class ResultFile:
         error: tuple[str, str] | None,
         origin: Mapping[str, Any] | None = None,
     ) -> None:
-        """`error` is a code and a message."""
-        row = {
-            "id": request.id,
-            "custom_id": request.custom_id,
-            "response": reply
-            and {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body},
-            "error": error and {"code": error[0], "message": error[1], "line": request.number},
-        } | ({"origin": origin} if origin and not error else {})
-        self._append(row)
+        """As `result_row`."""
+        stated = {"origin": origin} if origin and not error else {}
+        self._append(result_row(request, reply, error) | stated)
         self.answered += error is None
         self.failed += error is not None
 

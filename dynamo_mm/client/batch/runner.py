@@ -1,34 +1,25 @@
 """Sends a source's requests to a server, and writes each result as it comes."""
 
 import asyncio
-import random
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
-from dynamo_mm.client.batch.item import BatchRequest
 from dynamo_mm.client.batch.origins import AnswerOrigins, card_path, is_loaded
 from dynamo_mm.client.batch.results import ResultFile
 from dynamo_mm.client.batch.source import Source
-from dynamo_mm.client.batch.window import SendWindow
-from dynamo_mm.client.connection import (
-    IS_BATCH,
-    STATED_ORIGIN,
-    TIMED_OUT,
-    UNREACHABLE,
-    Connection,
-    HttpReply,
-)
+from dynamo_mm.client.connection import IS_BATCH, STATED_ORIGIN, Connection, HttpReply
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.serving.batch.item import BatchRequest
+from dynamo_mm.serving.batch.sender import Sender
+from dynamo_mm.serving.batch.window import SendWindow
 
 OUTAGE_SECONDS = 60.0  # enough for a frontend or a worker to be replaced
-_ATTEMPTS = 3  # at a server that looks healthy
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _FAILURES_SHOWN = 20
 
 
@@ -80,7 +71,8 @@ class Runner:
         self._connection = connection
         self._source = source
         self._results = results
-        self._window = SendWindow(concurrency, source.first_window)
+        self._sender = Sender(SendWindow(concurrency, source.first_window), connection.timeout)
+        self._recover = partial(_wait_out_outage, connection)
 
     async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""
@@ -98,12 +90,7 @@ class Runner:
             maxinterval=float("inf"),
         )
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for request in self._source.remaining(self._results.kept):
-                    await self._window.enter(len(request.body))
-                    tasks.create_task(self._answer(request))
-        except* StartupError as errors:
-            raise errors.exceptions[0] from None
+            await self._sender.send_all(self._remaining(), self._answer)
         finally:
             self._progress.close()
         with suppress(RequestError):  # the server may be gone, now that all is answered
@@ -121,10 +108,9 @@ class Runner:
         else:
             try:
                 origin = await self._origins.expected(request)
-                started = time.monotonic()
-                reply = await self._send(partial(self._source.send, self._connection, request))
-                if reply.status == 200:
-                    self._window.answered(time.monotonic() - started)
+                send = partial(self._source.send, self._connection, request)
+                checked = partial(self._with_key_checked, send)
+                reply = await self._sender.answer(checked, self._recover)
                 fault = self._source.fault_of(reply)
                 error = ("request_failed", fault) if fault else None
                 if not fault:
@@ -133,35 +119,21 @@ class Runner:
                 error = "no_answer", str(failure)
         self._results.add(request, reply, error, origin)
         self._source.ended(request)
-        self._window.leave(len(request.body))
         if error:
             self._report(request, error[1])
         self._progress.update()
 
     async def _ask(self, path: str, body: bytes | None) -> HttpReply:
-        return await self._send(partial(self._connection.call, path, body, "" if body else "GET"))
+        call = partial(self._connection.call, path, body, "" if body else "GET")
+        return await self._sender.persist(partial(self._with_key_checked, call), self._recover)
 
-    async def _send(self, call: Callable[[], Awaitable[HttpReply]]) -> HttpReply:
-        deadline = time.monotonic() + self._connection.timeout
-        pause, attempts = _FIRST_PAUSE, 1
-        while True:
-            started = time.monotonic()
-            try:
-                reply = await call()
-            except RequestError as error:
-                if error.status == TIMED_OUT or attempts == _ATTEMPTS:
-                    raise
-                reply = HttpReply(UNREACHABLE, None, None)
-            _check_key(self._connection, reply)
-            if reply.status == 429 and started < deadline:
-                self._window.turned_away()
-            elif reply.status in (UNREACHABLE, 503) and attempts < _ATTEMPTS:
-                attempts += 1
-                await _wait_out_outage(self._connection)
-            else:
-                return reply
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    async def _with_key_checked(self, call: Callable[[], Awaitable[HttpReply]]) -> HttpReply:
+        _check_key(self._connection, reply := await call())
+        return reply
+
+    async def _remaining(self) -> AsyncIterator[BatchRequest]:
+        for request in self._source.remaining(self._results.kept):
+            yield request
 
     def _report(self, request: BatchRequest, message: str) -> None:
         failed = self._results.failed

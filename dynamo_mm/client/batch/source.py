@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 
-from dynamo_mm.client.batch.item import BatchRequest, CustomId
 from dynamo_mm.client.batch.results import ResultFile
-from dynamo_mm.client.batch.window import FIRST_SIZE
 from dynamo_mm.client.connection import Connection, HttpReply
+from dynamo_mm.serving.batch.item import BatchRequest, CustomId
+from dynamo_mm.serving.batch.window import FIRST_SIZE
 
 
 class Source(ABC):

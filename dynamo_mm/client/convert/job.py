@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from dynamo_mm.client.batch.folder import content_id, gist_of
-from dynamo_mm.client.batch.item import BatchRequest, CustomId
 from dynamo_mm.client.batch.results import ResultFile, open_results, whole_file, writing
 from dynamo_mm.client.batch.runner import Runner, model_card
 from dynamo_mm.client.batch.source import Source
@@ -23,6 +22,7 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.documents.files import PDFIUM_SECONDS, Document
 from dynamo_mm.media.lanes import Checkpoint, Lane
 from dynamo_mm.media.page_choice import PageChoice
+from dynamo_mm.serving.batch.item import BatchRequest, CustomId
 
 _USUAL_EDGE = 1684  # for a server that does not say
 _DRAWING_THREADS = 4

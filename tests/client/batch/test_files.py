@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynamo_mm.client.batch.requests import Line, parse, read_lines, survey
+from dynamo_mm.client.batch.requests import read_lines, survey
 from dynamo_mm.client.batch.results import open_results
 from dynamo_mm.client.connection import HttpReply
 from dynamo_mm.errors import StartupError
+from dynamo_mm.serving.batch.lines import Line, parse
 from tests.client.batch.lines import request, rows, write
 
 LINES = [request("a", "café \u2028 \x85 😀"), request("b"), request(0)]

@@ -8,11 +8,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from dynamo_mm.client.batch import runner, window
+from dynamo_mm.client.batch import runner
 from dynamo_mm.client.batch.requests import RequestFile
 from dynamo_mm.client.batch.results import open_results
 from dynamo_mm.client.connection import Connection
 from dynamo_mm.errors import StartupError
+from dynamo_mm.serving.batch import window
 from tests.client.batch.lines import request, rows, write
 
 
