@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 import psutil
@@ -20,15 +20,18 @@ _GREETING_SECONDS = 10.0
 # Silence alone may be a busy host. A process that is seen stopped gets this part of the wait.
 _PATIENCE_WHEN_STOPPED = 0.1
 
+Connect = Callable[[str, int, bytes], Awaitable[Link]]
+
 
 class WorkerConnections:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], connect: Connect = Link.connect) -> None:
         self.index = CacheIndex()
         # The connected workers that take new jobs. A role without any has an empty list.
         self.serving: dict[str, list[Peer]] = {}
         self.max_seq_len = 0
         self.towers_on_gpu = False
         self._on_change = on_change
+        self._connect = connect
         self._members: dict[str, Member] = {}
         self._peers: dict[str, Peer] = {}
         self._listening: dict[WorkerAddress, asyncio.Task[None]] = {}
@@ -103,7 +106,7 @@ class WorkerConnections:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _listen(self, worker_id: str, endpoint: WorkerAddress) -> None:
-        link = await Link.connect(endpoint.host, endpoint.port, endpoint.secret)
+        link = await self._connect(endpoint.host, endpoint.port, endpoint.secret)
         peer = Peer(worker_id, endpoint.engine, link, self.index, secrets.token_hex(8))
         try:
             # The kernel accepts a connection for a frozen worker too.

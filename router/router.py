@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.fairness import Ledger, Standing
-from dynamo_mm.protocol.link import HEARTBEAT_SECONDS
+from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, Link
 from dynamo_mm.protocol.request import AssetSource, Inspection, Prompt, Sampling
 from dynamo_mm.protocol.status import Member, WorkerStatus
 from dynamo_mm.router.attempt import Continuation
-from dynamo_mm.router.connections import WorkerConnections
+from dynamo_mm.router.connections import Connect, WorkerConnections
 from dynamo_mm.router.policy import Policy
 from dynamo_mm.router.request import RoutedRequest
 
@@ -19,9 +19,9 @@ from dynamo_mm.router.request import RoutedRequest
 class Router:
     """Make it, and call it, on one event loop."""
 
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, connect: Connect = Link.connect) -> None:
         self._config = config
-        self._connections = WorkerConnections(self._place_requests)
+        self._connections = WorkerConnections(self._place_requests, connect)
         self._policy = Policy(config.router_mode, self._connections.index)
         self._requests: dict[RoutedRequest, None] = {}  # oldest first
         self._watching = asyncio.create_task(self._watch())

@@ -42,11 +42,11 @@ logger = logging.getLogger(__name__)
 class WorkerActor(BaseActor):
     async def start(self, spec: WorkerSpec) -> tuple[WorkerAddress, int]:
         """Load the engine. Returns how to reach it, and the most threads that it will use."""
-        cores = self._prepare(spec)
+        self._cores = self._prepare(spec)
 
         from dynamo_mm.workers.server import WorkerServer
 
-        self._server = WorkerServer(self._load, cores)
+        self._server = WorkerServer(self._load, self._cores)
         endpoint = await self._server.start(ray.util.get_node_ip_address())
         self.announce_readiness(lambda: not self._server.broken.is_set())
         return_freed_memory()
@@ -95,7 +95,7 @@ class WorkerActor(BaseActor):
         loaded = load(model, self._spec.engine, needs, device)
         # Its peers may have several ranks.
         connect = partial(ShardedTransport, self._connect)
-        return TorchEngine(loaded, connect, shares_cores=self._shares_cores(loaded))
+        return TorchEngine(loaded, connect, **self._sharing(loaded))
 
     def _open(self) -> tuple[Model, Needs, torch.device]:
         import torch
@@ -116,8 +116,9 @@ class WorkerActor(BaseActor):
         tower &= not spec.text_only
         return model, Needs(decoder, tower, samples, spec.host_bytes, spec.gpu_share), device
 
-    def _shares_cores(self, loaded: Loaded) -> bool:
-        return self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
+    def _sharing(self, loaded: Loaded) -> dict[str, Any]:
+        shares = self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
+        return {"shares_cores": shares, "cores": self._cores}
 
     def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
         from dynamo_mm.transfer.interface import NoTransport, nixl_package

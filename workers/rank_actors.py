@@ -66,7 +66,7 @@ class LeaderActor(_RankActor):
         from dynamo_mm.engine.parallel.leader import LeaderEngine
 
         loaded, ranks = self._load_shard()
-        return LeaderEngine(loaded, ranks, self._connect, shares_cores=self._shares_cores(loaded))
+        return LeaderEngine(loaded, ranks, self._connect, **self._sharing(loaded))
 
 
 class FollowerActor(_RankActor):

@@ -93,14 +93,11 @@ class WorkerServer:
             engine.close()
 
     def _wait_for_work(self, engine: Engine) -> bool:
-        if not engine.wait(0):
-            if self._cores:
-                self._cores.release()
-            if not engine.wait(_IDLE_WAKE_SECONDS):
-                return False
-        if self._cores:
-            self._cores.claim()
-        return True
+        if engine.wait(0):
+            return True
+        if self._cores:  # which the engine claims
+            self._cores.release()
+        return engine.wait(_IDLE_WAKE_SECONDS)
 
     def _deliver(self, report: Report, stats: WorkerStats) -> None:
         changed = stats != self.stats or report.stored or report.evicted

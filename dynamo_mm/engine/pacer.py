@@ -1,7 +1,9 @@
 """Sizes prefill chunks and encoder slices, from measured speed, so that streams keep flowing."""
 
 import math
+import time
 from collections.abc import Sequence
+from typing import Protocol
 
 from dynamo_mm.engine.sequence import Chunk
 
@@ -20,13 +22,24 @@ def token_cost(context: int) -> float:
     return 1 + context / _ATTENTION_CROSSOVER
 
 
+class Cores(Protocol):
+    """A host's, which other workers may be using too."""
+
+    def claim(self, *, for_prompts: bool) -> None:
+        """Call before a step, on the thread that runs it."""
+
+    def are_wanted(self) -> bool:
+        """Whether another worker is at a prompt or its media."""
+
+
 class Pacer:
     def __init__(self, gap_target_seconds: float, *, shares_cores: bool) -> None:
         """A target of 0 turns pacing off."""
         self._target = gap_target_seconds or math.inf
         self._unhurried = _IDLE_STEP_SECONDS if shares_cores or gap_target_seconds else math.inf
         self._least_idle_allowance = 1.0 if shares_cores else _LEAST_IDLE_ALLOWANCE
-        self._decode_seconds = 0.0
+        self._shares_cores = shares_cores
+        self._decode_seconds = self._last_step_end = 0.0
         self._seconds_per_cost: float | None = None
 
     def spare_seconds(self, *, streaming: bool) -> float:
@@ -35,6 +48,11 @@ class Pacer:
             return self._unhurried
         # Where decoding alone misses the target, new requests still get half of the time.
         return max(self._target - self._decode_seconds, self._decode_seconds)
+
+    def next_step_due(self) -> float:
+        """Until then, by `time.perf_counter`, streams can leave the cores to another worker."""
+        spare = self._target - self._decode_seconds
+        return self._last_step_end + spare if spare < math.inf else 0.0
 
     def prefill_allowance(self, seconds: float, *, streaming: bool) -> float:
         least = 1.0 if streaming else self._least_idle_allowance
@@ -47,10 +65,15 @@ class Pacer:
             self._seconds_per_cost or 0
         )
 
-    def encode_seconds(self, seconds: float, *, streaming: bool) -> float:
-        return seconds if streaming and seconds < math.inf else _IDLE_SLICE_SECONDS
+    def encode_seconds(self, seconds: float, *, streaming: bool, prefilling: bool) -> float:
+        seconds /= 1 + prefilling
+        if streaming and seconds < math.inf:
+            return seconds
+        # One piece at a time, since a neighbour's step takes cores and soon gives them back.
+        return 0.0 if self._shares_cores and not prefilling else _IDLE_SLICE_SECONDS
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        self._last_step_end = time.perf_counter()
         prefills = [chunk for chunk in chunks if chunk.is_prefill]
         if not prefills:
             self._decode_seconds += _SMOOTHING * (seconds - self._decode_seconds)

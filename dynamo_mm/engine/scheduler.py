@@ -74,6 +74,11 @@ class Scheduler:
                 prefill_allowance -= count * cost
         return chunks
 
+    def has_prompts(self) -> bool:
+        """Whether a step could compute any of one now."""
+        prompts = (s for s in self.running.values() if not (s.awaits_kv or s.is_decoding))
+        return any(map(self._can_prefill, prompts))
+
     def admit(self) -> list[Sequence]:
         """Start waiting sequences, in turn, each with room for all of its known tokens."""
         admitted: list[Sequence] = []

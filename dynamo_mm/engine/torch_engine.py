@@ -1,9 +1,10 @@
 """Our own engine. It has no role: each job says where its KV comes from and whether to keep it."""
 
 import logging
+import math
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,7 +19,7 @@ from dynamo_mm.engine.drafts.model import ModelGuesser
 from dynamo_mm.engine.grammar import ConstraintCompiler
 from dynamo_mm.engine.kv_exchange import KvExchange
 from dynamo_mm.engine.loading import Loaded
-from dynamo_mm.engine.pacer import Pacer
+from dynamo_mm.engine.pacer import Cores, Pacer
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.runner import ModelRunner
 from dynamo_mm.engine.scheduler import Scheduler
@@ -43,7 +44,13 @@ Work = Command | Callable[[], None]
 
 class TorchEngine:
     def __init__(
-        self, loaded: Loaded, connect: TransportFactory, *, shares_cores: bool = False
+        self,
+        loaded: Loaded,
+        connect: TransportFactory,
+        *,
+        shares_cores: bool = False,
+        cores: Cores | None = None,
+        make_runner: Callable[[Loaded, EmbeddingCache, EmbeddingArena], ModelRunner] = ModelRunner,
     ) -> None:
         config = loaded.config
         pools = cache_regions(loaded.pools) | {EMBEDDINGS: loaded.embeddings}
@@ -60,6 +67,9 @@ class TorchEngine:
         self._request_of: dict[str, Owner] = {}  # of every job
         self._sequences: dict[str, Sequence] = {}
         self._has_work = self._was_prefilling = self._only_reported = False
+        self._cores, self._on_gpu = cores, loaded.on_gpu
+        self._rests_until: float | None = None
+        self._busy_seconds = 0.0
 
         reporter = self._reporter = Reporter()
         groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, reporter)
@@ -77,7 +87,7 @@ class TorchEngine:
         how = loaded.tower_bank, loaded.kernels.device, scheduler.shares
         encoder = TileEncoder(tower, *how, reporter) if tower else None
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
-        runner = self._runner = ModelRunner(loaded, cache, arena)
+        runner = self._runner = make_runner(loaded, cache, arena)
         guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
         drafter = Drafter(config, scheduler, guesser, reporter)
         parts = runner, scheduler, self._kv, self._pacer, drafter, reporter
@@ -88,20 +98,23 @@ class TorchEngine:
 
     def wait(self, timeout: float) -> bool:
         if not self._has_work:
+            rest = self._rests_until - time.perf_counter() if self._rests_until else math.inf
             try:
-                self._taken.append(self._inbox.get(timeout=timeout))
+                self._taken.append(self._inbox.get(timeout=max(0, min(timeout, rest))))
             except queue.Empty:
-                return self._reads.has_overdue()
+                return rest <= timeout or self._reads.has_overdue()
         return True
 
     @torch.inference_mode()
     def step(self) -> Report:
+        started = time.perf_counter()
         self._take_in()
         # A first token or an ask for media goes out at once, or it would arrive a step late.
         is_urgent = self._executor.sample_received() | self._missing.ask()
         self._only_reported = is_urgent and not self._only_reported
         self._has_work = self._only_reported or self._compute()
         self._has_work |= self._adapters.admit(self._scheduler.shares) | self._missing.ask()
+        self._busy_seconds += time.perf_counter() - started
         return self._reporter.take_report()
 
     def stats(self) -> WorkerStats:
@@ -114,6 +127,7 @@ class TorchEngine:
             kv_blocks_total=sum(group.pool.size for group in self._groups),
             embedding_pages_used=self._cache.size - self._cache.free,
             embedding_pages_total=self._cache.size,
+            busy_seconds=self._busy_seconds,
             transfer_seconds=self._reporter.transfer_seconds,
             **self._reporter.counters,
         )
@@ -132,13 +146,18 @@ class TorchEngine:
     def _compute(self) -> bool:
         """Return whether anything was done. The tower runs first, so no token waits behind it."""
         running = self._scheduler.running.values()
+        if not self._take_cores(running):
+            return False
         crowding = self._scheduler.shares.crowding(running)
         streaming = any(s.output and s.is_decoding and s.party not in crowding for s in running)
         spare = self._pacer.spare_seconds(streaming=streaming)
         if encoding := self._tiles.is_encoding:
             started = time.perf_counter()
-            share = spare / 2 if self._was_prefilling else spare
-            self._tiles.encode(self._pacer.encode_seconds(share, streaming=streaming))
+            self._tiles.encode(
+                self._pacer.encode_seconds(
+                    spare, streaming=streaming, prefilling=self._was_prefilling
+                )
+            )
             if streaming:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)
@@ -148,6 +167,21 @@ class TorchEngine:
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
         self._executor.run(chunks, spare - self._pacer.prefill_seconds(chunks))
         return encoding or bool(launched or chunks) or known != len(self._scheduler.running)
+
+    def _take_cores(self, running: Collection[Sequence]) -> bool:
+        """Streams wait for the prompts of a worker on the same cores, as they do for their own."""
+        self._rests_until = None
+        if self._cores is None:
+            return True
+        has_prompts = self._tiles.is_encoding or self._scheduler.has_prompts()
+        if not (has_prompts or any(s.is_decoding and not s.awaits_kv for s in running)):
+            return True
+        due = 0.0 if self._on_gpu else self._pacer.next_step_due()
+        if not has_prompts and time.perf_counter() < due and self._cores.are_wanted():
+            self._rests_until = due
+            return False
+        self._cores.claim(for_prompts=has_prompts and not self._on_gpu)
+        return True
 
     def _take_in(self) -> None:
         taken, self._taken = self._taken, []

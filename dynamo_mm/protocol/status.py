@@ -16,6 +16,7 @@ class WorkerStats:
     embedding_pages_total: int = 0
 
     steps: int = 0
+    busy_seconds: float = 0.0
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
     prompt_tokens_received: int = 0

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +66,8 @@ class TrtllmEngine:
         self._events: deque[JobEvent] = deque()
         self._changed = threading.Event()
         self._fault: LibraryError | None = None
-        self._closing = False
+        self._closing = self._was_busy = False
+        self._busy_seconds = self._counted_at = 0.0
         self._jobs: dict[str, tuple[LibraryJob, asyncio.Task[None]]] = {}
         adapters = AdapterFolders(arguments.get("lora_config"))
         self._context = JobContext(
@@ -90,6 +92,11 @@ class TrtllmEngine:
     def stats(self) -> WorkerStats:
         running = [job.running for job, _ in list(self._jobs.values())]
         counters: dict[str, Any] = dict(self._context.counters)
+        # The library's steps cannot be seen, so it counts as busy while any job runs.
+        now = time.monotonic()
+        self._busy_seconds += (now - self._counted_at) * self._was_busy
+        self._counted_at, self._was_busy = now, any(running)
+        counters["busy_seconds"] = self._busy_seconds
         return WorkerStats(running=sum(running), waiting=running.count(False), **counters)
 
     def advanced(self) -> tuple[str, ...]:

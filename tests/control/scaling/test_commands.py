@@ -73,6 +73,8 @@ def test_status_shows_each_workers_figures(server, run):
     assert (status, list(table)) == (0, FIRST)
     assert {(row["STATE"], row["TRANSFER"]) for row in table.values()} == {("ready", "nixl")}
     assert table["decode-0"]["TOKENS"] == "11"
+    assert all(server.by_id()[worker]["busy_seconds"] > 0 for worker in table)
+    assert re.fullmatch(r"\d+\.\ds", table["decode-0"]["BUSY"])
     assert int(table["encode-0"]["TILES"]) == server.by_id()["encode-0"]["tiles_encoded"] > 0
 
 
