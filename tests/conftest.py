@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.tiny_models import build_tiny
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DYNAMO_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 
@@ -23,6 +25,23 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(checkpoint):
     return cache(lambda family: ORACLES.get(family, Oracle)(checkpoint(family)))
+
+
+@pytest.fixture
+def own_desks():
+    """Opens a supervisor's desks, with a frontend's settings. They have their `.store`."""
+    from dynamo_mm.api.desks import Desks
+    from dynamo_mm.config.frontend import FrontendConfig
+    from dynamo_mm.state.store import Store
+
+    def open_desks(folder=None, **settings):
+        config = FrontendConfig("tiny", **settings)
+        desks = Desks(config, store := stack.enter_context(Store(folder, config)))
+        desks.store = store
+        return desks
+
+    with ExitStack() as stack:
+        yield open_desks
 
 
 @pytest.fixture

@@ -20,12 +20,11 @@ from dynamo_mm.protocol.link import Address, Link
 
 logger = logging.getLogger(__name__)
 
-# The names of the supervisor's methods, and of its journal's.
+# The names of the supervisor's methods. Any other order is for one of its desks.
 ADMINISTRATION = ("resize", "put_model", "remove_model", "load_adapter", "unload_adapter")
 ON_DEMAND = ("load_model", "unload_expired")
-JOURNAL = ("put", "begin", "exchange", "read", "cancel", "answer")
 
-_JOURNAL_SECONDS = 30.0
+_DESK_SECONDS = 30.0
 _CHANGE_SECONDS = 3 * 3600.0  # it may have to download a model and drain another
 _PIECE_BYTES = 1 << 20  # a conversation goes in pieces, so that no loop is held for long
 _NO_ANSWER = "The supervisor did not answer."
@@ -54,7 +53,8 @@ class SupervisorLink:
 
     async def _ask(self, number: int, name: str, arguments: tuple[Any, ...]) -> Any:
         try:
-            async with asyncio.timeout(_JOURNAL_SECONDS if name in JOURNAL else _CHANGE_SECONDS):
+            is_change = name in (*ADMINISTRATION, *ON_DEMAND)
+            async with asyncio.timeout(_CHANGE_SECONDS if is_change else _DESK_SECONDS):
                 async with self._turn:
                     if self._link is None:
                         self._link = await Link.connect(*self._address)
@@ -94,7 +94,7 @@ async def take_orders(
             reason = "The supervisor failed to handle this. Its log has the cause."
             outcome = RequestError(reason, 500)
         with suppress(TimeoutError):
-            async with turn, asyncio.timeout(_JOURNAL_SECONDS):
+            async with turn, asyncio.timeout(_DESK_SECONDS):
                 await _send(link, (number, outcome))
 
     while True:

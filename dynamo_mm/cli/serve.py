@@ -92,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
     on_demand, starts_empty = (False, False) if is_trtllm(config) else choose_models(args)
     served = [] if starts_empty else [each.model for each in config.models]
     logger.info("Serving %s", ", ".join(served + ["this machine's models on demand"] * on_demand))
-    with Deployment(config, on_demand=on_demand, starts_empty=starts_empty) as deployment:
+    deployment = Deployment(config, on_demand=on_demand, starts_empty=starts_empty, is_lasting=True)
+    with deployment:
         with suppress(KeyboardInterrupt):
             if args.files:
                 deployment.follow(files, config)

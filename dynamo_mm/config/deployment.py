@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from dynamo_mm.config.engine import EngineConfig
-from dynamo_mm.config.frontend import FrontendConfig, existing_folder
+from dynamo_mm.config.frontend import FrontendConfig, absolute_path, existing_folder
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.config.setting import setting
 from dynamo_mm.config.values import (
@@ -118,6 +118,9 @@ class DeploymentConfig:
     frontends: int = setting(1, whole(1), "HTTP frontends; with --host 0.0.0.0, spread over nodes")
     frontend_labels: Mapping[str, str] = setting(
         {}, label, "put one frontend on each of N nodes with this label", form="KEY=VALUE"
+    )
+    state_dir: Path | None = setting(
+        None, absolute_path, "what outlives a restart (default: a folder for its port)", form="DIR"
     )
     drain_timeout: float = setting(30.0, not_negative, "how long a stop waits for requests")
     log_level: str | None = setting(

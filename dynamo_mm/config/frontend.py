@@ -76,7 +76,7 @@ def _collector(text: str) -> str:
     return f"{'https' if found[1] == 'https' else 'http'}://{found[2]}"
 
 
-def _file(text: str) -> Path:
+def absolute_path(text: str) -> Path:
     return Path(values.word(text)).expanduser().absolute()
 
 
@@ -147,17 +147,22 @@ class FrontendConfig:
         secret=True,
     )
     api_keys: Path | None = setting(
-        None, _file, "YAML of keys, with their tenants and limits", form="FILE"
+        None, absolute_path, "YAML of keys, with their tenants and limits", form="FILE"
     )
     max_connections: int = setting(16_384, whole(1), "that a frontend keeps open")
     request_memory_mb: float = setting(2048, positive, "a frontend's bodies and decoded media")
-    ssl_certfile: Path | None = setting(None, _file, "serve HTTPS with this PEM chain", form="FILE")
-    ssl_keyfile: Path | None = setting(None, _file, "its key, unless it holds that", form="FILE")
+    ssl_certfile: Path | None = setting(
+        None, absolute_path, "serve HTTPS with this PEM chain", form="FILE"
+    )
+    ssl_keyfile: Path | None = setting(
+        None, absolute_path, "its key, unless it holds that", form="FILE"
+    )
     allowed_origins: tuple[str, ...] = setting(
         (), _origins, "web pages that may call the API, or *", form="ORIGIN", repeats=True
     )
     response_store_mb: float = setting(512, values.not_negative, "responses that the server keeps")
     response_store_seconds: float = setting(24 * 3600, positive, "how long it keeps one")
+    state_size_gb: float = setting(20, positive, "all that the server stores")
     otlp_traces_endpoint: str | None = setting(
         None, _collector, "an OpenTelemetry collector for traces", form="URL"
     )
@@ -180,6 +185,14 @@ class FrontendConfig:
     @property
     def needs_key(self) -> bool:
         return bool(self.api_key or self.api_keys)
+
+    @property
+    def state_bytes(self) -> int:
+        return int(self.state_size_gb * 1024 * MB)
+
+    @property
+    def response_room(self) -> int:
+        return min(int(self.response_store_mb * MB), self.state_bytes // 4)
 
     @property
     def model_names(self) -> list[str]:

@@ -22,7 +22,7 @@ SERVER_WIDE = frozenset(
     {
         *("host", "port", "api_key", "api_keys", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
         *("max_connections", "request_memory_mb", "max_body_size_mb"),
-        *("response_store_mb", "response_store_seconds"),
+        *("response_store_mb", "response_store_seconds", "state_dir", "state_size_gb"),
         *("allowed_local_media_path", "allowed_media_domains"),
         *("ray_address", "frontends", "frontend_labels", "drain_timeout"),
         *("log_level", "log_format", "otlp_traces_endpoint", "otel_variables"),

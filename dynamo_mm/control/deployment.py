@@ -8,12 +8,15 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
+from platformdirs import user_state_path
+
 from dynamo_mm.config.api_keys import read_api_keys
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.control.ray import network, runtime
 from dynamo_mm.control.ray.worker_python import check_worker_python
+from dynamo_mm.state.store import Store
 
 if TYPE_CHECKING:
     from dynamo_mm.control.server_file import ServerFiles
@@ -26,10 +29,21 @@ class Deployment:
     """Entering waits until it can serve, or raises `StartupError`. Leaving drains it."""
 
     def __init__(
-        self, config: DeploymentConfig, *, on_demand: bool = False, starts_empty: bool = False
+        self,
+        config: DeploymentConfig,
+        *,
+        on_demand: bool = False,
+        starts_empty: bool = False,
+        is_lasting: bool = False,
     ) -> None:
-        """`on_demand` adds this machine's models. `starts_empty` leaves out those of `config`."""
+        """`on_demand` adds this machine's models. `starts_empty` leaves out those of `config`.
+
+        One that `is_lasting` on a fixed port keeps its state even without --state-dir.
+        """
         self._config = config
+        self._state_dir, port = config.state_dir, config.frontend.port
+        if is_lasting and port and not self._state_dir:
+            self._state_dir = user_state_path("dynamo-mm") / f"port-{port}"
         self._on_demand, self._starts_empty = on_demand, starts_empty
         self._started: Future[Supervisor] = Future()
         self._draining = threading.Event()
@@ -96,11 +110,14 @@ class Deployment:
         try:
             # TensorRT-LLM brings its own torch, and may need a runtime environment.
             quickly = not any(map(is_trtllm, self._config.models))
-            with runtime.connected(self._config.ray_address, quickly=quickly):
+            with (
+                Store(self._state_dir, self._config.frontend) as store,
+                runtime.connected(self._config.ray_address, quickly=quickly),
+            ):
                 # Only now, so that a wrong address or token is named before any download.
                 if self._config.ray_address is not None:
                     self._config = with_models_pinned(self._config)
-                asyncio.run(self._supervise())
+                asyncio.run(self._supervise(store))
         except BaseException as error:
             if self._started.done():
                 raise
@@ -108,7 +125,7 @@ class Deployment:
         finally:
             self._ended.set()
 
-    async def _supervise(self) -> None:
+    async def _supervise(self, store: Store) -> None:
         from dynamo_mm.control.supervisor import Supervisor
 
         async def live() -> None:
@@ -118,7 +135,7 @@ class Deployment:
             await supervisor.drain()
 
         self._loop = asyncio.get_running_loop()
-        supervisor = Supervisor(self._config, self._on_demand)
+        supervisor = Supervisor(self._config, store, self._on_demand)
         living, stopped = asyncio.create_task(live()), asyncio.create_task(_until(self._stopping))
         await asyncio.wait([living, stopped], return_when=asyncio.FIRST_COMPLETED)
         ended = not living.cancel()

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dynamo_mm.api.orders import ADMINISTRATION, JOURNAL, ON_DEMAND, take_orders
-from dynamo_mm.api.responses.journal import Journal
+from dynamo_mm.api.desks import Desks
+from dynamo_mm.api.orders import ADMINISTRATION, ON_DEMAND, take_orders
 from dynamo_mm.config.deployment import DeploymentConfig, adapter_name
 from dynamo_mm.config.models import ModelTexts, check_names, read_requested_model
 from dynamo_mm.config.values import read_value
@@ -26,6 +26,7 @@ from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.link import listen
 from dynamo_mm.protocol.status import WantedModel
+from dynamo_mm.state.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +37,11 @@ _UNREACHABLE = "the frontend cannot reach the workers: is a firewall between the
 class Supervisor:
     """Its methods for a frontend's orders raise `RequestError`."""
 
-    def __init__(self, config: DeploymentConfig, on_demand: bool) -> None:
+    def __init__(self, config: DeploymentConfig, store: Store, on_demand: bool) -> None:
         self.frontends: list[ManagedFrontend] = []
         self.models: list[ServedModel] = []
         self._config = config
-        self._journal = Journal(config.frontend)
+        self._desks = Desks(config.frontend, store)
         self._numbers = itertools.count()
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
         self._one_start = asyncio.Lock()  # or two would count on the same free memory
@@ -180,9 +181,8 @@ class Supervisor:
         raise RequestError(f"No adapter is named {name[:80]!r}.", 404, param="lora_name")
 
     async def _obey(self, name: str, /, *arguments: Any) -> Any:
-        if name in JOURNAL:
-            return await getattr(self._journal, name)(*arguments)
-        assert name in (*ADMINISTRATION, *ON_DEMAND)
+        if name not in (*ADMINISTRATION, *ON_DEMAND):
+            return await self._desks.obey(name, *arguments)
         if not self._has_started:
             raise RequestError("The server is still starting.", 503)
         return await getattr(self, name)(*arguments)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.serving.allowance import Allowance
@@ -26,6 +26,13 @@ class Caller:
     @property
     def is_limited(self) -> bool:
         return self.allowance is not None and self.allowance.key.models is not None
+
+    def as_json(self) -> str:
+        """For work that outlives its request. `Keys.recall` reads it."""
+        own = self.allowance
+        key = own and {"sha256": own.digest.hex(), **asdict(own.key)}
+        trace = dict(self.trace_headers)
+        return json.dumps({"standing": asdict(self.standing), "key": key, "trace": trace})
 
     def salt(self, asked: str | None = None) -> str:
         """Requests share cached work only if this is equal."""

@@ -105,11 +105,11 @@ class Scripted:
 
 
 @contextmanager
-def scripted_server(directory, administer=None, journal=None, **settings):
+def scripted_server(directory, administer=None, desks=None, **settings):
     model = open_model(directory)
     backend = ScriptedBackend(model)
     frontend = lone_frontend(
-        FrontendConfig("tiny", **{"port": 0, **settings}), model, backend, administer, journal
+        FrontendConfig("tiny", **{"port": 0, **settings}), model, backend, administer, desks
     )
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)

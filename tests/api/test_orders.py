@@ -86,7 +86,7 @@ def test_a_lost_link_or_a_late_outcome_fails_only_the_orders_that_wait(monkeypat
             assert (await refusal(asyncio.wait_for(waiting, 10)))[1] == 503
             assert await s.order("put", 1) == (1,)
             with monkeypatch.context() as patch:
-                patch.setattr(orders, "_JOURNAL_SECONDS", 0.05)
+                patch.setattr(orders, "_DESK_SECONDS", 0.05)
                 assert (await refusal(s.order("read")))[1] == 503
             s.release.set()
             assert await s.order("put", 2) == (2,)

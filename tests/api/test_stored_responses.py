@@ -6,9 +6,7 @@ import random
 import openai
 import pytest
 
-from dynamo_mm.api.responses.journal import Journal
-from dynamo_mm.api.responses.shelf import Record, Shelf
-from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.api.responses.shelf import Record
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.serving.output.markup import HERMES_CALLS
 from tests.api.client import data_url, picture, user
@@ -82,29 +80,36 @@ def test_what_is_not_stored_says_so(checkpoint):
             respond(server, False, input="x" * 3000, store=True)
 
 
-def test_a_response_expires(checkpoint):
-    journal = Journal(FrontendConfig("tiny", response_store_seconds=0.05))
-    with scripted_server(checkpoint("llama"), journal=journal) as server:
+def held_bytes(desks):
+    return desks.store.run_now(lambda db: db.value("SELECT total(bytes) FROM shares"))
+
+
+def test_a_response_expires(checkpoint, own_desks):
+    desks = own_desks(response_store_seconds=0.05)
+    with scripted_server(checkpoint("llama"), desks=desks) as server:
         made = respond(server, False, input="?")
         wait_until(lambda: server.client.raw(f"/v1/responses/{made.id}").status == 404)
-        assert journal.shelf.bytes == 0
+        wait_until(lambda: held_bytes(desks) == 0)
 
 
-def test_a_shelf_stays_in_bounds_and_a_flood_spares_other_tenants():
+def test_responses_stay_in_bounds_and_a_flood_spares_other_tenants(own_desks):
+    desks = own_desks(response_store_mb=0.2)
+
     async def check():
-        draw, shelf, records = random.Random(0), Shelf(200_000, 60), {}
+        draw, journal, items_of = random.Random(0), desks.responses, {}
         items = [bytes([number]) * 5000 for number in range(100)]
-        shelf.put(Standing("quiet"), Record("kept", b"{}", items[:1], {}))
-        for key in map(str, range(300)):
-            records[key] = Record(key, b"{}", draw.choices(items, k=8), {f"o{key}": b"same"})
-            shelf.put(Standing("loud"), records[key])
-            held = shelf.answer("items", "loud", list(records))
-            assert all(found == records[name].items for name, found in held.items())
-            distinct = {id(item): len(item) for found in held.values() for item in found}
-            assert key in held and sum(distinct.values()) < shelf.bytes <= shelf.capacity
+        await journal.put(Standing("quiet"), Record("kept", b"{}", items[:1], {}))
+        for key in map(str, range(200)):
+            items_of[key] = [*draw.choices(items, k=8), b"same"]
+            record = Record(key, b"{}", items_of[key][:-1], {f"o{key}": b"same"})
+            await journal.put(Standing("loud"), record)
+            held = await journal.answer("items", "loud", list(items_of))
+            assert held == {name: items_of[name] for name in held}
+            distinct = sum(map(len, {item for found in held.values() for item in found}))
+            assert key in held and distinct < held_bytes(desks) <= 0.2 * 2**20
             if draw.random() < 0.3:
-                shelf.delete("loud", draw.choice(list(held)))
-        shelf.answer("delete", "loud", list(records))
-        assert shelf.delete("quiet", "kept") and shelf.bytes == 0
+                await journal.answer("delete", "loud", [draw.choice(list(held))])
+        await journal.answer("delete", "loud", list(items_of))
+        assert await journal.answer("delete", "quiet", ["kept"]) and held_bytes(desks) == 0
 
     asyncio.run(check())

@@ -1,12 +1,12 @@
 """Tells from a request's headers whom it comes from."""
 
+import json
 import logging
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from dynamo_mm.config.api_keys import digest_of, read_api_keys
+from dynamo_mm.config.api_keys import ApiKey, digest_of, read_api_keys
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.values import suggestion
 from dynamo_mm.errors import RequestError, StartupError
@@ -49,12 +49,19 @@ class Keys:
             "Send the API key as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.", 401
         )
 
-    def own(self, caller: Caller) -> Caller:
-        """A caller that was copied from a frontend, charged to this one's count of its key."""
-        if (copy := caller.allowance) and self._file:
+    def recall(self, text: str) -> Caller:
+        """From `Caller.as_json`. Its work goes on even if its key has since been removed."""
+        stored, allowance = json.loads(text), None
+        if self._file:
             self._follow(self._file)
-            return replace(caller, allowance=self._allowances.get(copy.digest, copy))
-        return caller
+        if key := stored["key"]:
+            digest = bytes.fromhex(key.pop("sha256"))
+            allowance = self._allowances.get(digest) or Allowance(digest, ApiKey(**key))
+        return Caller(Standing(**stored["standing"]), allowance, tuple(stored["trace"].items()))
+
+    def is_revoked(self, caller: Caller) -> bool:
+        own = caller.allowance
+        return bool(self._file and own and own.digest not in self._allowances)
 
     def expect(self, served: Collection[str]) -> None:
         """Warns once of each model that a key names and the server lacks."""

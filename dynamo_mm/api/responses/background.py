@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
+import json
 import logging
-import pickle
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -26,7 +26,6 @@ from dynamo_mm.media.requester import REQUESTER, Requester, requester
 from dynamo_mm.protocol.request import Sampling, Token
 from dynamo_mm.router.interface import Backend, Generation
 from dynamo_mm.serving.allowance import OverLimitError
-from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 from dynamo_mm.serving.record import HUNG_UP
 from dynamo_mm.serving.run import Events, Run
@@ -39,11 +38,13 @@ _RENEW_SECONDS = LEASE_SECONDS / 5
 
 
 class _Recipe(NamedTuple):
-    request: ResponsesRequest  # without its input
-    caller: Caller
+    """It is stored as JSON, under these names."""
+
+    request: str  # without its input
+    caller: str
     created: int
     prompt_tokens: int
-    digest: bytes  # of the model and the prompt
+    digest: str  # of the model and the prompt
 
 
 @dataclass
@@ -81,16 +82,16 @@ class _Starter:
 
     identity: str
     written: Sequence[Token] = ()
-    digest: bytes = b""
+    digest: str = ""
 
     def __call__(self, backend: Backend, built: BuiltPrompt, choices: Sequence[Sampling]) -> Any:
         prompt = built.prompt
         parts = (prompt.token_ids.tobytes(), prompt.adapter, *(i.identifier for i in prompt.items))
         earlier, self.digest = (
             self.digest,
-            hashlib.sha256(self.identity.encode() + b"".join(parts)).digest(),
+            hashlib.sha256(self.identity.encode() + b"".join(parts)).hexdigest(),
         )
-        if earlier not in (b"", self.digest) and self.written:
+        if earlier not in ("", self.digest) and self.written:
             raise RequestError(
                 "Its frontend was lost, and its model or its media has since changed."
             )
@@ -125,17 +126,19 @@ class BackgroundRuns:
         writer = ResponseWriter(service, run, request, history)
         opening = replace(await writer.record(), events=await each_joined(writer.opening()))
         bare = request.model_copy(update={"input": [], "model": run.model})
-        recipe = pickle.dumps(
-            _Recipe(bare, run.caller, run.created, run.prompt_tokens, starter.digest)
-        )
+        asked = bare.model_dump_json(by_alias=True, exclude_unset=True)
+        made = _Recipe(asked, run.caller.as_json(), run.created, run.prompt_tokens, starter.digest)
+        recipe = json.dumps(made._asdict()).encode()
         try:
-            await self._order("begin", run.caller.standing, recipe, opening, writer.usage())
+            await self._order(
+                "responses.begin", run.caller.standing, recipe, opening, writer.usage()
+            )
         except RequestError as error:
             # The tenant's room in the store is a limit like its key's.
             raise OverLimitError(str(error), 1) if error.status == 429 else error from None
         except asyncio.CancelledError:  # the client will never learn its id
             asyncio.ensure_future(
-                self._order("cancel", run.caller.tenant, run.id)
+                self._order("responses.cancel", run.caller.tenant, run.id)
             ).add_done_callback(lambda done: done.cancelled() or done.exception())
             raise
         requester().claim.drop_body()
@@ -177,8 +180,8 @@ class BackgroundRuns:
                 self._has_news.set()
 
     def _adopt(self, orphan: Orphan) -> None:
-        recipe: _Recipe = pickle.loads(orphan.recipe)  # a frontend of ours wrote it
-        run = self._catalog.begin(self._site.keys.own(recipe.caller), "responses")
+        recipe = _Recipe(**json.loads(orphan.recipe))
+        run = self._catalog.begin(self._site.keys.recall(recipe.caller), "responses")
         run.id, run.created = orphan.id, recipe.created
         run.paid_tokens = recipe.prompt_tokens + len(orphan.tokens)
         run.held.enter_context(run.caller.running())
@@ -189,11 +192,12 @@ class BackgroundRuns:
         claim = Claim(self._site.memory, run.caller.standing)
         REQUESTER.set(Requester(run.caller.standing, claim))
         run.held.callback(claim.release)
-        service = await self._catalog.assign(run, recipe.request, GENERATE)
+        request = ResponsesRequest.model_validate_json(recipe.request)
+        service = await self._catalog.assign(run, request, GENERATE)
         run.start = _Starter(service.identity, orphan.tokens, recipe.digest)
-        history = await asyncio.to_thread(restore, recipe.request, orphan.items)
+        history = await asyncio.to_thread(restore, request, orphan.items)
         batches = await service.start(run, history.ask)
-        writer = ResponseWriter(service, run, recipe.request, history)
+        writer = ResponseWriter(service, run, request, history)
         writer.opening()
         await self._write(run, batches, writer, len(orphan.tokens))
 
@@ -216,7 +220,7 @@ class BackgroundRuns:
         # A frontend that has just started would fail them for want of workers.
         adopts = renews and not self._site.draining and self._catalog.can_serve
         try:
-            lost, orphans = await self._order("exchange", updates, adopts)
+            lost, orphans = await self._order("responses.exchange", updates, adopts)
         except RequestError as error:
             # Nobody knows what arrived, so they are taken over from what did.
             logger.warning("Background responses could not be reported: %s", error)

@@ -108,6 +108,12 @@ class GrowingResponse:
         self.fields.update(fields, status=status)
         self._emit_final({"type": f"response.{outcome}", "response": self.fields})
 
+    def take_back_end(self) -> None:
+        """While its event has not been taken."""
+        if self._events:
+            self._events.pop()
+            self._sequence_number -= 1
+
     def fail(self, error: RequestError, usage: Mapping[str, Any]) -> None:
         # No event says that the item is done, or a client would act on half a call.
         has_events, self._has_events = self._has_events, False

@@ -34,7 +34,7 @@ class _Responses(Endpoint):
             reply = await request.app[BACKGROUND].begin(service, run, body, history)
             return partial(_deliver_begun, request, run, reply)
         events = await service.start(run, history.ask)
-        keep = partial(site.order, "put", caller.standing)
+        keep = partial(site.order, "responses.put", caller.standing)
         writer = self.writer(service, run, body, history, keep)
         return partial(writer.deliver, run, events, request)
 
@@ -56,7 +56,9 @@ async def get_response(request: web.Request) -> web.StreamResponse:
 
 
 async def cancel_response(request: web.Request) -> web.StreamResponse:
-    if reply := await request.app[SITE].order("cancel", request[CALLER].tenant, _key(request)):
+    if reply := await request.app[SITE].order(
+        "responses.cancel", request[CALLER].tenant, _key(request)
+    ):
         return await send_json(request, reply)
     await _find("reply", request)
     raise RequestError("Only a background response can be cancelled.", param="response_id")
@@ -88,7 +90,9 @@ async def _follow(
     try:
         async with events:
             while not is_last and (
-                read := await request.app[SITE].order("read", request[CALLER].tenant, key, first)
+                read := await request.app[SITE].order(
+                    "responses.read", request[CALLER].tenant, key, first
+                )
             ):
                 texts, is_last = read
                 first += len(texts)

@@ -37,8 +37,8 @@ class History:
 async def find(
     site: Site, question: str, tenant: str, ids: Sequence[str], param: str, status: int = 404
 ) -> dict[str, Any]:
-    """As `Shelf.answer`, but an id that is not stored is refused."""
-    found = await site.order("answer", question, tenant, ids) if ids else {}
+    """As `Journal.answer`, but an id that is not stored is refused."""
+    found = await site.order("responses.answer", question, tenant, ids) if ids else {}
     for key in ids:
         if key not in found:
             raise RequestError(
@@ -63,7 +63,7 @@ async def recall(site: Site, request: ResponsesRequest, tenant: str) -> History:
     if not 0 < len(entries) <= MAX_MESSAGES:
         raise RequestError(f"A conversation must have 1 to {MAX_MESSAGES} items.", param="input")
     # One response may take half, so that it stays while others come.
-    room = 0 if request.store is False else site.config.response_store_mb * MB / 2
+    room = 0 if request.store is False else site.config.response_room / 2
 
     def build() -> History:
         stored = {entry for entry in entries if isinstance(entry, bytes)}
@@ -75,8 +75,8 @@ async def recall(site: Site, request: ResponsesRequest, tenant: str) -> History:
             return History.of(request, items, encoded)
         if request.store or request.background:
             raise RequestError(
-                f"This server stores conversations of up to {room / MB:g} MB, half of "
-                "--response-store-mb. Set store and background to false.",
+                f"This server stores conversations of up to {room / MB:g} MB, half of its "
+                "room for them (--response-store-mb). Set store and background to false.",
                 param="store",
             )
         return History.of(request, items, None)

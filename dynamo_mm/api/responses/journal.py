@@ -1,32 +1,41 @@
 """The responses of a server, kept by its supervisor so that every frontend has the same.
 
-A background response's client gets only events that are written here. So whichever frontend takes
-it over goes on from exactly what clients may have seen.
+A background response's client gets only events that are committed here. So whichever frontend
+takes it over, also after a restart, goes on from exactly what clients may have seen.
 """
 
 import asyncio
+import json
+import math
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from dynamo_mm.api.http.wording import each_joined
+from dynamo_mm.api.responses import shelf
 from dynamo_mm.api.responses.growing import GrowingResponse
-from dynamo_mm.api.responses.shelf import Record, Shelf, record_of
-from dynamo_mm.config.frontend import MB, FrontendConfig
+from dynamo_mm.api.responses.shelf import Record, record_of
+from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.request import Token
+from dynamo_mm.state.store import RESPONSE, Store
+from dynamo_mm.state.transaction import Transaction
 
 LEASE_SECONDS = 5.0
 READ_SECONDS = 10.0
 _MOST_VAIN_MOVES = 5
-_EVENTS_AT_ONCE = 4096
+_RUNS_AT_ONCE = 256
+# Until it ends, a background response is an entry of this kind, which is never trimmed.
+_RUNNING = "running"
 
 
 class Progress(NamedTuple):
-    turn: int  # how often the response had been taken over when this writer got it
+    turn: int  # it changes when the response is taken over
     tokens: Sequence[Token]
     events: Sequence[str]
     usage: Mapping[str, Any]  # up to these events
@@ -36,7 +45,7 @@ class Progress(NamedTuple):
 class Orphan(NamedTuple):
     id: str
     turn: int
-    recipe: bytes
+    recipe: bytes  # what a frontend needs to go on, beside the items
     items: Sequence[bytes]
     tokens: Sequence[Token]
 
@@ -44,17 +53,9 @@ class Orphan(NamedTuple):
 @dataclass
 class _Running:
     standing: Standing
-    recipe: bytes  # what a frontend needs to go on, beside the items
-    items: Sequence[bytes]
-    reply: bytes
-    events: list[str]
-    usage: Mapping[str, Any]
-    size: int
-    tokens: list[Token] = field(default_factory=list)
-    turn: int = 0
+    turn: int
+    renewed: float
     vain_moves: int = 0
-    cutting: asyncio.Task[None] | None = None  # set once no more may be written
-    renewed: float = field(default_factory=time.monotonic)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def wake_readers(self) -> None:
@@ -63,116 +64,189 @@ class _Running:
 
 
 class Journal:
-    def __init__(self, config: FrontendConfig) -> None:
-        self.shelf = Shelf(int(config.response_store_mb * MB), config.response_store_seconds)
-        self.running: dict[str, _Running] = {}
+    """Only leases are in memory. The store says whether a response still runs."""
+
+    def __init__(self, config: FrontendConfig, store: Store) -> None:
+        self._config, self._store = config, store
+        query = "SELECT id, tenant, weight FROM entries JOIN shares USING (kind, tenant)"
+        rows = store.run_now(lambda db: [*db.execute(f"{query} WHERE kind = ?", _RUNNING)])
+        # No frontend that has outlived the last supervisor has this turn.
+        self.running = {
+            name.partition("/")[2]: _Running(Standing(*owner), time.time_ns(), -math.inf)
+            for name, *owner in rows
+        }
 
     async def put(self, standing: Standing, record: Record) -> None:
-        self.shelf.put(standing, record)
+        def put(db: Transaction) -> None:
+            db.add(record.id, RESPONSE, standing, self._config.response_store_seconds)
+            shelf.write_record(db, record.id, record)
+            db.trim(RESPONSE)
+
+        await self._store.run(put)
 
     async def begin(
         self, standing: Standing, recipe: bytes, opening: Record, usage: Mapping[str, Any]
     ) -> None:
-        size = len(recipe) + opening.own_bytes + sum(map(len, opening.input))
-        running = self.running.values()
-        own = sum(each.size for each in running if each.standing.tenant == standing.tenant)
-        free = self.shelf.capacity - sum(each.size for each in running)
-        # No tenant takes more for its weight than it leaves, but for its first.
-        if size > free or (own and (own + size) / standing.weight > free - size):
-            reason = "Running background responses fill their room (--response-store-mb)."
-            raise RequestError(reason, 429)
-        events = list(opening.events)
-        self.running[opening.id] = _Running(
-            standing, recipe, opening.input, opening.reply, events, usage, size
-        )
+        def begin(db: Transaction) -> None:
+            size = len(recipe) + len(opening.reply) + sum(map(len, opening.input))
+            held = dict(db.execute("SELECT tenant, bytes FROM shares WHERE kind = ?", _RUNNING))
+            own, free = held.get(standing.tenant), self._config.response_room - sum(held.values())
+            # No tenant takes more for its weight than it leaves, but for its first.
+            if size > free or (own and (own + size) / standing.weight > free - size):
+                reason = "Running background responses fill their room (--response-store-mb)."
+                raise RequestError(reason, 429)
+            db.add(name := _while_running(opening.id), _RUNNING, standing)
+            db.attach(name, "recipe", recipe)
+            shelf.write_record(db, name, opening)
+            _add_tokens(db, name, (), usage)
+
+        # It is listed at once, for a cancellation that follows it closely.
+        entry = self.running[opening.id] = _Running(standing, 0, math.inf)
+        try:
+            await self._store.run(begin)
+        except Exception:
+            self.running.pop(opening.id, None)
+            raise
+        entry.renewed = time.monotonic()
 
     async def exchange(
         self, updates: Mapping[str, Progress], adopts: bool
     ) -> tuple[list[str], list[Orphan]]:
         """Returns those that the frontend must drop, and those that it must take over."""
-        now, lost, orphans = time.monotonic(), [], []
+        now, taken = time.monotonic(), {}
         for key, update in updates.items():
-            if (entry := self.running.get(key)) and entry.turn == update.turn and not entry.cutting:
-                entry.renewed = now
-                self._write(key, entry, update)
-            else:
-                lost.append(key)
-        for key, entry in list(self.running.items()) if adopts else ():
-            if now - entry.renewed < LEASE_SECONDS or entry.cutting:
+            if (entry := self.running.get(key)) and entry.turn == update.turn:
+                entry.renewed, taken[key] = now, update
+                entry.vain_moves *= not update.tokens
+        orphans = {}
+        for key, entry in self.running.items() if adopts else ():
+            if now - entry.renewed < LEASE_SECONDS:
                 continue
             entry.turn, entry.renewed = entry.turn + 1, now
             entry.vain_moves += 1
             if entry.vain_moves > _MOST_VAIN_MOVES:
-                self._cut_short(key, f"Its frontend was lost {entry.vain_moves} times in a row.")
+                fault = f"Its frontend was lost {entry.vain_moves} times in a row."
+                taken[key] = Progress(entry.turn, (), (), {}, fault)
             else:
-                orphans.append(
-                    Orphan(key, entry.turn, entry.recipe, entry.items, list(entry.tokens))
-                )
-        return lost, orphans
+                orphans[key] = entry.turn
+        await self._write({k: each for k, each in taken.items() if each.tokens or each.ending})
+        found = await self._store.run(partial(_read_orphans, orphans)) if orphans else []
+        return [key for key in updates if key not in taken], found
 
     async def read(self, tenant: str, key: str, first: int) -> tuple[Sequence[str], bool] | None:
         """The events from `first` on, and whether they are the last. It waits a while for some."""
-        if (entry := self._own(tenant, key)) and len(entry.events) <= first:
+
+        def read(db: Transaction) -> tuple[Sequence[str], bool] | None:
+            if db.has(tenant, _RUNNING, name := _while_running(key)):
+                return shelf.read_events(db, name, first, _RUNS_AT_ONCE), False
+            if not (count := db.has(tenant, RESPONSE, key) and shelf.count_events(db, key)):
+                return None
+            events = shelf.read_events(db, key, first, _RUNS_AT_ONCE)
+            return events, first + len(events) >= count
+
+        changed = self.running[key].changed if key in self.running else None
+        found = await self._store.run(read)
+        if changed and found == ([], False):
             with suppress(TimeoutError):
-                await asyncio.wait_for(entry.changed.wait(), READ_SECONDS)
-        events = entry.events if entry else self.shelf.answer("events", tenant, [key]).get(key)
-        if not events:
-            return None
-        end = first + _EVENTS_AT_ONCE
-        return events[first:end], key not in self.running and end >= len(events)
+                await asyncio.wait_for(changed.wait(), READ_SECONDS)
+            found = await self._store.run(read)
+        return found
 
     async def cancel(self, tenant: str, key: str) -> bytes | None:
         """Returns the reply. One that has ended stays as it is."""
-        if self._own(tenant, key):
-            await asyncio.shield(self._cut_short(key))
-        is_background = self.shelf.answer("events", tenant, [key]).get(key)
-        return self.shelf.answer("reply", tenant, [key])[key] if is_background else None
+
+        def reply(db: Transaction) -> bytes | None:
+            is_background = db.has(tenant, RESPONSE, key) and shelf.count_events(db, key)
+            return db.read(key, "reply") if is_background else None
+
+        if (entry := self.running.get(key)) and entry.standing.tenant == tenant:
+            await self._write({key: None})
+        return await self._store.run(reply)
 
     async def answer(self, question: str, tenant: str, ids: Sequence[str]) -> dict[str, Any]:
-        """As `Shelf.answer`."""
-        running = {key: entry for key in ids if (entry := self._own(tenant, key))}
-        for key in running:
+        """As `shelf.look_up`, for the ids that are stored."""
+
+        def answer(db: Transaction, key: str) -> Any:
+            if question not in ("reply", "items") or not db.has(
+                tenant, _RUNNING, name := _while_running(key)
+            ):
+                return shelf.look_up(db, question, tenant, key)
             if question == "items":
                 reason = f"The response {key} is still in progress."
                 raise RequestError(reason, 409, param="previous_response_id")
-            if question == "delete":
-                await self.cancel(tenant, key)
-        replies = {key: entry.reply for key, entry in running.items() if question == "reply"}
-        return replies | self.shelf.answer(question, tenant, ids)
+            return db.read(name, "reply")
 
-    def _own(self, tenant: str, key: str) -> _Running | None:
-        entry = self.running.get(key)
-        return entry if entry and entry.standing.tenant == tenant else None
+        for key in self.running.keys() & ids if question == "delete" else ():
+            await self.cancel(tenant, key)
+        return await self._store.run(lambda db: {k: found for k in ids if (found := answer(db, k))})
 
-    def _write(self, key: str, entry: _Running, update: Progress) -> None:
-        if update.tokens:
-            entry.tokens += update.tokens
-            entry.events += update.events
-            entry.usage, entry.vain_moves = update.usage, 0
-            entry.wake_readers()
-        if isinstance(update.ending, str):
-            self._cut_short(key, update.ending)
-        elif update.ending:
-            self._end(key, *update.ending)
+    async def _write(self, updates: Mapping[str, Progress | None]) -> None:
+        """None cancels."""
+        entries = {key: self.running[key] for key in updates}
 
-    def _cut_short(self, key: str, fault: str | None = None) -> asyncio.Task[None]:
-        """Ends it with what clients may have seen. That needs no frontend, as it may have none."""
-        entry = self.running[key]
+        def write(db: Transaction) -> None:
+            for key, update in updates.items():
+                standing = entries[key].standing
+                if not db.has(standing.tenant, _RUNNING, name := _while_running(key)):
+                    continue
+                if update and update.tokens:
+                    shelf.append_events(db, name, update.events)
+                    _add_tokens(db, name, update.tokens, update.usage)
+                if update and isinstance(update.ending, tuple):
+                    self._end(db, standing, Record(key, update.ending[0], (), update.ending[1]))
+                elif update is None or isinstance(update.ending, str):
+                    cutting = _cut_short(db, name, update and str(update.ending))
+                    self._end(db, standing, asyncio.run(cutting))
 
-        async def cut() -> None:
-            response = await asyncio.to_thread(GrowingResponse.after, entry.events)
-            if fault is None:
-                response.end("cancelled", usage=entry.usage)
-            else:
-                response.fail(RequestError(fault), entry.usage)
-            record = await record_of(response.fields, entry.items)
-            entry.events += await each_joined(response.take_events())
-            self._end(key, record.reply, record.output)
+        if updates:
+            await self._store.run(write)
+        for key, update in updates.items():
+            if update is None or update.ending:
+                self.running.pop(key, None)
+            entries[key].wake_readers()
 
-        entry.cutting = entry.cutting or asyncio.create_task(cut())
-        return entry.cutting
+    def _end(self, db: Transaction, standing: Standing, last: Record) -> None:
+        key, earlier = last.id, _while_running(last.id)
+        db.add(key, RESPONSE, standing, self._config.response_store_seconds, is_owed=True)
+        for name in db.names(earlier, "input/") + db.names(earlier, "events/"):
+            db.share(key, name, earlier, name)
+        shelf.write_record(db, key, last)
+        db.remove(earlier)
+        db.trim(RESPONSE)
 
-    def _end(self, key: str, reply: bytes, output: Mapping[str, bytes]) -> None:
-        entry = self.running.pop(key)
-        self.shelf.put(entry.standing, Record(key, reply, entry.items, output, entry.events))
-        entry.wake_readers()
+
+def _while_running(key: str) -> str:
+    return f"{_RUNNING}/{key}"
+
+
+def _add_tokens(
+    db: Transaction, name: str, tokens: Sequence[Token], usage: Mapping[str, Any]
+) -> None:
+    content = json.dumps({"tokens": list(map(asdict, tokens)), "usage": usage})
+    db.attach(name, f"tokens/{uuid.uuid4().hex[:16]}", content.encode())
+
+
+def _read_orphans(turns: Mapping[str, int], db: Transaction) -> list[Orphan]:
+    orphans = []
+    for key, turn in turns.items():
+        if db.part(name := _while_running(key), "recipe"):
+            tokens = [
+                Token(**each | {"top_logprobs": tuple(map(tuple, each["top_logprobs"]))})
+                for run in shelf.read_all(db, name, "tokens/")
+                for each in json.loads(run)["tokens"]
+            ]
+            items = shelf.read_all(db, name, "input/")
+            orphans.append(Orphan(key, turn, db.read(name, "recipe"), items, tokens))
+    return orphans
+
+
+async def _cut_short(db: Transaction, name: str, fault: str | None) -> Record:
+    """Ends it with what clients may have seen. That needs no frontend, as it may have none."""
+    response = GrowingResponse.after(shelf.read_events(db, name))
+    usage = json.loads(db.read(name, db.names(name, "tokens/")[-1]))["usage"]
+    if fault is None:
+        response.end("cancelled", usage=usage)
+    else:
+        response.fail(RequestError(fault), usage)
+    record = await record_of(response.fields, ())
+    return replace(record, events=await each_joined(response.take_events()))

@@ -1,16 +1,16 @@
-"""The responses that a server keeps, within a size and for a time."""
+"""Responses in the store. Each is an entry, whose parts are its reply, items and events.
 
-import asyncio
-from collections import Counter
+Equal items are held once, so a conversation takes no more than its length.
+"""
+
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dynamo_mm.api.http.wording import joined, json_text
-from dynamo_mm.protocol.fairness import Ledger, Standing
-
-# What Python spends beside the bytes: on a response, and on each place where an item stands.
-_RESPONSE_BYTES, _PLACE_BYTES = 1024, 160
+from dynamo_mm.state.store import RESPONSE
+from dynamo_mm.state.transaction import Transaction
 
 
 @dataclass(frozen=True)
@@ -23,89 +23,63 @@ class Record:
     output: Mapping[str, bytes]  # by id
     events: Sequence[str] = ()  # of a background response
 
-    @property
-    def items(self) -> list[bytes]:
-        return [*self.input, *self.output.values()]
-
-    @property
-    def own_bytes(self) -> int:
-        places = len(self.input) + len(self.output) + len(self.events)
-        text = len(self.reply) + sum(map(len, self.events))
-        return _RESPONSE_BYTES + text + _PLACE_BYTES * places
-
 
 async def record_of(response: dict[str, Any], given: Sequence[bytes]) -> Record:
     output = {item["id"]: await joined(json_text(item)) for item in response["output"]}
     return Record(response["id"], await joined(json_text(response)), given, output)
 
 
-@dataclass
-class _Tenant:
-    """Holds equal items once, so that a conversation takes no more than its length."""
-
-    standing: Standing = field(default_factory=Standing)
-    records: dict[str, tuple[Record, asyncio.TimerHandle]] = field(default_factory=dict)
-    outputs: dict[str, bytes] = field(default_factory=dict)
-    contents: dict[bytes, bytes] = field(default_factory=dict)
-    uses: Counter[bytes] = field(default_factory=Counter)
+def write_record(db: Transaction, key: str, record: Record) -> None:
+    db.attach(key, "reply", record.reply)
+    for place, item in enumerate(record.input):
+        db.attach(key, f"input/{place}", item)
+    for item_id, item in record.output.items():
+        db.attach(key, f"output/{item_id}", item)
+    append_events(db, key, record.events)
 
 
-class Shelf:
-    """Used from one event loop. When full, who has most for their weight loses their oldest."""
+def read_all(db: Transaction, key: str, prefix: str) -> list[bytes]:
+    return [db.read(key, name) for name in db.names(key, prefix)]
 
-    def __init__(self, capacity: int, seconds: float) -> None:
-        self.capacity = capacity
-        self.bytes = 0
-        self._seconds = seconds
-        self._tenants: dict[str, _Tenant] = {}
-        self._ledger = Ledger()
 
-    def put(self, standing: Standing, record: Record) -> None:
-        tenant = self._tenants.setdefault(name := standing.tenant, _Tenant())
-        tenant.standing = Standing(name, standing.weight)  # its batches' are kept like the others
-        added = record.own_bytes + sum(map(len, {*record.items} - tenant.contents.keys()))
-        held = [tenant.contents.setdefault(item, item) for item in record.items]
-        count = len(record.input)
-        output = dict(zip(record.output, held[count:], strict=True))
-        expiry = asyncio.get_running_loop().call_later(self._seconds, self.delete, name, record.id)
-        tenant.records[record.id] = replace(record, input=held[:count], output=output), expiry
-        tenant.outputs |= output
-        tenant.uses.update(held)
-        self._ledger.charge(tenant.standing, added)
-        self.bytes += added
-        while self.bytes > self.capacity:
-            largest = self._ledger.last(self._tenants.values())
-            self.delete(largest.standing.tenant, next(iter(largest.records)))
+def count_events(db: Transaction, key: str) -> int:
+    """Events come in runs, and each is named by the count at its end."""
+    query = "SELECT max(name) FROM parts WHERE id = ? AND name > 'events/' AND name < 'events0'"
+    return int((db.value(query, key) or "0").removeprefix("events/"))
 
-    def delete(self, name: str, response_id: str) -> bool:
-        tenant = self._tenants.get(name)
-        if tenant is None or response_id not in tenant.records:
-            return False
-        record, expiry = tenant.records.pop(response_id)
-        expiry.cancel()
-        freed = record.own_bytes
-        for item_id in record.output:
-            del tenant.outputs[item_id]
-        for item in record.items:
-            tenant.uses[item] -= 1
-            if not tenant.uses[item]:
-                del tenant.uses[item], tenant.contents[item]
-                freed += len(item)
-        self._ledger.charge(tenant.standing, -freed)
-        self.bytes -= freed
-        if not tenant.records:
-            del self._tenants[name]
+
+def append_events(db: Transaction, key: str, events: Sequence[str]) -> None:
+    if events:
+        name = _events_name(count_events(db, key) + len(events))
+        db.attach(key, name, json.dumps(events).encode())
+
+
+def read_events(db: Transaction, key: str, first: int = 0, most_runs: int = -1) -> list[str]:
+    query = "SELECT name FROM parts WHERE id = ? AND name > ? AND name < 'events0'"
+    query += " ORDER BY name LIMIT ?"
+    names = [name for (name,) in db.execute(query, key, _events_name(first), most_runs)]
+    events = [event for name in names for event in json.loads(db.read(key, name))]
+    return events[first - int(names[-1].removeprefix("events/")) :] if names else []
+
+
+def look_up(db: Transaction, question: str, tenant: str, key: str) -> Any:
+    """An output `item`, or a response's `reply` or `items`. None if it is not stored.
+
+    `delete` gives True for a response that it removes.
+    """
+    if question == "item":
+        query = "SELECT id FROM parts WHERE name = ? AND name GLOB 'output/*'"
+        owner = db.value(query, name := f"output/{key}") if key.isascii() else None
+        return db.read(owner, name) if owner and db.has(tenant, RESPONSE, owner) else None
+    if not db.has(tenant, RESPONSE, key):
+        return None
+    if question == "delete":
+        db.remove(key)
         return True
+    if question == "reply":
+        return db.read(key, "reply")
+    return read_all(db, key, "input/") + read_all(db, key, "output/")
 
-    def answer(self, question: str, name: str, ids: Sequence[str]) -> dict[str, Any]:
-        """For the ids that it has: an output `item`, or a response's `reply`, `items` or `events`.
 
-        `delete` gives True for each response that it removes.
-        """
-        tenant = self._tenants.get(name) or _Tenant()
-        if question == "item":
-            return {key: tenant.outputs[key] for key in ids if key in tenant.outputs}
-        records = [tenant.records[key][0] for key in ids if key in tenant.records]
-        if question == "delete":
-            return {record.id: self.delete(name, record.id) for record in records}
-        return {record.id: getattr(record, question) for record in records}
+def _events_name(count: int) -> str:
+    return f"events/{count:019}"

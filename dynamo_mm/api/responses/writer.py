@@ -86,7 +86,7 @@ class ResponseWriter(Writer):
         self._to_store = history.to_store
         self._call_items = history.call_items
         self._call_type, self._input = "", FreeformInput()  # of the call that is being written
-        self._put = put
+        self._put, self._must_store = put, request.store
         fields = {
             "id": run.id,
             "object": "response",
@@ -152,8 +152,16 @@ class ResponseWriter(Writer):
         return await record_of(self._response.fields, self._to_store or ())
 
     async def keep(self) -> None:
-        if self._put and self._to_store is not None:
+        if not self._put or self._to_store is None:
+            return
+        try:
             await self._put(await self.record())
+        except RequestError as error:
+            # Answers go on while a cluster has no supervisor, and say that they were not stored.
+            if error.status != 503 or self._must_store:
+                self._response.take_back_end()
+                raise
+            self._response.fields["store"] = False
 
     def usage(self) -> dict[str, Any]:
         usage = self._run.usage()

@@ -15,7 +15,6 @@ from dynamo_mm.api.http import keys
 from dynamo_mm.api.responses import journal
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.api_keys import ApiKey, digest_of, read_api_keys
-from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.serving import allowance
 from tests.api.client import Client, image_part, picture, text_part, user
@@ -185,18 +184,19 @@ def test_a_keys_limit_is_no_overload(team):
 
 
 def test_a_response_that_is_taken_over_is_charged_to_its_key_once(
-    checkpoint, tmp_path, monkeypatch
+    checkpoint, tmp_path, monkeypatch, own_desks
 ):
     monkeypatch.setattr(journal, "LEASE_SECONDS", 3600)
     monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: 0))
     limits = "tokens_per_minute: 1000, concurrent_requests: 1"
     (file := tmp_path / "keys.yaml").write_text(f"keys: [{{key: k, tenant: t, {limits}}}]")
-    shared = journal.Journal(FrontendConfig("tiny"))
-    start = partial(scripted_server, checkpoint("llama"), journal=shared, api_keys=file)
+    shared = (desks := own_desks()).responses
+    start = partial(scripted_server, checkpoint("llama"), desks=desks, api_keys=file)
     with start() as first, Client(first.client.url, "k") as client:
         first.backend.say("one", HANG)
         made = client.openai.responses.create(model="", input="?", background=True)
-        wait_until(lambda: len(shared.running[made.id].tokens) == 3)
+        with client.openai.responses.retrieve(made.id, stream=True) as events:
+            next(event for event in events if getattr(event, "delta", "").endswith("e"))
     with start() as second, Client(second.client.url, "k") as client:
         second.backend.say(HANG, "two")
         shared.running[made.id].renewed -= 3600

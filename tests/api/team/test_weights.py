@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dynamo_mm.api.responses.journal import Journal
-from dynamo_mm.api.responses.shelf import Record, Shelf
+from dynamo_mm.api.responses.shelf import Record
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.errors import RequestError
@@ -20,6 +20,7 @@ from dynamo_mm.protocol.request import Prompt, Sampling
 from dynamo_mm.router.cache_index import CacheIndex
 from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.router import Router
+from dynamo_mm.state.store import Store
 
 BIG, SMALL = Standing("big", 3), Standing("small", 1)
 ARRIVALS = [SMALL] * 60 + [BIG] * 60
@@ -81,12 +82,13 @@ async def assets_sent():
 
 
 async def responses_stored():
-    records = [Record(f"{number:03}", b"{}", [], {}) for number in range(len(ARRIVALS))]
-    shelf = Shelf(ROOM * records[0].own_bytes, 60)
-    for standing, record in zip(ARRIVALS, records, strict=True):
-        shelf.put(standing, record)
-    ids = [record.id for record in records]
-    return [each for each in (BIG, SMALL) for _ in shelf.answer("reply", each.tenant, ids)]
+    ids = [f"{number:03}" for number in range(len(ARRIVALS))]
+    config = FrontendConfig("tiny", response_store_mb=(ROOM + 0.5) / 10)
+    with Store(None, config) as store:
+        journal = Journal(config, store)
+        for standing, key in zip(ARRIVALS, ids, strict=True):
+            await journal.put(standing, Record(key, key.encode().ljust(104_000), [], {}))
+        return [s for s in (BIG, SMALL) for _ in await journal.answer("reply", s.tenant, ids)]
 
 
 @pytest.mark.parametrize(
@@ -97,12 +99,13 @@ def test_what_is_scarce_is_divided_by_weight(divide):
     assert len(served) == ROOM and 29 <= served.count(BIG) <= 31
 
 
-def test_running_background_responses_take_room_by_weight():
+def test_running_background_responses_take_room_by_weight(own_desks):
     async def fill():
-        journal = Journal(FrontendConfig("tiny", response_store_mb=1))
+        journal = own_desks(response_store_mb=1).responses
         for number, standing in enumerate([SMALL, BIG, BIG, BIG] * 100):
             try:
-                await journal.begin(standing, bytes(4000), Record(str(number), b"", [], {}), {})
+                recipe = bytes(4000 + number)
+                await journal.begin(standing, recipe, Record(str(number), b"", [], {}), {})
             except RequestError as error:
                 assert error.status == 429
         return [each.standing for each in journal.running.values()]

@@ -1,0 +1,16 @@
+"""The supervisor's desks, through which frontends use the store: `order("DESK.METHOD", ...)`."""
+
+from typing import Any
+
+from dynamo_mm.api.responses.journal import Journal
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.state.store import Store
+
+
+class Desks:
+    def __init__(self, config: FrontendConfig, store: Store) -> None:
+        self.responses = Journal(config, store)
+
+    async def obey(self, name: str, /, *arguments: Any) -> Any:
+        desk, _, method = name.partition(".")
+        return await getattr(getattr(self, desk), method)(*arguments)
