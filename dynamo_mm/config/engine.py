@@ -28,6 +28,12 @@ def _dtype(text: str) -> str:
     return one_of(*DTYPES)({"half": "float16", "float": "float32"}.get(text, text))
 
 
+def _kv_dtype(text: str) -> str:
+    # Users of vLLM and TensorRT-LLM ask for 8 bits by the name fp8.
+    name = one_of("auto", "int8", "fp8", "fp8_e4m3", "fp8_e5m2")(text)
+    return name if name == "auto" else "int8"
+
+
 def _context(text: str) -> int | None:
     return None if text in ("auto", "-1") else whole(2)(text)
 
@@ -98,6 +104,13 @@ class EngineConfig:
     )
     enable_block_reuse: bool = _kv_cache(
         True, boolean, "prefix caching", flags=["--enable-prefix-caching"]
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        _kv_dtype,
+        "8 bits nearly halve the KV, with other answers",
+        form="auto|int8|fp8",
+        keys=["kv_cache_config.dtype"],
     )
     kv_max_tokens: int | None = _file_only(
         None, whole(1), "the KV pool's size", keys=["kv_cache_config.max_tokens"]

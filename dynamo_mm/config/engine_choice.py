@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _SETTINGS = {each.name: each for each in settings_of(EngineConfig)}
 _VLLM_KV_SPACE = "VLLM_CPU_KVCACHE_SPACE"  # in GiB
+_SUIT_ANY = (("dtype", "auto"), ("transfer_backend", "DEFAULT"))
 _OURS_ALONE = (
     "quantization",
     "token_gap_target_ms",
@@ -89,6 +90,8 @@ class EngineChoice:
         for name in filter(given.get, (*_OURS_ALONE, "encode")):
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine trtllm")
         flags = {name: given[name] for name in _SETTINGS.keys() & given.keys() - {*_OURS_ALONE}}
+        if flags.get("kv_cache_dtype") == "int8":
+            flags["kv_cache_dtype"] = "fp8"  # its own 8 bits
         is_eager, defaults = flags.pop("enforce_eager", None), {}
         if flags.pop("enable_lora", False):
             # It has no default for these.
@@ -118,13 +121,13 @@ def _displaced(flags: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _check_agreement(engines: dict[str, EngineConfig]) -> None:
     """Workers would refuse each other anyway, but only after loading the model."""
-    for name in ("dtype", "tokens_per_block", "transfer_backend"):
-        # These defaults suit any other value, and encode workers have no blocks.
+    for name in ("dtype", "tokens_per_block", "kv_cache_dtype", "transfer_backend"):
+        # Encode workers have no blocks.
         by_role = {
             role: value
             for role, engine in engines.items()
-            if (value := getattr(engine, name)) not in ("auto", "DEFAULT")
-            and (name, role) != ("tokens_per_block", "encode")
+            if (name, value := getattr(engine, name)) not in _SUIT_ANY
+            and (role != "encode" or name in ("dtype", "transfer_backend"))
         }
         if len(set(by_role.values())) > 1:
             key = _SETTINGS[name].keys[0]

@@ -51,7 +51,6 @@ FIXED: dict[str, tuple[Reader, object, str]] = {
     "backend": (str.lower, "pytorch", "the engine runs on PyTorch"),
     "load_format": (str.lower, "auto", "weights always come from the checkpoint"),
     "checkpoint_format": (str.lower, "hf", "checkpoints must be in the Hugging Face format"),
-    "kv_cache_config.dtype": (str.lower, "auto", "the KV cache has the model's dtype; use auto"),
     "kv_cache_config.host_cache_size": (not_negative, 0, "KV is not offloaded to host memory"),
     "force_dynamic_quantization": (boolean, False, "use `quantization: int8`"),
     "mm_encoder_only": (boolean, False, "start encode workers with --encode"),

@@ -108,7 +108,6 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "--decode-context-parallel-size": (("1",), _ONLY_TENSORS),
     "--prefill-context-parallel-size": (("1",), _ONLY_TENSORS),
     "--nnodes": (("1",), _HOSTS),
-    "--kv-cache-dtype": (("auto",), "the KV cache has the model's dtype"),
     "--load-format": (("auto", "safetensors", "hf", "mistral"), "weights are read as safetensors"),
     "--generation-config": (("auto",), "defaults come from the model's generation_config.json"),
     "--scheduling-policy": (("fcfs", "priority"), "a request's priority is always heeded"),

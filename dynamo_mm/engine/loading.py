@@ -68,6 +68,7 @@ class Loaded:
             description += f"; drafts by {config.draft_model}"
         if self.decoder:
             fingerprint["tokens_per_block"] = config.tokens_per_block
+            fingerprint["kv_cache_config.dtype"] = config.kv_cache_dtype
             fingerprint["KV layout"] = self.kernels.kv_layout
             rooms = map(self._describe_room, self.model.shape.caches, self.pools)
             description = "; ".join(filter(None, (description, ", ".join(rooms))))
@@ -95,7 +96,8 @@ class Loaded:
     def _describe_room(self, cache: CacheGroup, pool: torch.Tensor) -> str:
         if not isinstance(cache, KvGroup):
             return f"{len(pool) - 1:,} recurrent states"
-        room = f"KV for {len(pool) * self.config.tokens_per_block:,} tokens"
+        kind = "8-bit KV" if pool.dtype == torch.int8 else "KV"
+        room = f"{kind} for {len(pool) * self.config.tokens_per_block:,} tokens"
         return f"{room} in windows of {cache.longest_reach:,}" if cache.longest_reach else room
 
 
@@ -109,6 +111,9 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     if context > shape.max_positions:
         raise StartupError(f"max_seq_len is {context}, but the model takes {shape.max_positions}")
     kernels = select_kernels(device, dtype)
+    kv_dtype = torch.int8 if config.kv_cache_dtype == "int8" else dtype
+    if kv_dtype != dtype and needs.decoder and not kernels.narrow_kv:
+        raise StartupError("--kv-cache-dtype: the GPU kernels have no 8-bit KV, so use auto")
     with_tower = needs.tower and bool(model.modalities)
     weights = needs.decoder * model.weight_bytes("decoder", dtype, config.quantization)
     weights += with_tower * model.weight_bytes("tower", dtype, config.quantization)
@@ -135,7 +140,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     draft_bytes = min(room // 8, room if on_gpu else memory.GIB // 2) if draft else 0
     room -= draft_bytes + (0 if on_gpu else arena_bytes)
 
-    plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, dtype)
+    plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, kv_dtype)
     blocks = needs.agree(plan.count_blocks(room, device) if plan.caches else 0)
     max_seq_len = min(context, blocks * config.tokens_per_block) if shape.caches else context
 

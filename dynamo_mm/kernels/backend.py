@@ -57,6 +57,8 @@ class Kernels:
 
     #: The arrangement inside one (block, layer, K or V, head) cell. Peers must agree on it.
     kv_layout = "token-major"
+    #: Whether attention takes a pool of int8.
+    narrow_kv = True
     #: Whether attention reads its table on the device, as a replayed CUDA graph has to.
     capturable = False
     #: Whether a product with integer weights rounds its inputs to integers too.

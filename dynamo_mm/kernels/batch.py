@@ -13,6 +13,8 @@ HEADER_COLUMNS = 3
 # The block size of a pool of recurrent states. A sequence has two slots there in place of blocks:
 # the one that a step reads, which is negative at the sequence's start, and the one that it writes.
 STATES = 0
+# In a pool of int8, a token's key or value has a float32 scale beside its levels.
+SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,17 @@ class AttentionBatch:
 class CacheView(NamedTuple):
     """One cache group's memory, and a step's places in it.
 
-    KV is [blocks, layers, 2, kv_heads, block_size, head_dim]. States are float32
+    KV is [blocks, layers, 2, kv_heads, block_size, `cell_width`]. States are float32
     [slots, layers, values] or [slots, layers, heads, values], and the last slot is for padding.
     """
 
     pool: torch.Tensor
     batch: AttentionBatch
+
+
+def cell_width(head_dim: int, dtype: torch.dtype) -> int:
+    """The last axis of a KV pool."""
+    return head_dim + SCALE_BYTES * (dtype == torch.int8)
 
 
 def block_size_of(pool: torch.Tensor) -> int:

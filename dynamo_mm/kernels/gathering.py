@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dynamo_mm.kernels.batch import HEADER_COLUMNS, AttentionBatch, Reach
+from dynamo_mm.kernels.batch import HEADER_COLUMNS, SCALE_BYTES, AttentionBatch, Reach
 from dynamo_mm.kernels.staging import to_device
 
 # Of the contexts that are copied at once. Sequences that share a prefix each get a copy of it.
@@ -34,7 +34,18 @@ def store(fresh: torch.Tensor, kv: torch.Tensor, layer: int, batch: AttentionBat
     if store not in batch.plans:
         batch.plans[store] = _places(batch)
     rows, blocks, offsets = batch.plans[store]
+    fresh = _narrowed(fresh) if kv.dtype == torch.int8 else fresh
     kv[blocks, layer, :, :, offsets] = fresh if len(rows) == len(fresh) else fresh[rows]
+
+
+def _narrowed(rows: torch.Tensor) -> torch.Tensor:
+    scales = rows.abs().amax(-1, keepdim=True).float().clamp_(min=1e-30) / 127
+    return torch.cat([(rows / scales).round_().to(torch.int8), scales.view(torch.int8)], dim=-1)
+
+
+def _widened(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    scales = rows[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
+    return (rows[..., :-SCALE_BYTES] * scales.view(torch.float32)).to(dtype)
 
 
 def attend(
@@ -49,15 +60,17 @@ def attend(
     """`q` and the result are [tokens, heads, head_dim]."""
     if reach not in batch.plans:
         batch.plans[reach] = _groups(batch, reach)
-    _, layers, _, kv_heads, block_size, head_dim = kv.shape
-    cells = kv.view(-1, block_size, head_dim)
+    (_, layers, _, kv_heads, block_size, width), head_dim = kv.shape, q.shape[-1]
+    cells = kv.view(-1, block_size, width)
     own_cells = torch.arange(2 * kv_heads * layer, 2 * kv_heads * (layer + 1), device=kv.device)
     out = q.new_zeros(q.shape)
     for rows, blocks, keys, unseen, visible in batch.plans[reach]:
         count = len(blocks)
         wanted = own_cells.view(2, 1, -1, 1).add(blocks, alpha=2 * kv_heads * layers)
-        context = cells.index_select(0, wanted.flatten()).view(2, count, kv_heads, -1, head_dim)
+        context = cells.index_select(0, wanted.flatten()).view(2, count, kv_heads, -1, width)
         context = context[:, :, :, keys]
+        if kv.dtype == torch.int8:
+            context = _widened(context, q.dtype)
         if unseen is not None:
             # A mask alone would let a NaN in an unwritten slot through.
             context[:, :, :, -block_size:].masked_fill_(unseen[:, :, -block_size:], 0)

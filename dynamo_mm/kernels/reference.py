@@ -171,8 +171,7 @@ class PagedAttention:
 
         qkv: [tokens, sum(widths)].
         rotary: float32 [tokens, up to head_dim], cosines and then sines.
-        kv: the whole pool, [blocks, layers, 2, kv_heads, block_size, head_dim]. Slots that were
-            never written may hold anything.
+        kv: the whole pool, as in `CacheView`. Slots that were never written may hold anything.
         """
         queries, fresh = qkv.split(self.widths, dim=1)
         if self.writes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dynamo_mm.kernels import Reach
+from dynamo_mm.kernels.batch import cell_width
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class KvGroup:
 
     def pool(self, count: int, block_size: int, dtype: torch.dtype) -> torch.Tensor:
         """On the meta device."""
-        shape = (count, self.layers, 2, self.kv_heads, block_size, self.head_dim)
+        shape = (count, self.layers, 2, self.kv_heads, block_size, cell_width(self.head_dim, dtype))
         return torch.empty(shape, dtype=dtype, device="meta")
 
 

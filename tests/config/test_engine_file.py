@@ -119,7 +119,7 @@ def test_every_spelling_of_cuda_graphs_gives_batch_sizes(write, content, sizes):
         ("cuda_graph_config: {batch_sizes: [8], max_batch_size: 4}", "goes above"),
         ("pipeline_parallel_size: 8", "pipeline_parallel_size cannot be '8'"),
         ("kv_cache_dtype: fp8", "write kv_cache_config.dtype"),
-        ("kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
+        ("kv_cache_config: {dtype: nvfp4}", "kv_cache_config.dtype must be"),
         ("cache_transceiver_config: {backend: MPI}", "backend must be one of"),
         ("speculative_config: {decoding_type: Eagle}", "decoding_type"),
         ("kv_cache_config:\n\tmax_tokens: 1", "line 2: not valid YAML"),

@@ -115,6 +115,7 @@ def test_a_flag_beats_a_file_however_that_puts_it(configure, write, flags, conte
     [
         ("dtype: float32", "dtype: bfloat16"),
         ("", "kv_cache_config.tokens_per_block: 8"),
+        ("", "kv_cache_config.dtype: int8"),
         ("cache_transceiver_config.backend: RAY", "cache_transceiver_config.backend: NIXL"),
     ],
 )

@@ -52,6 +52,7 @@ def engine(config):
         ),
         ("m --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3", "m"),
         ("--enable-prefix-caching --enable-chunked-prefill -pp 1 --kv-cache-dtype auto", ""),
+        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype int8"),
     ],
 )
 def test_their_line_means_ours_without_a_warning(line, caplog, theirs, ours):
@@ -86,7 +87,7 @@ def test_no_flag_has_two_meanings():
     ("text", "cause"),
     [
         ("m -pp 2", "--pipeline-parallel-size cannot be '2'"),
-        ("m --kv-cache-dtype fp8", "--kv-cache-dtype"),
+        ("m --kv-cache-dtype fp4", "--kv-cache-dtype"),
         ("m --default-mm-loras {}", "--default-mm-loras is not supported"),
         ("m --speculative-config.method eagle", "eagle"),
         ("m -q bitsandbytes", "--quantization"),

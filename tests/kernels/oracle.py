@@ -111,9 +111,15 @@ class Sequences:
         shape = (sum(counts), 2, 2, kv_heads, block_size, head_dim)
         self.pool = place(kernels, torch.full(shape, torch.nan))
 
+    def narrowed(self):
+        """With a pool of 8 bits, whose unwritten scales are NaN."""
+        *cells, head_dim = self.pool.shape
+        self.pool = torch.empty(*cells, head_dim + 4, dtype=torch.int8)
+        return self
+
     def run(self, *steps):
         """Starts afresh. A step gives each sequence's new tokens. Returns each one's outputs."""
-        self.pool.fill_(torch.nan)
+        self.pool.fill_(torch.nan if self.pool.is_floating_point() else -1)
         done, outputs = [0] * len(self.qkv), [[] for _ in self.qkv]
         for step in steps:
             spans = {i: slice(done[i], done[i] + n) for i, n in enumerate(step) if n}

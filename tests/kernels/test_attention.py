@@ -36,6 +36,23 @@ def test_mixed_steps_match_plain_attention(kernels, heads, kv_heads, head_dim, b
     assert written.sum() == written[:, 1].sum() == (LONG + 7 + 2) * 2 * kv_heads * head_dim
 
 
+@pytest.mark.parametrize(("head_dim", "block_size"), [(64, 32), (48, 16), (72, 32), (6, 7)])
+def test_8_bit_kv_is_close_to_plain_attention(kernels, head_dim, block_size):
+    if not kernels.narrow_kv:
+        pytest.skip("the engine refuses it")
+    sequences = Sequences(kernels, [LONG, 7, 2], 4, 2, head_dim, block_size)
+    for qkv in sequences.qkv:
+        # Each token has a scale of its own.
+        qkv[:, 6 * head_dim :] *= 2.0 ** torch.randint(-6, 1, (len(qkv), 1))
+        qkv[1, 4 * head_dim :] = 0
+    outputs = sequences.narrowed().run([35, 5, 0], [LONG - 37, 1, 1], [1, 1, 0], [1, 0, 1])
+    for actual, qkv, rotary in zip(outputs, sequences.qkv, sequences.rotary, strict=True):
+        expected = plain_attention(qkv, rotary, 4, 2, head_dim**-0.5, True)
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.mean() < 0.012
+        assert errors.max() < 0.04
+
+
 @pytest.mark.parametrize("block_size", [4, 16])
 def test_sequences_that_decode_together_see_only_their_own_contexts(
     kernels, block_size, monkeypatch

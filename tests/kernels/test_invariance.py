@@ -30,3 +30,13 @@ def test_attention_ignores_chunking_and_neighbours(native, set_threads, head_dim
     for threads, steps in [(2, [[1, 0]] * 530), (3, [[255, 9], [2, 30], [273, 1]])]:
         set_threads(threads)
         assert torch.equal(sequences.run(*steps)[0], alone)
+
+
+@pytest.mark.parametrize(("head_dim", "block_size"), [(32, 16), (24, 5)])
+def test_8_bit_attention_ignores_chunking(own, set_threads, head_dim, block_size):
+    sequences = Sequences(own, [300, 40], 6, 2, head_dim, block_size, "rms").narrowed()
+    set_threads(1)
+    (alone,) = sequences.run([300, 0])
+    for threads, steps in [(2, [[1, 0]] * 300), (3, [[255, 9], [2, 30], [43, 1]])]:
+        set_threads(threads)
+        assert torch.equal(sequences.run(*steps)[0], alone)

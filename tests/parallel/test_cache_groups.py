@@ -59,3 +59,25 @@ def test_an_answer_goes_on_unchanged_when_its_worker_dies(case, role, counter):
             answer = asking.result()
     answer.assert_same(reference)
     assert answer.timing["migrations"] == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "ranks"),
+    [("gemma4", "bfloat16", 1), ("qwen3_5_moe", "bfloat16", 1), ("mistral", "float32", 2)],
+)
+def test_8_bit_kv_gives_one_answer_in_fewer_bytes(checkpoint, family, dtype, ranks):
+    folder, asked = checkpoint(family), question("What comes next? " * 4)
+
+    def run(topology, kv, **options):
+        engine = ENGINE | {"dtype": dtype, "kv_cache_dtype": kv, "tokens_per_block": 16}
+        with local_deployment(folder, topology, engine=engine, **options) as deployment:
+            answer = ask(deployment.client, asked, TOKENS)
+            deployment.wait_drained()
+            return answer, deployment.stats()["decode"]["kv_bytes_received"]
+
+    wide, wide_bytes = run("split", "auto")
+    narrow, narrow_bytes = run("split", "int8", load_engine=engines({"prefill": ranks}))
+    narrow.assert_same(run("aggregated", "int8")[0])
+    assert narrow.logprobs != wide.logprobs
+    assert narrow.logprobs[0] == pytest.approx(wide.logprobs[0], abs=0.1)
+    assert 0 < narrow_bytes < wide_bytes

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import torch
 
-from dynamo_mm.kernels.batch import AttentionBatch
+from dynamo_mm.kernels.batch import AttentionBatch, cell_width
 from dynamo_mm.kernels.cpu.arguments import address, checked, norm_arguments
 from dynamo_mm.kernels.reference import PagedAttention
 
@@ -50,13 +50,18 @@ class NativeAttention(PagedAttention):
         self, kv: torch.Tensor, layer: int, batch: AttentionBatch
     ) -> tuple[int, ...]:
         blocks, layers, ends = kv.shape[0], kv.shape[1], batch.visible_ends
-        shape = (blocks, layers, 2, self.kv_heads, batch.block_size, self.head_dim)
-        if checked(kv, shape, _BF16) is not kv or not 0 <= layer < layers:
+        is_narrow = kv.dtype == torch.int8
+        width = cell_width(self.head_dim, kv.dtype)
+        shape = (blocks, layers, 2, self.kv_heads, batch.block_size, width)
+        if (
+            checked(kv, shape, kv.dtype if is_narrow else _BF16) is not kv
+            or not 0 <= layer < layers
+        ):
             raise ValueError(f"the KV pool must be contiguous and have a layer {layer}")
         if ends is not None and checked(ends, (batch.num_tokens,), torch.int32) is not ends:
             raise ValueError("visible_ends must be contiguous")
         table = batch.table.data_ptr(), *batch.table.shape
-        return *table, address(ends), kv.data_ptr(), blocks, layers, batch.block_size
+        return *table, address(ends), kv.data_ptr(), is_narrow, blocks, layers, batch.block_size
 
     @cached_property
     def arguments(self) -> tuple[float, ...]:
@@ -71,4 +76,4 @@ class NativeAttention(PagedAttention):
 
 def dense_arguments(table: torch.Tensor) -> tuple[int, ...]:
     """In place of `cache_arguments`: without a pool, attention is dense."""
-    return table.data_ptr(), *table.shape, 0, 0, 0, 0, 0
+    return table.data_ptr(), *table.shape, 0, 0, 0, 0, 0, 0

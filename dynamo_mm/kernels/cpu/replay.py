@@ -22,7 +22,7 @@ from dynamo_mm.kernels.delta import Recur
 from dynamo_mm.kernels.operations import Attend, MixExperts, Normalize, Operation, Product, Values
 from dynamo_mm.kernels.reference import SideBySide
 
-_CACHE_ARGUMENTS, _STATE_ARGUMENTS = 8, 5
+_CACHE_ARGUMENTS, _STATE_ARGUMENTS = 9, 5
 _TOKENS, _THREADS = "tokens", "threads"
 
 

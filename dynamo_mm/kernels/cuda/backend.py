@@ -168,6 +168,7 @@ class TritonAttention(PagedAttention):
 
 class TritonKernels(Kernels):
     capturable = True
+    narrow_kv = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype, "Triton kernels and cuBLAS")

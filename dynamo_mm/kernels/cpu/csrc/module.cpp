@@ -83,7 +83,7 @@ bool blocks_are_in_pool(const AttentionJob& job) {
 PyObject* attention(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Arguments in{args, args + count};
   const AttentionJob job{in, in, in, in, in, in.norm(), in.norm(), in.norm(), in.reach(),
-                         in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
+                         in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in, in};
   if (!PyErr_Occurred() && job.pool && !blocks_are_in_pool(job))
     return PyErr_Format(PyExc_IndexError, "a block is outside the pool of %ld", job.blocks);
   return run(set_of(self).attention, job);

@@ -2,9 +2,10 @@
 //
 // Where block size and head_dim are whole groups, a pool cell holds flash.h's groups and is read
 // in place. Other cells are token-major, and like dense inputs are regrouped into scratch.
+// A narrow pool's groups are widened a chunk at a time.
 #pragma once
 
-#include "flash.h"
+#include "narrow.h"
 
 // Queries that share one pass over the keys. A row is one token of one head.
 constexpr long kTaskRows = 96;
@@ -28,20 +29,15 @@ class AttentionWorker {
         width_(round_up(job.head_dim, kGroup)),
         sharing_(job.heads / job.kv_heads),
         query_slots_(job.reads * (1 + job.gated) * job.heads),
+        row_bytes_(job.narrow ? job.head_dim + kScaleBytes : job.head_dim * sizeof(bf16)),
         in_place_(job.pool && job.block_size % kGroup == 0 && width_ == job.head_dim) {}
 
   // Stores the keys and values of a span of positions.
   void write(const Span& span) {
-    const long dim = job_.head_dim;
     for (long position = span.begin; position < span.end; ++position) {
       const long token = span.sequence->first_token + position - span.sequence->past();
-      const long within = position % kGroup;
-      const bf16* row = key(token, span.kv_head);
-      if (in_place_) put_key((int32_t*)slot(span, 0, position - within), within, row, dim);
-      else std::copy_n(row, dim, slot(span, 0, position));
-      row = value(token, span.kv_head);
-      if (in_place_) put_value((int32_t*)slot(span, 1, position - within), within, row, dim);
-      else std::copy_n(row, dim, slot(span, 1, position));
+      put(span, false, position, key(token, span.kv_head));
+      put(span, true, position, value(token, span.kv_head));
     }
   }
 
@@ -73,13 +69,18 @@ class AttentionWorker {
     for (long start = firsts[0] / unit * unit, end; start < last; start = end) {
       end = std::min(last, round_up(start + 1, kChunk));
       const Chunk chunk = locate(span, start, end - start);
-      const int32_t* next_groups[kChunk / kGroup];
-      Upcoming values{chunk.values, 0, width_}, next_keys{next_groups, 0, width_};
-      if (in_place_) {
-        values.count = ceil_div(end - start, kGroup);
-        if (end < last) next_keys.count = find_groups(span, 0, end, next_groups);
-        else if (next) next_keys.count = find_groups(*next, 0, first_group(*next), next_groups);
-      }
+      const int32_t* next_groups[2][kChunk / kGroup];
+      auto following = [&](long is_value) {
+        const int32_t** groups = next_groups[is_value];
+        Upcoming upcoming{groups, 0, row_bytes_ / 2};
+        if (!in_place_) return upcoming;
+        if (end < last) upcoming.count = find_groups(span, is_value, end, groups);
+        else if (next) upcoming.count = find_groups(*next, is_value, first_group(*next), groups);
+        return upcoming;
+      };
+      Upcoming values{chunk.values, in_place_ * ceil_div(end - start, kGroup), width_};
+      Upcoming next_keys = following(0);
+      if (job_.narrow) values = following(1);  // widening has read this chunk's
       Visible visible[kTaskRows];
       for (long r = 0; r < rows; ++r)
         visible[r] = {std::clamp(firsts[r], start, end) - start,
@@ -132,11 +133,29 @@ class AttentionWorker {
   long first_key(const Span& span) const { return job_.reach.first_key(span.sequence->past()); }
   long first_group(const Span& span) const { return first_key(span) / kGroup * kGroup; }
 
-  bf16* slot(const Span& span, long is_value, long position) const {
+  int8_t* slot(const Span& span, long is_value, long position) const {
     const long block = span.sequence->blocks[position / job_.block_size];
     const long cell =
         ((block * job_.layers + job_.layer) * 2 + is_value) * job_.kv_heads + span.kv_head;
-    return job_.pool + (cell * job_.block_size + position % job_.block_size) * job_.head_dim;
+    return job_.pool + (cell * job_.block_size + position % job_.block_size) * row_bytes_;
+  }
+
+  void put(const Span& span, bool is_value, long position, const bf16* row) const {
+    const long dim = job_.head_dim, within = in_place_ ? position % kGroup : 0;
+    int8_t* place = slot(span, is_value, position - within);
+    if (job_.narrow) {
+      static thread_local Scratch<int8_t> scratch;
+      int8_t* levels = scratch.get(width_);
+      const float scale = round_row(row, width_, levels);
+      if (in_place_) put_levels(place, is_value, within, levels, dim);
+      else std::copy_n(levels, dim, place);
+      int8_t* scales = place + (in_place_ ? kGroup : 1) * dim;
+      std::memcpy(scales + within * kScaleBytes, &scale, kScaleBytes);
+    } else if (in_place_) {
+      (is_value ? put_value : put_key)((int32_t*)place, within, row, dim);
+    } else {
+      std::memcpy(place, row, row_bytes_);
+    }
   }
 
   // A head after its norm and rotary, padded with zeros. Valid until the next call.
@@ -168,7 +187,9 @@ class AttentionWorker {
     groups_ = scratch.get(round_up(last - base, kGroup) * width_);
     std::vector<bf16> padded(width_);
     auto stored = [&](long is_value, long position) {
-      if (position >= first) std::copy_n(slot(span, is_value, position), job_.head_dim, &padded[0]);
+      if (position < first) return padded.data();
+      if (job_.narrow) widen_row(slot(span, is_value, position), job_.head_dim, padded.data());
+      else std::memcpy(padded.data(), slot(span, is_value, position), row_bytes_);
       return padded.data();
     };
     for (long position = base; position < last; ++position) {
@@ -202,6 +223,13 @@ class AttentionWorker {
     const long groups = ceil_div(count, kGroup);
     find_groups(span, 0, start, chunk.keys);
     find_groups(span, 1, start, chunk.values);
+    if (job_.narrow && in_place_) {
+      static thread_local Scratch<int32_t> scratch;
+      int32_t* wide = scratch.get(2 * groups * group_words());
+      for (const int32_t** list : {chunk.keys, chunk.values})
+        for (long g = 0; g < groups; ++g, wide += group_words())
+          widen_group(list[g], list == chunk.values, width_, wide), list[g] = wide;
+    }
     // An odd last value shares its words with an unwritten slot, and zero times NaN is NaN.
     if (count % 2) {
       static thread_local Scratch<int32_t> scratch;
@@ -217,7 +245,7 @@ class AttentionWorker {
   long group_words() const { return kGroup * width_ / 2; }
 
   const AttentionJob& job_;
-  const long width_, sharing_, query_slots_;
+  const long width_, sharing_, query_slots_, row_bytes_;
   const bool in_place_;
   Span regrouped_{};
   int32_t* groups_ = nullptr;

@@ -108,7 +108,8 @@ struct AttentionJob {
   const int32_t* table;  // AttentionBatch's rows
   long sequences, table_width;
   const int32_t* visible_ends;  // or null
-  bf16* pool;                   // null for dense attention, which is not causal
+  int8_t* pool;                 // null for dense attention, which is not causal
+  bool narrow;                  // the pool has 8 bits, as narrow.h says, and not bfloat16
   long blocks, layers, block_size, layer;
   long threads;
 };
