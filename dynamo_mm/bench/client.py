@@ -7,14 +7,15 @@ were encoded beforehand and notes when bytes arrive.
 import asyncio
 import gc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 import aiohttp
 import uvloop
 
-from dynamo_mm.bench.plan import LoadPlan, Query, TimedReply, User, WholeQuery
+from dynamo_mm.bench.plan import GIVEN_UP, LoadPlan, Patience, Query, TimedReply, User, WholeQuery
 from dynamo_mm.bench.results import ServerInfo
 from dynamo_mm.bench.stream import read_stream, read_whole
 from dynamo_mm.client.connection import Connection
@@ -22,6 +23,7 @@ from dynamo_mm.client.terminal import one_line
 from dynamo_mm.errors import RequestError, StartupError
 
 _MIDWAY_READS = 32
+_JUDGING_SECONDS = 0.5
 
 
 @dataclass
@@ -32,6 +34,15 @@ class _Exchange:
     headers: dict[str, str]
     times: list[float] = field(default_factory=list)
     reads: list[bytes] = field(default_factory=list)
+
+    def so_far(self) -> TimedReply:
+        """An unfinished stream is read as if its next token came now."""
+        seen = replace(self.reply, token_times=[])
+        if not seen.error:
+            read_stream(zip(self.times, self.reads, strict=True), seen)
+        if not self.reply.finished:
+            seen.error, seen.token_times = None, [*seen.token_times, perf_counter()]
+        return seen
 
 
 class HttpServer:
@@ -50,8 +61,11 @@ class HttpServer:
         listed = uvloop.run(_list_models(url, api_key))
         if not (model or listed):
             raise StartupError(f"{self._api}/models lists no model")
-        self.info = ServerInfo(label=label, address=url, model=model or next(iter(listed)))
-        self._adapters = [name for name, parent in listed.items() if parent == self.info.model]
+        model = model or next(iter(listed))
+        context = listed.get(model, {}).get("max_model_len")
+        context = context if isinstance(context, int) else None
+        self.info = ServerInfo(label=label, address=url, model=model, context=context)
+        self._adapters = [name for name, card in listed.items() if card.get("parent") == model]
 
     def run(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
         by_user = [
@@ -106,7 +120,7 @@ class HttpServer:
         places = asyncio.Semaphore(plan.concurrency or len(plan.users))
 
         async def act(user: User, exchanges: list[_Exchange]) -> None:
-            await asyncio.sleep(user.start_s)
+            await asyncio.sleep(0 if plan.skips_idle_time else user.start_s)
             async with places:
                 for exchange in exchanges:
                     await self._send(http, exchange)
@@ -118,7 +132,16 @@ class HttpServer:
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=self._timeout_s),
         ) as http:
-            await asyncio.gather(*map(act, plan.users, by_user))
+            acts = map(act, plan.users, by_user)
+            everyone = asyncio.ensure_future(
+                _without_idle_time(plan.users, acts)
+                if plan.skips_idle_time
+                else asyncio.gather(*acts)
+            )
+            if plan.patience:
+                await _judge(everyone, [each for own in by_user for each in own], plan.patience)
+            else:
+                await everyone
 
     async def _send(self, http: aiohttp.ClientSession, exchange: _Exchange) -> None:
         reply, times, reads = exchange.reply, exchange.times, exchange.reads
@@ -141,12 +164,38 @@ class HttpServer:
         reply.finished = perf_counter()
 
 
-async def _list_models(url: str, api_key: str | None) -> dict[str, str | None]:
-    """With the parent of each adapter."""
+async def _without_idle_time(users: list[User], acts: Iterable[Coroutine[Any, Any, None]]) -> None:
+    zero, served, waiting = perf_counter(), set[asyncio.Task[None]](), iter(acts)
+    async with asyncio.TaskGroup() as group:
+        for user in users:
+            if served:
+                _, served = await asyncio.wait(served, timeout=zero + user.start_s - perf_counter())
+            if not served:
+                zero = perf_counter() - user.start_s
+            served.add(group.create_task(next(waiting)))
+
+
+async def _judge(run: asyncio.Future[Any], unjudged: list[_Exchange], patience: Patience) -> None:
+    misses, everything = 0, unjudged
+    while misses <= patience.misses:
+        if (await asyncio.wait([run], timeout=_JUDGING_SECONDS))[0]:
+            run.result()
+            return
+        good = [each for each in unjudged if not each.reply.sent or patience.is_good(each.so_far())]
+        misses += len(unjudged) - len(good)
+        unjudged = [each for each in good if not each.reply.finished]
+    run.cancel()
+    await asyncio.wait([run])
+    for exchange in everything:
+        if not exchange.reply.finished:
+            exchange.reply.error, exchange.reply.finished = GIVEN_UP, perf_counter()
+
+
+async def _list_models(url: str, api_key: str | None) -> dict[str, dict[str, Any]]:
     try:
         async with Connection(url, api_key) as connection:
             cards = (await connection.call("/v1/models")).checked()["data"]
-        return {str(card["id"]): card.get("parent") for card in cards}
+        return {str(card["id"]): card for card in cards}
     except (RequestError, LookupError, TypeError) as error:
         status = getattr(error, "status", None)
         hint = f" (status {status}: check --api-key)" if status in (401, 403) else ""

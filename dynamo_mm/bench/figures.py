@@ -6,12 +6,18 @@ import numpy as np
 
 from dynamo_mm.bench.plan import TimedReply
 from dynamo_mm.bench.results import Targets
+from dynamo_mm.bench.stream import OUTER_TIERS
 
+HIT_FIGURES = {tier: f"{tier}_hit_percent" for tier in ("pool", *OUTER_TIERS)}
 TITLES = {
     "decode_tokens_per_s": "tokens/s after the first",
     "output_tokens_per_s": "output tokens/s",
     "requests_per_s": "requests/s",
     "goodput_per_s": "goodput, requests/s",
+    "highest_rate_per_s": "highest rate with 90% on target, requests/s",
+    "hit_percent": "prompt tokens from caches, %",
+    **{name: f"those from the {tier}, %" for tier, name in HIT_FIGURES.items()},
+    "possible_hit_percent": "the most that the trace allows, %",
     "first_token_p50_ms": "first token, ms",
     "first_token_mean_ms": "mean first token, ms",
     "first_token_p99_ms": "p99 first token, ms",
@@ -40,10 +46,8 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
         "duration_s": duration,
         "requests_per_s": len(answered) / duration,
         "output_tokens_per_s": output_tokens / duration,
-        "goodput_per_s": sum(_meets(reply, targets) for reply in answered) / duration,
-        "prompt_tokens": sum(reply.prompt_tokens for reply in answered) / len(answered),
-        "short_answers": sum(reply.output_tokens < reply.max_tokens for reply in answered),
-        "tokens_per_chunk": output_tokens / sum(len(reply.token_times) for reply in answered),
+        "goodput_per_s": sum(meets(reply, targets) for reply in answered) / duration,
+        **_sizes(answered),
     }
     for reply in answered:
         figures |= reply.figures
@@ -54,6 +58,20 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
         figures["background_overlaps"] = sum(reply.sent < last_stream_end for reply in background)
         figures["background_first_token_p50_ms"] = median(map(_first_token_ms, background))
     return figures
+
+
+def latencies(replies: list[TimedReply]) -> dict[str, float]:
+    """The figures that hold for a run whose idle time was skipped."""
+    return _sizes(replies) | _latencies(replies) if replies else {}
+
+
+def _sizes(replies: list[TimedReply]) -> dict[str, float]:
+    output_tokens = sum(reply.output_tokens for reply in replies)
+    return {
+        "prompt_tokens": fmean(reply.prompt_tokens for reply in replies),
+        "short_answers": sum(reply.output_tokens < reply.max_tokens for reply in replies),
+        "tokens_per_chunk": output_tokens / sum(len(reply.token_times) for reply in replies),
+    }
 
 
 def _latencies(replies: list[TimedReply]) -> dict[str, float]:
@@ -84,6 +102,8 @@ def _gaps_ms(reply: TimedReply) -> np.ndarray:
     return np.diff(reply.token_times) * 1000
 
 
-def _meets(reply: TimedReply, targets: Targets) -> bool:
+def meets(reply: TimedReply, targets: Targets) -> bool:
+    if reply.error:
+        return False
     longest_gap = float(_gaps_ms(reply).max(initial=0))
     return _first_token_ms(reply) <= targets.first_token_ms and longest_gap <= targets.gap_ms

@@ -1,8 +1,8 @@
 """What one run sends, and what comes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from dynamo_mm.bench.results import ServerInfo
 
@@ -10,6 +10,7 @@ Message = dict[str, Any]
 
 WARM_UP_TOKENS = 8
 WARM_UP_ARRIVALS = 3
+GIVEN_UP = "its run was given up"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ class User:
     tenant: str = ""
 
 
+class Patience(NamedTuple):
+    """A run is given up as soon as more replies than this, finished or not, are no good."""
+
+    is_good: Callable[["TimedReply"], bool]
+    misses: int
+
+
 @dataclass(frozen=True)
 class LoadPlan:
     users: list[User]
@@ -64,6 +72,10 @@ class LoadPlan:
     brief: Query | WholeQuery | None = None
     # What is done to the server's processes, which only a suite can do.
     upset: Literal["restart", "kill", "suspend"] | None = None
+    # When nobody is being served, the next user comes at once. They must be in order of arrival.
+    skips_idle_time: bool = False
+    patience: Patience | None = None
+    note: str = ""  # for the line that shows progress
 
     @property
     def num_requests(self) -> int:
@@ -100,8 +112,13 @@ class TimedReply:
     token_times: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: dict[str, int] = field(default_factory=dict)  # of the prompt, by tier
     text: str = ""
     figures: dict[str, float] = field(default_factory=dict)  # those that no timing gives
+
+
+# It chooses each plan from the replies to the last, and ends with those that count and its figures.
+Dialogue = Generator[LoadPlan, list[TimedReply], tuple[list[TimedReply], dict[str, float]]]
 
 
 class Contender(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dynamo_mm.bench.figures import TITLES
+from dynamo_mm.bench.figures import HIT_FIGURES, TITLES
 from dynamo_mm.bench.results import Results, Series, WorkloadInfo
 from dynamo_mm.client.terminal import columns
 
@@ -109,6 +109,13 @@ def _series_notes(series: Series) -> Iterator[str]:
         yield f"{short:g} answers stopped early, so the server does not honour ignore_eos"
     if (per_chunk := series.median("tokens_per_chunk") or 0) > MAX_TOKENS_PER_CHUNK:
         yield f"{per_chunk:.1f} tokens came per chunk, and gaps are between chunks"
+    if (possible := series.median("possible_hit_percent")) is not None:
+        hits = ", ".join(f"{tier} {series.median(name):.1f}%" for tier, name in HIT_FIGURES.items())
+        yield (
+            f"hits by tier: {hits}; the trace allows {possible:.1f}% in all. It was played at "
+            f"{number(series.median('offered_per_s'))} requests/s, with "
+            f"{series.median('block_words'):g} words for 512 tokens"
+        )
     if background := series.median("background_first_token_p50_ms"):
         yield (
             f"the background requests got their first token in {number(background)} ms, and "

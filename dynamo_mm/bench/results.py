@@ -26,6 +26,8 @@ Headline = Literal[
     "texts_per_s",
     "sound_s_per_s",
     "perplexity",
+    "highest_rate_per_s",
+    "hit_percent",
 ]
 
 
@@ -33,6 +35,7 @@ class ServerInfo(BaseModel):
     label: str
     address: str
     model: str
+    context: int | None = None  # if it lists one
 
 
 class SweepPoint(BaseModel):
@@ -126,4 +129,4 @@ class Series:
 
 
 def lower_is_better(figure: str) -> bool:
-    return not figure.endswith("_per_s")
+    return not figure.endswith(("_per_s", "hit_percent"))

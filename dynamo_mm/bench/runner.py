@@ -3,13 +3,13 @@
 import sys
 import time
 import zlib
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 from dynamo_mm.bench.content import RandomContent
 from dynamo_mm.bench.figures import TITLES, measure
-from dynamo_mm.bench.plan import Contender, LoadPlan, TimedReply
+from dynamo_mm.bench.plan import Contender, Dialogue, LoadPlan, TimedReply
 from dynamo_mm.bench.report import number
 from dynamo_mm.bench.results import Results, Trial
 from dynamo_mm.bench.workloads import Workload
@@ -27,27 +27,51 @@ def run_workload(
         results.workloads.append(info)
     servers = [server for server in servers if workload.suits_baseline or not server.is_baseline]
     for repeat in range(repeats + 1):
-        plan = workload.plan(RandomContent(results.seed, zlib.crc32(info.name.encode()), repeat))
-        if not repeat:
-            plan = plan.shortened()
+        stage = f"{info.name} {repeat}/{repeats}" if repeat else f"{info.name} warm-up"
         # The order alternates, so that a machine that drifts favours nobody.
-        for server in servers if repeat % 2 else reversed(servers):
+        ordered = servers if repeat % 2 else servers[::-1]
+        dialogues = _dialogues(workload, ordered, repeat, results)
+        turns = deque((server, each, next(each)) for server, each in dialogues)
+        while turns:
+            server, dialogue, plan = turns.popleft()
             if len(servers) > 1:
                 time.sleep(SETTLE_S)
-            stage = f"{repeat}/{repeats}" if repeat else "warm-up"
-            title = f"{info.name} {stage} {server.info.label}"
+            title = f"{stage} {server.info.label}"
+            if plan.note:
+                _show(f"{title}: {plan.note}\n")
             primed = _send(server, plan.primer, title) if plan.primer else []
-            replies = _send(server, plan, title)
-            trial = Trial(
-                workload=info.name,
-                server=server.info.label,
-                repeat=repeat,
-                requests=len(primed + replies),
-                failures=Counter(reply.error for reply in primed + replies if reply.error),
-                figures=measure(replies, results.targets) if repeat else {},
-            )
-            results.trials.append(trial)
-            _show(f"{title}: {_outcome(trial, info.headline)}\n")
+            try:
+                turns.append((server, dialogue, dialogue.send(_send(server, plan, title))))
+            except StopIteration as end:
+                replies, figures = end.value
+                trial = Trial(
+                    workload=info.name,
+                    server=server.info.label,
+                    repeat=repeat,
+                    requests=len(primed + replies),
+                    failures=Counter(reply.error for reply in primed + replies if reply.error),
+                    figures=figures,
+                )
+                results.trials.append(trial)
+                _show(f"{title}: {_outcome(trial, info.headline)}\n")
+
+
+def _dialogues(
+    workload: Workload, servers: Sequence[Contender], repeat: int, results: Results
+) -> Iterator[tuple[Contender, Dialogue]]:
+    seed = results.seed, zlib.crc32(workload.info.name.encode()), repeat
+    if repeat and workload.dialogue:
+        for server in servers:
+            content = RandomContent(*seed, zlib.crc32(server.info.label.encode()))
+            yield server, workload.dialogue(content, server.info, results.targets, repeat)
+        return
+    plan = workload.plan(RandomContent(*seed))
+
+    def once() -> Dialogue:
+        replies = yield plan if repeat else plan.shortened()
+        return replies, measure(replies, results.targets) if repeat else {}
+
+    yield from ((server, once()) for server in servers)
 
 
 def _send(server: Contender, plan: LoadPlan, title: str) -> list[TimedReply]:

@@ -7,6 +7,7 @@ from typing import Any
 from dynamo_mm.bench.plan import TimedReply, WholeQuery
 from dynamo_mm.client.terminal import one_line
 
+OUTER_TIERS = ("peer", "host", "disk")
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
 
 
@@ -57,6 +58,10 @@ def _read_chunks(chunks: Iterable[tuple[float, Any]], reply: TimedReply) -> str 
     reply.token_times = reply.token_times or [finished]
     reply.prompt_tokens = int(usage["prompt_tokens"])
     reply.output_tokens = int(usage["completion_tokens"])
+    details = usage.get("prompt_tokens_details") or {}
+    parts = {tier: int(details.get(f"cached_tokens_{tier}") or 0) for tier in OUTER_TIERS}
+    own = int(details.get("cached_tokens") or 0) - sum(parts.values())
+    reply.cached_tokens = {"pool": own, **parts}
     return None
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import jobs, scored
+from dynamo_mm.bench import goodput, jobs, scored
 from dynamo_mm.bench.content import Part, RandomContent
-from dynamo_mm.bench.plan import LoadPlan, Message, Query, User, ask
-from dynamo_mm.bench.results import Headline, SweepPoint, WorkloadInfo
+from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
+from dynamo_mm.bench.replay import TraceReplay
+from dynamo_mm.bench.results import Headline, ServerInfo, SweepPoint, Targets, WorkloadInfo
 
 PROMPT_WORDS = 110
 QUESTION_WORDS = 8
@@ -21,6 +22,8 @@ class Workload:
     info: WorkloadInfo
     plan: Callable[[RandomContent], LoadPlan]
     suits_baseline: bool = False
+    # For one whose requests depend on the replies; `plan` is then its warm-up. It gets the repeat.
+    dialogue: Callable[[RandomContent, ServerInfo, Targets, int], Dialogue] | None = None
 
 
 def _ask_about(content: RandomContent, media: Part, max_tokens: int = SHORT_ANSWER_TOKENS) -> Query:
@@ -82,14 +85,17 @@ def _arriving(content: RandomContent, requests: list[Query], rate: float) -> Loa
     )
 
 
+def mixed_queries(content: RandomContent, count: int) -> list[Query]:
+    return [
+        _ask_about(content, content.image(), 64)
+        if number % 2
+        else ask([content.text(PROMPT_WORDS)], 64)
+        for number in range(count)
+    ]
+
+
 def _mixed(content: RandomContent) -> LoadPlan:
-    requests = []
-    for _ in range(10):
-        requests += [
-            ask([content.text(PROMPT_WORDS)], 64),
-            _ask_about(content, content.image(), 64),
-        ]
-    return _arriving(content, requests, rate=1)
+    return _arriving(content, mixed_queries(content, 20), rate=1)
 
 
 def _video_1(content: RandomContent) -> LoadPlan:
@@ -199,6 +205,25 @@ def of_recording(recording: Path) -> Workload:
     return _named("speech", "sound_s_per_s", partial(scored.speech, recording))
 
 
+def of_goodput(
+    queries: Callable[[RandomContent, int], list[Query]] = mixed_queries,
+    requests: int = goodput.LEAST_REQUESTS,
+) -> Workload:
+    return Workload(
+        WorkloadInfo(name="goodput", headline="highest_rate_per_s"),
+        lambda content: LoadPlan([User([query]) for query in queries(content, 4)]),
+        dialogue=lambda content, _, *rest: goodput.search(queries, requests, content, *rest),
+    )
+
+
+def of_trace(replay: TraceReplay) -> Workload:
+    return Workload(
+        WorkloadInfo(name="replay", headline="hit_percent"),
+        partial(_streams, count=1, max_tokens=8),
+        dialogue=lambda content, server, *_: replay.play(content, server),
+    )
+
+
 @dataclass(frozen=True)
 class CustomLoad:
     requests: int = 32
@@ -216,11 +241,14 @@ class CustomLoad:
         )
         return Workload(info, partial(self._plan, point))
 
-    def _plan(self, point: SweepPoint, content: RandomContent) -> LoadPlan:
-        images = self._draw_images(content)
-        requests = [
+    def queries(self, content: RandomContent, count: int) -> list[Query]:
+        images = replace(self, requests=count)._draw_images(content)
+        return [
             ask([*shown, content.text(self.prompt_words)], self.output_tokens) for shown in images
         ]
+
+    def _plan(self, point: SweepPoint, content: RandomContent) -> LoadPlan:
+        requests = self.queries(content, self.requests)
         if point.axis == "concurrency":
             return LoadPlan([User([request]) for request in requests], concurrency=int(point.value))
         return _arriving(content, requests, point.value)

@@ -10,7 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from dynamo_mm.bench.client import HttpServer
+from dynamo_mm.bench.goodput import LEAST_REQUESTS
 from dynamo_mm.bench.plan import Contender
+from dynamo_mm.bench.replay import USUAL_REQUESTS, TraceReplay
 from dynamo_mm.bench.report import render
 from dynamo_mm.bench.results import Results, SweepPoint, Targets
 from dynamo_mm.bench.runner import run_workload
@@ -22,8 +24,11 @@ from dynamo_mm.bench.workloads import (
     STANDARD,
     CustomLoad,
     Workload,
+    mixed_queries,
     of_document,
+    of_goodput,
     of_recording,
+    of_trace,
 )
 from dynamo_mm.cli.flags import argument_type
 from dynamo_mm.client.connection import base_url
@@ -33,7 +38,7 @@ from dynamo_mm.errors import StartupError
 
 _BASELINE = "transformers:"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "speech"])
+_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "speech", "goodput", "replay"])
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
@@ -62,7 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--model", help="the model to ask for (default: the first that each server lists)")
     add("--api-key", metavar="KEY", help="sent to every server")
-    add("--repeats", type=_count, metavar="N", help="runs after the warm-up (default 3)")
+    add(
+        "--repeats",
+        type=_count,
+        metavar="N",
+        help="after the warm-up (default 3, or 1 search or replay)",
+    )
     add("--seed", type=_whole, metavar="N", help="of the content (default: new, to miss caches)")
     add("--timeout", type=_positive, default=600, metavar="S", help="per request (default 600)")
     add("--output", type=Path, metavar="FILE", help="for the results; a folder with --suite")
@@ -74,6 +84,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--page-prompt", default="Convert this page to docling.", metavar="TEXT", help="%(default)s"
     )
+
+    add = parser.add_argument_group("replay").add_argument
+    add("--trace", type=Path, metavar="FILE", help="in Mooncake's format (default: a made-up one)")
+    add("--trace-rate", type=_positive, metavar="R", help="requests a second (default: measured)")
 
     add = parser.add_argument_group("goodput targets").add_argument
     add("--first-token-ms", type=_positive, default=2000, metavar="MS", help="default 2000")
@@ -94,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any request failed."""
     if args.suite:
-        if args.vs or args.plot or args.rate or args.concurrency:
+        if args.vs or args.plot or args.rate or args.concurrency or args.trace:
             raise StartupError("--suite names its own servers and loads, and draws no plot")
         run = SuiteRun(_no_results(args), args.repeats, args.timeout, args.output)
         return run.measure(read_suite(args.suite, args.workloads), args.suite.resolve().parent)
@@ -132,7 +146,9 @@ def _measure(args: argparse.Namespace) -> Results:
     results.servers = [server.info for server in servers]
     for workload in workloads:
         try:
-            run_workload(workload, servers, args.repeats or 3, results)
+            run_workload(
+                workload, servers, args.repeats or (1 if workload.dialogue else 3), results
+            )
         finally:
             # An interrupted run keeps what it has measured.
             if args.output:
@@ -142,9 +158,21 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
     named = []
+    given = {name: vars(args)[name] for name in vars(CustomLoad()) if vars(args)[name] is not None}
+    load, unused = CustomLoad(**given), dict(given)
+    if (args.trace or args.trace_rate) and "replay" not in args.workloads:
+        raise StartupError("--trace and --trace-rate are for the workload replay")
     for name in dict.fromkeys(args.workloads):
         if name in NAMED:
             named.append(NAMED[name])
+        elif name == "goodput":
+            queries = load.queries if given.keys() - {"requests"} else mixed_queries
+            named.append(of_goodput(queries, args.requests or LEAST_REQUESTS))
+            unused.clear()
+        elif name == "replay":
+            replay = TraceReplay(args.trace, args.requests or USUAL_REQUESTS, args.trace_rate)
+            named.append(of_trace(replay))
+            unused.pop("requests", None)
         elif name == "speech":
             if not args.recording:
                 raise StartupError("The workload speech needs --recording")
@@ -157,11 +185,9 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
             raise StartupError(f"The workload {name} needs --document")
     points = [SweepPoint(axis="rate", value=rate) for rate in args.rate or ()]
     points += [SweepPoint(axis="concurrency", value=count) for count in args.concurrency or ()]
-    given = {name: vars(args)[name] for name in vars(CustomLoad()) if vars(args)[name] is not None}
-    if given and not points:
-        flag = "--" + next(iter(given)).replace("_", "-")
+    if unused and not points:
+        flag = "--" + next(iter(unused)).replace("_", "-")
         raise StartupError(f"{flag} shapes a custom load, so it needs --rate or --concurrency")
-    load = CustomLoad(**given)
     if load.repeated_images and not load.images:
         raise StartupError("--repeated-images needs --images")
     if args.concurrency and args.concurrency[-1] > load.requests:

@@ -1,13 +1,22 @@
 """The suite file, in which each key is a section and gives one table."""
 
 import shlex
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
 
 from dynamo_mm.bench.figures import TITLES
-from dynamo_mm.bench.workloads import NAMED, OF_A_SUITE, Workload, of_recording
+from dynamo_mm.bench.replay import USUAL_REQUESTS, TraceReplay
+from dynamo_mm.bench.workloads import (
+    NAMED,
+    OF_A_SUITE,
+    Workload,
+    of_goodput,
+    of_recording,
+    of_trace,
+)
 from dynamo_mm.config.yaml_file import read_yaml
 from dynamo_mm.errors import StartupError
 
@@ -32,10 +41,17 @@ class SuiteSection(BaseModel, extra="forbid"):
     workloads: dict[str, PositiveInt]  # with their repeats
     also: dict[str, list[str]] = {}  # by workload, figures to show besides its headline
     recording: Path | None = None
+    trace: Path | None = None
+
+    @cached_property
+    def _replay(self) -> Workload:
+        """One for the section, so that all of its servers get the same scale."""
+        return of_trace(TraceReplay(self.trace, USUAL_REQUESTS))
 
     def known(self) -> dict[str, Workload]:
         speech = {"speech": of_recording(self.recording)} if self.recording else {}
-        return NAMED | OF_A_SUITE | speech
+        replay = {"replay": self._replay} if "replay" in self.workloads else {}
+        return NAMED | OF_A_SUITE | speech | replay | {"goodput": of_goodput()}
 
 
 def read_suite(path: Path, chosen: list[str]) -> dict[str, SuiteSection]:
