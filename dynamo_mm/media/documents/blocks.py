@@ -44,3 +44,11 @@ class ReadPage(NamedTuple):
     blocks: list[Block]
     fault: str | None = None  # something is missing, and the blocks are what could be had
     note: str | None = None  # why it fell back to the text layer
+
+
+def turned(box: Box, degrees: int) -> Box:
+    """Where a box comes to lie when its page is turned anticlockwise."""
+    for _ in range(degrees // 90 % 4):
+        left, top, right, bottom = box
+        box = top, round(1 - right, 4), bottom, round(1 - left, 4)
+    return box

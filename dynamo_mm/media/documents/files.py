@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -15,6 +16,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media import images
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.documents import pdfium_program
+from dynamo_mm.media.documents.blocks import Block
 from dynamo_mm.media.lanes import Checkpoint
 from dynamo_mm.media.signatures import is_pdf, is_tiff
 
@@ -24,6 +26,16 @@ PDFIUM_SECONDS = 60
 _TEXT_SECONDS = 2  # a text only saves time, so it is not worth a longer wait
 _POLL_SECONDS = 0.1
 _POINTS_PER_INCH = 72
+
+
+class Layer(NamedTuple):
+    """What a page's own text gives."""
+
+    blocks: Sequence[Block] = ()
+    hard: Sequence[int] = ()  # those of the blocks that a model would read better
+    doubt: str | None = "it has no text layer"  # why none of them can be trusted
+    turn: int = 0  # that sets them upright, in degrees anticlockwise
+    is_partial: bool = True  # whether the page may say more than they do
 
 
 class Document(ABC):
@@ -56,6 +68,17 @@ class Document(ABC):
         """What the file says that these pages say, which may be nothing or wrong."""
         return [""] * len(indexes)
 
+    def layers(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[Layer]:
+        return [Layer()] * len(indexes)
+
+    def trusted_texts(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[str]:
+        """In reading order, and empty for a page whose text layer cannot be trusted."""
+        layers = self.layers(indexes, checkpoint)
+        return [
+            "" if each.doubt else "\n".join(filter(None, map(_plain, each.blocks)))
+            for each in layers
+        ]
+
     def turn(self, index: int, checkpoint: Checkpoint) -> int | None:
         """The degrees anticlockwise that set a page's visible text upright, if it has any."""
         return None
@@ -70,6 +93,17 @@ class Document(ABC):
     def _scaled(self, index: int, dpi: float) -> Size:
         width, height = (max(1, round(side * dpi)) for side in self.inches[index])
         return width, height
+
+
+def _plain(block: Block) -> str:
+    return "\n".join(map(" | ".join, block.rows)) or f"{block.marker} {block.text}".strip()
+
+
+def _layer(blocks: list[dict[str, Any]], **rest: Any) -> Layer:
+    tuples = (
+        {"box": tuple(each["box"]), "rows": tuple(map(tuple, each["rows"]))} for each in blocks
+    )
+    return Layer([Block(**each | own) for each, own in zip(blocks, tuples, strict=True)], **rest)
 
 
 def open_document(blob: Blob, max_pixels: int, checkpoint: Checkpoint) -> Document | None:
@@ -118,6 +152,16 @@ class _Pdf(Document):
             return json.loads(self._run("The PDF", checkpoint, "read", *indexes))
         except RequestError:
             return super().texts(indexes, checkpoint)
+
+    def layers(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[Layer]:
+        try:
+            pages = json.loads(self._run("it", checkpoint, "lay", *indexes))
+        except RequestError as error:
+            if not indexes[1:]:
+                return [Layer(doubt=str(error).rstrip("."))]
+            checkpoint()
+            return [layer for index in indexes for layer in self.layers([index], checkpoint)]
+        return [_layer(**page) for page in pages]
 
     def turn(self, index: int, checkpoint: Checkpoint) -> int | None:
         return json.loads(self._run(f"Page {index + 1} of the PDF", checkpoint, "turn", index))

@@ -1,11 +1,12 @@
 """Measures, draws or reads the PDF on its standard input, as a program that is run for each job.
 
 PDFium is not thread-safe, and a bad file can crash or hang it. A process of its own confines that,
-and costs little beside encoding a page. So that it starts quickly, it imports nothing of ours.
+and costs little beside encoding a page. So that it starts quickly, only `lay` imports ours.
 
     measure SECONDS MOST_PAGES          gives JSON: each page's width and height in points
     draw SECONDS PAGE WIDTH HEIGHT      gives RGB bytes
     read SECONDS PAGE...                gives JSON: each page's text
+    lay SECONDS PAGE...                 gives JSON: each page's text as blocks, and its doubts
     turn SECONDS PAGE                   gives JSON: the degrees anticlockwise that right its text
     units SECONDS                       gives JSON: how many points each page's unit is
 """
@@ -51,7 +52,7 @@ def main(verb: str, seconds: int, *job: int) -> int:
     try:
         document = _open(content)
         verbs: Any = {"measure": partial(_measure, content), "read": _read, "turn": _turn}
-        verbs |= {"draw": partial(_draw, content), "units": partial(_units, content)}
+        verbs |= {"draw": partial(_draw, content), "units": partial(_units, content), "lay": _lay}
         output = verbs[verb](document, *job)
     except (_Unreadable, pypdfium2.PdfiumError) as error:
         reason = str(error) if isinstance(error, _Unreadable) else "is damaged"
@@ -231,6 +232,18 @@ def _read(document: Any, *indexes: int) -> bytes:
     # A model writes running text, so lines are joined. PDFium marks a hyphen that ends one.
     joined = (" ".join(text[:_MOST_CHARACTERS].replace("\ufffe", "").split()) for text in texts)
     return json.dumps(list(joined)).encode()
+
+
+def _lay(document: Any, *indexes: int) -> bytes:
+    import gc
+
+    from dynamo_mm.media.documents.layout.contents import read_sheet
+    from dynamo_mm.media.documents.layout.pages import lay_out
+
+    gc.disable()  # every glyph stays until the end
+    document.init_forms()
+    sheets = [read_sheet(document, index) for index in indexes]
+    return json.dumps(list(lay_out(sheets, indexes))).encode()
 
 
 if __name__ == "__main__":

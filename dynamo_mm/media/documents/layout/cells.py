@@ -1,0 +1,195 @@
+"""A table's rows and columns, from its rules and from the space between its lines."""
+
+import re
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise, product
+
+from dynamo_mm.media.documents.layout.lines import BULLET, joined, rows_of
+from dynamo_mm.media.documents.layout.sheet import Line, Rect, around
+
+Cell = list[Line]  # one list stands in every place that the cell spans
+
+NUMERIC = re.compile(r"[^\w]*\d[\d\W]*\w{0,2}\W*|[-\u2013\u2014]")
+_SIGN_BEFORE = re.compile(rf"[$€£¥]|{BULLET}(?<![-\u2013\u2014])")
+_SIGN_AFTER = re.compile(r"[%)]+|±.*")
+_CLOSE = 3  # points, within which two rules are one
+
+
+class Grid:
+    def __init__(self, lines: Sequence[Line], rules: Sequence[Rect]) -> None:
+        self.box = box = around(each.box for each in lines)
+        self._bars = [r for r in rules if r.width > r.height and box.top < r.y < box.bottom]
+        self._walls = [r for r in rules if r.width < r.height and box.left < r.x < box.right]
+        self._walls = [r for r in self._walls if r.down(box) > _CLOSE]
+        self._bars = [r for r in self._bars if r.across(box) > 0 and not _underlines(r, lines)]
+        self._text_rows = [self._with_signs(row) for row in rows_of(lines)]
+        self._edges = self._column_edges()
+        self.clashes = 0  # lines that fit no cell of their own
+        self.rows = self._cells(self._rows())
+
+    def _with_signs(self, row: list[Line]) -> list[Line]:
+        """A currency's sign is often set at the far side of its cell."""
+        lines = row[:1]
+        for line in row[1:]:
+            is_bullet = line.box.left - lines[-1].box.right < 2 * line.size
+            is_one = _SIGN_AFTER.fullmatch(line.text) or (
+                _SIGN_BEFORE.fullmatch(lines[-1].text) and (is_bullet or lines[-1].text in "$€£¥")
+            )
+            if is_one and not self._wall(lines[-1].box.x, line.box.left, line.box.y):
+                line = joined([lines.pop(), line])
+            lines.append(line)
+        return lines
+
+    def _wall(self, left: float, right: float, y: float) -> bool:
+        return any(left <= r.x <= right and r.top < y < r.bottom for r in self._walls)
+
+    def _column_edges(self) -> list[float]:
+        """An edge is where the most rows have a gap, and where few have text."""
+        edges = _distinct([each.x for each in self._walls])
+        gaps = [
+            (one.box.right, other.box.left)
+            for row in self._text_rows
+            for one, other in pairwise(row)
+            if not any(one.box.right - 1 <= x <= other.box.left + 1 for x in edges)
+        ]
+        least = max(2, 0.3 * len(self._text_rows)) if edges[1:] else 1
+        boxes = [line.box for row in self._text_rows for line in row]
+        while gaps:
+            places = {x for left, right in gaps for x in (left + 0.1, right - 0.1)}
+            scores = {
+                x: (sum(a < x < b for a, b in gaps), sum(e.left < x < e.right for e in boxes))
+                for x in places
+            }
+            best = max(sorted(places), key=lambda x: scores[x][0] - scores[x][1])
+            parted, crossed = scores[best]
+            if parted < max(least, crossed + (crossed > 1)):
+                break
+            edges.append(best)
+            gaps = [(left, right) for left, right in gaps if not left < best < right]
+        edges.sort()
+        used = {bisect(edges, each.x) for each in boxes}
+        return [x for number, x in enumerate(edges) if number in used and number < max(used)]
+
+    def _columns(self, box: Rect) -> range:
+        inset = min(box.width / 2, max(2, box.height / 2))
+        return range(
+            bisect(self._edges, box.left + inset), bisect(self._edges, box.right - inset) + 1
+        )
+
+    def _rows(self) -> list[list[Line]]:
+        levels = _distinct([each.y for each in self._bars])
+        bands = [bisect(levels, row[0].box.y) for row in self._text_rows]
+        is_ruled = len(set(bands)) > 3 and max(map(bands.count, bands)) < len(bands) / 2
+        is_ruled |= bool(self._walls) and len(set(bands)) > 2
+        head = bands.count(bands[0]) if len(set(bands)) > 1 else 0
+        rows = [list(self._text_rows[0])]
+        for number, row in enumerate(self._text_rows[1:], 1):
+            is_head = number < head <= min(4, len(bands) / 2)
+            if bands[number] == bands[number - 1] and self._wraps(rows[-1], row, is_ruled, is_head):
+                rows[-1] += row
+            else:
+                rows.append(list(row))
+        return rows
+
+    def _wraps(self, above: list[Line], row: list[Line], is_ruled: bool, is_head: bool) -> bool:
+        """Whether a row of lines goes on with the cells above it."""
+        over = {self._columns(line.box)[0]: line for line in above}
+        own = {self._columns(line.box)[0]: line for line in row}
+        pairs = [(over[column], own[column]) for column in own if column in over]
+        if not is_head and any(all(NUMERIC.fullmatch(e.text) for e in pair) for pair in pairs):
+            return False
+        if any(len(self._columns(line.box)) > 1 for line in above) and len(own) > len(over):
+            return False
+        gap = row[0].box.top - max(line.box.bottom for line in above)
+        if is_ruled or is_head or (gap < -0.2 * row[0].size and not pairs):
+            return True
+        if gap > 0.7 * row[0].size:
+            return False
+        goes_on = [
+            not NUMERIC.fullmatch(line.text)
+            and (before.words > 1 or before.text[-1] in "-,")
+            and (
+                line.text[0].islower()
+                or line.text[0] == "("
+                or before.text[-1] in "-,"
+                or before.words > 3
+            )
+            for before, line in pairs
+        ]
+        if list(over) == [0] and 0 in own:
+            return all(goes_on) and own[0].text[0].islower() and over[0].text[-1] != ":"
+        is_part = len(pairs) == len(own) < len(over)
+        return is_part and all(goes_on) and (0 not in own or not own[0].text[0].isupper())
+
+    def _cells(self, rows: list[list[Line]]) -> list[list[Cell]]:
+        width = len(self._edges) + 1
+        owner = {place: place for place in product(range(len(rows)), range(width))}
+
+        def root(place: tuple[int, int]) -> tuple[int, int]:
+            while owner[place] != place:
+                place = owner[place]
+            return place
+
+        filled: dict[tuple[int, int], list[Line]] = defaultdict(list)
+        for number, row in enumerate(rows):
+            for line in row:
+                filled[number, self._columns(line.box)[0]].append(line)
+        boxes = [around(line.box for line in row) for row in rows]
+        sides = [self.box.left, *self._edges, self.box.right]
+        for number, row in enumerate(rows):
+            for line in row:
+                own = self._columns(line.box)
+                span = self._span(line, number, boxes) or own
+                if any((number, column) in filled for column in span if column != own[0]):
+                    self.clashes += len(own) > 1
+                    continue
+                for column in span:
+                    owner[root((number, column))] = root((number, own[0]))
+            for column in range(width * bool(self._walls and number)):
+                x, between = (
+                    (sides[column] + sides[column + 1]) / 2,
+                    (boxes[number - 1].y, boxes[number].y),
+                )
+                bars = [bar for bar in self._bars if between[0] < bar.y < between[1]]
+                if bars and not any(bar.left < x < bar.right for bar in bars):
+                    owner[root((number, column))] = root((number - 1, column))
+        cells: dict[tuple[int, int], Cell] = defaultdict(list)
+        for place, lines in filled.items():
+            cells[root(place)] += lines
+            self.clashes += len(lines) - len(rows_of(lines))
+        return [[cells[root((n, column))] for column in range(width)] for n in range(len(rows))]
+
+    def _span(self, line: Line, number: int, rows: list[Rect]) -> range | None:
+        """The columns that rules give to a cell."""
+        box = line.box
+        if walls := [each.x for each in self._walls if each.top < box.y < each.bottom]:
+            left = max((x for x in walls if x < box.x), default=self.box.left)
+            right = min((x for x in walls if x > box.x), default=self.box.right)
+            return self._columns(box._replace(left=left, right=right))
+        if number > 1 or number + 1 == len(rows) or not self._columns(box)[0]:
+            return None
+        below = [bar for bar in self._bars if box.y < bar.y < rows[number + 1].y]
+        for whole in _joined_bars(below):
+            if whole.left < box.x < whole.right and abs(whole.x - box.x) < whole.width / 6:
+                return self._columns(whole) if self._columns(whole)[0] else None
+        return None
+
+
+def _underlines(bar: Rect, lines: Sequence[Line]) -> bool:
+    """Or is a fraction's."""
+    return any(line.box.grown(1.5).holds(bar) and bar.width < line.box.width + 1 for line in lines)
+
+
+def _joined_bars(bars: list[Rect]) -> list[Rect]:
+    wholes: list[Rect] = []
+    for bar in sorted(bars):
+        is_one = wholes and bar.left < wholes[-1].right + 1
+        wholes.append(around((wholes.pop(), bar)) if is_one else bar)
+    return wholes
+
+
+def _distinct(places: list[float]) -> list[float]:
+    places = sorted(places)
+    return places[:1] + [b for a, b in pairwise(places) if b - a > _CLOSE]

@@ -1,0 +1,98 @@
+"""Finds the formulas that stand on lines of their own."""
+
+import re
+from collections.abc import Sequence
+
+from dynamo_mm.media.documents.layout.lines import BULLET, LABEL, rows_of
+from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Line, Rect, Zone, around
+from dynamo_mm.media.documents.layout.wording import FUNCTIONS, latex
+
+NUMBER = re.compile(r"\(([A-Z]?[\d.-]{1,7}[a-z]?)\)")
+_RELATION = re.compile("[=<>≤≥≈≠≡∝\u223c∈⊂⊆→⇒∑∏∫]")
+_WORD = re.compile(rf"\b(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3,}}\b(?![(\[])")
+_ITEM = re.compile(rf"(?!\ufffd)(?:{BULLET}|{LABEL})\s")
+
+
+def is_mathematical(line: Line) -> bool:
+    """Whether it has signs or letters that prose lacks, and few words."""
+    if line.is_fixed or line.is_turned:
+        return False
+    has_variable = any(
+        each.font.is_tall or (each.text[0].isalpha() and each.font.is_math) for each in line.glyphs
+    )
+    is_set_so = any(each.font.is_italic or each.font.is_math for each in line.glyphs)
+    return bool(has_variable or (is_set_so and _RELATION.search(line.text))) and _is_terse(line)
+
+
+def _is_terse(line: Line) -> bool:
+    upright = "".join(
+        " " * each.is_spaced
+        + ("0" if each.font.is_math or each.size < 0.85 * line.size else each.text)
+        for each in line.glyphs
+    )
+    words = _WORD.findall(upright)
+    return len(words) < 3 and sum(map(len, words)) <= 0.3 * len(line.glyphs)
+
+
+def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
+    seeds = [each for each in lines if is_mathematical(each) and not _ITEM.match(each.text)]
+    if not seeds:
+        return []
+    prose = [each for each in lines if not _is_terse(each) or _ITEM.match(each.text)]
+    seeds = [each for each in seeds if not any(_runs_on(before, each) for before in prose)]
+    free = [
+        each
+        for each in lines
+        if each in seeds or (each.words < 3 and not each.is_turned and _is_part(each, seeds, bars))
+    ]
+    zones = []
+    for seed in seeds:
+        if seed not in free:
+            continue
+        members, box = [], seed.box
+        while near := [e for e in free if e.box.near(box, 2 * seed.size, 0.45 * seed.size)]:
+            members += near
+            free = [each for each in free if each not in near]
+            box = around(each.box for each in members)
+        is_within = any(
+            e.box.near(box, seed.size, -seed.size / 2) for e in prose if e not in members
+        )
+        if not is_within and sum(len(each.glyphs) for each in members) > 3:
+            zones.append(_zone(members, box, lines, bars))
+    return zones
+
+
+def _runs_on(before: Line, line: Line) -> bool:
+    """Whether a paragraph's line only happens to hold no word."""
+    is_next = 0 < line.base - before.base < 1.5 * before.size
+    return is_next and -2.5 * before.size < line.box.left - before.box.left < 1
+
+
+def _is_part(line: Line, seeds: list[Line], bars: Sequence[Rect]) -> bool:
+    """A numerator, a limit, a matrix's entry or a condition."""
+    if NUMBER.fullmatch(line.text):
+        return False
+    return _is_terse(line) or any(
+        seed.box.near(line.box, 2 * seed.size, -1) and abs(seed.first - line.first) < 9
+        for seed in seeds
+    )
+
+
+def _zone(members: list[Line], box: Rect, lines: Sequence[Line], bars: Sequence[Rect]) -> Zone:
+    members.sort(key=lambda each: each.first)
+    numbers = [
+        each
+        for each in lines
+        if NUMBER.fullmatch(each.text)
+        and each.box.down(box) > -each.size
+        and members[0].first - 1 <= each.first <= members[-1].last + 1
+    ]
+    own = [bar for bar in bars if box.grown(2).holds(bar) and bar.width < box.width + 4]
+    glyphs = [glyph for line in members for glyph in line.glyphs]
+    is_flat = len(rows_of(members)) == 1 and not own
+    is_plain = is_flat and not any(each.font.is_tall or each.text == UNKNOWN for each in glyphs)
+    text = latex(glyphs, own) if is_flat else " ".join(latex(each.glyphs, own) for each in members)
+    if numbers:
+        text += rf" \tag{{{', '.join(each.text[1:-1] for each in numbers)}}}"
+    whole = around([box, *own])
+    return Zone("formula", whole, members + numbers, text, is_doubtful=not is_plain)

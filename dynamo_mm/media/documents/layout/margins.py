@@ -1,0 +1,127 @@
+"""Finds running headers and footers, by their places and by what the other pages have there."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from dynamo_mm.media.documents.layout.lines import rows_of
+from dynamo_mm.media.documents.layout.paragraphs import CAPTION
+from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, around
+
+_FOLIO = re.compile(r"\W*(?:page )?(?:\d{1,4}|[ivx]{1,6})(?: ?(?:of|/) ?\d+)?\W*", re.I)
+_BESIDE_FOLIO = re.compile(r"^\d{1,4} [|•·]|[|•·] \d{1,4}$|\bpage \d+ of \d+", re.I)
+_IMPRINT = re.compile(r"©|copyright|https?:|www\.|\bdoi\b|\bissn\b|downloaded|\bvol\b|\w@\w", re.I)
+# Shares of a page's height: where the body seldom reaches, and where a running line still may.
+_OUTER, _INNER = 0.088, 0.2
+_MOST_ROWS = 4
+
+
+def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iterator[list[Line]]:
+    """Each page's. `size` is that of the body's text."""
+    edges = [
+        [_outermost(sheet, lines, is_top) for is_top in (True, False)] for sheet, lines in pages
+    ]
+    for number, (sheet, lines) in enumerate(pages):
+        found = _at_the_sides(sheet, lines)
+        for side, groups in enumerate(edges[number]):
+            others = [
+                line
+                for n, page in enumerate(edges)
+                if n != number
+                for group in page[side]
+                for line in group
+            ]
+            for depth, group in enumerate(groups):
+                box = around(each.box for each in group)
+                reach = (sheet.box.bottom - box.top if side else box.bottom) / sheet.box.height
+                is_running = _recurs(group, others, len(pages)) and (reach < 0.13 or not depth)
+                if max(each.size for each in group) > 1.25 * size:
+                    is_running &= reach < _OUTER and len(pages) > 3
+                elif not is_running:
+                    is_running = _looks_running(group, reach, size) and not (
+                        _is_in_body(box, pages, edges) or (depth and reach > 1.3 * _OUTER)
+                    )
+                if not is_running:
+                    break
+                found += group
+        yield found
+
+
+def _at_the_sides(sheet: Sheet, lines: list[Line]) -> list[Line]:
+    """Stamps along an edge, and watermarks."""
+    page = sheet.box
+    return [
+        each
+        for each in lines
+        if each.is_turned
+        and (
+            min(each.box.right, page.right - each.box.left) < _OUTER * page.width
+            or min(each.box.width, each.box.height) > page.width / 4
+        )
+    ]
+
+
+def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]]:
+    """The groups of rows near that edge that space sets apart, from the outside in."""
+    rows = rows_of(each for each in lines if not each.is_turned)[:: 1 if is_top else -1]
+    groups: list[list[Line]] = []
+    group: list[Line] = []
+    for number, row in enumerate(rows[:_MOST_ROWS]):
+        box = around(each.box for each in row)
+        is_last = number + 1 == len(rows)
+        if is_last or CAPTION.match(row[0].text):
+            break
+        gap = -box.down(around(each.box for each in rows[number + 1]))
+        reach = (box.bottom if is_top else sheet.box.bottom - box.top) / sheet.box.height
+        is_folio = not (is_top or number) and len(row) == 1 and _FOLIO.fullmatch(row[0].text)
+        if reach > _INNER and not (is_folio and gap > row[0].size):
+            break
+        group += row
+        if gap > 0.6 * min(each.size for each in row):
+            groups.append(group)
+            group = []
+    return groups
+
+
+def _recurs(group: list[Line], others: list[Line], pages: int) -> bool:
+    def is_repeated(line: Line) -> bool:
+        form = re.sub(r"\d+", "0", line.text)
+        same = (e for e in others if abs(e.base - line.base) < 2)
+        return sum(re.sub(r"\d+", "0", e.text) == form for e in same) >= min(2, max(pages - 2, 1))
+
+    repeated = [each for each in group if is_repeated(each)]
+    # A table's head recurs too, but with more cells.
+    return len(group) < 4 + len(rows_of(group)) and len(rows_of(repeated)) == len(rows_of(group))
+
+
+def _looks_running(group: list[Line], reach: float, size: float) -> bool:
+    rows = rows_of(group)
+    if any(len(row) > 4 for row in rows):
+        return False
+    if len(rows) == 1:
+        ends = {group[0].text, group[-1].text}
+        is_apart = (
+            len(group) == 1 or max(-a.box.across(b.box) for a, b in pairwise(group)) > 3 * size
+        )
+        if (is_apart and any(map(_FOLIO.fullmatch, ends))) or any(map(_BESIDE_FOLIO.search, ends)):
+            return True
+    is_small = all(each.size < 0.97 * size for each in group)
+    if len(rows) < 3 and reach < _INNER and any(_IMPRINT.search(each.text) for each in group):
+        is_note = group[0].text[0].isdigit() and group[0].glyphs[0].size < 0.9 * group[0].size
+        return is_small and not is_note and (len(rows) == 1 or reach < 1.3 * _OUTER)
+    is_sentence = any(each.is_prose and each.text[-1] in ".:" for each in group)
+    is_heading = any(each.is_bold and each.size > 1.05 * size for each in group)
+    return reach < _OUTER and not is_heading and (is_small or not (is_sentence or rows[1:]))
+
+
+def _is_in_body(
+    box: Rect, pages: Sequence[tuple[Sheet, list[Line]]], edges: list[list[list[list[Line]]]]
+) -> bool:
+    """Whether other pages have their running text at that height."""
+    count = 0
+    for (_, lines), (top, bottom) in zip(pages, edges, strict=True):
+        apart = [line for group in top + bottom for line in group]
+        count += any(
+            e.box.down(box) > 0 and e.is_prose and not e.is_turned and e not in apart for e in lines
+        )
+    return count > len(pages) / 5

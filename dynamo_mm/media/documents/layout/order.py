@@ -1,0 +1,52 @@
+"""Puts a page's zones in reading order."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Rect, Zone
+
+
+def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
+    """A zone comes after those above it and those beside it on the left.
+
+    That leaves open whether a grid is read across or down. There the file's own order decides,
+    if it leads on from the last zone, and otherwise a column is read to its end.
+    """
+    text = "".join(line.text for zone in zones for line in zone.lines)
+    is_reversed = 2 * len(RIGHT_TO_LEFT.findall(text)) > sum(map(str.isalpha, text))
+    boxes = {
+        zone: zone.box._replace(left=-zone.box.right, right=-zone.box.left)
+        if is_reversed
+        else zone.box
+        for zone in zones
+    }
+    drawn = sorted((e for e in zones if e.lines), key=lambda e: min(line.first for line in e.lines))
+    drawn_next = dict(pairwise(drawn))
+    waits = {
+        zone: {other for other in zones if other is not zone and _precedes(boxes[other], box)}
+        for zone, box in boxes.items()
+    }
+    ordered: list[Zone] = []
+    following = None
+    while waits:
+        fewest = min(map(len, waits.values()))  # above 0 only where zones overlap in a ring
+        free = [zone for zone, earlier in waits.items() if len(earlier) == fewest]
+        first = min(free, key=lambda each: boxes[each].left)
+        # A figure has no turn in the text's order.
+        if following in free and (first.lines or boxes[first].top > boxes[following].top):
+            first = following
+        ordered.append(first)
+        following = drawn_next.get(first) if first.lines else following
+        del waits[first]
+        for earlier in waits.values():
+            earlier.discard(first)
+    return sorted(ordered, key=lambda each: each.kind == "footnote")
+
+
+def _precedes(one: Rect, other: Rect) -> bool:
+    across, down = one.across(other), one.down(other)
+    if across > 2 and across / max(min(one.width, other.width), 1) > down / max(
+        min(one.height, other.height), 1
+    ):
+        return one.top < other.top
+    return down > 2 and one.left < other.left

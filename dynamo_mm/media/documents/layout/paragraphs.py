@@ -1,0 +1,228 @@
+"""Gathers lines into paragraphs, and tells headings, items, captions, notes and code."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from dynamo_mm.media.documents.layout.lines import BULLET, LABEL
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Line, Rect, Zone, around
+from dynamo_mm.media.documents.layout.wording import Wording
+
+CAPTION = re.compile(
+    r"(?i:fig(?:ure|ura)?|tab(?:le|la|elle|leau|ela)?|chart|exhibit|listing|scheme|abb(?:ildung)?"
+    r"|рис(?:унок)?|таблица|图|図|表)\.? ?(?:[A-Z]?[.-]?\d+(?:[.-]\d+)*[a-z]?|[IVX]+)"
+    r"(?: ?[:|\u2013\u2014]|\.(?!\d)|$| (?=[A-Z-]))"
+)
+LEADER = re.compile(r"(?: ?[.·…]){5,} ?")
+_ITEM = re.compile(rf"(?:({BULLET})\s*|({LABEL})\s+)(?=\S)")
+_SECTION = re.compile(r"(?:\d{1,2}|[A-Z](?=\.\d))((?:\.\d{1,2})*)\.?\s+\w")
+_STOP = ".:!?。"
+# By how much larger than the body a heading of each level is. The next level is only bold.
+_HEADING_SIZES = (1.6, 1.3, 1.12)
+
+
+class Paragraphs:
+    """`lines` are all that are known of the document, and give its usual type and spacing."""
+
+    def __init__(self, lines: Sequence[Line], wording: Wording) -> None:
+        self._wording = wording
+        sizes: Counter[float] = Counter()
+        for line in lines:
+            sizes[line.size] += len(line.text) * (1 + 9 * (line.is_prose and not line.is_fixed))
+        self.size = max(sizes, key=sizes.__getitem__, default=10)
+        self._is_typed = sum(each.is_fixed for each in lines) > 0.9 * len(lines)
+        self._is_bold = sum(each.is_bold for each in lines) > 0.7 * len(lines)
+        pitches: dict[float, Counter[float]] = defaultdict(Counter)
+        for one, other in pairwise(lines):
+            pitch = round((other.base - one.base) / one.size, 1)
+            if (
+                one.size == other.size
+                and one.is_prose
+                and one.text[-1] not in _STOP
+                and 0.8 < pitch < 2.7
+            ):
+                pitches[one.size][pitch] += 1
+        self._pitches = {size: each.most_common(1)[0][0] for size, each in pitches.items()}
+
+    def find(self, lines: Sequence[Line], bars: Sequence[Rect], page: Rect) -> list[Zone]:
+        groups: list[list[Line]] = []
+        for line in sorted(lines, key=lambda each: each.base):
+            if len(LEADER.sub("", line.text)) == 0:
+                continue
+            above = [group for group in groups if self._is_below(group, line)]
+            group = max(
+                above,
+                key=lambda each: (each[-1].last + 1 == line.first, each[-1].base),
+                default=None,
+            )
+            if group and self._goes_on(group, line):
+                group.append(line)
+            else:
+                groups.append([line])
+        return [self._zone(group, bars, page) for group in groups]
+
+    def _is_code(self, line: Line) -> bool:
+        return line.is_fixed and not self._is_typed
+
+    def _is_below(self, group: list[Line], line: Line) -> bool:
+        last = group[-1]
+        if not 0.4 * line.size < line.base - last.base < 4 * line.size:
+            return False
+        slack = 30 * line.size * (self._is_code(line) and last.last + 1 == line.first)
+        return last.box.across(line.box) > -slack and not (line.is_turned or last.is_turned)
+
+    def _goes_on(self, group: list[Line], line: Line) -> bool:
+        last, size = group[-1], line.size
+        pitch = (line.base - last.base) / size
+        is_code = all(map(self._is_code, group))
+        if (
+            is_code
+            and not any(each.isalnum() for each in line.text)
+            and line.glyphs[0].font.is_fixed
+        ):
+            return pitch < 2.8
+        if is_code and self._is_code(line):
+            return pitch < 2.8
+        is_ended = last.text[-1] in _STOP
+        is_mid_sentence = not is_ended and line.text[0].islower() and last.is_prose
+        usual = self._pitches.get(last.size, 1.25)
+        if group[1:]:
+            usual = min(usual + 0.4, max((last.base - group[-2].base) / size, usual - 0.2))
+        if (
+            pitch > usual + (0.7 if is_mid_sentence else 0.25)
+            or abs(last.size - size) > 0.09 * size
+        ):
+            return False
+        right = max(each.box.right for each in (*group, line))
+        left = min(each.box.left for each in (*group, line))
+        is_reversed = RIGHT_TO_LEFT.search(line.text)
+        room = last.box.left - left if is_reversed else right - last.box.right
+        indent = last.box.right - line.box.right if is_reversed else line.box.left - last.box.left
+        is_centred = abs(last.box.x - line.box.x) < 0.2 * size and abs(indent) > 0.3 * size
+        is_short = room > (len(line.text.split()[0]) * 0.6 + 1) * size and not is_centred
+        if item := _ITEM.match(line.text):
+            is_in_list = _ITEM.match(group[0].text) and line.box.left < group[0].box.left + size
+            if (
+                (item[1] and item[1] not in "\u2013\u2014")
+                or is_in_list
+                or is_ended
+                or is_short
+                or abs(indent) > size
+            ):
+                return False
+        if (
+            last.is_bold != line.is_bold
+            and not is_mid_sentence
+            and (is_short or line.is_bold or not last.is_prose)
+        ):
+            return False
+        if LEADER.search(last.text) or (CAPTION.match(line.text) and is_ended):
+            return False
+        if is_short and (is_ended or not line.text[0].islower()):
+            return False
+        if self._is_code(line) and is_ended and (indent > size or room > size):
+            return False
+        if is_centred or abs(indent) < 0.6 * size:
+            return True
+        # A first line is set in or out. Elsewhere, a change of margin starts a paragraph.
+        return (
+            is_mid_sentence
+            or (not group[1:] and not (is_ended and room > size))
+            or (
+                not is_ended
+                and room < size
+                and indent < 0
+                and not line.text[0].isdigit()
+                and not line.text[0].isupper()
+            )
+        )
+
+    def _zone(self, lines: list[Line], bars: Sequence[Rect], page: Rect) -> Zone:
+        zone = Zone("paragraph", around(each.box for each in lines), lines)
+        first = lines[0]
+        if self._is_code(first) and sum(map(self._is_code, lines)) > len(lines) / 2:
+            zone.kind, zone.text = "code", _as_typed(lines, zone.box.left)
+            return zone
+        zone.text = text = LEADER.sub(" … ", self._wording.of(lines, bars)).strip()
+        if CAPTION.match(text):
+            zone.kind = "caption"
+        elif level := self._heading_level(lines, text):
+            zone.kind, zone.level = "heading", level
+        elif (
+            first.size < 0.95 * self.size and zone.box.top > 0.7 * page.bottom and _is_noted(first)
+        ):
+            zone.kind = "footnote"
+        elif item := _ITEM.match(text):
+            is_counted = re.fullmatch(r"\d+[.)]", item[2] or "")
+            zone.kind, zone.marker = "list_item", item[2] if is_counted else "-"
+            zone.text = text[item.end() :] if is_counted or item[1] else text
+        return zone
+
+    def _heading_level(self, lines: list[Line], text: str) -> int:
+        first = lines[0]
+        is_wordy = sum(map(str.isalpha, text)) > max(1, len(text) / 3)
+        if (
+            not is_wordy
+            or first.is_turned
+            or "…" in text
+            or re.match(BULLET, text)
+            or text[-1] in ",;"
+        ):
+            return 0
+        level = 1 + sum(first.size < ratio * self.size for ratio in _HEADING_SIZES)
+        section = _SECTION.match(text)
+        if level > len(_HEADING_SIZES):
+            is_italic = all(g.font.is_italic for g in first.glyphs if g.text.isalpha())
+            is_marked = (all(e.is_bold for e in lines) and not self._is_bold) or (
+                section and section[1] and is_italic
+            )
+            is_marked = is_marked or (
+                text.isupper() and first.words and len(text) > 7 and not lines[1:]
+            )
+            if (
+                not is_marked
+                or lines[2:]
+                or len(text) > 120
+                or first.size < 0.85 * self.size
+                or (text[-1] == "." and first.is_prose)
+            ):
+                return 0
+        elif len(text) > 200 or lines[4:] or (level > 1 and text[-1] == "." and first.is_prose):
+            return 0
+        return min(6, max(level, section[1].count(".") + 1 if section else 1))
+
+
+def _is_noted(line: Line) -> bool:
+    mark = line.glyphs[0]
+    return mark.text in "*†‡\u2217" or (mark.size < 0.9 * line.size and mark.base < line.base)
+
+
+def _as_typed(lines: list[Line], left: float) -> str:
+    """With its indents, its columns and its empty lines."""
+    widths = sorted(glyph.box.width / len(glyph.text) for line in lines for glyph in line.glyphs)
+    step, text = max(widths[len(widths) // 2], 1), ""
+    for before, line in zip([lines[0], *lines], lines, strict=False):
+        text += "\n" * (1 + (line.base - before.base > 1.9 * line.size))
+        text += " " * round((line.box.left - left) / step) + line.glyphs[0].text
+        for one, glyph in pairwise(line.glyphs):
+            spaces = round((glyph.box.left - one.box.right) / step)
+            text += " " * max(spaces, glyph.is_spaced) + glyph.text
+    return text[1:]
+
+
+def nest_items(zones: Sequence[Zone]) -> None:
+    """`zones` are in reading order."""
+    lefts: list[float] = []
+    for before, zone in pairwise([None, *zones]):
+        assert zone
+        if zone.kind != "list_item":
+            continue
+        if not before or before.kind != "list_item" or zone.box.top < before.box.top:
+            lefts = []
+        first = zone.lines[0]
+        lefts = [
+            *(left for left in lefts if left < first.box.left - 0.8 * first.size),
+            first.box.left,
+        ]
+        zone.level = len(lefts) - 1

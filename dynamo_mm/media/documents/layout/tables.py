@@ -1,0 +1,176 @@
+"""Finds tables: within a grid, between level rules, or by their rows alone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from statistics import fmean
+
+from dynamo_mm.media.documents.layout.cells import NUMERIC, Grid
+from dynamo_mm.media.documents.layout.formulas import NUMBER, is_mathematical
+from dynamo_mm.media.documents.layout.lines import BULLET, LABEL, rows_of
+from dynamo_mm.media.documents.layout.paragraphs import CAPTION, LEADER
+from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, around, clusters
+from dynamo_mm.media.documents.layout.wording import Wording
+
+_MARKER = re.compile(rf"{BULLET}|{LABEL}|o|")
+_MOST_CLASHES = 0.1  # of a table's lines
+
+
+class TableFinder:
+    def __init__(self, sheet: Sheet, wording: Wording) -> None:
+        self._sheet, self._wording = sheet, wording
+        self._bars = _whole_bars(sheet.rules)
+
+    def ruled(self, lines: Sequence[Line]) -> list[Zone]:
+        zones: list[Zone] = []
+        grids = [box for box, rules in clusters(self._sheet.rules, 3) if _is_grid(box, rules)]
+        for box in grids:
+            zones += self._table(_within(box, lines, zones), box, least_rows=2, is_grid=True)
+        for box in self._between_bars(_within(self._sheet.box, lines, zones)):
+            zones += self._table(_within(box, lines, zones), box, least_rows=2)
+        return zones
+
+    def unruled(self, lines: Sequence[Line]) -> list[Zone]:
+        zones: list[Zone] = []
+        for group in _stepping(lines):
+            box = self._with_head_and_tail(around(each.box for each in group), lines)
+            zones += self._table(_within(box, lines, zones), box, least_rows=3)
+        return zones
+
+    def _between_bars(self, lines: Sequence[Line]) -> Iterator[Rect]:
+        alike: dict[tuple[float, float], list[Rect]] = defaultdict(list)
+        for bar in sorted(self._bars, key=lambda each: each.y):
+            same = (e for e in alike if abs(e[0] - bar.left) + abs(e[1] - bar.right) < 6)
+            alike[next(same, (bar.left, bar.right))].append(bar)
+        for bars in sorted(alike.values(), key=lambda each: -each[0].width):
+            bands: list[Rect] = []
+            for band in map(around, pairwise(bars)):
+                if _is_tabular(band, _within(band, lines)):
+                    bands.append(band)
+                    continue
+                yield from [around(bands)] if bands[1:] else []
+                bands = []
+            yield from [around(bands)] if bands[1:] else []
+
+    def _with_head_and_tail(self, box: Rect, lines: Sequence[Line]) -> Rect:
+        """Headings that span columns, and the last lines of the last cells."""
+        for _ in range(4):
+            near = [
+                each.box
+                for each in lines
+                if not box.holds(each.box)
+                and each.box.near(box, 0, (0.8 if each.box.y < box.y else 0.45) * each.size)
+                and box.left + 2 * each.size < each.box.left
+                and each.box.right < box.right + 2 * each.size
+                and not CAPTION.match(each.text)
+                and not (each.is_prose and each.box.y < box.y)
+            ]
+            box = around([box, *near])
+        return box
+
+    def _table(
+        self, lines: list[Line], box: Rect, least_rows: int, is_grid: bool = False
+    ) -> list[Zone]:
+        drawn = sum(box.holds(each) for each in self._sheet.shapes)
+        if len(lines) < 4 or (drawn > 2 and sum(each.words for each in lines) < 2 * drawn):
+            return []
+        grid = Grid(lines, self._sheet.rules)
+        rows = [row for row in grid.rows if len({id(cell) for cell in row if cell}) > 1]
+        cells = [cell for row in grid.rows for cell in row]
+        if len(rows) < least_rows or sum(map(bool, cells)) < 0.3 * len(cells):
+            return []
+        texts = tuple(
+            tuple(self._wording.of(chain(*rows_of(cell)), self._bars) for cell in row)
+            for row in grid.rows
+        )
+        is_doubtful = grid.clashes > max(2, _MOST_CLASHES * len(lines))
+        if not is_grid and _is_other(lines, texts, is_doubtful, least_rows > 2):
+            return []
+        return [Zone("table", around([box, grid.box]), lines, rows=texts, is_doubtful=is_doubtful)]
+
+
+def _is_other(
+    lines: list[Line], rows: Sequence[Sequence[str]], has_clashes: bool, is_bare: bool
+) -> bool:
+    """Lists, contents, code, formulas and columns of prose also lie in rows and columns."""
+    columns = list(zip(*rows, strict=True))
+    if all(
+        fmean(len(cell.split()) for cell in column if cell) > 6 for column in columns if any(column)
+    ):
+        return True
+    if not is_bare:
+        return False
+    numbers = sum(bool(NUMERIC.fullmatch(each.text)) for each in lines)
+    return (
+        (has_clashes and numbers < len(lines) / 3)
+        or (len(columns) < 4 and all(_MARKER.fullmatch(cell) for cell in columns[0]))
+        or sum(bool(LEADER.search(each.text)) for each in lines) > len(rows) / 2
+        or sum(each.is_fixed for each in lines) > 0.9 * len(lines)
+        or sum(is_mathematical(e) or bool(NUMBER.fullmatch(e.text)) for e in lines)
+        > 0.4 * (len(lines) - numbers / 2)
+    )
+
+
+def _within(box: Rect, lines: Sequence[Line], taken: Sequence[Zone] = ()) -> list[Line]:
+    return [e for e in lines if box.holds(e.box) and not any(z.box.holds(e.box) for z in taken)]
+
+
+def _whole_bars(rules: Sequence[Rect]) -> list[Rect]:
+    """A level rule may be drawn cell by cell."""
+    bars: list[Rect] = []
+    for bar in sorted((e for e in rules if e.width > e.height), key=lambda e: (round(e.y), e.left)):
+        is_one = bars and bars[-1].near(bar, 1.5, 0.3)
+        bars.append(around((bars.pop(), bar)) if is_one else bar)
+    return bars
+
+
+def _is_grid(box: Rect, rules: list[Rect]) -> bool:
+    inner = box.grown(-6)
+    has_wall = any(e.height > max(e.width, 6) and inner.left < e.x < inner.right for e in rules)
+    return has_wall and any(e.width > e.height and inner.top < e.y < inner.bottom for e in rules)
+
+
+def _is_tabular(band: Rect, lines: list[Line]) -> bool:
+    if not lines:
+        return band.height < 12
+    if any(CAPTION.match(e.text) or band.across(e.box) < e.box.width - 9 for e in lines):
+        return False
+    rows = rows_of(lines)
+    long = sum(each.is_prose and each.box.width > 0.8 * band.width for each in lines)
+    parted = sum(bool(row[1:]) for row in rows)
+    return not long and (len(rows) == 1 or parted >= len(rows) / 6) and band.height < 36 * len(rows)
+
+
+def _stepping(lines: Sequence[Line]) -> Iterator[list[Line]]:
+    """Files draw a table row by row, but a page's columns one after the other."""
+    group: list[Line] = []
+    between: list[Line] = []  # since the last step to the right
+    for before, line in pairwise(sorted(lines, key=lambda each: each.first)):
+        rise = (before.base - line.base) / line.size
+        if before.box.right > line.box.left or not -1.2 < rise < 6:
+            between.append(line)
+            continue
+        if group and not _bridges(around(each.box for each in group), between[:-1], line):
+            yield group
+            group, between = [], []
+        group += [*between * bool(group), before, line]
+        between = []
+    yield from [group] * bool(group)
+
+
+def _bridges(box: Rect, between: list[Line], line: Line) -> bool:
+    for each in (*between, line):
+        is_wide = (
+            each.is_prose
+            and each.box.left < box.left + 2 * each.size
+            and each.box.width > 0.7 * box.width
+        )
+        if (
+            is_wide
+            or CAPTION.match(each.text)
+            or not box.near(each.box, 9 * each.size, 1.8 * each.size)
+        ):
+            return False
+        box = around((box, each.box))
+    return len(between) < 12

@@ -1,0 +1,1 @@
+"""From a file's pages to blocks, with a model where one is needed."""
