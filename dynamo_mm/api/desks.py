@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from dynamo_mm.api.batches.desk import BatchDesk
+from dynamo_mm.api.files.desk import FileDesk
 from dynamo_mm.api.responses.journal import Journal
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.state.store import Store
@@ -10,6 +12,8 @@ from dynamo_mm.state.store import Store
 class Desks:
     def __init__(self, config: FrontendConfig, store: Store) -> None:
         self.responses = Journal(config, store)
+        self.files = FileDesk(store)
+        self.batches = BatchDesk(store)
 
     async def obey(self, name: str, /, *arguments: Any) -> Any:
         desk, _, method = name.partition(".")

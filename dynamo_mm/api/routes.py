@@ -8,6 +8,7 @@ from aiohttp import web
 from dynamo_mm.api import administration, operations, tokens
 from dynamo_mm.api.chat.writer import CHAT, ChatCompletion
 from dynamo_mm.api.completions.writer import COMPLETIONS, Completion
+from dynamo_mm.api.files import handlers as files
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import send_json
 from dynamo_mm.api.messages import writer as messages
@@ -27,6 +28,8 @@ _ANTHROPIC = ErrorShape(messages.AnthropicError, messages.anthropic_error_body)
 _OLLAMA = ErrorShape(ollama.OllamaError, ollama.ollama_error_body)
 _ollama_served, _ollama_route = partial(served, errors=_OLLAMA), partial(HttpRoute, errors=_OLLAMA)
 _STORED = "/v1/responses/{response_id}"
+_FILE, _BATCH = "/v1/files/{file_id}", "/v1/batches/{batch_id}"
+_PAGING = (("after", "string"), ("limit", "integer"), ("order", "string"))
 _FORM = "multipart/form-data"
 
 
@@ -96,6 +99,26 @@ ROUTES: list[HttpRoute] = [
         served(path, "Score pairs", pooling.SCORE, pooling.ScoreList)
         for path in ("/score", "/v1/score")
     ),
+    HttpRoute(
+        "POST",
+        "/v1/files",
+        "Upload a file",
+        files.upload_file,
+        files.FileObject,
+        files.FileForm,
+        _FORM,
+    ),
+    HttpRoute(
+        "GET",
+        "/v1/files",
+        "List the tenant's files",
+        files.list_files,
+        files.FileList,
+        query=(*_PAGING, ("purpose", "string")),
+    ),
+    HttpRoute("GET", _FILE, "Describe a file", files.get_file, files.FileObject),
+    HttpRoute("GET", f"{_FILE}/content", "Download it", files.get_content, text_type=files.BYTES),
+    HttpRoute("DELETE", _FILE, "Delete it", files.delete_file, files.DeletedFile),
     _ollama_served("/api/chat", "Answer a chat", ollama.OLLAMA_CHAT, ollama.OllamaAnswer),
     _ollama_served("/api/generate", "Answer a prompt", ollama.OLLAMA_GENERATE, ollama.OllamaAnswer),
     _ollama_served("/api/embed", "Embed texts", ollama.OLLAMA_EMBED, ollama.OllamaVectors),

@@ -95,6 +95,7 @@ class Supervisor:
         if self._listener:
             self._listener.close()
         await self._orders.end()
+        await self._desks.batches.close()
         await asyncio.gather(*(model.stop() for model in self.models))
 
     async def resize(self, counts: Mapping[str, int], name: str | None = None) -> None:

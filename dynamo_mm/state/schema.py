@@ -62,4 +62,22 @@ MIGRATIONS = [
     CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
     INSERT INTO notes VALUES ('identity', '"' || lower(hex(randomblob(16))) || '"');
     """,
+    """
+    CREATE TABLE files (id TEXT PRIMARY KEY REFERENCES entries (id) ON DELETE CASCADE, reply TEXT);
+
+    -- A batch has a caller until nothing is left to do for it.
+    CREATE TABLE batches (
+        id TEXT PRIMARY KEY REFERENCES entries (id) ON DELETE CASCADE,
+        reply TEXT NOT NULL, caller TEXT, output_seconds INTEGER NOT NULL
+    );
+    CREATE TABLE batch_lines (
+        id TEXT REFERENCES batches ON DELETE CASCADE, number INTEGER, turn INTEGER NOT NULL,
+        start INTEGER NOT NULL, size INTEGER NOT NULL, request_id TEXT NOT NULL,
+        custom_id TEXT NOT NULL, PRIMARY KEY (id, number), UNIQUE (id, turn)
+    );
+    CREATE TABLE batch_results (
+        id TEXT REFERENCES batches ON DELETE CASCADE, number INTEGER, has_failed INTEGER NOT NULL,
+        result BLOB NOT NULL, PRIMARY KEY (id, number)
+    );
+    """,
 ]

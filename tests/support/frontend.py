@@ -14,6 +14,7 @@ class LoneFrontend(Frontend):
     async def drain(self, timeout):
         with self.own_store:
             await super().drain(timeout)
+            await self.desks.batches.close()
 
 
 def lone_frontend(config, model, backend, administer=None, desks=None):

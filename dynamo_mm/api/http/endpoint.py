@@ -12,7 +12,7 @@ from aiohttp import web
 from dynamo_mm.api.http.admins import is_admin
 from dynamo_mm.api.http.events import SERVER_SENT, EventStream, failure_event
 from dynamo_mm.api.http.faults import as_request_error
-from dynamo_mm.api.http.site import SITE
+from dynamo_mm.api.http.site import SITE, Site
 from dynamo_mm.api.http.wire import (
     CALLER,
     client_id_of,
@@ -68,22 +68,27 @@ class Writer(ABC):
     async def deliver(
         self, run: Run, batches: Events, request: web.Request, stream: web.StreamResponse
     ) -> web.StreamResponse:
+        if not run.streams:
+            if isinstance(reply := await self.collect(batches), str):
+                return web.Response(text=reply)
+            return await send_json(request, reply, stream)
         sent = EventStream(request, stream, self.failure, self.stream_type)
         async with aclosing(batches), sent:
-            if run.streams:
-                async for batch in batches:
-                    if not sent.has_begun:
-                        await sent.write(self.opening())
-                    await sent.write(self.events(batch))
-                await self.keep()
-                await sent.end(self.closing())
-                return stream
+            async for batch in batches:
+                if not sent.has_begun:
+                    await sent.write(self.opening())
+                await sent.write(self.events(batch))
+            await self.keep()
+            await sent.end(self.closing())
+        return stream
+
+    async def collect(self, batches: Events) -> dict[str, Any] | str:
+        """The whole reply."""
+        async with aclosing(batches):
             events = [event async for batch in batches for event in batch]
         reply = await offload(self.is_slow(events), lambda: self.whole(events))
         await self.keep()
-        if isinstance(reply, str):
-            return web.Response(text=reply)
-        return await send_json(request, reply, stream)
+        return reply
 
 
 @dataclass(frozen=True)
@@ -145,10 +150,16 @@ class Endpoint:
         return await self.start(request, service, run, body)
 
     async def start(self, request: web.Request, service: Service, run: Run, body: Any) -> Delivery:
-        events = await service.start(
-            run, await offload(is_large(request), lambda: body.ask(service))
-        )
-        return partial(self.writer(service, run, body).deliver, run, events, request)
+        site = request.app[SITE]
+        writer, events = await self.begin(site, service, run, body, is_large=is_large(request))
+        return partial(writer.deliver, run, events, request)
+
+    async def begin(
+        self, site: Site, service: Service, run: Run, body: Any, *, is_large: bool
+    ) -> tuple[Writer, Events]:
+        """What needs no HTTP, and so also serves a batch's lines."""
+        events = await service.start(run, await offload(is_large, lambda: body.ask(service)))
+        return self.writer(service, run, body), events
 
 
 @asynccontextmanager

@@ -1,6 +1,6 @@
 """Reading a multipart form that holds one file, which never has to fit in memory."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from aiohttp import BodyPartReader, web
@@ -8,15 +8,16 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from dynamo_mm.api.http.wire import Upload, body_stopped, check_body_size
 from dynamo_mm.errors import RequestError
-from dynamo_mm.media.blob import Blob, BlobWriter
 
 _FILE = "file"
 _MOST_FIELDS = 64
 _MOST_FIELD_BYTES = 256 * 1024
 
 
-async def read_form(request: web.Request, max_file_size_mb: float) -> dict[str, Any]:
-    """Fields named like `name[]` come as lists."""
+async def read_form(
+    request: web.Request, keep: Callable[[str, AsyncIterator[bytes]], Awaitable[Any]]
+) -> dict[str, Any]:
+    """`keep` gets the file's name and pieces. Fields named like `name[]` come as lists."""
     if request.content_type != "multipart/form-data":
         raise RequestError("The body must be multipart/form-data, as `curl -F file=@NAME` sends.")
     upload = Upload(request)
@@ -27,7 +28,7 @@ async def read_form(request: web.Request, max_file_size_mb: float) -> dict[str, 
                 raise RequestError(f"{name} is given twice.", param=name)
             chunks = _chunks(request, upload, part)
             if name == _FILE:
-                fields[name] = await _file(chunks, max_file_size_mb)
+                fields[name] = await keep(part.filename or "", chunks)
             elif name.endswith("[]"):
                 values = fields.get(name[:-2], [])
                 values = values if isinstance(values, list) else [values]
@@ -39,7 +40,7 @@ async def read_form(request: web.Request, max_file_size_mb: float) -> dict[str, 
     # aiohttp's parser has no error class of its own.
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
         raise RequestError("The multipart body is damaged or cut short.") from None
-    if _FILE not in fields:
+    if not fields.keys() & {_FILE, "file_id"}:
         raise RequestError("The form has no file.", param=_FILE)
     return fields
 
@@ -65,13 +66,6 @@ async def _chunks(
             chunk = await part.read_chunk(_MOST_FIELD_BYTES)
         check_body_size(request, request.content.total_bytes)
         yield chunk
-
-
-async def _file(chunks: AsyncIterator[bytes], max_file_size_mb: float) -> Blob:
-    writer = BlobWriter(max_file_size_mb)
-    async for chunk in chunks:
-        writer.write(chunk)
-    return writer.finish()
 
 
 async def _text(chunks: AsyncIterator[bytes], name: str) -> str:

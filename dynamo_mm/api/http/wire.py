@@ -26,9 +26,9 @@ CLIENT_TIMEOUT_SECONDS = 60
 CALLER = web.RequestKey("caller", Caller)
 IS_CUT = web.RequestKey("is_cut", bool)  # its handler was cancelled, because the server stops
 ERROR_BODY = web.RequestKey[Callable[[RequestError], Any]]("error_body")  # where it is not OpenAI's
-_INLINE_BYTES = 128 * 1024
+INLINE_BYTES = 128 * 1024
 _LEAST_BYTES_PER_SECOND = 16 * 1024
-_BODY_COPIES = 3  # its bytes, its parsed text and the decoded file
+BODY_COPIES = 3  # its bytes, its parsed text and the decoded file
 
 
 class Upload:
@@ -38,7 +38,7 @@ class Upload:
         check_body_size(request, request.content_length or 0)
         self._content = request.content
         self._started = time.monotonic()
-        self._room = _INLINE_BYTES
+        self._room = INLINE_BYTES
         self._is_sized = request.content_length is not None and not request.headers.get(
             "Content-Encoding"
         )
@@ -46,7 +46,7 @@ class Upload:
     async def make_room(self, size: int) -> None:
         if size > self._room:
             self._room, before = size if self._is_sized else 2 * size, time.monotonic()
-            await requester().claim.hold_body(_BODY_COPIES * self._room)
+            await requester().claim.hold_body(BODY_COPIES * self._room)
             self._started += time.monotonic() - before
 
     def deadline(self) -> asyncio.Timeout:
@@ -75,7 +75,7 @@ async def read_body(request: web.Request, kind: type[_BodyT]) -> _BodyT:
 
 
 def is_large(request: web.Request) -> bool:
-    return request.content.total_bytes > _INLINE_BYTES
+    return request.content.total_bytes > INLINE_BYTES
 
 
 def check_body_size(request: web.Request, size: int) -> None:

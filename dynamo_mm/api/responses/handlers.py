@@ -5,9 +5,9 @@ from typing import Any
 
 from aiohttp import web
 
-from dynamo_mm.api.http.endpoint import Delivery, Endpoint
+from dynamo_mm.api.http.endpoint import Delivery, Endpoint, Writer
 from dynamo_mm.api.http.events import EventStream
-from dynamo_mm.api.http.site import SITE
+from dynamo_mm.api.http.site import SITE, Site
 from dynamo_mm.api.http.wire import CALLER, json_response, send_json
 from dynamo_mm.api.http.wording import named_event
 from dynamo_mm.api.responses.background import BACKGROUND
@@ -16,7 +16,7 @@ from dynamo_mm.api.responses.growing import error_event
 from dynamo_mm.api.responses.history import find, recall
 from dynamo_mm.api.responses.writer import ResponseWriter
 from dynamo_mm.errors import RequestError
-from dynamo_mm.serving.run import Run
+from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.service import Service
 
 
@@ -26,17 +26,21 @@ class _Responses(Endpoint):
     async def start(
         self, request: web.Request, service: Service, run: Run, body: ResponsesRequest
     ) -> Delivery:
-        if body.background and body.store is False:
+        if not body.background:
+            return await super().start(request, service, run, body)
+        if body.store is False:
             raise RequestError("A background response has to be stored.", param="store")
-        site, caller = request.app[SITE], run.caller
-        history = await recall(site, body, caller.tenant)
-        if body.background:
-            reply = await request.app[BACKGROUND].begin(service, run, body, history)
-            return partial(_deliver_begun, request, run, reply)
+        history = await recall(request.app[SITE], body, run.caller.tenant)
+        reply = await request.app[BACKGROUND].begin(service, run, body, history)
+        return partial(_deliver_begun, request, run, reply)
+
+    async def begin(
+        self, site: Site, service: Service, run: Run, body: ResponsesRequest, *, is_large: bool
+    ) -> tuple[Writer, Events]:
+        history = await recall(site, body, run.caller.tenant)
         events = await service.start(run, history.ask)
-        keep = partial(site.order, "responses.put", caller.standing)
-        writer = self.writer(service, run, body, history, keep)
-        return partial(writer.deliver, run, events, request)
+        keep = partial(site.order, "responses.put", run.caller.standing)
+        return self.writer(service, run, body, history, keep), events
 
 
 RESPONSES = _Responses("responses", "resp_", ResponsesRequest, ResponseWriter)

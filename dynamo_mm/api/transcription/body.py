@@ -1,5 +1,6 @@
 """The form of `POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from aiohttp import web
@@ -8,7 +9,7 @@ from pydantic import AliasChoices, Field
 from dynamo_mm.api.http.forms import read_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.errors import RequestError
-from dynamo_mm.media.blob import check_file_size
+from dynamo_mm.media.blob import Blob, BlobWriter, check_file_size
 from dynamo_mm.serving.ask import SpeechAsk
 from dynamo_mm.serving.body import Items, Label, refused, validate
 from dynamo_mm.serving.options import ModelRequest
@@ -66,4 +67,11 @@ async def load_form(request: web.Request, kind: type[TranscriptionRequest]) -> T
     site = request.app[SITE]
     able = [each.config for each in site.catalog.serving if each.task in TASKS] or [site.config]
     largest = max(each.media.max_file_size_mb for each in able)
-    return validate(kind, await read_form(request, largest))
+
+    async def keep(_name: str, pieces: AsyncIterator[bytes]) -> Blob:
+        writer = BlobWriter(largest)
+        async for piece in pieces:
+            writer.write(piece)
+        return writer.finish()
+
+    return validate(kind, await read_form(request, keep))

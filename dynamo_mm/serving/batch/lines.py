@@ -34,11 +34,11 @@ class Line:
     size: int = 0
 
 
-def lines_of(file: BinaryIO) -> Iterator[Line]:
-    """Closes the file."""
+def lines_of(file: BinaryIO, longest: int = -1) -> Iterator[Line]:
+    """Closes the file. A line of over `longest` characters comes in pieces."""
     start = 0
     with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as texts:
-        for number, text in enumerate(texts, 1):
+        for number, text in enumerate(iter(lambda: texts.readline(longest), ""), 1):
             size = len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))
             if (line := _line(number, text, start, size)).text:
                 yield line

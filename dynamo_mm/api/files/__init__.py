@@ -1,0 +1,1 @@
+"""`/v1/files`: what a tenant has uploaded, and the results of its batches."""
