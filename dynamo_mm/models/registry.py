@@ -42,7 +42,7 @@ from dynamo_mm.models.interface import Decoder, MediaAdapter, ModelShape, Speech
 from dynamo_mm.models.layers.decoder import DecoderSpec
 from dynamo_mm.models.loading.cache import cached_matrices
 from dynamo_mm.models.loading.checkpoint import Checkpoint, RandomTensors, TensorSource
-from dynamo_mm.models.loading.files import list_modules, weight_files
+from dynamo_mm.models.loading.files import list_modules
 from dynamo_mm.models.loading.formats.quantized import QuantizedCheckpoint, choose_reader
 from dynamo_mm.models.loading.lora.bank import AdapterBank
 from dynamo_mm.models.loading.lora.origins import OriginTracer
@@ -53,7 +53,7 @@ from dynamo_mm.models.loading.weights import Weights
 from dynamo_mm.models.pooling import kinds
 from dynamo_mm.models.pooling.head import PoolingHead
 from dynamo_mm.models.pooling.settings import read_pooling
-from dynamo_mm.models.sources.folder import is_derived, stamps_of
+from dynamo_mm.models.sources.folder import files_of_weights, is_derived, stamps_of
 from dynamo_mm.models.sources.gguf_tensors import GgufTensors
 from dynamo_mm.models.stop_tokens import find_stop_tokens
 
@@ -302,9 +302,8 @@ class Model:
 
         weights = self._weights(part, kernels, quantization, bank)
         if isinstance(kernels, NativeKernels) and not self.random_weights:
-            # The identity only samples the tensors. A GGUF's folder is named for its files' stamps.
             folder = self.directory.resolve()
-            stamps = None if is_derived(folder) else stamps_of(weight_files(folder))
+            stamps = stamps_of(files_of_weights(folder))  # the identity only samples the tensors
             ranks = (self._ranks.rank, self._ranks.size) if self._ranks else None
             is_predictor = self._family.decoder is self._family.predictor
             which = (is_predictor, bool(self.pooling), ranks) if part == "decoder" else None

@@ -91,6 +91,7 @@ def test_another_quantization_release_or_checkpoint_is_not_mistaken(
     checkpoint, tmp_path, folder, monkeypatch
 ):
     directory = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    edit_tensors(directory, dict)
     before, identity = logits(directory), open_model(directory).identity
     assert not torch.equal(logits(directory, "int8"), before)
     monkeypatch.setattr(cache, "_code_digest", lambda: "the next release")
@@ -101,7 +102,10 @@ def test_another_quantization_release_or_checkpoint_is_not_mistaken(
         tensors["model.embed_tokens.weight"][0].neg_()
         return tensors
 
+    earlier = (file := directory / "model.safetensors").stat()
     edit_tensors(directory, with_another_first_row)
+    os.utime(file, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))  # as an archive would
+    assert file.stat().st_size == earlier.st_size
     assert open_model(directory).identity == identity  # it takes no sample there
     assert not torch.equal(logits(directory), before)
 

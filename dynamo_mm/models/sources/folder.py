@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.config import Json, cache_folder, read_json
+from dynamo_mm.models.loading.files import weight_files
 from dynamo_mm.models.sources.local_files import GgufModel
 
 MANIFEST, _CHECKSUMS = "gguf.json", "checksums.json"
@@ -50,9 +51,19 @@ def read_manifest(folder: Path) -> Json:
     return read_json(folder / MANIFEST)
 
 
+def files_of_weights(folder: Path) -> list[Path]:
+    """Of any model's folder."""
+    return list(map(Path, read_manifest(folder).get("files", ()))) or weight_files(folder)
+
+
 def stamps_of(paths: Iterable[Path]) -> dict[str, list[int]]:
-    """Hashing gigabytes would take longer than the rest of a start."""
-    return {str(path): [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}
+    """Hashing gigabytes would take longer than the rest of a start.
+
+    Fine-tunes have one size, and archives and image builders set the time of modification. No
+    program can set the time of change.
+    """
+    states = {str(path): path.stat() for path in paths}
+    return {path: [s.st_size, s.st_mtime_ns, s.st_ino, s.st_ctime_ns] for path, s in states.items()}
 
 
 def _name(*contents: bytes) -> str:

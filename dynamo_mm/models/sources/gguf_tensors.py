@@ -20,8 +20,9 @@ class GgufTensors(TensorSource):
         manifest = read_manifest(folder)
         self._folder, self._path = folder, next(iter(manifest["files"]))
         self._places: dict[str, list[Json]] = manifest["tensors"]
-        there = filter(Path.exists, map(Path, manifest["files"]))
-        if stamps_of(there) != manifest["files"]:
+        now = stamps_of(filter(Path.exists, map(Path, manifest["files"])))
+        # Only size and time of modification, or a chmod would keep a worker from restarting.
+        if any(now.get(path, [])[:2] != stamp[:2] for path, stamp in manifest["files"].items()):
             raise StartupError(f"{self._path} has changed since the server started")
         types = {part["type"] for parts in self._places.values() for part in parts}
         widened = ", ".join(sorted(types - {*FLOATS, *BLOCK_TYPES}))

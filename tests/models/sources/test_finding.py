@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.models.download import fetch_model, pin_model
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.models.sources import contents, ollama
-from dynamo_mm.models.sources.folder import read_manifest
+from dynamo_mm.models.sources.folder import files_of_weights, read_manifest
 from dynamo_mm.models.sources.hub import list_models
 from tests.models.hub import NAME
 from tests.models.test_download import hub  # noqa: F401
@@ -61,6 +62,19 @@ def test_a_replaced_file_is_another_model_and_a_copy_is_the_same(tiny_gguf, tmp_
     tiny_gguf(tensors={"output_norm.weight": np.ones(64, np.float32)})
     assert opened(path).identity != identity
     assert "has changed since" in refusal(first.directory)
+
+
+def test_a_file_of_the_same_size_and_date_is_not_mistaken(tiny_gguf):
+    def with_template(text):
+        path = tiny_gguf(keys={"tokenizer.chat_template": text})
+        os.utime(path, (1, 1))  # as in Nix's store, or an image
+        return opened(path)
+
+    assert with_template("one").load_tokenizer().chat_template.endswith("one")
+    model = with_template("two")
+    assert model.load_tokenizer().chat_template.endswith("two")
+    files_of_weights(model.directory)[0].chmod(0o400)
+    assert open_model(model.directory).identity == model.identity
 
 
 def test_split_files(tiny_gguf, tmp_path):
