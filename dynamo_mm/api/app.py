@@ -50,7 +50,7 @@ class Frontend:
         """The catalog must have a model by `start`."""
         memory = MemoryBudget(int(config.request_memory_mb * MB))
         self.site = Site(config, catalog, Keys(config), memory, order)
-        self._origins = WebOrigins(config.allowed_origins)
+        self._origins = WebOrigins(config)
         self._background = BackgroundRuns(self.site)
         self._activity = Activity()
         self._handlers: dict[asyncio.Task[Any], web.Request] = {}
@@ -102,6 +102,7 @@ class Frontend:
         if route := _BY_PATH.get(request.path):
             request[ERROR_BODY] = route.errors.word
         try:
+            self._origins.check_host(request)
             if self._origins.is_preflight(request):
                 return self._origins.answer_preflight(request)
             if route and route.is_open:

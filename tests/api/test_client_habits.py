@@ -88,6 +88,29 @@ def test_no_page_may_call_by_default(scripted):
     assert "Access-Control-Allow-Origin" not in preflight(scripted, PAGE).headers
 
 
+def test_a_page_cannot_get_in_by_pointing_its_name_at_this_machine(scripted, checkpoint):
+    def status(server, host, path="/v1/models", **headers):
+        return server.client.raw(path, None, {"Host": host, **headers}).status
+
+    for host in ("evil.example:80", "localhost.evil.example:8000", "127.0.0.1.Evil.example:1"):
+        assert status(scripted, host) == status(scripted, host, "/metrics") == 403
+    own = ("LOCALHOST:1", "[::1]:1", "10.0.0.1:1", "box:1", "host.docker.internal:1")
+    for host in (*own, "behind-a-proxy.example", ""):
+        assert status(scripted, host) == 200
+    with scripted_server(checkpoint("llama"), allowed_origins=(PAGE,)) as server:
+        assert (status(server, "app.example:1"), status(server, "evil.example:1")) == (200, 403)
+    with scripted_server(checkpoint("llama"), api_key="k") as server:
+        assert status(server, "any.example:1", Authorization="Bearer k") == 200
+
+
+def test_a_page_cannot_load_a_model_by_naming_it_as_a_picture(scripted):
+    for site, status in {"cross-site": 403, "same-origin": 200, "none": 200}.items():
+        assert (
+            scripted.client.raw("/v1/models/tiny", None, {"Sec-Fetch-Site": site}).status == status
+        )
+    assert scripted.client.raw("/", None, {"Sec-Fetch-Site": "cross-site"}).status == 200
+
+
 @pytest.mark.parametrize("allowed", [PAGE, "*"])
 def test_a_listed_page_can_read_answers_streams_and_errors(checkpoint, allowed):
     with scripted_server(checkpoint("llama"), allowed_origins=(allowed,), api_key="k") as server:

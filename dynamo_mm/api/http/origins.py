@@ -1,17 +1,41 @@
-"""CORS: lets pages of the listed origins call the server from a browser."""
+"""Lets pages of the listed origins call the server from a browser, and no others."""
 
-from collections.abc import Collection
+import ipaddress
+import re
+import socket
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError
 
 _PREFLIGHT_SECONDS = 600
+# Addresses, and the names that no stranger can register.
+_LOCAL_NAME = re.compile(r"[^.]*|[\d.]+|\[.*|.*\.(localhost|local|internal)")
 
 
 class WebOrigins:
-    def __init__(self, allowed: Collection[str]) -> None:
-        self._allowed = allowed
+    def __init__(self, config: FrontendConfig) -> None:
+        self._allowed = allowed = config.allowed_origins
+        self._names = {config.host.lower(), socket.gethostname().lower()}
+        self._names |= {urlsplit(origin).hostname or "" for origin in allowed}
+        self._takes_any_name = config.needs_key or "*" in allowed
+
+    def check_host(self, request: web.Request) -> None:
+        """A page becomes our own origin by pointing its name at 127.0.0.1 (DNS rebinding)."""
+        own = request.get_extra_info("sockname")
+        if self._takes_any_name or request.secure or not own:
+            return
+        name, port = re.findall(r"(?s)(.*?)(:\d+)?\Z", request.host.lower())[0]
+        # With no port, it was sent to a proxy in front of us.
+        is_direct = (port or own[1] == 80) and ipaddress.ip_address(own[0]).is_loopback
+        if is_direct and not (name in self._names or _LOCAL_NAME.fullmatch(name)):
+            raise RequestError(
+                f"A server without a key does not answer to the name {name[:80]!r}. Use localhost, "
+                "or list that origin in --allowed-origins.",
+                403,
+            )
 
     def is_preflight(self, request: web.Request) -> bool:
         """A browser sends one without the API key."""
@@ -19,8 +43,11 @@ class WebOrigins:
         return asks and self._allows(request)
 
     def check(self, request: web.Request) -> None:
-        """Any page may post a form or plain text without a preflight, and so start work here."""
+        """Any page may post a form or name a picture without a preflight, and so start work."""
         headers = request.headers
+        is_link = headers.get("Sec-Fetch-Mode") != "cors" and "Origin" not in headers
+        if is_link and headers.get("Sec-Fetch-Site") == "cross-site":
+            raise RequestError("A page of another site may not link to this route.", 403)
         if "Origin" not in headers or request.method != "POST" or self._allows(request):
             return
         has_key = "Authorization" in headers or "X-Api-Key" in headers
