@@ -199,6 +199,16 @@ class _VectorsWriter(Writer):
         }
 
 
+def _may_unload(request: web.Request) -> bool:
+    """With a key file there are other tenants, who would lose the model and its caches."""
+    return not request.app[SITE].config.api_keys or is_admin(request)
+
+
+def _keep(request: web.Request, service: Service, body: Any) -> None:
+    if _may_unload(request):
+        service.activity.keep_for(body.keep_seconds)
+
+
 class _Ollama(Endpoint):
     """A request with nothing to answer loads its model, or unloads it."""
 
@@ -208,7 +218,9 @@ class _Ollama(Endpoint):
         site, run.streams = request.app[SITE], False
         if body.keep_seconds != 0:
             service = await site.catalog.assign(run, body, (), may_download=is_admin(request))
-            service.activity.keep_for(body.keep_seconds)
+            _keep(request, service, body)
+        elif not _may_unload(request):
+            raise RequestError("Only a key with admin: true may unload a model.", 403)
         elif target := (await site.catalog.describe(run.caller, body.model)).target:
             target.service.activity.keep_for(0)
             if site.catalog.library:
@@ -228,7 +240,7 @@ class _Ollama(Endpoint):
         return deliver
 
     async def start(self, request: web.Request, service: Service, run: Run, body: Any) -> Delivery:
-        service.activity.keep_for(body.keep_seconds)
+        _keep(request, service, body)
         try:
             return await super().start(request, service, run, body)
         except RequestError as error:

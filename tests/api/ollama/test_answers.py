@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from datetime import UTC, datetime
 
 import ollama
@@ -214,6 +215,21 @@ def test_keys_limit_it_and_only_an_admin_pulls(checkpoint, tmp_path):
         assert [status(key, "generate", "?") for key in "zbbc"] == [401, 200, 429, 404]
         assert [status(key, "pull") for key in "abc"] == [200, 403, 403]
         assert status("c", "show") == 404
+
+
+def test_no_tenant_unloads_the_model_of_the_others(checkpoint, tmp_path):
+    keys = [{"key": "a" * 20, "tenant": "a", "admin": True}, {"key": "b" * 20, "tenant": "b"}]
+    (file := tmp_path / "keys.yaml").write_text(json.dumps({"keys": keys}))
+    with scripted_server(checkpoint("llama"), api_keys=file) as server:
+
+        def ask(key, **body):
+            headers = {"Authorization": f"Bearer {key * 20}"}
+            status = server.client.raw("/api/generate", body, headers).status
+            return status, server.frontend.site.catalog.serving[0].activity.idleness().keep_seconds
+
+        assert ask("b", keep_alive=0) == (403, math.inf)
+        assert ask("b", keep_alive=1) == ask("b", keep_alive=0, prompt="?") == (200, math.inf)
+        assert ask("a", keep_alive=1) == (200, 1)
 
 
 def test_what_open_webui_sends(scripted):
