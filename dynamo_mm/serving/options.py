@@ -41,11 +41,13 @@ class SamplingOptions(ModelRequest):
     unserved = refused(
         "kv_transfer_params logits_processors prompt_embeds use_beam_search "
         "truncate_prompt_tokens guided_grammar structural_tag grammar json_schema mirostat "
-        "moderation"
+        "moderation logprob_token_ids return_tokens_as_token_ids repetition_detection "
+        "disaggregated_params dry_multiplier xtc_probability dynatemp_range"
     ) | refused(
         "max_tokens max_completion_tokens max_output_tokens max_new_tokens stop_sequences n tools "
         "system instructions response_format structured_outputs guided_json guided_regex "
-        "guided_choice logprobs prompt_logprobs reasoning_effort",
+        "guided_choice logprobs prompt_logprobs reasoning_effort n_predict num_predict "
+        "output_format regex ebnf lora_path add_special_tokens",
         "It belongs to another API; /openapi.json lists the fields of this one.",
     )
 
@@ -55,11 +57,15 @@ class SamplingOptions(ModelRequest):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[_TokenKey, _Bias] = Field(default_factory=dict, max_length=4096)
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = Field(
+        None, validation_alias=AliasChoices("seed", "random_seed")
+    )
     min_tokens: int = Field(0, ge=0, lt=2**31)
     ignore_eos: bool = False
     stop: StopString | Annotated[Items[StopString], Field(max_length=64)] = Field(

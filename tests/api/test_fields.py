@@ -90,6 +90,16 @@ def test_only_these_are_refused(ours, theirs, expected):
     assert served | refused >= theirs.__annotations__.keys()
 
 
+def test_what_other_servers_honour_is_not_silently_dropped():
+    chat = {"messages": user("?")}
+    read = body.validate(ChatRequest, chat | {"repeat_penalty": 1.5, "random_seed": 7})
+    assert (read.repetition_penalty, read.seed) == (1.5, 7)
+    for name in ("n_predict", "regex", "lora_path", "dry_multiplier", "add_special_tokens"):
+        with pytest.raises(RequestError, match=f"{name} is not supported"):
+            body.validate(ChatRequest, chat | {name: 1})
+        body.validate(ChatRequest, chat | {name: 0})
+
+
 @pytest.mark.parametrize("words", [{"hotwords": "Ray, NIXL"}, {"keywords": ["Ray", "NIXL"]}])
 def test_words_to_listen_for_end_the_prompt(words):
     form = {"file": SimpleNamespace(size=1), "prompt": "A talk.", "vad_filter": "true", **words}
