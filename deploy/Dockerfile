@@ -30,4 +30,5 @@ WORKDIR /home/dynamo
 ENV HF_HOME=/models
 EXPOSE 8000
 ENTRYPOINT ["dynamo-mm"]
-CMD ["serve", "--host", "0.0.0.0"]
+# With no model it would offer all that /models holds, to anyone.
+CMD ["serve", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "--host", "0.0.0.0"]
