@@ -133,7 +133,8 @@ def _screen(kind: type[Body], data: dict[str, Any]) -> None:
             continue
         advice = None
         if name in names.unserved:
-            advice = names.unserved[name] if value or value == {} else None
+            is_asked = value or value == {} or (value == 0 and name.endswith("_id"))
+            advice = names.unserved[name] if is_asked else None
         elif name not in names.lookalikes:
             meant = next(filter(None, map(names.by_slip.get, _slips(name))), None)
             advice = f"Did you mean {meant}?" if meant and meant not in data else None

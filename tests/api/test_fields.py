@@ -98,6 +98,8 @@ def test_what_other_servers_honour_is_not_silently_dropped():
         with pytest.raises(RequestError, match=f"{name} is not supported"):
             body.validate(ChatRequest, chat | {name: 1})
         body.validate(ChatRequest, chat | {name: 0})
+    with pytest.raises(RequestError, match="prefill_worker_id is not supported"):
+        body.validate(ChatRequest, chat | {"nvext": {"prefill_worker_id": 0}})
 
 
 @pytest.mark.parametrize("words", [{"hotwords": "Ray, NIXL"}, {"keywords": ["Ray", "NIXL"]}])
