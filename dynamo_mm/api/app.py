@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from dynamo_mm.api.batches.runs import BatchRuns
 from dynamo_mm.api.http import listener
 from dynamo_mm.api.http.faults import as_request_error, shutting_down
 from dynamo_mm.api.http.keys import Keys
@@ -52,6 +53,7 @@ class Frontend:
         self.site = Site(config, catalog, Keys(config), memory, order)
         self._origins = WebOrigins(config)
         self._background = BackgroundRuns(self.site)
+        self._batches = BatchRuns(self.site)
         self._activity = Activity()
         self._handlers: dict[asyncio.Task[Any], web.Request] = {}
         CHAT.body.model_rebuild()  # now, and not during the first request
@@ -80,11 +82,13 @@ class Frontend:
         assert self._runner.server is not None
         self._listener = await listener.listen(self.site.config, self._runner.server)
         self._background.start()
+        self._batches.start()
         return self._listener.sockets[0].getsockname()[1]
 
     async def drain(self, timeout: float) -> None:
         """Refuse new requests, give the running ones `timeout` seconds, and fail the rest."""
         self.site.draining = True
+        await self._batches.close()
         await self._activity.wait_idle(timeout)
         for handler, request in self._handlers.items():
             request[IS_CUT] = True

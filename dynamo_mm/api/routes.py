@@ -6,6 +6,7 @@ from functools import cache, partial
 from aiohttp import web
 
 from dynamo_mm.api import administration, operations, tokens
+from dynamo_mm.api.batches import handlers as batches
 from dynamo_mm.api.chat.writer import CHAT, ChatCompletion
 from dynamo_mm.api.completions.writer import COMPLETIONS, Completion
 from dynamo_mm.api.files import handlers as files
@@ -119,6 +120,19 @@ ROUTES: list[HttpRoute] = [
     HttpRoute("GET", _FILE, "Describe a file", files.get_file, files.FileObject),
     HttpRoute("GET", f"{_FILE}/content", "Download it", files.get_content, text_type=files.BYTES),
     HttpRoute("DELETE", _FILE, "Delete it", files.delete_file, files.DeletedFile),
+    HttpRoute(
+        "POST",
+        "/v1/batches",
+        "Run a file of requests",
+        batches.create_batch,
+        batches.BatchObject,
+        batches.NewBatch,
+    ),
+    HttpRoute(
+        "GET", "/v1/batches", "List batches", batches.list_batches, batches.BatchList, query=_PAGING
+    ),
+    HttpRoute("GET", _BATCH, "Describe a batch", batches.get_batch, batches.BatchObject),
+    HttpRoute("POST", f"{_BATCH}/cancel", "Cancel it", batches.cancel_batch, batches.BatchObject),
     _ollama_served("/api/chat", "Answer a chat", ollama.OLLAMA_CHAT, ollama.OllamaAnswer),
     _ollama_served("/api/generate", "Answer a prompt", ollama.OLLAMA_GENERATE, ollama.OllamaAnswer),
     _ollama_served("/api/embed", "Embed texts", ollama.OLLAMA_EMBED, ollama.OllamaVectors),

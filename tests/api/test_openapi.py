@@ -9,6 +9,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
+from tests.api.batches.jobs import begin, chat_body, ended
 from tests.api.client import CLOCK, user
 from tests.api.scripted import HANG, scripted_server
 
@@ -69,6 +70,19 @@ def test_every_route_is_described_and_answers_as_described(spec):
             .status_code
             == 200
         )
+
+
+def test_files_and_batches_are_as_described(spec):
+    schema, server = spec
+    batch = ended(server.client.openai, begin(server.client.openai, [chat_body()]))
+    named = {"file_id": batch.output_file_id, "batch_id": batch.id}
+    for operation in (result.ok() for result in schema.get_all_operations()):
+        if re.search("files|batches", path := operation.path) and operation.method == "get":
+            own = {name: value for name, value in named.items() if name in path}
+            reply = operation.Case(path_parameters=own).call_and_validate(
+                checks=CHECKS, timeout=120
+            )
+            assert reply.status_code == 200
 
 
 def test_a_background_response_is_as_described_at_every_stage(spec):
