@@ -1,5 +1,6 @@
 """The playground, in headless Chromium."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.models.download import fetch_model
+from tests.api.batches.jobs import begin, chat_body
 from tests.api.client import image_part, picture, text_part, user
 from tests.api.scripted import HANG, scripted_server
 from tests.support.local import local_deployment
@@ -97,6 +99,65 @@ def test_a_chat_with_media_streams_and_shows_its_stages(browser, scripted):
 
         scripted.backend.ready = False
         expect(page.locator("#health")).to_have_text("not ready")
+
+
+def test_conversations_are_there_after_a_reload_and_go_on(browser, scripted):
+    with opened(browser, scripted) as page:
+        page.evaluate(_DROP, ["a.png", "image/png", list(image_bytes(picture(1)))])
+        scripted.backend.say("**One**")
+        send(page, MARKUP)
+        expect(page.locator(".trace")).to_have_count(1)
+        scripted.backend.say("half", HANG)
+        send(page, "And?")
+        expect(page.locator(".answer .text")).to_have_text(["One", "half"])
+        page.reload()
+        expect(page.locator(".text")).to_have_text([MARKUP, "One", "And?", "half"])
+        expect(page.locator(".answer strong")).to_have_text("One")
+        expect(page.locator(".question img")).to_have_js_property("naturalWidth", 48)
+        expect(page.locator(".trace")).to_have_count(1)
+        expect(page.locator(".stopped")).to_have_count(1)
+
+        scripted.backend.say(HANG)
+        send(page, "More?")
+        assert scripted.backend.submitted.wait(20)
+        page.reload()
+        expect(page.get_by_label("Message")).to_have_value("More?")
+        scripted.backend.say("ok")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator(".trace")).to_have_count(2)
+        sent = scripted.backend.generations[-1].prompt
+        history = user([image_part(picture(1)), text_part(MARKUP)])
+        for said, asked in (("**One**", "And?"), ("half", "More?")):
+            history += [{"role": "assistant", "content": said}, *user(asked)]
+        assert sent.token_ids.tolist() == scripted.prompt_for(history).token_ids.tolist()
+
+        page.get_by_text("New chat").click()
+        send(page, "Other")
+        expect(page.locator("#chats .open")).to_have_text(["Other", MARKUP])
+        page.locator("#chats .open").last.click()
+        expect(page.locator(".question")).to_have_count(3)
+        page.get_by_label(f"Delete {MARKUP}").click()
+        expect(page.locator("#chats .open")).to_have_text(["Other"])
+        page.reload()
+        expect(page.locator("#chats .open")).to_have_text(["Other"])
+        expect(page.locator(".question")).to_have_count(0)
+
+
+def test_a_batch_shows_its_progress_and_can_be_cancelled_and_downloaded(browser, checkpoint):
+    with scripted_server(checkpoint("llama")) as server, opened(browser, server) as page:
+        server.backend.say("o", HANG)
+        bodies = [chat_body(max_tokens=1), chat_body(max_tokens=-1), chat_body()]
+        begin(server.client.openai, bodies, metadata={"description": MARKUP})
+        card = page.locator(".batch")
+        expect(card.locator("progress")).to_have_js_property("position", 2 / 3)
+        expect(card.locator("b")).to_have_text([MARKUP, "1 of 3", "1"])
+        card.get_by_role("button", name="Cancel").click()
+        expect(card.locator(".status")).to_have_text("cancelled")
+        with page.expect_download() as saving:
+            card.get_by_role("button", name="Output").click()
+        assert json.loads(saving.value.path().read_text())["custom_id"] == "line-0"
+        begin(server.client.openai, b"{")
+        expect(card.first).to_contain_text("Line 1: not valid JSON")
 
 
 def test_text_stays_text_and_a_failed_turn_returns_to_the_composer(browser, scripted):

@@ -17,10 +17,7 @@ async def playground(request: web.Request) -> web.Response:
 @cache
 def _assemble() -> tuple[str, str]:
     """The page, and a policy under which it runs only its own code and talks only to us."""
-    html, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
+    html, style, script = map(_joined, (".html", ".css", ".js"))
     page = html.replace("</style>", f"{style}</style>").replace("</script>", f"{script}</script>")
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
@@ -28,6 +25,13 @@ def _assemble() -> tuple[str, str]:
         "form-action 'none'; frame-ancestors 'none'"
     )
     return page, policy
+
+
+def _joined(ending: str) -> str:
+    """The scripts are one module. `page.js` comes first, since the others use what it declares."""
+    parts = [each for each in files(__name__).iterdir() if each.name.endswith(ending)]
+    parts.sort(key=lambda each: (each.name != f"page{ending}", each.name))
+    return "\n".join(each.read_text("utf-8") for each in parts)
 
 
 def _digest(text: str) -> str:

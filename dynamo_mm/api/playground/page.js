@@ -168,6 +168,7 @@ function following(change) {
 // Gives a function that shows a growing text. What the server has yet to render follows as it is.
 function markdown(node) {
   const rest = element("span", "rest");
+  node.classList.add("markdown");
   let [wanted, shown, busy] = ["", "", false];
   async function render() {
     for (busy = true; shown !== wanted; await pause(RENDER_MS)) {
@@ -219,10 +220,10 @@ async function transcribe(files, prompt, reply, answer, signal) {
   if (!reply.content.trim()) answer.append(element("div", "stopped", "No speech was heard."));
 }
 
-async function write(history, reply, answer, signal) {
+// `note` is told what else there is to keep of the answer, whenever that has grown.
+async function write(history, reply, answer, signal, note) {
   const [thought, text] = answer.children;
   const show = markdown(text);
-  text.classList.add("markdown");
   const body = JSON.stringify({
     messages: history,
     model: $("model").value,
@@ -239,6 +240,7 @@ async function write(history, reply, answer, signal) {
       painting = null;
       thought.textContent = reasoning;
       show(reply.content.trimStart());
+      note({ reasoning });
     });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   for await (const chunk of chunks(response)) {
@@ -247,7 +249,9 @@ async function write(history, reply, answer, signal) {
     reply.content += choice?.delta.content ?? "";
     finishReason ??= choice?.finish_reason;
     painting ??= setTimeout(paint, PAINT_MS);
-    if (chunk.usage) following(() => answer.append(trace(chunk, finishReason)));
+    if (!chunk.usage) continue;
+    note({ reasoning, figures: [chunk, finishReason], ending: null });
+    following(() => answer.append(trace(chunk, finishReason)));
   }
 }
 
@@ -270,38 +274,61 @@ function explain(failure, filesByMessage) {
   return file ? `${file.name}: ${told}` : told;
 }
 
+function showTurn(typed, media) {
+  const question = element("div", "question", element("div", "media", ...media.map(preview)));
+  if (typed) question.append(element("div", "text", typed));
+  const answer = element("div", "answer", element("div", "thought"), element("div", "text"));
+  $("chat").append(question, answer);
+  return [question, answer];
+}
+
+function remember(asked, reply, media) {
+  // The template writes its own space after the role. A second would miss the prefix cache.
+  messages.push(asked, { ...reply, content: reply.content.trimStart() });
+  sentFiles.push(media.map(({ file }) => file), []);
+  shownUrls.push(...media.map(({ url }) => url));
+}
+
+function clearChat() {
+  running?.abort();
+  for (const url of shownUrls.splice(0)) URL.revokeObjectURL(url);
+  messages = [];
+  sentFiles = [];
+  $("chat").replaceChildren();
+  forgetFailure();
+  $("question").focus();
+}
+
 async function send() {
   const typed = $("question").value;
   const media = attachments;
   if (running || !(typed.trim() || media.length)) return;
   setRunning(new AbortController());
   const { signal } = running;
-  const question = element("div", "question", element("div", "media", ...media.map(preview)));
-  if (typed) question.append(element("div", "text", typed));
-  const answer = element("div", "answer", element("div", "thought"), element("div", "text"));
+  const [question, answer] = showTurn(typed, media);
   answer.ariaBusy = "true";
   $("question").value = "";
   forgetFailure();
   attachments = [];
   showAttachments();
-  $("chat").append(question, answer);
   $("scroller").scrollTop = $("scroller").scrollHeight;
 
   const asked = { role: "user", content: [] };
   const files = media.map(({ file }) => file);
   const reply = { role: "assistant", content: "" };
   const transcribes = tasks.get($("model").value) === "transcribe";
+  const written = { reply, ending: "Stopped" };
   let failure = null;
+  let turn = null;
+  const note = (more) => turn?.keepAnswer(Object.assign(written, more));
   try {
-    if (transcribes) {
-      // A chat model can then be asked about the transcript.
-      asked.content = "Transcribe the recording.";
-      await transcribe(files, typed, reply, answer, signal);
-    } else {
-      asked.content = await Promise.all(media.map(mediaPart));
-      if (typed) asked.content.push({ type: "text", text: typed });
-      await write([...messages, asked], reply, answer, signal);
-    }
+    // A chat model can then be asked about the transcript.
+    asked.content = transcribes ? "Transcribe the recording." : await Promise.all(media.map(mediaPart));
+    if (typed && !transcribes) asked.content.push({ type: "text", text: typed });
+    signal.throwIfAborted();
+    turn = keepQuestion({ asked, typed, files });
+    if (transcribes) await transcribe(files, typed, reply, answer, signal);
+    else await write([...messages, asked], reply, answer, signal, note);
   } catch (error) {
     failure = error;
   }
@@ -310,15 +337,15 @@ async function send() {
   // A new chat has begun.
   if (!answer.isConnected) return media.forEach(({ url }) => URL.revokeObjectURL(url));
   if (!failure || reply.content) {
-    // The template writes its own space after the role. A second would miss the prefix cache.
-    messages.push(asked, { ...reply, content: reply.content.trimStart() });
-    sentFiles.push(files, []);
-    shownUrls.push(...media.map(({ url }) => url));
+    remember(asked, reply, media);
     const ending = failure && (signal.aborted ? "Stopped" : `Cut off. ${explain(failure, [])}`);
+    note({ ending });
     if (ending) following(() => answer.append(element("div", "stopped", ending)));
     return;
   }
   // The turn goes back to the composer, so that a bad file does not spoil every later turn.
+  turn?.forget();
+  turn = null;
   question.remove();
   answer.remove();
   $("question").value = [typed, $("question").value].filter(Boolean).join("\n");
@@ -411,15 +438,6 @@ $("stop").onclick = (event) => {
   if (event.detail <= 1) running?.abort();
   $("question").focus();
 };
-$("new-chat").onclick = () => {
-  running?.abort();
-  for (const url of shownUrls.splice(0)) URL.revokeObjectURL(url);
-  messages = [];
-  sentFiles = [];
-  $("chat").replaceChildren();
-  forgetFailure();
-  $("question").focus();
-};
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", $("key").value.trim());
@@ -447,8 +465,12 @@ document.ondrop = (event) => {
   attach(event.dataTransfer.files);
 };
 
-for (;;) {
-  // Each try with a missing or wrong key would be logged.
-  if (!document.hidden && $("unlock").hidden) await refresh();
-  await pause(POLL_MS);
+async function poll(look, ms) {
+  for (;;) {
+    // Each try with a missing or wrong key would be logged.
+    if (!document.hidden && $("unlock").hidden) await look();
+    await pause(ms);
+  }
 }
+
+poll(refresh, POLL_MS);
