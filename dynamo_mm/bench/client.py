@@ -7,15 +7,26 @@ were encoded beforehand and notes when bytes arrive.
 import asyncio
 import gc
 import json
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import aiohttp
 import uvloop
 
-from dynamo_mm.bench.plan import GIVEN_UP, LoadPlan, Patience, Query, TimedReply, User, WholeQuery
+from dynamo_mm.bench.batches import BatchClient
+from dynamo_mm.bench.plan import (
+    GIVEN_UP,
+    BatchLoad,
+    LoadPlan,
+    Patience,
+    Query,
+    TimedReply,
+    User,
+    WholeQuery,
+)
 from dynamo_mm.bench.results import ServerInfo
 from dynamo_mm.bench.stream import read_stream, read_whole
 from dynamo_mm.client.connection import Connection
@@ -56,6 +67,7 @@ class HttpServer:
         # A compressed stream would arrive in batches.
         self._headers = {"Accept-Encoding": "identity"}
         self.midway: Callable[[], None] = lambda: None  # called once a stream is under way
+        self.weigh: Callable[[], int] = lambda: 0  # its memory, during a batch
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         listed = uvloop.run(_list_models(url, api_key))
@@ -71,9 +83,13 @@ class HttpServer:
         by_user = [
             [self._prepare(request, user) for request in user.requests] for user in plan.users
         ]
+        send_all, batched = partial(self._send_all, plan, by_user, on_reply), []
         gc.disable()
         try:
-            uvloop.run(self._send_all(plan, by_user, on_reply))
+            if plan.batch:
+                batched = [uvloop.run(self._run_batch(plan.batch, send_all if by_user else None))]
+            else:
+                uvloop.run(send_all())
         finally:
             gc.enable()
         exchanges = [exchange for own in by_user for exchange in own]
@@ -84,7 +100,14 @@ class HttpServer:
                 read_whole(b"".join(exchange.reads), exchange.request, exchange.reply)
             else:
                 read_stream(zip(exchange.times, exchange.reads, strict=True), exchange.reply)
-        return [exchange.reply for exchange in exchanges]
+        return [exchange.reply for exchange in exchanges] + batched
+
+    async def _run_batch(
+        self, load: BatchLoad, users: Callable[[], Awaitable[None]] | None
+    ) -> TimedReply:
+        timeout = aiohttp.ClientTimeout(total=self._timeout_s)
+        async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as http:
+            return await BatchClient(http, self._api, self.weigh).run(load, self.info.model, users)
 
     def _prepare(self, request: Query | WholeQuery, user: User) -> _Exchange:
         headers = {"Content-Type": "application/json"}

@@ -26,6 +26,8 @@ TITLES = {
     "gap_max_ms": "longest gap, ms",
     "background_first_token_p50_ms": "an image's first token, ms",
     "prefill_tokens_per_s": "prompt tokens/s",
+    "lines_per_s": "a batch's lines/s",
+    "memory_growth_mb": "the most that memory grew, MB",
     "texts_per_s": "texts/s",
     "sound_s_per_s": "seconds of sound a second",
     "word_error_percent": "word errors, %",

@@ -62,6 +62,12 @@ class Patience(NamedTuple):
 
 
 @dataclass(frozen=True)
+class BatchLoad:
+    route: str  # after /v1/
+    bodies: Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class LoadPlan:
     users: list[User]
     # How many users are served at once. With None, nobody waits for anybody.
@@ -75,6 +81,7 @@ class LoadPlan:
     # When nobody is being served, the next user comes at once. They must be in order of arrival.
     skips_idle_time: bool = False
     patience: Patience | None = None
+    batch: BatchLoad | None = None  # goes through /v1/batches, beside any users
     note: str = ""  # for the line that shows progress
 
     @property
@@ -83,6 +90,10 @@ class LoadPlan:
 
     def shortened(self) -> "LoadPlan":
         """A quick plan with the same kinds of request and batch sizes, to warm a server up."""
+        if self.batch:
+            return LoadPlan(
+                [], batch=replace(self.batch, bodies=self.batch.bodies[-WARM_UP_ARRIVALS:])
+            )
         if self.brief:
             return LoadPlan([User([self.brief])])
         at_once = [user for user in self.users if not user.start_s][: self.concurrency]

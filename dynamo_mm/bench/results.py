@@ -23,6 +23,7 @@ Headline = Literal[
     "gap_p999_ms",
     "gap_max_ms",
     "prefill_tokens_per_s",
+    "lines_per_s",
     "texts_per_s",
     "sound_s_per_s",
     "perplexity",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import goodput, jobs, scored
+from dynamo_mm.bench import batches, goodput, jobs, scored
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.replay import TraceReplay
@@ -181,6 +181,22 @@ NAMED = {
         _named("prefill", "prefill_tokens_per_s", _prefill),
         _named("photo", "first_token_p50_ms", _photo),
         _named("embeddings", "texts_per_s", scored.embeddings),
+        _named("batch", "lines_per_s", batches.batched),
+        *(
+            _named(f"unbatched_{n}", "requests_per_s", partial(batches.unbatched, concurrency=n))
+            for n in (16, 64, 256)
+        ),
+        _named("beside_nothing", "first_token_p50_ms", partial(batches.beside, lines=0)),
+        _named("beside_batch", "first_token_p50_ms", partial(batches.beside, lines=4096)),
+        _named(
+            "beside_images",
+            "first_token_p50_ms",
+            partial(batches.beside, lines=256, with_images=True),
+        ),
+        *(
+            _named(f"lines_{n}", "lines_per_s", partial(batches.large, lines=n))
+            for n in (5000, 50000)
+        ),
         _named("perplexity", "perplexity", scored.perplexity),
     ]
 }

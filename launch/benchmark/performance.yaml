@@ -118,6 +118,25 @@ faults:
     Two workers:
       command: dynamo-mm serve model --port $PORT --no-drafts --workers 2
 
+batches:
+  # The batch comes first, because a worker holds batches back for a minute after other requests.
+  workloads:
+    {batch: 1, unbatched_16: 1, unbatched_64: 1, unbatched_256: 1, beside_nothing: 1, beside_batch: 1, beside_images: 1}
+  also:
+    beside_batch: [lines_per_s, gap_p50_ms]
+  servers:
+    Ours:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+
+large_batch:
+  workloads: {lines_5000: 1, lines_50000: 1}
+  also:
+    lines_5000: [memory_growth_mb]
+    lines_50000: [memory_growth_mb]
+  servers:
+    Ours:
+      command: dynamo-mm serve sentence-transformers/all-MiniLM-L6-v2 --port $PORT
+
 image_budget:
   workloads: {photo: 1}
   servers:
