@@ -4,6 +4,9 @@ import base64
 import os
 import sys
 
+# Otherwise ONNX Runtime reports its use to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import numpy as np
 import onnxruntime
 import uvicorn

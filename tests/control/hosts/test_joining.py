@@ -53,7 +53,7 @@ def test_mistakes_get_one_line_that_names_the_cause(head, other):
     programs = [other.start("dynamo-mm", *line.split(), token=token) for line, token, _ in cases]
     for program, (*_, cause) in zip(programs, cases, strict=True):
         assert program.finish() == 1
-        [line] = re.sub(r"\AServing .*\n", "", program.output).splitlines()
+        [line] = re.sub(r"\A[\d: -]+Serving .*\n", "", program.output).splitlines()
         assert cause in line
 
 

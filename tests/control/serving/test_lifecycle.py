@@ -34,7 +34,8 @@ def refusal(command):
     )
     assert done.returncode == 1
     *progress, cause = done.stderr.splitlines()
-    assert all(re.match(r"Serving |\S+ is (starting|ready)", line) for line in progress), progress
+    expected = r"[\d: -]+(Serving |\S+ is (starting|ready))"
+    assert all(re.match(expected, line) for line in progress), progress
     return cause
 
 
