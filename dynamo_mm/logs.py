@@ -15,7 +15,7 @@ REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 _MARK = "dynamo-mm:"
 _ROLE = re.compile(r"([a-z]+)-\d+(\.\d+)?$")
 _RAY_MARK = ":info_message:"
-_TEXT = logging.Formatter(f"%(asctime)s {logging.BASIC_FORMAT}")
+_TEXT = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
 _relayed = logging.getLogger("dynamo_mm.actors")
 
 

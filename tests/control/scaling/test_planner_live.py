@@ -1,3 +1,5 @@
+import re
+
 from dynamo_mm.cli.main import main
 from tests.control.scaling.load import busy
 from tests.support.asking import ask, question
@@ -27,7 +29,7 @@ def test_a_load_step_adds_a_worker_which_goes_again_when_it_ends(checkpoint, cap
 
         for answer in answers:
             answer.assert_same(expected)
-        decisions = [line for line in server.output.splitlines() if line.startswith("Planner:")]
+        decisions = re.findall(r"Planner:.*", server.output)
         assert [line.partition(" (")[0] for line in decisions] == [
             "Planner: aggregated from 1 to 2",
             "Planner: aggregated from 2 to 1",
