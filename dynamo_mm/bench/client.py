@@ -7,7 +7,8 @@ were encoded beforehand and notes when bytes arrive.
 import asyncio
 import gc
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import math
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -94,7 +95,7 @@ class HttpServer:
             gc.enable()
         exchanges = [exchange for own in by_user for exchange in own]
         for exchange in exchanges:
-            if exchange.reply.error:
+            if exchange.reply.error or not exchange.reply.sent:
                 continue
             if isinstance(exchange.request, WholeQuery):
                 read_whole(b"".join(exchange.reads), exchange.request, exchange.reply)
@@ -155,11 +156,11 @@ class HttpServer:
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=self._timeout_s),
         ) as http:
-            acts = map(act, plan.users, by_user)
+            acts = [partial(act, *each) for each in zip(plan.users, by_user, strict=True)]
             everyone = asyncio.ensure_future(
                 _without_idle_time(plan.users, acts)
                 if plan.skips_idle_time
-                else asyncio.gather(*acts)
+                else asyncio.gather(*(each() for each in acts))
             )
             if plan.patience:
                 await _judge(everyone, [each for own in by_user for each in own], plan.patience)
@@ -187,15 +188,19 @@ class HttpServer:
         reply.finished = perf_counter()
 
 
-async def _without_idle_time(users: list[User], acts: Iterable[Coroutine[Any, Any, None]]) -> None:
-    zero, served, waiting = perf_counter(), set[asyncio.Task[None]](), iter(acts)
+async def _without_idle_time(
+    users: list[User], acts: list[Callable[[], Coroutine[Any, Any, None]]]
+) -> None:
+    zero, served = perf_counter(), set[asyncio.Task[None]]()
+    next_starts = [*(user.start_s for user in users[1:]), math.inf]
     async with asyncio.TaskGroup() as group:
-        for user in users:
+        for user, act, next_start in zip(users, acts, next_starts, strict=True):
             if served:
                 _, served = await asyncio.wait(served, timeout=zero + user.start_s - perf_counter())
             if not served:
                 zero = perf_counter() - user.start_s
-            served.add(group.create_task(next(waiting)))
+            if served or user.start_s + user.alone_s >= next_start:
+                served.add(group.create_task(act()))
 
 
 async def _judge(run: asyncio.Future[Any], unjudged: list[_Exchange], patience: Patience) -> None:

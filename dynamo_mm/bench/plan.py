@@ -1,5 +1,6 @@
 """What one run sends, and what comes back."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
@@ -52,6 +53,8 @@ class User:
     # Background users disturb the others, and stay out of the others' latency figures.
     background: bool = False
     tenant: str = ""
+    # Where idle time is skipped, so is a user who is known to take this long, and meets nobody.
+    alone_s: float = math.inf
 
 
 class Patience(NamedTuple):

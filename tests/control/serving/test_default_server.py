@@ -105,4 +105,6 @@ def test_a_second_server_on_the_port_says_so_in_one_line(default_server):
         [PROGRAM, "serve", "--port", str(default_server.port)], capture_output=True, text=True
     )
     assert done.returncode == 1
-    assert re.fullmatch(r"[\d: -]+Serving .*\ndynamo-mm: .* already in use; .*--port.*\n", done.stderr)
+    assert re.fullmatch(
+        r"[\d: -]+Serving .*\ndynamo-mm: .* already in use; .*--port.*\n", done.stderr
+    )
