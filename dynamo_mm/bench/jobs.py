@@ -1,6 +1,5 @@
 """Plans of real questions, receipts and pages, whose answers a server can draft."""
 
-import io
 import re
 from dataclasses import replace
 from functools import partial
@@ -99,20 +98,25 @@ def _draw_receipt(content: RandomContent) -> Image.Image:
 
 def pages(document: Path, prompt: str, content: RandomContent, *, in_turn: bool) -> LoadPlan:
     """As `convert` asks: a page's picture, with its text layer as the prediction."""
-    from dynamo_mm.client.convert.inputs import open_input, page_of
-    from dynamo_mm.media.blob import Blob
+    from dynamo_mm.client.convert.inputs import open_input
+    from dynamo_mm.config.extras import require_extra
+    from dynamo_mm.media.documents.office import OfficeFile
+    from dynamo_mm.media.documents.page_pictures import page_of
+    from dynamo_mm.serving.documents.conversion import count_pages
 
+    require_extra("convert", "--document")
     try:
         opened, users = open_input(document), []
     except RequestError as error:
         raise StartupError(f"{document}: {error}") from None
-    for index in range(1 if isinstance(opened, Blob) else len(opened.inches)):
+    if isinstance(opened, OfficeFile):
+        raise StartupError(f"{document} is not a PDF or an image")
+    for index in range(count_pages(opened)):
         if not (page := page_of(opened, index, _PAGE_EDGE, None, lambda: None)):
             continue
-        picture, layer = page
-        parts = [content.as_new(Image.open(io.BytesIO(picture))), _text(prompt)]
+        parts = [content.as_new(page.image), _text(prompt)]
         fields = {"cache_salt": content.words(8), "skip_special_tokens": False}
-        fields |= _predicted(layer) if layer else {}
+        fields |= _predicted(page.draft) if page.draft else {}
         users.append(User([_asked(parts, _PAGE_TOKENS, **fields)]))
     if not users:
         raise StartupError(f"{document}: its pages are blank")

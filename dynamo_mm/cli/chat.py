@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             default=[],
             type=partial(_tagged, kind),
             metavar="FILE",
-            help="a PDF or any media" if kind == "file" else "a file or a link; may be repeated",
+            help="a document or any media"
+            if kind == "file"
+            else "a file or a link; may be repeated",
         )
     remote.add_arguments(parser)
     add("--model", metavar="NAME", help="a model or an adapter (default: the server's first)")
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tagged(kind: str, name: str) -> tuple[str, str]:
-    return "image" if kind == "file" else kind, name  # which takes any kind
+    return kind, name
 
 
 def _part(kind: str, name: str, detail: str) -> dict[str, Any]:
@@ -65,6 +67,8 @@ def _part(kind: str, name: str, detail: str) -> dict[str, Any]:
             raise StartupError(f"cannot read {name}: {error.strerror}") from None
         # The server goes by the content, not by the media type.
         link["url"] = "data:application/octet-stream;base64," + base64.b64encode(content).decode()
+    if kind == "file":
+        return {"type": "file", "file": {"file_data": link["url"], "detail": detail}}
     if kind == "image":
         link["detail"] = detail
     return {"type": f"{kind}_url", f"{kind}_url": link}

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from dynamo_mm.client.media import Part
+    from dynamo_mm.media.documents.blocks import Ocr
+    from dynamo_mm.media.documents.outputs import Format
 
     Location = str | os.PathLike[str]
 
@@ -149,6 +151,9 @@ class Client:
         sources: Location | Iterable[Location],
         output: Location,
         *,
+        format: Format | None = None,
+        ocr: Ocr | None = None,
+        chunk_size: int | None = None,
         prompt: str | None = None,
         pages: str | Sequence[int] | None = None,
         dpi: float | None = None,
@@ -157,12 +162,17 @@ class Client:
     ) -> Conversion:
         """As `dynamo-mm convert`. A page that fails is listed in the result, and raises nothing."""
         from dynamo_mm.client.convert.job import ConvertJob
+        from dynamo_mm.client.convert.outputs import ConvertOptions
         from dynamo_mm.media.page_choice import PageChoice
 
         given = [sources] if isinstance(sources, str | os.PathLike) else sources
         *paths, target = (Path(each).expanduser() for each in (*given, output))
-        job = ConvertJob(paths, target, prompt, PageChoice.read(pages, dpi, ""))
-        return self._wait(job.run(self._connection, max(concurrency, 1), model))
+        choice = PageChoice.read(pages, dpi, "")
+        options = ConvertOptions.read(target, format, ocr, chunk_size, prompt, choice)
+        with ConvertJob(paths, target, options) as job:
+            if self._wait(job.begin()):
+                self._wait(job.finish(self._connection, max(concurrency, 1), model))
+            return job.result()
 
     def close(self) -> None:
         """Calls that are still running raise `RequestError`. Safe to repeat."""

@@ -14,6 +14,7 @@ import PIL.Image
 
 from dynamo_mm.client.encoding import audio_file, image_file, is_array, tensor_file, video_file
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.documents.office import OFFICE_SUFFIXES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -91,6 +92,8 @@ def request_part(part: Part) -> Mapping[str, Any]:
             return request_part(Audio(part))
         if kind == "video":
             return request_part(Video(part))
+        if Path(part).suffix[1:].lower() in {"pdf", *OFFICE_SUFFIXES}:
+            return {"type": "file", "file": {"file_data": _url(part)}}
     if isinstance(part, (os.PathLike, bytes, PIL.Image.Image)) or is_array(part):
         return request_part(Image(part))
     raise TypeError(

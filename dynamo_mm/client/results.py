@@ -27,7 +27,9 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    files: list[Path]  # of Markdown
+    files: list[Path]  # one for each input that could be opened
     pages: int
     failures: list[Failure]
-    skipped: list[Path] = field(default_factory=list)  # in the folders, and no PDF or image
+    skipped: list[Path] = field(default_factory=list)  # in the folders, and no document
+    # Pages that needed a model, and have their text layer in its place.
+    fallbacks: list[Failure] = field(default_factory=list)

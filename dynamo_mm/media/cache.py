@@ -92,7 +92,8 @@ def _tiles_of(items: Items) -> list[TileData]:
 
 def _overhead(items: Items) -> int:
     return sum(
-        item.source_bytes + len(item.text) + _BOOKKEEPING_BYTES * len(item.data) for item in items
+        item.source_bytes + len(item.text) + len(item.wording) + _BOOKKEEPING_BYTES * len(item.data)
+        for item in items
     )
 
 

@@ -9,6 +9,8 @@ from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.media.tiles import tile_bytes
 from dynamo_mm.protocol.request import TileData
 
+CHARACTERS_PER_TOKEN = 16  # far more than any text has
+
 
 def check_counts(counts: Counter[str], policy: MediaPolicy) -> None:
     for modality, limit in policy.limit_mm_per_prompt.items():
@@ -51,6 +53,7 @@ class Tally:
         for item in items:
             self._counts[item.layout.modality] += 1
             self._tokens += sum(tile.rows for tile in item.tiles) - item.dropped_rows
+            self._tokens += 0 if item.tiles else len(item.wording) // CHARACTERS_PER_TOKEN
             for tile in item.data:
                 if tile.key not in self._keys:
                     self._keys.add(tile.key)

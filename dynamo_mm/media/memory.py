@@ -115,9 +115,13 @@ class Claim:
     def hold_media(self, size: int) -> None:
         self._budget.change(self, size)
 
+    def another(self) -> "Claim":
+        """An empty one, for work that ends before its request."""
+        return Claim(self._budget, self.standing)
+
     def copy(self) -> "Claim":
         """For work that outlives its request."""
-        kept = Claim(self._budget, self.standing)
+        kept = self.another()
         kept.hold_media(self.held)
         return kept
 

@@ -28,6 +28,7 @@ class Settings:
     salt: str
     image_budget: int | None  # pixels
     pages: PageChoice
+    page_text: bool
 
     def budget_of(self, part: MediaPart) -> int | None:
         return self.image_budget if part.kind == "image_url" and part.detail == "auto" else None
@@ -41,6 +42,8 @@ def resolve(
     merged = server | _flatten(options.mm_processor_kwargs, options.media_io_kwargs, names)
     fps, max_frames = merged.pop("fps", None), merged.pop("max_frames", None)
     pages = PageChoice.read(merged.pop("pages", None), merged.pop("dpi", None), f"{_IO}.document.")
+    if type(page_text := merged.pop("text", options.page_text)) is not bool:
+        raise RequestError(f"{_IO}.document.text must be true or false.", param=f"{_IO}.document")
     if max_frames is not None and max_frames > config.media.max_video_frames:
         raise RequestError(
             f"{max_frames} frames are over the limit of {config.media.max_video_frames} "
@@ -62,6 +65,7 @@ def resolve(
         # Every option of a family says how to size a picture, and so takes the budget's place.
         None if merged else _image_budget(config.image_budget, on_gpu),
         pages,
+        page_text,
     )
 
 
@@ -84,7 +88,7 @@ def _flatten(processor: Any, io: Any, names: Collection[str]) -> dict[str, Any]:
             _check_sampling(setting, value, f"{param}.{name}")
             if flat.setdefault(setting, value) != value:
                 raise RequestError(f"{setting} is given twice, with different values.", param=param)
-    return flat | _known(io.get("document"), f"{_IO}.document", ("pages", "dpi"))
+    return flat | _known(io.get("document"), f"{_IO}.document", ("pages", "dpi", "text"))
 
 
 def _known(values: Any, param: str, names: Collection[str]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class MediaPart:
     uuid: str | None = None
     detail: str = "auto"  # or low; any other is the full tiling
     param: str = ""  # the part's JSON path, for error messages
+    is_file: bool = False  # it came as a file, so it may be a document that has only text
 
     @property
     def modality(self) -> str:
@@ -37,11 +38,12 @@ class MediaOptions:
     media_io_kwargs: Mapping[str, Any] | None = None
     video_pruning_rate: float | None = None
     salt: str = ""
+    page_text: bool = False  # whether pages come with their text, unless the options say
 
 
 @dataclass(frozen=True)
 class PreparedMedia:
-    """One image, page or clip. Requests share its arrays, so nobody may write to them."""
+    """One image, page or clip, or a file's text alone. Requests share its arrays, unchanged."""
 
     identifier: bytes
     layout: Layout
@@ -51,6 +53,7 @@ class PreparedMedia:
     planned_tokens: int | None = None  # the room that a clip's frames were chosen for
     source_bytes: int = 0  # of the file that pending tiles hold; on a document's first page
     text: str = ""  # a page's text layer, which is only ever a draft
+    wording: str = ""  # that follows it in the prompt. A page's is left out if there is no room
 
     async def loaded(self) -> list[TileData]:
         pending = (tile.load() for tile in self.data if isinstance(tile, PendingTile))

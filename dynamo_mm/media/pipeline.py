@@ -15,13 +15,14 @@ from dynamo_mm.media.audio import decode_audio
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.cache import Items, ProcessorCache, SharedWork
 from dynamo_mm.media.decoder import DecodeJob, MediaDecoder
-from dynamo_mm.media.fetch import MAX_LINK_LENGTH
+from dynamo_mm.media.documents.wording import text_item
+from dynamo_mm.media.fetch import MAX_LINK_LENGTH, is_link
 from dynamo_mm.media.lanes import Checkpoint, Lane, Lanes, open_lanes
 from dynamo_mm.media.limits import Tally, check_bytes, check_counts
 from dynamo_mm.media.options import Settings, resolve
 from dynamo_mm.media.parts import MediaOptions, MediaPart, PreparedMedia
 from dynamo_mm.media.requester import requester
-from dynamo_mm.media.signatures import is_image, is_pdf
+from dynamo_mm.media.signatures import is_image, is_office, is_pdf
 from dynamo_mm.media.sources import Content, Sources
 from dynamo_mm.media.tensor_files import is_tensor_file
 from dynamo_mm.media.tiles import pruned
@@ -71,6 +72,8 @@ class MediaPipeline:
                 resolve(MediaOptions(), config, self._option_names)
             except RequestError as error:
                 raise StartupError(str(error)) from None
+        self._sees_pages = bool(self._decoder and adapter and "image" in adapter.markers)
+        self._reads_text = not model.pooling  # an embedder's texts are its inputs
         self._shared = SharedWork()
         self._uuids = Uuids()
         self.cache_hits = 0  # parts that needed no decoding of their own
@@ -126,7 +129,7 @@ class MediaPipeline:
     async def digest(self, url: str) -> bytes:
         """Only of media: the hash of any other file that the server can reach may be a secret."""
         part = MediaPart("image_url", url, param="url")
-        decoder = self._admit([part])
+        decoder = self._seeing(part)
         with _blaming(part):
             async with requester().claim.room(_USUAL_BYTES[0]):
                 content = await self._sources.read(part)
@@ -144,7 +147,7 @@ class MediaPipeline:
     async def _prepare(
         self, given: Sequence[MediaPart], settings: Settings, max_tokens: int, unread: set[str]
     ) -> list[list[PreparedMedia]]:
-        decoder = self._admit(given)
+        self._admit(given)
         parts = _with_named_sources(given)
         tally, claim = Tally(self._config.media, max_tokens), requester().claim
         results: list[list[PreparedMedia]] = [[] for _ in parts]
@@ -159,7 +162,9 @@ class MediaPipeline:
             first = parts[group[0]]
             with _blaming(first):
                 content = await self._sources.read(first)
-                kind = (await decoder.identify(first, content)).kind
+                kind = first.kind
+                if not self._is_text(first, content):
+                    kind = (await self._seeing(first).identify(first, content)).kind
                 for index in group:
                     part = parts[index] = replace(parts[index], kind=kind)
                     if part.uuid:
@@ -176,7 +181,7 @@ class MediaPipeline:
                 with _blaming(parts[index]):
                     job = DecodeJob(parts[index], loaded[1], settings, max_tokens, clips)
                     async with claim.room(_USUAL_BYTES[job.part.kind == "video_url"]):
-                        deliver(index, await self._process(job, decoder))
+                        deliver(index, await self._process(job))
 
         # These come first, before the request's other parts can push them out of the cache.
         for index, part in enumerate(parts):
@@ -193,26 +198,37 @@ class MediaPipeline:
         await run_bounded(load, videos, _PARTS_AT_ONCE)
         return results
 
-    def _admit(self, parts: Sequence[MediaPart]) -> MediaDecoder:
-        """The refusals that need no data."""
+    def _seeing(self, part: MediaPart) -> MediaDecoder:
         if self._decoder is None:
             cause = "was started with --text-only" if self._config.text_only else "has a text model"
-            raise RequestError(f"This server {cause} and takes no media.", param=parts[0].param)
+            hint = " It reads the text of a document in a file part." * self._reads_text
+            raise RequestError(f"This server {cause} and takes no media.{hint}", param=part.param)
+        return self._decoder
+
+    def _is_text(self, part: MediaPart, content: Content) -> bool:
+        is_unseen = is_pdf(content.blob) and not self._sees_pages
+        return part.is_file and self._reads_text and (is_unseen or is_office(content.blob))
+
+    def _admit(self, parts: Sequence[MediaPart]) -> None:
+        """The refusals that need no data."""
         for part in parts:
+            is_fetched = isinstance(part.source, str) and is_link(part.source)
+            if not (part.is_file and self._reads_text) or (is_fetched and self._config.text_only):
+                self._seeing(part)
             if part.is_embeds:
                 with _blaming(part):
-                    self._decoder.require_embeddings()
+                    self._seeing(part).require_embeddings()
         policy = self._config.media
         if not policy.enable_mm_embeds:  # or else only a file's content tells its modality
             check_counts(Counter(part.modality for part in parts), policy)
-        return self._decoder
 
     def _recall(self, part: MediaPart, settings: Settings) -> tuple[MediaPart, Items]:
         if not part.uuid:
             raise RequestError("The part has neither media nor a uuid.")
         digest, kind = self._uuids.find(part.uuid, settings.salt) or (b"", part.kind)
         known = replace(part, kind=kind) if part.kind == "image_url" else part
-        items = self._cache.get(_cache_key(digest, known, settings))
+        keys = (_cache_key(digest, known, settings, is_text) for is_text in {False, part.is_file})
+        items = next(filter(None, map(self._cache.get, keys)), None)
         if items is None:
             raise RequestError(
                 f"No media with the uuid {part.uuid[:128]!r} is cached with these options and this "
@@ -221,16 +237,20 @@ class MediaPipeline:
         self.cache_hits += 1
         return known, items
 
-    async def _process(self, job: DecodeJob, decoder: MediaDecoder) -> Items:
-        key = _cache_key(job.content.digest, job.part, job.settings)
+    async def _process(self, job: DecodeJob) -> Items:
+        is_text = self._is_text(job.part, job.content)
+        key = _cache_key(job.content.digest, job.part, job.settings, is_text)
         # The room is not in the key, so that a uuid finds its clip beside any number of others.
-        items, room = self._cache.get(key), decoder.clip_tokens(job)
+        items, room = self._cache.get(key), self._decoder and self._decoder.clip_tokens(job)
         if items and items[0].planned_tokens in (None, room):
             self.cache_hits += 1
             return items
 
         async def decode() -> Items:
-            return self._cache.put(key, await decoder.decode(job))
+            if not is_text:
+                return self._cache.put(key, await self._seeing(job.part).decode(job))
+            how = job.content.blob, job.settings.pages, self._config.media, job.max_tokens
+            return self._cache.put(key, await self._lanes.pages.run(partial(text_item, *how)))
 
         # A clip's frames, and whether it is refused as too long, depend on these too.
         is_clip = job.part.kind == "video_url"
@@ -249,10 +269,10 @@ def _check_unexpected(clips: int) -> None:
         )
 
 
-def _cache_key(digest: bytes, part: MediaPart, settings: Settings) -> Hashable:
-    detail = part.detail == "low", settings.budget_of(part), settings.pages
+def _cache_key(digest: bytes, part: MediaPart, settings: Settings, is_text: bool) -> Hashable:
+    detail = part.detail == "low", settings.budget_of(part), settings.pages, settings.page_text
     own = (settings.fps, settings.max_frames) if part.kind == "video_url" else detail
-    return digest, part.kind, own, settings.processor_json, settings.salt
+    return digest, part.kind, is_text, own, settings.processor_json, settings.salt
 
 
 def _with_named_sources(parts: Sequence[MediaPart]) -> list[MediaPart]:
@@ -272,8 +292,8 @@ def _group_by_source(parts: Sequence[MediaPart]) -> list[list[int]]:
     for index, part in enumerate(parts):
         if source := part.source:
             short = isinstance(source, str) and len(source) <= MAX_LINK_LENGTH
-            is_link = short and part.kind.endswith("_url")
-            groups[(source, part.kind) if is_link else index].append(index)
+            is_shared = short and part.kind.endswith("_url")
+            groups[(source, part.kind, part.is_file) if is_shared else index].append(index)
     return list(groups.values())
 
 

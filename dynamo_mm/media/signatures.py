@@ -1,5 +1,8 @@
 """What a file is, by its first bytes."""
 
+import codecs
+import re
+
 from dynamo_mm.media.blob import Blob
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -15,6 +18,10 @@ _ARCHIVES = {
     b"ppt/": "a PowerPoint presentation",
     b"xl/w": "an Excel workbook",
 }
+_HTML = re.compile(
+    r"(?is)(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype\s+html|html|head|body|meta|title|link"
+    r"|style|script|h[1-6]|p|div|span|table|ul|ol|section|article|main|header|pre|center)[\s>/]"
+)
 _DOCUMENTS = {b"html": "a web page", b"<svg": "an SVG drawing", b"%pdf": "a PDF document"}
 
 
@@ -47,9 +54,18 @@ def is_torch_file(blob: Blob) -> bool:
     return head.startswith(_ZIP) and name.lower().endswith(b".pkl")
 
 
+def is_office(blob: Blob) -> bool:
+    """Or a book or a web page. Only its reader can tell it from another archive."""
+    head = blob.head(8192)
+    if head.startswith((_ZIP, _OLD_OFFICE, b"{\\rtf")):
+        return not is_torch_file(blob)
+    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return bool(_HTML.match(head.decode("utf-16" if is_wide else "utf-8-sig", "replace")))
+
+
 def document_hint(blob: Blob) -> str:
     """A sentence to add to a refusal, for what people often send by mistake."""
-    head, advice = blob.head(65_536), "which is not supported. Save it as a PDF."
+    head, advice = blob.head(65_536), "which only a chat model reads, in a file part."
     if head.startswith(_ZIP):
         found = [(head.find(sign), kind) for sign, kind in _ARCHIVES.items() if sign in head]
         kind = f"{min(found)[1]}, {advice}" if found else "a ZIP archive. Unpack it first."

@@ -77,8 +77,10 @@ class TextGenerator:
     async def _build(self, ask: TextAsk, salt: str) -> list[BuiltPrompt]:
         given, context = ask.prompt, self._backend.max_seq_len
         if isinstance(given, Chat):
-            build = partial(self._prompts.chat, salt=salt, limit=context, known={})
-            room = context - min(ask.max_tokens or context // 8, context // 2)
+            wanted = ask.max_tokens or context // 8
+            room = context - min(wanted, context // 2)
+            spare = context - room if ask.up_to_context or ask.drops_oldest else wanted
+            build = partial(self._prompts.chat, salt=salt, limit=context, known={}, spare=spare)
             built = await (fitted(given, room, build) if ask.drops_oldest else build(given))
             return [await self._prompts.with_hints(built, ask.prediction, context)]
         if len(given.prompts) * ask.choices > _MAX_SEQUENCES:

@@ -53,15 +53,21 @@ class Service:
             tokenizer, model.shape.vocab_size
         )
         self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu, commons)
-        self.prompts = PromptBuilder(
-            tokenizer, self.vocabulary, adapter, self.media, config.default_chat_template_kwargs
-        )
         # What a client needs to have pages read.
         self.page_facts: dict[str, Any] = {}
         if adapter and "image" in adapter.markers:
             has_doctags = "<doctag>" in tokenizer.get_added_vocab()
             self.page_facts["page_format"] = "doctags" if has_doctags else model.page_format
             self.page_facts["page_edge"] = adapter.page_edge({})
+        self.prompts = PromptBuilder(
+            tokenizer,
+            self.vocabulary,
+            adapter,
+            self.media,
+            config.default_chat_template_kwargs,
+            # An OCR model knows only a picture and a few fixed prompts.
+            page_text=not (model.pooling or self.page_facts.get("page_format")),
+        )
         self._performer: Any  # it takes the kinds of `Ask` that the model's task allows
         if model.pooling:
             prompts = PoolingPrompts(model, tokenizer, self.vocabulary, self.prompts)

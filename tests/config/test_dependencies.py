@@ -12,14 +12,15 @@ import pytest
 
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.extras import EXTRAS
+from tests.support.media import image_bytes
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # These are imported only once `require_extra` has passed.
 BEHIND_EXTRAS = {
     "bench/plots.py": "plots",
-    "client/convert/letters.py": "convert",
-    "client/convert/marks.py": "convert",
+    "media/documents/letters.py": "convert",
+    "media/documents/marks.py": "convert",
     "serving/tracing.py": "tracing",
 }
 # They come with a CUDA build of torch, with TensorRT-LLM's image, and with a build.
@@ -80,7 +81,7 @@ def test_commands_that_only_talk_to_a_server_load_nothing_large():
 )
 def test_the_error_names_the_missing_extra(extra, line, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("page.png").touch()
+    Path("page.png").write_bytes(image_bytes())
     monkeypatch.setitem(sys.modules, EXTRAS[extra][-1], None)
     assert main(line.split()) == 1
     assert f"pip install '.[{extra}]'" in capsys.readouterr().err

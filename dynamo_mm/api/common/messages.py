@@ -204,4 +204,4 @@ def _part(part: Part, param: str) -> str | MediaPart:
     source = value.data if isinstance(value, InputAudio) else source
     detail = value.detail if isinstance(value, ImageLink | FileData) else "auto"
     kind = "image_url" if part.type == "file" else part.type  # which takes any kind of media
-    return media_part(kind, source, param, part.uuid, detail)
+    return media_part(kind, source, param, part.uuid, detail, is_file=part.type == "file")

@@ -56,7 +56,9 @@ def media_part(
     param: str,
     uuid: str | None = None,
     detail: str = "auto",
+    *,
+    is_file: bool = False,
 ) -> MediaPart:
     if not (source or uuid):
         raise RequestError(f"{param} has neither data nor a uuid.", param=param)
-    return MediaPart(kind, source, uuid, detail, param)
+    return MediaPart(kind, source, uuid, detail, param, is_file)

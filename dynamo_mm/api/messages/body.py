@@ -334,4 +334,5 @@ def _parts(block: Block, place: str) -> Iterator[str | MediaPart]:
         elif isinstance(source, TextSource):
             yield source.data
         else:
-            yield media_part("image_url", source.url, place)
+            is_file = isinstance(block, DocumentBlock)
+            yield media_part("image_url", source.url, place, is_file=is_file)

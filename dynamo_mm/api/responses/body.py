@@ -275,4 +275,5 @@ def _part(part: InputPart, param: str) -> str | MediaPart:
     if isinstance(part, InputVideo):
         return media_part("video_url", part.video_url, param, part.uuid)
     url = part.image_url if isinstance(part, InputImage) else part.url or part.file_url
-    return media_part("image_url", url, param, part.uuid, part.detail)
+    is_file = isinstance(part, InputFile)
+    return media_part("image_url", url, param, part.uuid, part.detail, is_file=is_file)

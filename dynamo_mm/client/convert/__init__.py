@@ -1,1 +1,1 @@
-"""From PDFs, scans and pictures to Markdown, page by page."""
+"""From documents, scans and pictures to files of Markdown, blocks or chunks."""

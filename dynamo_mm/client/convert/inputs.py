@@ -1,38 +1,29 @@
-"""The files to convert, their pages, and where each one's Markdown goes."""
+"""The files to convert, and where each one's result goes."""
 
-import io
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-
-from PIL import Image
+from typing import NamedTuple
 
 from dynamo_mm.client.batch.folder import find_files, report_skipped
-from dynamo_mm.config.extras import require_extra
+from dynamo_mm.client.convert.outputs import FIGURES, SUFFIXES
 from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError, StartupError
-from dynamo_mm.media import images
 from dynamo_mm.media.blob import Blob
-from dynamo_mm.media.documents.files import Document, open_document
+from dynamo_mm.media.documents.office import OFFICE_SUFFIXES
 from dynamo_mm.media.lanes import Checkpoint
-from dynamo_mm.media.page_choice import PageChoice
+from dynamo_mm.serving.documents.conversion import Opened, open_file
 
-_MAX_PIXELS = MediaPolicy().max_image_pixels
+MAX_PIXELS = MediaPolicy().max_image_pixels
 
 
-@dataclass
-class Input:
+class Input(NamedTuple):
     path: Path
     output: Path
-    pages: list[int] = field(default_factory=lambda: [0])  # indexes
-    fault: str | None = None  # why it has none
 
 
 def find_inputs(
-    sources: Sequence[Path], output: Path, choice: PageChoice
+    sources: Sequence[Path], output: Path, suffix: str
 ) -> tuple[list[Input], list[Path]]:
     """With what the folders hold besides.
 
@@ -46,17 +37,15 @@ def find_inputs(
         inputs = [Input(sources[0], output)]
         if output.exists() and (not output.is_file() or output.samefile(sources[0])):
             raise StartupError(f"the output must be a regular file, and not the input: {output}")
-    elif not output.is_dir() and (output.exists() or output.suffix.lower() == ".md"):
+    elif not output.is_dir() and (output.exists() or output.suffix.lower() in SUFFIXES.values()):
         raise StartupError(f"the output for these inputs must be a folder, which {output} is not")
     else:
-        inputs, others = _named(sources, output)
+        inputs, others = _named(sources, output, suffix)
         own = {each.output.resolve() for each in inputs}
         skipped = [path for path in others if path.resolve() not in own]
-        report_skipped(skipped, "a PDF or an image")
+        report_skipped(skipped, "a document or an image")
     if not inputs:
-        raise StartupError(f"there is no PDF or image in {', '.join(map(str, sources))}")
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(_count_pages, choice), inputs))
+        raise StartupError(f"there is no document or image in {', '.join(map(str, sources))}")
     return inputs, skipped
 
 
@@ -65,50 +54,17 @@ def goes_to_file(sources: Sequence[Path], output: Path) -> bool:
     return is_one and bool(output.suffix) and not output.is_dir()
 
 
-def open_input(path: Path, checkpoint: Checkpoint = lambda: None) -> Document | Blob:
-    """A blob is a picture."""
-    require_extra("convert", "converting pages")
+def open_input(path: Path, checkpoint: Checkpoint = lambda: None) -> Opened:
     try:
         blob = Blob(path.open("rb"), path.stat().st_size, b"")
     except OSError as error:
         raise RequestError(f"The file cannot be read: {error.strerror}.") from None
     if not blob.size:
         raise RequestError("The file is empty.")
-    if document := open_document(blob, _MAX_PIXELS, checkpoint):
-        return document
-    images.count_pixels(blob, _MAX_PIXELS)  # refuses any other kind of file
-    return blob
+    return open_file(blob, MAX_PIXELS, checkpoint)
 
 
-def page_of(
-    opened: Document | Blob, index: int, edge: int, dpi: float | None, checkpoint: Checkpoint
-) -> tuple[bytes, str] | None:
-    """Its picture, upright, and its text layer if it has one. None for a blank page."""
-    from dynamo_mm.client.convert.marks import find_marks
-
-    if isinstance(opened, Blob):
-        picture = images.decode_page(opened, 0, _MAX_PIXELS)
-    else:
-        picture = opened.draw(index, opened.size(index, edge, dpi, checkpoint), checkpoint)
-    is_blank, turn = find_marks(picture)
-    if isinstance(opened, Blob):
-        return None if is_blank else (_png(picture, turn) if turn else opened.open().read(), "")
-    layer = opened.texts([index], checkpoint)[0] if picture.getcolors(1) is None else ""
-    if layer and (is_blank or turn is None):
-        turn = opened.turn(index, checkpoint)
-        is_blank &= turn is None
-    if is_blank:
-        return None
-    return _png(picture, turn or 0), layer
-
-
-def _png(picture: Image.Image, turn: int) -> bytes:
-    file = io.BytesIO()
-    picture.rotate(turn, expand=True).save(file, "PNG", compress_level=1)
-    return file.getvalue()
-
-
-def _named(sources: Sequence[Path], output: Path) -> tuple[list[Input], list[Path]]:
+def _named(sources: Sequence[Path], output: Path, suffix: str) -> tuple[list[Input], list[Path]]:
     names: dict[Path, Path] = {}
     skipped = []
     for source in sources:
@@ -118,21 +74,26 @@ def _named(sources: Sequence[Path], output: Path) -> tuple[list[Input], list[Pat
             base = Path(source.resolve().name if sources[1:] else "")
             paths, others = find_files(source, ["image"])
             skipped += others
-            names |= {path: base / path.relative_to(source) for path in paths}
+            paths += [path for path in others if _is_office(path) and path.is_file()]
+            # An earlier run's figures may lie among the inputs.
+            paths = [
+                path for path in paths if path.parent.suffix != FIGURES or path.parent == source
+            ]
+            names |= {path: base / path.relative_to(source) for path in sorted(paths)}
     # Not every file system tells capitals apart.
-    stems = Counter(str(name.with_suffix("")).casefold() for name in names.values())
+    stem_of = {path: str(name.with_suffix("")).casefold() for path, name in names.items()}
+    stems = Counter(stem_of.values())
+    # A PDF is often saved beside the Word file that it was made from, and gets the plain name.
+    paged_stems = Counter(stem for path, stem in stem_of.items() if not _is_office(path))
     inputs: dict[str, Input] = {}
     for path, name in names.items():
-        stem = name.with_suffix("")
-        each = Input(path, output / f"{stem if stems[str(stem).casefold()] == 1 else name}.md")
+        is_alone = (stems if _is_office(path) else paged_stems)[stem_of[path]] == 1
+        each = Input(path, output / f"{name.with_suffix('') if is_alone else name}{suffix}")
         if (other := inputs.setdefault(str(each.output).casefold(), each)) is not each:
             raise StartupError(f"{other.path} and {path} would both be written to {each.output}")
     return list(inputs.values()), [path for path in skipped if path not in names]
 
 
-def _count_pages(choice: PageChoice, each: Input) -> None:
-    try:
-        opened = open_input(each.path)
-        each.pages = choice.indexes(1 if isinstance(opened, Blob) else len(opened.inches))
-    except RequestError as error:
-        each.fault = str(error)
+def _is_office(path: Path) -> bool:
+    """Office keeps a lock file beside each open one."""
+    return path.suffix[1:].lower() in OFFICE_SUFFIXES and not path.name.startswith("~$")

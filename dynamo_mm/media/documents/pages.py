@@ -16,6 +16,7 @@ from dynamo_mm.config.frontend import MediaPolicy
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.cache import Items, ProcessorCache, SharedWork
 from dynamo_mm.media.documents.files import Document, Size, open_document
+from dynamo_mm.media.documents.wording import page_wording
 from dynamo_mm.media.lanes import Checkpoint, Lanes
 from dynamo_mm.media.limits import check_bytes
 from dynamo_mm.media.options import Settings
@@ -102,7 +103,11 @@ class Pages:
             )
         items[0] = replace(items[0], source_bytes=content.blob.size)
         texts = document.texts(indexes, checkpoint)
-        return tuple(replace(item, text=text) for item, text in zip(items, texts, strict=True))
+        items = [replace(item, text=text) for item, text in zip(items, texts, strict=True)]
+        if settings.page_text:
+            for at, text in enumerate(document.trusted_texts(indexes, checkpoint)):
+                items[at] = replace(items[at], wording=text and page_wording(indexes[at], text))
+        return tuple(items)
 
     def _find_shape(self, size: Size, options: str, low_detail: bool) -> _Shape:
         """How a picture is cut depends only on its size."""

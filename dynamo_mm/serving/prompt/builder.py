@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
@@ -48,7 +49,9 @@ class PromptBuilder:
         adapter: MediaAdapter | None,
         media: MediaPipeline,
         template_defaults: Mapping[str, Any],
+        page_text: bool = False,
     ) -> None:
+        self._page_text = page_text
         self._template_defaults = template_defaults
         self._vocabulary = vocabulary
         self._adapter = adapter
@@ -90,10 +93,12 @@ class PromptBuilder:
         limit: int,
         render: Callable[[list[Turn]], str] | None = None,
         known: dict[int, list[PreparedMedia]] | None = None,
+        spare: int = 0,
     ) -> BuiltPrompt:
         """`render` takes the place of the template and its options.
 
         `known` keeps the items of each media part, for a later call with fewer of these messages.
+        Pages go without their text if it would not leave `spare` tokens for the answer.
         """
         template, options = None if render else self._template, {}
         if template:
@@ -121,21 +126,29 @@ class PromptBuilder:
                 chat.options.media_io_kwargs,
                 chat.options.video_pruning_rate,
                 salt,
+                self._page_text,
             )
             prepared = await self._media.prepare(parts, media_options, limit)
             known.update(zip(map(id, parts), prepared, strict=True))
         prepared = [known[id(part)] for part in parts]
         media_seconds = perf_counter() - started
-        items = [item for group in prepared for item in group]
+        items = [item for group in prepared for item in group if item.tiles]
 
-        def build() -> BuiltPrompt:
+        def build_fitting() -> BuiltPrompt:
+            if any(item.wording for item in items):
+                with suppress(RequestError):  # any other fault than its length comes again
+                    if (built := build(True)).prompt.length + max(spare, 1) <= limit:
+                        return built
+            return build(False)
+
+        def build(with_page_text: bool) -> BuiltPrompt:
             guard = self._encoder.guard
-            self._fill(turns, prepared)
+            filled = self._filled(turns, prepared, with_page_text)
             try:
                 if template:
-                    text = template.render(turns, guard(tools), **guard(options))
+                    text = template.render(filled, guard(tools), **guard(options))
                 elif render:
-                    text = render(turns)
+                    text = render(filled)
             except RequestError as error:
                 raise RequestError(self._encoder.unguard(str(error)), param=error.param) from None
             return BuiltPrompt(
@@ -148,7 +161,8 @@ class PromptBuilder:
             )
 
         work = characters + 32 * pieces + 4 * sum(map(_rows, items))
-        return await offload(work > _INLINE_CHARACTERS, build)
+        work += sum(len(item.wording) for group in prepared for item in group)
+        return await offload(work > _INLINE_CHARACTERS, build_fitting)
 
     async def with_hints(self, built: BuiltPrompt, prediction: str, limit: int) -> BuiltPrompt:
         """A hint is never refused. Its part beyond any answer is left out."""
@@ -166,17 +180,24 @@ class PromptBuilder:
         hints = await offload(is_long, lambda: tuple(map(hint, texts)))
         return replace(built, prompt=replace(built.prompt, hints=hints))
 
-    def _fill(self, turns: list[Turn], prepared: list[list[PreparedMedia]]) -> None:
-        """Guard the turns' text, and give each item of their media a slot."""
-        groups = iter(prepared)
+    def _filled(
+        self, turns: list[Turn], prepared: list[list[PreparedMedia]], with_page_text: bool
+    ) -> list[Turn]:
+        """With their text and their documents' guarded, and a slot for each item of media."""
+        groups, guard, filled = iter(prepared), self._encoder.guard, []
         for turn in turns:
             parts: list[str | Slot] = []
             for part in turn.parts:
                 if isinstance(part, str):
-                    parts.append(self._encoder.guard(part))
-                else:
-                    parts += [Slot(item.layout.modality) for item in next(groups)]
-            turn.parts, turn.fields = parts, self._encoder.guard(turn.fields)
+                    parts.append(guard(part))
+                    continue
+                for item in next(groups):
+                    if item.tiles:
+                        parts.append(Slot(item.layout.modality))
+                    if item.wording and (with_page_text or not item.tiles):
+                        parts.append(guard(item.wording))
+            filled.append(replace(turn, parts=parts, fields=guard(turn.fields)))
+        return filled
 
     def _tokenize(self, text: str, items: list[PreparedMedia], salt: str, limit: int) -> Prompt:
         adapter = self._adapter

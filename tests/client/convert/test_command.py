@@ -7,7 +7,6 @@ import pytest
 
 from dynamo_mm import Client, StartupError
 from dynamo_mm.cli.main import main
-from dynamo_mm.client.convert.recipes import choose_recipe
 from tests.api.scripted import HANG, scripted_server
 from tests.support.media import image_bytes, picture
 from tests.support.pdfs import coloured_pdf
@@ -67,7 +66,7 @@ def test_a_loop_is_tried_again_then_marked_and_the_other_pages_are_kept(server, 
     say_in_turn(server, ["two"])
     assert main(words) == 0
     assert output.read_text() == pages("one", "two", "three")
-    assert sorted(path.name for path in pdf.parent.iterdir()) == ["a.md", "a.pdf"]
+    assert sorted(path.name for path in pdf.parent.iterdir()) == [".a.md.written", "a.md", "a.pdf"]
 
 
 def test_an_interrupted_run_leaves_no_half_file_and_goes_on(server, pdf):
@@ -136,20 +135,3 @@ def test_another_model_needs_a_prompt(checkpoint, pdf, capsys):
     with scripted_server(checkpoint("smolvlm")) as server:
         assert main(command(server, pdf, pdf.with_suffix(".md"))) == 1
     assert "give a prompt" in capsys.readouterr().err
-
-
-def test_doctags_become_headings_lists_tables_and_formulas():
-    box = "<loc_1><loc_2><loc_30><loc_40>"
-    tags = (
-        f"<doctag><section_header_level_1>{box}Results</section_header_level_1>"
-        f"<unordered_list><list_item>{box}first</list_item></unordered_list>"
-        f"<otsl>{box}<ched>A<ched>B<nl><fcel>1<fcel>2<nl></otsl>"
-        f"<formula>{box}E = mc^2</formula></doctag>"
-    )
-    convert = choose_recipe("", "doctags", None).to_markdown
-    assert (
-        "".join(convert(tags).split()).replace("-", "") == "##Resultsfirst|A|B|||||1|2|$$E=mc^2$$"
-    )
-    assert convert("<doctag></doctag>") == ""
-    with pytest.raises(ValueError, match="no tags"):
-        convert("Some words")

@@ -1,40 +1,26 @@
 """Commands and examples that a newcomer runs first, on real weights."""
 
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 from dynamo_mm.cli.check import says
-from tests.support.pdfs import pdf_bytes
+from tests.support.report import holds, report_pdf
 from tests.support.server import PROGRAM
 
-PAGES = {
-    "Parking": "Visitors may park behind the town hall for two hours.",
-    "Library hours": "On Saturdays the library closes at noon.",
-}
 
-
-def page(title, text):
-    def paint(canvas):
-        canvas.setFont("Helvetica-Bold", 18)
-        canvas.drawString(30, 100, title)
-        canvas.setFont("Helvetica", 12)
-        canvas.drawString(30, 70, text)
-
-    return paint
-
-
-def test_a_folder_is_converted_embedded_and_asked(tmp_path):
+def test_a_folder_is_converted_searched_and_cited(tmp_path):
     manual = (Path(__file__).parents[3] / "docs/search.md").read_text(encoding="utf-8")
+    (command,) = re.findall(r"^dynamo-mm (convert .*)", manual, re.MULTILINE)
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     (tmp_path / "papers").mkdir()
-    content = pdf_bytes(*(page(*each) for each in PAGES.items()), size=(600, 150))
-    (tmp_path / "papers/town.pdf").write_bytes(content)
+    (tmp_path / "papers/town.pdf").write_bytes(report_pdf())
+    subprocess.check_call([PROGRAM, *command.split()], cwd=tmp_path)
     said = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
-    assert says("noon", said)
-    markdown = (tmp_path / "markdown/town.md").read_text()
-    assert all(text in markdown for text in PAGES.values())
+    answer, box = said.split("papers/town.pdf, page 2, box ")
+    assert says("noon", answer) and holds(json.loads(box), 100, 664)
 
 
 def test_only_a_whole_word_is_the_right_answer():

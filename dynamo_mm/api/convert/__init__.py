@@ -1,0 +1,1 @@
+"""`POST /v1/convert`: a document as Markdown, blocks or chunks."""
