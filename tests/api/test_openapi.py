@@ -41,8 +41,8 @@ def spec(checkpoint):
     async def resize(order, counts=None, *more):
         """Any count will do."""
 
-    # A text model fetches nothing, whatever link the fuzzer makes up.
-    with scripted_server(checkpoint("llama"), resize) as server:
+    # A text-only server fetches nothing, whatever link the fuzzer makes up.
+    with scripted_server(checkpoint("llama"), resize, text_only=True) as server:
         yield schemathesis.openapi.from_url(f"{server.client.url}/openapi.json"), server
 
 
