@@ -54,6 +54,7 @@ class Frontend:
         self._origins = WebOrigins(config)
         self._background = BackgroundRuns(self.site)
         self._batches = BatchRuns(self.site)
+        catalog.media.uploads.order = order
         self._activity = Activity()
         self._handlers: dict[asyncio.Task[Any], web.Request] = {}
         CHAT.body.model_rebuild()  # now, and not during the first request

@@ -26,6 +26,7 @@ from dynamo_mm.media.signatures import is_image, is_office, is_pdf
 from dynamo_mm.media.sources import Content, Sources
 from dynamo_mm.media.tensor_files import is_tensor_file
 from dynamo_mm.media.tiles import pruned
+from dynamo_mm.media.uploads import Uploads
 from dynamo_mm.media.uuids import Uuids
 from dynamo_mm.media.voice import RATE, Recording, find_speech
 from dynamo_mm.models.interface import MediaAdapter
@@ -46,6 +47,7 @@ class MediaCommons:
 
     lanes: dict[str, Lane] = field(default_factory=open_lanes)
     cache: set[ProcessorCache] = field(default_factory=set)
+    uploads: Uploads = field(default_factory=Uploads)
 
 
 class MediaPipeline:
@@ -63,7 +65,7 @@ class MediaPipeline:
         self._towers_on_gpu = towers_on_gpu
         self._option_names = adapter.option_names if adapter else frozenset()
         self._lanes = Lanes(commons.lanes, config.media.media_decode_timeout)
-        self._sources = Sources(config.media, self._lanes)
+        self._sources = Sources(config.media, self._lanes, commons.uploads)
         self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB), commons.cache)
         self._decoder = None
         if adapter is not None and not config.text_only:

@@ -24,6 +24,7 @@ from dynamo_mm.media.local_files import LocalFile
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.media.requester import requester
 from dynamo_mm.media.signatures import is_still_image
+from dynamo_mm.media.uploads import Uploads, is_file_id
 from dynamo_mm.protocol.origin import DIGEST_DIGITS, link_key
 
 _T = TypeVar("_T")
@@ -45,10 +46,11 @@ class Content:
 
 
 class Sources:
-    def __init__(self, policy: MediaPolicy, lanes: Lanes) -> None:
+    def __init__(self, policy: MediaPolicy, lanes: Lanes, uploads: Uploads) -> None:
         _check_policy(policy)
         self._policy = policy
         self._lanes = lanes
+        self._uploads = uploads
         self._fetcher = Fetcher(policy)
 
     async def read(self, part: MediaPart) -> Content:
@@ -66,6 +68,8 @@ class Sources:
             return Content(first, frames=(first, *others) if is_clip else ())
         if is_data_url(source):
             return Content(await self._decode(read_data_url, source))
+        if is_file_id(source):
+            return Content(await self._uploads.read(source, self._policy.max_file_size_mb))
         if part.kind == "input_audio":
             return Content(await self._decode(read_base64, source))
         if is_link(source):

@@ -54,13 +54,13 @@ def samples(kind, depth=0):
         (
             ChatRequest,
             chat_create_params.CompletionCreateParamsStreaming,
-            "audio file_id function_call functions moderation web_search_options",
+            "audio function_call functions moderation web_search_options",
         ),
         (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming, "suffix"),
         (
             ResponsesRequest,
             response_create_params.ResponseCreateParamsStreaming,
-            "conversation file_id moderation prompt",
+            "conversation moderation prompt",
         ),
         (
             MessagesRequest,

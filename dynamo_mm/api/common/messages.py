@@ -10,6 +10,7 @@ from dynamo_mm.api.common.parts import (
     MAX_TOOLS,
     Detail,
     FileData,
+    FileId,
     FunctionDefinition,
     FunctionName,
     media_part,
@@ -28,6 +29,7 @@ class TextPart(Body):
 
 class MediaLink(Body):
     url: str = ""
+    file_id: FileId = ""
 
 
 class ImageLink(MediaLink):
@@ -60,6 +62,7 @@ class AudioPart(Body):
 
 class InputAudio(Body):
     data: str = ""
+    file_id: FileId = ""
 
 
 class InputAudioPart(Body):
@@ -200,8 +203,8 @@ def _part(part: Part, param: str) -> str | MediaPart:
     if isinstance(part, TextPart):
         return part.text
     value = getattr(part, part.type)
-    source = value.url if isinstance(value, MediaLink | FileData) else value
-    source = value.data if isinstance(value, InputAudio) else source
+    source = value.url or value.file_id if isinstance(value, MediaLink | FileData) else value
+    source = value.data or value.file_id if isinstance(value, InputAudio) else source
     detail = value.detail if isinstance(value, ImageLink | FileData) else "auto"
     kind = "image_url" if part.type == "file" else part.type  # which takes any kind of media
     return media_part(kind, source, param, part.uuid, detail, is_file=part.type == "file")

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import Kind, MediaPart
+from dynamo_mm.media.uploads import is_file_id
 from dynamo_mm.serving.ask import Function
 from dynamo_mm.serving.body import Body, Label, note_ignored
 
@@ -15,20 +16,27 @@ MAX_TOOLS = 512
 
 Detail = Literal["auto", "low", "high", "original"]
 FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
-NO_FILE_IDS = {"file_id": "This server keeps no files, so send the content."}
+
+
+def _checked_file_id(given: str) -> str:
+    if given and not is_file_id(given):
+        raise ValueError("This is no id of a file that was uploaded to this server's /v1/files")
+    return given
+
+
+FileId = Annotated[str, AfterValidator(_checked_file_id)]
 
 
 class FileData(Body):
-    unserved = NO_FILE_IDS
-
     file_data: str = ""
+    file_id: FileId = ""
     detail: Detail = "auto"
 
     @property
     def url(self) -> str:
         """OpenAI's reference calls the data base64, and its guides send a data URL."""
         is_bare = self.file_data and ":" not in self.file_data[:8]
-        return "data:;base64," + self.file_data if is_bare else self.file_data
+        return "data:;base64," + self.file_data if is_bare else self.file_data or self.file_id
 
 
 class FunctionDefinition(Body):

@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from dynamo_mm.api.common.options import Effort, NamedSchema
-from dynamo_mm.api.common.parts import MAX_MESSAGES, MAX_TOOLS, FunctionName, HostedTool, media_part
+from dynamo_mm.api.common.parts import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    FileId,
+    FunctionName,
+    HostedTool,
+    media_part,
+)
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.serving.ask import Call, Chat, Function, Parts, TextAsk, Tools, Utterance
@@ -41,6 +48,15 @@ class LinkSource(Body):
     url: str
 
 
+class UploadSource(Body):
+    type: Literal["file"]
+    file_id: FileId
+
+    @property
+    def url(self) -> str:
+        return self.file_id
+
+
 class TextSource(Body):
     type: Literal["text"]
     data: str
@@ -48,7 +64,7 @@ class TextSource(Body):
 
 class ImageBlock(Body):
     type: Literal["image"]
-    source: Annotated[DataSource | LinkSource, Field(discriminator="type")]
+    source: Annotated[DataSource | LinkSource | UploadSource, Field(discriminator="type")]
 
 
 class BlocksSource(Body):
@@ -59,7 +75,8 @@ class BlocksSource(Body):
 class DocumentBlock(Body):
     type: Literal["document"]
     source: Annotated[
-        DataSource | LinkSource | TextSource | BlocksSource, Field(discriminator="type")
+        DataSource | LinkSource | UploadSource | TextSource | BlocksSource,
+        Field(discriminator="type"),
     ]
     title: str = ""
     context: str = ""

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 from dynamo_mm.api.common.parts import MAX_MESSAGES, MAX_TOOLS, FunctionDefinition, media_part
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
+from dynamo_mm.media.uploads import is_file_id
 from dynamo_mm.serving.ask import (
     Call,
     Chat,
@@ -224,12 +225,16 @@ class OllamaGenerateRequest(OllamaTextRequest):
             raise RequestError(message, param="context") from None
 
 
+def _source(data: str) -> str:
+    return "data:;base64," + data if data and not is_file_id(data) else data
+
+
 def _content(text: str, images: list[str], param: str) -> Parts:
     """Images take the places of the text's marks, and those without one go first."""
     if not images:
         return text
     pictures = [
-        media_part("image_url", data and "data:;base64," + data, f"{param}[{index}]")
+        media_part("image_url", _source(data), f"{param}[{index}]")
         for index, data in enumerate(images)
     ]
     first, *rest = text.split("[img]", len(images))

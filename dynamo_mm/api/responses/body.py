@@ -10,9 +10,9 @@ from dynamo_mm.api.common.options import Effort, NamedSchema, PlainFormat
 from dynamo_mm.api.common.parts import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    NO_FILE_IDS,
     Detail,
     FileData,
+    FileId,
     FunctionName,
     HostedTool,
     media_part,
@@ -33,10 +33,9 @@ class InputText(Body):
 
 
 class InputImage(Body):
-    unserved = NO_FILE_IDS
-
     type: Literal["input_image"]
     image_url: str = ""
+    file_id: FileId = ""
     detail: Detail = "auto"
     uuid: Label | None = None
 
@@ -44,6 +43,7 @@ class InputImage(Body):
 class InputVideo(Body):
     type: Literal["input_video"]
     video_url: str = ""
+    file_id: FileId = ""
     uuid: Label | None = None
 
 
@@ -273,7 +273,9 @@ def _part(part: InputPart, param: str) -> str | MediaPart:
     if isinstance(part, InputText):
         return part.text
     if isinstance(part, InputVideo):
-        return media_part("video_url", part.video_url, param, part.uuid)
+        return media_part("video_url", part.video_url or part.file_id, param, part.uuid)
     url = part.image_url if isinstance(part, InputImage) else part.url or part.file_url
     is_file = isinstance(part, InputFile)
-    return media_part("image_url", url, param, part.uuid, part.detail, is_file=is_file)
+    return media_part(
+        "image_url", url or part.file_id, param, part.uuid, part.detail, is_file=is_file
+    )

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
+from dynamo_mm.api.common.parts import FileId
 from dynamo_mm.api.http.forms import read_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.errors import RequestError
@@ -22,7 +23,8 @@ class TranscriptionRequest(ModelRequest):
     task: ClassVar[str] = "transcribe"
     unserved = refused("include known_speaker_names known_speaker_references to_language")
 
-    file: Any = Field(json_schema_extra={"type": "string", "format": "binary"})
+    file: Any = Field(None, json_schema_extra={"type": "string", "format": "binary"})
+    file_id: FileId = ""
     language: Annotated[str, Field(max_length=64)] = ""
     languages: Items[Annotated[str, Field(max_length=64)]] = Field(default_factory=list)
     prompt: str = ""
@@ -74,4 +76,8 @@ async def load_form(request: web.Request, kind: type[TranscriptionRequest]) -> T
             writer.write(piece)
         return writer.finish()
 
-    return validate(kind, await read_form(request, keep))
+    body = validate(kind, await read_form(request, keep))
+    if (body.file is None) != bool(body.file_id):
+        raise RequestError("Give either file or file_id.", param="file")
+    body.file = body.file or await site.catalog.media.uploads.read(body.file_id, largest)
+    return body

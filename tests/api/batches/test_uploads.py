@@ -1,15 +1,18 @@
 """`/v1/files`, and `file_id` in requests."""
 
+import base64
 import os
 import socket
 import time
 
+import anthropic
 import openai
 import pytest
 
-from tests.api.client import picture
+from tests.api.client import picture, user
 from tests.api.scripted import scripted_server
-from tests.support.media import image_bytes
+from tests.support.media import clip_bytes, clip_frames, image_bytes
+from tests.support.pdfs import coloured_pdf
 from tests.support.waiting import wait_until
 
 PICTURE = image_bytes(picture(1))
@@ -85,3 +88,52 @@ def test_what_is_expired_refused_or_cut_off_leaves_the_disk(checkpoint, own_desk
         assert time.time() >= brief.expires_at
         assert client.files.list().data == [kept]
         assert client.files.content(kept.id).content == megabyte
+
+
+def chat(part):
+    return "/v1/chat/completions", {"messages": user([part])}
+
+
+def response(part):
+    return "/v1/responses", {"input": user([part])}
+
+
+def message(kind, file_id):
+    block = {"type": kind, "source": {"type": "file", "file_id": file_id}}
+    return "/v1/messages", {"messages": user([block]), "max_tokens": 4}
+
+
+MEDIA = {"picture": PICTURE, "clip": clip_bytes(clip_frames(20)), "pdf": coloured_pdf(2)}
+WAYS = [
+    ("pdf", lambda i: chat({"type": "file", "file": {"file_id": i}})),
+    ("picture", lambda i: chat({"type": "image_url", "image_url": {"url": i}})),
+    ("clip", lambda i: chat({"type": "video_url", "video_url": {"file_id": i}})),
+    ("picture", lambda i: response({"type": "input_image", "file_id": i})),
+    ("clip", lambda i: response({"type": "input_video", "file_id": i})),
+    ("pdf", lambda i: response({"type": "input_file", "file_id": i})),
+    ("picture", lambda i: message("image", i)),
+    ("pdf", lambda i: message("document", i)),
+    ("picture", lambda i: ("/api/generate", {"prompt": "?", "images": [i], "stream": False})),
+]
+
+
+@pytest.mark.parametrize(("kind", "naming"), WAYS)
+def test_a_file_id_stands_for_its_content_in_every_dialect(scripted, kind, naming):
+    def items():
+        return [item.identifier for item in scripted.backend.generations[-1].prompt.items]
+
+    client, url = scripted.client, "data:;base64," + base64.b64encode(MEDIA[kind]).decode()
+    client.chat(user([{"type": "file", "file": {"file_data": url}}]))
+    expected, file = items(), upload(client.openai, MEDIA[kind])
+    assert client.raw(*naming(file.id)).status == 200
+    assert items() == expected != []
+    assert client.raw(*naming(file.id), {"X-Tenant-Id": "other"}).status == 404
+    client.openai.files.delete(file.id)
+    assert client.raw(*naming(file.id)).status == 404
+
+
+def test_anthropics_client_uploads_too(scripted):
+    with anthropic.Anthropic(base_url=scripted.client.url, api_key="none") as client:
+        file = client.beta.files.upload(file=("a.png", PICTURE, "image/png"))
+        client.beta.messages.create(model="tiny", **message("image", file.id)[1])
+    assert len(scripted.backend.generations[-1].prompt.items) == 1

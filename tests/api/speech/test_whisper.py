@@ -10,6 +10,7 @@ from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -352,3 +353,12 @@ def test_replies_fit_the_spec_and_no_generated_form_gives_a_server_error(served)
 def test_a_chat_is_sent_to_the_right_route(served):
     with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
         served.client.chat.completions.create(model="", messages=[{"role": "user", "content": "a"}])
+
+
+def test_an_uploaded_recording_is_transcribed_by_its_id(served):
+    client = served.client
+    file = client.files.create(file=wav_bytes(CLIPS[1]), purpose="user_data")
+    heard = httpx2.post(f"{served.url}/v1/audio/transcriptions", files={"file_id": (None, file.id)})
+    assert heard.json()["text"] == transcribe(served, CLIPS[1]).text
+    with pytest.raises(openai.BadRequestError, match="either file or file_id"):
+        transcribe(served, CLIPS[1], extra_body={"file_id": file.id})
