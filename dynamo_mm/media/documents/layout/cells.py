@@ -12,7 +12,8 @@ from dynamo_mm.media.documents.layout.sheet import Line, Rect, around
 Cell = list[Line]  # one list stands in every place that the cell spans
 
 NUMERIC = re.compile(r"[^\w]*\d[\d\W]*\w{0,2}\W*|[-\u2013\u2014]")
-_SIGN_BEFORE = re.compile(rf"[$€£¥]|{BULLET}(?<![-\u2013\u2014])")
+_CURRENCY = re.compile("[$€£¥]")
+_BULLET = re.compile(rf"(?![-\u2013\u2014✓✔]){BULLET}")
 _SIGN_AFTER = re.compile(r"[%)]+|±.*")
 _CLOSE = 3  # points, within which two rules are one
 
@@ -23,9 +24,16 @@ class Grid:
         self._bars = [r for r in rules if r.width > r.height and box.top < r.y < box.bottom]
         self._walls = [r for r in rules if r.width < r.height and box.left < r.x < box.right]
         self._walls = [r for r in self._walls if r.down(box) > _CLOSE]
+        # The shading of a few rows may be drawn in slivers, which part nothing.
+        if 2 * sum(self._wall(box.left, box.right, each.box.y) for each in lines) <= len(lines):
+            self._walls = []
+        self.has_walls = bool(self._walls)
         self._bars = [r for r in self._bars if r.across(box) > 0 and not _underlines(r, lines)]
         self._text_rows = [self._with_signs(row) for row in rows_of(lines)]
         self._edges = self._column_edges()
+        drawn = sorted(lines, key=lambda each: each.first)
+        steps = sum(one.box.right < other.box.left for one, other in pairwise(drawn))
+        self._is_drawn_by_cells = steps > 2 * len(self._edges)  # and not column by column
         self.clashes = 0  # lines that fit no cell of their own
         self.rows = self._cells(self._rows())
 
@@ -33,9 +41,15 @@ class Grid:
         """A currency's sign is often set at the far side of its cell."""
         lines = row[:1]
         for line in row[1:]:
-            is_bullet = line.box.left - lines[-1].box.right < 2 * line.size
-            is_one = _SIGN_AFTER.fullmatch(line.text) or (
-                _SIGN_BEFORE.fullmatch(lines[-1].text) and (is_bullet or lines[-1].text in "$€£¥")
+            before = lines[-1]
+            is_one = (
+                _SIGN_AFTER.fullmatch(line.text)
+                or (_CURRENCY.fullmatch(before.text) and NUMERIC.fullmatch(line.text))
+                or (
+                    _BULLET.fullmatch(before.text)
+                    and before.box.near(line.box, 2 * line.size, 0)
+                    and line.words
+                )
             )
             if is_one and not self._wall(lines[-1].box.x, line.box.left, line.box.y):
                 line = joined([lines.pop(), line])
@@ -78,6 +92,14 @@ class Grid:
             bisect(self._edges, box.left + inset), bisect(self._edges, box.right - inset) + 1
         )
 
+    def _spanned(self, line: Line, below: list[Line]) -> range:
+        """Its columns. A heading may also stand over the gap between two."""
+        for one, other in pairwise(below[1:]):
+            is_midway = abs(line.box.x - (one.box.x + other.box.x) / 2) < line.size
+            if is_midway and one.box.right < line.box.x < other.box.left:
+                return self._columns(around((one.box, line.box, other.box)))
+        return self._columns(line.box)
+
     def _rows(self) -> list[list[Line]]:
         levels = _distinct([each.y for each in self._bars])
         bands = [bisect(levels, row[0].box.y) for row in self._text_rows]
@@ -100,13 +122,20 @@ class Grid:
         pairs = [(over[column], own[column]) for column in own if column in over]
         if not is_head and any(all(NUMERIC.fullmatch(e.text) for e in pair) for pair in pairs):
             return False
-        if any(len(self._columns(line.box)) > 1 for line in above) and len(own) > len(over):
+        if any(self._spanned(line, row)[1:] for line in above) and len(own) > len(over):
             return False
         gap = row[0].box.top - max(line.box.bottom for line in above)
         if is_ruled or is_head or (gap < -0.2 * row[0].size and not pairs):
             return True
         if gap > 0.7 * row[0].size:
             return False
+        if (
+            self._is_drawn_by_cells
+            and pairs
+            and list(over) != [0]
+            and all(one.last + 1 == other.first for one, other in pairs)
+        ):
+            return True
         goes_on = [
             not NUMERIC.fullmatch(line.text)
             and (before.words > 1 or before.text[-1] in "-,")
@@ -141,18 +170,16 @@ class Grid:
         for number, row in enumerate(rows):
             for line in row:
                 own = self._columns(line.box)
-                span = self._span(line, number, boxes) or own
+                below = rows[1] if not number and rows[1:] else []
+                span = self._span(line, number, boxes) or self._spanned(line, below)
                 if any((number, column) in filled for column in span if column != own[0]):
                     self.clashes += len(own) > 1
                     continue
                 for column in span:
                     owner[root((number, column))] = root((number, own[0]))
             for column in range(width * bool(self._walls and number)):
-                x, between = (
-                    (sides[column] + sides[column + 1]) / 2,
-                    (boxes[number - 1].y, boxes[number].y),
-                )
-                bars = [bar for bar in self._bars if between[0] < bar.y < between[1]]
+                x = (sides[column] + sides[column + 1]) / 2
+                bars = [bar for bar in self._bars if boxes[number - 1].y < bar.y < boxes[number].y]
                 if bars and not any(bar.left < x < bar.right for bar in bars):
                     owner[root((number, column))] = root((number - 1, column))
         cells: dict[tuple[int, int], Cell] = defaultdict(list)
@@ -185,7 +212,7 @@ def _underlines(bar: Rect, lines: Sequence[Line]) -> bool:
 def _joined_bars(bars: list[Rect]) -> list[Rect]:
     wholes: list[Rect] = []
     for bar in sorted(bars):
-        is_one = wholes and bar.left < wholes[-1].right + 1
+        is_one = wholes and bar.left < wholes[-1].right + 4.5
         wholes.append(around((wholes.pop(), bar)) if is_one else bar)
     return wholes
 

@@ -35,6 +35,7 @@ _TEX_TALL = {
     }.items()
     for code in codes
 }  # fmt: skip
+_NOT_MATH = re.compile("(?![§¨¬¯°±µ¶·\xd7÷])[\xa1-\xff]")  # some programs cut Greek down to these
 _LINE_END_HYPHENS = (2, 0xAD, 0xFFFE)
 _RULE_WIDTH = 2.5
 _MOST_SEGMENTS = 4000
@@ -99,15 +100,16 @@ def read_sheet(document: Any, index: int) -> Sheet:
                     run.is_hidden = True
 
     grounds = sheet.panels + sheet.pictures + sheet.shapes
-    unsized = defaultdict(list)
+    by_font = defaultdict(list)
     for glyph, run in _glyphs(text.raw, [runs.get(owner) for owner in owners], upright, angle):
         if sheet.box.holds(glyph.box):
             is_unseen = run.is_white and not any(each.holds(glyph.box) for each in grounds)
             (sheet.hidden if run.is_hidden or is_unseen else sheet.glyphs).append(glyph)
-            if run.draws_itself:
-                unsized[run.font, run.size].append(glyph)
-    for glyphs in unsized.values():
-        _mend_size(glyphs)
+            by_font[run.font, run.size, run.draws_itself].append(glyph)
+    for (_, _, draws_itself), glyphs in by_font.items():
+        _measure_pitch(glyphs)
+        if draws_itself:
+            _mend_size(glyphs)
     text.close()
     page.close()
     return sheet
@@ -190,6 +192,8 @@ def _meaning(text: Any, at: int, letter: str, font: Font) -> str:
         return letter
     if font.is_tall and code < 128:
         return _TEX_TALL.get(code, UNKNOWN)
+    if font.is_math and _NOT_MATH.match(letter):
+        return UNKNOWN
     if code in _LINE_END_HYPHENS:
         return "-"
     if kind == "Co" and _DINGBATS.search(font.name):
@@ -203,6 +207,24 @@ def _meaning(text: Any, at: int, letter: str, font: Font) -> str:
         return UNKNOWN
     is_ligature = "\ufb00" <= letter <= "\ufdff" or "\ufe70" <= letter <= "\ufefc"
     return unicodedata.normalize("NFKC", letter) if is_ligature else letter
+
+
+def _measure_pitch(glyphs: list[Glyph]) -> None:
+    """Not every font of fixed width says so in its name."""
+    steps = {
+        one.text: other.box.x - one.box.x
+        for one, other in pairwise(glyphs[:200])
+        if one.text.isascii()
+        and one.text.islower()
+        and other.text.islower()
+        and not other.is_spaced
+        and one.base == other.base
+    }
+    usual = sorted(steps.values())[1:-1]
+    if len(usual) > 3 and steps.keys() & set("ilt") and usual[-1] < 1.12 * usual[0]:
+        font = glyphs[0].font._replace(is_fixed=True)
+        for each in glyphs:
+            each.font = font
 
 
 def _mend_size(glyphs: list[Glyph]) -> None:

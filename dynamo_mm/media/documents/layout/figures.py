@@ -7,6 +7,7 @@ from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, arou
 
 _LEAST_SIDE = 28  # points. Less is an icon or an ornament
 _REACH = 8
+_MOST_WORDS = 80  # of a figure. More make a form or a poster
 
 
 def find_figures(
@@ -16,58 +17,60 @@ def find_figures(
 
     def is_ground(box: Rect) -> bool:
         """Text is set on it."""
-        inked = sum(each.box.area for each in lines if box.holds(each.box) and each.words > 1)
-        return inked > 0.12 * box.area or box.area > 0.85 * sheet.box.area
+        own = [each for each in lines if box.holds(each.box)]
+        inked = sum(each.box.area for each in own if each.words > 1)
+        words = sum(each.words for each in own if each.size > 0.85 * size)
+        return inked > 0.12 * box.area or words > _MOST_WORDS or box.area > 0.85 * sheet.box.area
 
     def is_free(box: Rect) -> bool:
         return not any(table.box.grown(3).holds(box) for table in tables)
 
-    bars = [
-        e
-        for e in sheet.panels
-        if min(e.width, e.height) > 4 and not any(e.holds(n.box) for n in lines)
-    ]
-    art = {
-        e
-        for e in sheet.pictures + sheet.shapes + bars
-        if is_free(e) and (e.area < 900 or not is_ground(e))
-    }
-    # Axes and frames join the parts of a drawing, but a page's own rules must not.
-    ties = [e for e in sheet.rules if is_free(e) and e.width < 0.8 * sheet.box.width] * bool(art)
-    zones = []
-    free = [each for each in lines if not CAPTION.match(each.text)]
+    rules, pictures = list(filter(is_free, sheet.rules)), set(sheet.pictures)
+    axes = {box for box, own in clusters(rules, 1) if _are_axes(box, own, lines)}
+    drawn = {*pictures, *axes, *sheet.shapes, *_bars(sheet.panels, lines)}
+    art = {each for each in drawn if is_free(each) and (each.area < 900 or not is_ground(each))}
+    # Frames join the parts of a drawing, but a page's own rules must not.
+    ties = [each for each in rules if art and each.width < 0.8 * sheet.box.width]
+    zones, free = [], [each for each in lines if not CAPTION.match(each.text)]
     for box, parts in clusters([*sorted(art), *ties], _REACH):
         own = [each for each in parts if each in art]
         for whole, members in clusters(own, _REACH) if is_ground(box) else [(box, own)]:
-            is_drawing = len(members) > 2 or any(e in sheet.pictures for e in members)
-            is_drawing |= any(e in sheet.shapes for e in members) and len(parts) > 4
-            if (
-                is_drawing
-                and min(whole.width, whole.height) >= _LEAST_SIDE
-                and not is_ground(whole)
-            ):
-                is_photo = all(each in sheet.pictures for each in members)
-                labels = [] if is_photo else _labels(whole, free, size)
-                free = [each for each in free if each not in labels]
-                zones.append(
-                    Zone("figure", around([whole, *(each.box for each in labels)]), labels)
-                )
+            # One shape alone is a frame or an ornament.
+            is_drawing = len(members) > 2 or (pictures | axes).intersection(members)
+            is_drawing = is_drawing or (members and len(parts) > 4 and members[0] in sheet.shapes)
+            if not is_drawing or min(whole.width, whole.height) < _LEAST_SIDE or is_ground(whole):
+                continue
+            labels = [] if pictures.issuperset(members) else _labels(whole, free, size)
+            free = [each for each in free if each not in labels]
+            zones.append(Zone("figure", around([whole, *(each.box for each in labels)]), labels))
     return _merged(zones)
+
+
+def _bars(panels: list[Rect], lines: Sequence[Line]) -> list[Rect]:
+    """A chart's hold no text. Nor may a shaded cell, but then another in its row does."""
+    large = {e: (round(e.top), round(e.bottom)) for e in panels if min(e.width, e.height) > 4}
+    shaded = {row for box, row in large.items() if any(box.holds(each.box) for each in lines)}
+    return [box for box, row in large.items() if row not in shaded]
+
+
+def _are_axes(box: Rect, rules: list[Rect], lines: Sequence[Line]) -> bool:
+    """Of a chart that has only level and upright lines."""
+    ticks = sum(2 < max(each.width, each.height) < 9 for each in rules)
+    is_large = min(box.width, box.height) > 2 * _LEAST_SIDE
+    return is_large and ticks > 5 and sum(e.words for e in lines if box.holds(e.box)) < 12
 
 
 def _labels(box: Rect, lines: list[Line], size: float) -> list[Line]:
     labels = [e for e in lines if box.holds(e.box) and not (e.is_prose and e.size > 0.95 * size)]
-    first, last = (
-        min((e.first for e in labels), default=0),
-        max((e.last for e in labels), default=0),
-    )
+    turns = [each.first for each in labels] or [0]
+    first, last = min(turns), max(turns)
     for _ in range(2):  # an axis has its numbers, and then its name
         labels += [
             each
             for each in lines
             if each not in labels
             and not each.is_prose
-            and each.box.near(box, 1.3 * each.size, 1.6 * each.size)
+            and each.box.near(box, (1.3 + 1.5 * each.is_turned) * each.size, 1.6 * each.size)
             and (each.is_turned or not each.words or abs(each.size - size) > 0.1 * size)
             and (each.size < 1.1 * size or first <= each.first <= last)
         ]

@@ -9,6 +9,7 @@ from dynamo_mm.media.documents.layout.wording import FUNCTIONS, latex
 
 NUMBER = re.compile(r"\(([A-Z]?[\d.-]{1,7}[a-z]?)\)")
 _RELATION = re.compile("[=<>≤≥≈≠≡∝\u223c∈⊂⊆→⇒∑∏∫]")
+_OPERATOR = re.compile("[∀∂∃∇∈∑∏∫∮]")
 _WORD = re.compile(rf"\b(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3,}}\b(?![(\[])")
 _ITEM = re.compile(rf"(?!\ufffd)(?:{BULLET}|{LABEL})\s")
 
@@ -21,7 +22,8 @@ def is_mathematical(line: Line) -> bool:
         each.font.is_tall or (each.text[0].isalpha() and each.font.is_math) for each in line.glyphs
     )
     is_set_so = any(each.font.is_italic or each.font.is_math for each in line.glyphs)
-    return bool(has_variable or (is_set_so and _RELATION.search(line.text))) and _is_terse(line)
+    has_signs = _OPERATOR.search(line.text) or (is_set_so and _RELATION.search(line.text))
+    return bool(has_variable or has_signs) and _is_terse(line)
 
 
 def _is_terse(line: Line) -> bool:
@@ -50,7 +52,7 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
         if seed not in free:
             continue
         members, box = [], seed.box
-        while near := [e for e in free if e.box.near(box, 2 * seed.size, 0.45 * seed.size)]:
+        while near := [each for each in free if _adjoins(each, box, members, seed.size)]:
             members += near
             free = [each for each in free if each not in near]
             box = around(each.box for each in members)
@@ -60,6 +62,13 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
         if not is_within and sum(len(each.glyphs) for each in members) > 3:
             zones.append(_zone(members, box, lines, bars))
     return zones
+
+
+def _adjoins(line: Line, box: Rect, members: list[Line], size: float) -> bool:
+    is_next = any(each.last + 1 == line.first for each in members)
+    return line.box.near(box, 2 * size, 0.45 * size) or (
+        is_next and line.box.near(box, 8 * size, -size / 2)
+    )
 
 
 def _runs_on(before: Line, line: Line) -> bool:

@@ -4,13 +4,15 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from dataclasses import replace
+from itertools import chain, groupby, pairwise
 
-from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Glyph, Line, Rect
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Glyph, Line, Rect, Sheet
 
 BULLET = r"[·•●○◦▪▫■□◆◇❖‣▸►▶➢➤✓✔・\u2043\u2219\ufffd]|[-*\u2013\u2014\u2217](?=\s|$)"
 LABEL = r"\d{1,3}[.)]|\(\w{1,3}\)|\[[\w+]{1,8}\]|[a-z][.)]|[A-Z]\)|[ivx]{1,4}[.)]"
 _OPENER = re.compile(rf"{BULLET}|{LABEL}|[A-Z]?[\d.]{{1,8}}|[A-Z]\.?|[IVX]+\.")
+_MOST_DOTS = 200
 # In font sizes.
 _SPACE, _GAP, _WIDE_GAP = 0.17, 0.8, 3
 # TeX draws a letter's accent as a glyph of its own, before the letter.
@@ -20,9 +22,9 @@ _ACCENTS = {
 } | {"`": "\u0300", "\u02c6": "\u0302", "\u02c7": "\u030c"}
 
 
-def find_lines(glyphs: Sequence[Glyph], rules: Sequence[Rect]) -> list[Line]:
+def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
     """In the order in which the file draws them. Each wide gap and upright rule ends one."""
-    walls = sorted((each for each in rules if each.height > max(each.width, 5)), key=_middle)
+    walls = sorted((each for each in sheet.rules if each.height > max(each.width, 5)), key=_middle)
     groups: list[list[Glyph]] = []
     lead, left, right = None, 0.0, 0.0  # the glyph that sets the base line, and the line's ends
     for glyph in glyphs:
@@ -40,7 +42,44 @@ def find_lines(glyphs: Sequence[Glyph], rules: Sequence[Rect]) -> list[Line]:
         lead, left, right = glyph, box.left, box.right
     lines = (Line(group, number, number) for number, group in enumerate(groups))
     # A shadow, or boldness made by drawing twice.
-    return list({(e.text, round(e.box.x / 3), round(e.base / 3)): e for e in lines}.values())
+    once = {(each.text, round(each.box.x / 3), round(each.base / 3)): each for each in lines}
+    dots = [
+        e for e in sheet.shapes + sheet.panels if 2 < e.width < 8 and abs(e.width - e.height) < 0.5
+    ]
+    return [_with_bullet(each, dots[:_MOST_DOTS]) for each in _unstretched(list(once.values()))]
+
+
+def _unstretched(lines: list[Line]) -> list[Line]:
+    """A justified line may have any gaps, but it ends where its neighbour does."""
+    rows = [list(row) for _, row in groupby(lines, lambda each: round(each.base))]
+    for number, row in enumerate(rows):
+        left, right = row[0].box.left, row[-1].box.right
+        if all(each.words for each in row) and any(
+            not other[1:]
+            and other[0].words > 3
+            and other[0].size == row[0].size
+            and abs(other[0].box.right - right) < 0.5
+            and abs(other[0].box.left - left) < 0.5
+            and abs(other[0].base - row[0].base) < 1.6 * row[0].size
+            for other in rows[max(number - 1, 0) : number + 2]
+        ):
+            row[:] = [joined(row)]
+    return list(chain(*rows))
+
+
+def _with_bullet(line: Line, dots: list[Rect]) -> Line:
+    """Browsers draw theirs as shapes."""
+    box = line.box
+    for dot in dots:
+        if (
+            box.top < dot.top < dot.bottom < box.bottom
+            and 0 < box.left - dot.right < 1.3 * line.size
+            and dot.width < line.size / 2
+        ):
+            first = line.glyphs[0]
+            bullet, first.is_spaced = replace(first, text="•", box=dot), True
+            return Line([bullet, *line.glyphs], line.first, line.last)
+    return line
 
 
 def _middle(box: Rect) -> float:
@@ -110,8 +149,9 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
             return False
         if one.last + 1 != other.first and other.last + 1 != one.first:
             return gap < 0.5 or (gap < 2 and bool(re.fullmatch(BULLET, one.text)))
-        if is_first and gap < 2 * _WIDE_GAP and _OPENER.fullmatch(one.text):
-            return True
+        if is_first and _OPENER.fullmatch(one.text):
+            is_equation = one.text[0] == "(" and any(each.font.is_math for each in other.glyphs)
+            return gap < (1.5 if is_equation else 2 * _WIDE_GAP)
         return (one.is_fixed and other.is_fixed) or (gap < _WIDE_GAP and not is_gutter(one, other))
 
     def close(row: list[Line]) -> Iterator[Line]:

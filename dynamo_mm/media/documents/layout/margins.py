@@ -22,7 +22,7 @@ def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iter
         [_outermost(sheet, lines, is_top) for is_top in (True, False)] for sheet, lines in pages
     ]
     for number, (sheet, lines) in enumerate(pages):
-        found = _at_the_sides(sheet, lines)
+        found = _at_the_sides(sheet, lines) + _line_numbers(sheet, lines, size)
         for side, groups in enumerate(edges[number]):
             others = [
                 line
@@ -35,7 +35,7 @@ def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iter
                 box = around(each.box for each in group)
                 reach = (sheet.box.bottom - box.top if side else box.bottom) / sheet.box.height
                 is_running = _recurs(group, others, len(pages)) and (reach < 0.13 or not depth)
-                if max(each.size for each in group) > 1.25 * size:
+                if max(each.size for each in group) > max(1.25 * size, 12):
                     is_running &= reach < _OUTER and len(pages) > 3
                 elif not is_running:
                     is_running = _looks_running(group, reach, size) and not (
@@ -61,6 +61,19 @@ def _at_the_sides(sheet: Sheet, lines: list[Line]) -> list[Line]:
     ]
 
 
+def _line_numbers(sheet: Sheet, lines: list[Line], size: float) -> list[Line]:
+    """As drafts and laws have them. A table's are as large as its text, and drawn with its rows."""
+    words = [each.box.left for each in lines if each.words and not each.is_turned]
+    edge = min([*words, 0.2 * sheet.box.width])
+    numbers = [e for e in lines if e.text.isdecimal() and len(e.text) < 5 and e.box.right < edge]
+    steps = [(a, b) for a, b in pairwise(numbers) if int(b.text) - int(a.text) in (1, 5)]
+    if len(steps) < max(6, 0.8 * len(numbers)):
+        return []
+    is_tall = around(each.box for each in numbers).height > sheet.box.height / 2
+    is_apart = is_tall and all(a.last + 1 == b.first for a, b in steps)
+    return numbers if is_apart or all(each.size < 0.8 * size for each in numbers) else []
+
+
 def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]]:
     """The groups of rows near that edge that space sets apart, from the outside in."""
     rows = rows_of(each for each in lines if not each.is_turned)[:: 1 if is_top else -1]
@@ -77,7 +90,7 @@ def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]
         if reach > _INNER and not (is_folio and gap > row[0].size):
             break
         group += row
-        if gap > 0.6 * min(each.size for each in row):
+        if gap > (0.6 * min(each.size for each in row) if reach > _OUTER / 2 else 0):
             groups.append(group)
             group = []
     return groups

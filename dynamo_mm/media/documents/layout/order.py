@@ -31,12 +31,18 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
     while waits:
         fewest = min(map(len, waits.values()))  # above 0 only where zones overlap in a ring
         free = [zone for zone, earlier in waits.items() if len(earlier) == fewest]
-        first = min(free, key=lambda each: boxes[each].left)
-        # A figure has no turn in the text's order.
-        if following in free and (first.lines or boxes[first].top > boxes[following].top):
-            first = following
+        # What the next zone in the file waits for comes first, and keeps that one's turn.
+        earlier = waits.get(following, set()) if following else set()
+        wanted = [each for each in free if each is following or each in earlier]
+        pictures = [
+            each
+            for each in free
+            if not each.lines and ordered and _precedes(boxes[ordered[-1]], boxes[each])
+        ]
+        first = min(wanted + pictures or free, key=lambda each: boxes[each].left)
         ordered.append(first)
-        following = drawn_next.get(first) if first.lines else following
+        if first.lines and first not in earlier:
+            following = drawn_next.get(first)
         del waits[first]
         for earlier in waits.values():
             earlier.discard(first)

@@ -26,7 +26,7 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
         glyphs = sheet.glyphs
         if doubt:  # what to fall back to
             glyphs = [] if is_garbled(glyphs + sheet.hidden) else glyphs + sheet.hidden
-        pages.append((sheet, find_lines(glyphs, sheet.rules)))
+        pages.append((sheet, find_lines(glyphs, sheet)))
     everything = [line for _, lines in pages for line in lines]
     wording = Wording(everything)
     paragraphs = Paragraphs(everything, wording)
@@ -64,9 +64,9 @@ def _body(sheet: Sheet, lines: list[Line], wording: Wording, paragraphs: Paragra
 
     bars = [each for each in sheet.rules if each.height < each.width]
     tables = TableFinder(sheet, wording)
-    take(tables.ruled(lines))
+    take(tables.in_grids(lines))
     take(find_figures(sheet, lines, zones, paragraphs.size))
-    take(tables.unruled(lines))
+    take(tables.in_the_open(lines))
     lines = close_gaps(lines)
     take(find_formulas(lines, bars))
     take(paragraphs.find(lines, bars, sheet.box))
@@ -75,7 +75,7 @@ def _body(sheet: Sheet, lines: list[Line], wording: Wording, paragraphs: Paragra
             zone.text = " ".join(wording.of([e]) for row in rows_of(zone.lines) for e in row)
         elif zone.kind != "formula":
             text = zone.text or "".join(map("".join, zone.rows))
-            zone.is_doubtful |= text.count(UNKNOWN) > max(2, len(text) / 20)
+            zone.is_doubtful |= text.count(UNKNOWN) > max(2, len(text) / 100)
     zones = in_reading_order(zones)
     nest_items(zones)
     _mend_broken_words(zones, wording)

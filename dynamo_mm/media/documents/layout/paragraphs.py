@@ -10,7 +10,7 @@ from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Line, Rect, Zo
 from dynamo_mm.media.documents.layout.wording import Wording
 
 CAPTION = re.compile(
-    r"(?i:fig(?:ure|ura)?|tab(?:le|la|elle|leau|ela)?|chart|exhibit|listing|scheme|abb(?:ildung)?"
+    r"(?i:fig(?:ure|ura)?|tab(?:le|la|elle|leau|ela)?|chart|exhibit|listing|algorithm|scheme|abb(?:ildung)?"
     r"|рис(?:унок)?|таблица|图|図|表)\.? ?(?:[A-Z]?[.-]?\d+(?:[.-]\d+)*[a-z]?|[IVX]+)"
     r"(?: ?[:|\u2013\u2014]|\.(?!\d)|$| (?=[A-Z-]))"
 )
@@ -75,68 +75,36 @@ class Paragraphs:
     def _goes_on(self, group: list[Line], line: Line) -> bool:
         last, size = group[-1], line.size
         pitch = (line.base - last.base) / size
-        is_code = all(map(self._is_code, group))
-        if (
-            is_code
-            and not any(each.isalnum() for each in line.text)
-            and line.glyphs[0].font.is_fixed
-        ):
-            return pitch < 2.8
-        if is_code and self._is_code(line):
+        if self._is_code(line) and all(map(self._is_code, group)):
             return pitch < 2.8
         is_ended = last.text[-1] in _STOP
-        is_mid_sentence = not is_ended and line.text[0].islower() and last.is_prose
+        is_mid_sentence = not is_ended and line.text[0].islower() and last.words > 2
         usual = self._pitches.get(last.size, 1.25)
         if group[1:]:
             usual = min(usual + 0.4, max((last.base - group[-2].base) / size, usual - 0.2))
-        if (
-            pitch > usual + (0.7 if is_mid_sentence else 0.25)
-            or abs(last.size - size) > 0.09 * size
-        ):
+        if pitch > usual + (0.7 if is_mid_sentence else 0.25) or abs(last.size / size - 1) > 0.09:
             return False
-        right = max(each.box.right for each in (*group, line))
-        left = min(each.box.left for each in (*group, line))
-        is_reversed = RIGHT_TO_LEFT.search(line.text)
-        room = last.box.left - left if is_reversed else right - last.box.right
-        indent = last.box.right - line.box.right if is_reversed else line.box.left - last.box.left
+
+        box = around(each.box for each in (*group, line))
+        room, indent = box.right - last.box.right, line.box.left - last.box.left
+        if RIGHT_TO_LEFT.search(line.text):
+            room, indent = last.box.left - box.left, last.box.right - line.box.right
         is_centred = abs(last.box.x - line.box.x) < 0.2 * size and abs(indent) > 0.3 * size
+        # The next word would have fitted.
         is_short = room > (len(line.text.split()[0]) * 0.6 + 1) * size and not is_centred
-        if item := _ITEM.match(line.text):
-            is_in_list = _ITEM.match(group[0].text) and line.box.left < group[0].box.left + size
-            if (
-                (item[1] and item[1] not in "\u2013\u2014")
-                or is_in_list
-                or is_ended
-                or is_short
-                or abs(indent) > size
-            ):
-                return False
-        if (
-            last.is_bold != line.is_bold
-            and not is_mid_sentence
-            and (is_short or line.is_bold or not last.is_prose)
-        ):
+        is_apart = is_ended or is_short or abs(indent) > size
+        if _opens(line, group[0], is_apart) or LEADER.search(last.text):
             return False
-        if LEADER.search(last.text) or (CAPTION.match(line.text) and is_ended):
-            return False
-        if is_short and (is_ended or not line.text[0].islower()):
-            return False
-        if self._is_code(line) and is_ended and (indent > size or room > size):
+        if is_mid_sentence:
+            return True
+        is_restyled = last.is_bold != line.is_bold and (line.is_bold or not last.is_prose)
+        if is_short or is_restyled or (self._is_code(line) and is_ended and indent > size):
             return False
         if is_centred or abs(indent) < 0.6 * size:
             return True
         # A first line is set in or out. Elsewhere, a change of margin starts a paragraph.
-        return (
-            is_mid_sentence
-            or (not group[1:] and not (is_ended and room > size))
-            or (
-                not is_ended
-                and room < size
-                and indent < 0
-                and not line.text[0].isdigit()
-                and not line.text[0].isupper()
-            )
-        )
+        is_full = room < size
+        return not is_ended and is_full and indent < 0 if group[1:] else is_full or not is_ended
 
     def _zone(self, lines: list[Line], bars: Sequence[Rect], page: Rect) -> Zone:
         zone = Zone("paragraph", around(each.box for each in lines), lines)
@@ -177,9 +145,7 @@ class Paragraphs:
             is_marked = (all(e.is_bold for e in lines) and not self._is_bold) or (
                 section and section[1] and is_italic
             )
-            is_marked = is_marked or (
-                text.isupper() and first.words and len(text) > 7 and not lines[1:]
-            )
+            is_marked = is_marked or (text.isupper() and first.words and len(text) > 7)
             if (
                 not is_marked
                 or lines[2:]
@@ -191,6 +157,14 @@ class Paragraphs:
         elif len(text) > 200 or lines[4:] or (level > 1 and text[-1] == "." and first.is_prose):
             return 0
         return min(6, max(level, section[1].count(".") + 1 if section else 1))
+
+
+def _opens(line: Line, first: Line, is_apart: bool) -> bool:
+    """Whether it begins an item, a note or a caption, after a paragraph that `first` began."""
+    if item := _ITEM.match(line.text):
+        is_in_list = _ITEM.match(first.text) and line.box.left < first.box.left + line.size
+        return is_apart or bool(is_in_list) or (item[1] or "\u2013") not in "\u2013\u2014"
+    return is_apart and bool(CAPTION.match(line.text) or (_is_noted(line) and _is_noted(first)))
 
 
 def _is_noted(line: Line) -> bool:

@@ -108,8 +108,12 @@ class Line:
         sizes = Counter(round(each.size, 1) for each in glyphs)
         self.size = max(size for size, n in sizes.items() if 3 * n >= max(sizes.values()))
         self.base = next(each.base for each in glyphs if round(each.size, 1) == self.size)
+        lead = glyphs[0]
+        if 1.1 < lead.size / self.size < 1.7 and lead.base != self.base and not lead.font.is_tall:
+            self.size, self.base = round(lead.size, 1), lead.base  # the rest is its script
         fonts = [each.font for each in glyphs if each.text.isalnum() and not each.font.is_math]
         self.is_bold = sum(font.is_bold for font in fonts) > 0.9 * len(fonts)
+        fonts = fonts or [each.font for each in glyphs]
         self.is_fixed = sum(font.is_fixed for font in fonts) > 0.9 * len(fonts)
         self.is_turned = glyphs[0].is_turned
         self.words = len(_WORD.findall(self.text)) + len(UNSPACED.findall(self.text)) // 2

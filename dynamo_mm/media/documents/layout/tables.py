@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from statistics import fmean
+from typing import Literal
 
 from dynamo_mm.media.documents.layout.cells import NUMERIC, Grid
 from dynamo_mm.media.documents.layout.formulas import NUMBER, is_mathematical
@@ -22,20 +23,24 @@ class TableFinder:
         self._sheet, self._wording = sheet, wording
         self._bars = _whole_bars(sheet.rules)
 
-    def ruled(self, lines: Sequence[Line]) -> list[Zone]:
+    def in_grids(self, lines: Sequence[Line]) -> list[Zone]:
         zones: list[Zone] = []
-        grids = [box for box, rules in clusters(self._sheet.rules, 3) if _is_grid(box, rules)]
-        for box in grids:
-            zones += self._table(_within(box, lines, zones), box, least_rows=2, is_grid=True)
-        for box in self._between_bars(_within(self._sheet.box, lines, zones)):
-            zones += self._table(_within(box, lines, zones), box, least_rows=2)
+        for box, rules in clusters(self._sheet.rules, 3):
+            if _is_grid(box, rules):
+                zones += self._table(_within(box, lines, zones), box, "grid")
         return zones
 
-    def unruled(self, lines: Sequence[Line]) -> list[Zone]:
+    def in_the_open(self, lines: Sequence[Line]) -> list[Zone]:
         zones: list[Zone] = []
-        for group in _stepping(lines):
-            box = self._with_head_and_tail(around(each.box for each in group), lines)
-            zones += self._table(_within(box, lines, zones), box, least_rows=3)
+        stepped = [around(each.box for each in group) for group in _stepping(lines)]
+        for box in self._between_bars(lines):
+            # Its head may lie above the first rule, and its total below the last.
+            whole = around([box, *(e for e in stepped if box.holds(e) and e.width < box.width + 9)])
+            whole = self._with_head_and_tail(whole, lines)
+            zones += self._table(_within(whole, lines, zones), whole, "bars")
+        for box in stepped:
+            box = self._with_head_and_tail(box, lines)
+            zones += self._table(_within(box, lines, zones), box, "none")
         return zones
 
     def _between_bars(self, lines: Sequence[Line]) -> Iterator[Rect]:
@@ -70,22 +75,28 @@ class TableFinder:
         return box
 
     def _table(
-        self, lines: list[Line], box: Rect, least_rows: int, is_grid: bool = False
+        self, lines: list[Line], box: Rect, ruling: Literal["grid", "bars", "none"]
     ) -> list[Zone]:
+        if ruling != "grid" and (lines := _without_notes(lines, box)):
+            box = around(each.box for each in lines).grown(2)
         drawn = sum(box.holds(each) for each in self._sheet.shapes)
         if len(lines) < 4 or (drawn > 2 and sum(each.words for each in lines) < 2 * drawn):
             return []
         grid = Grid(lines, self._sheet.rules)
         rows = [row for row in grid.rows if len({id(cell) for cell in row if cell}) > 1]
         cells = [cell for row in grid.rows for cell in row]
-        if len(rows) < least_rows or sum(map(bool, cells)) < 0.3 * len(cells):
+        if len(rows) < (3 if ruling == "none" else 2) or sum(map(bool, cells)) < 0.3 * len(cells):
             return []
         texts = tuple(
             tuple(self._wording.of(chain(*rows_of(cell)), self._bars) for cell in row)
             for row in grid.rows
         )
         is_doubtful = grid.clashes > max(2, _MOST_CLASHES * len(lines))
-        if not is_grid and _is_other(lines, texts, is_doubtful, least_rows > 2):
+        if (
+            not grid.has_walls
+            if ruling == "grid"
+            else _is_other(lines, texts, is_doubtful, ruling == "none")
+        ):
             return []
         return [Zone("table", around([box, grid.box]), lines, rows=texts, is_doubtful=is_doubtful)]
 
@@ -99,6 +110,8 @@ def _is_other(
         fmean(len(cell.split()) for cell in column if cell) > 6 for column in columns if any(column)
     ):
         return True
+    if sum(bool(re.match(r"\$?\d+:(?!\d)", cell)) for cell in columns[0]) > len(rows) / 2:
+        return True  # the steps of an algorithm
     if not is_bare:
         return False
     numbers = sum(bool(NUMERIC.fullmatch(each.text)) for each in lines)
@@ -110,6 +123,15 @@ def _is_other(
         or sum(is_mathematical(e) or bool(NUMBER.fullmatch(e.text)) for e in lines)
         > 0.4 * (len(lines) - numbers / 2)
     )
+
+
+def _without_notes(lines: list[Line], box: Rect) -> list[Line]:
+    """A sentence above or below may have been taken for a row."""
+    rows = rows_of(lines)
+    for end in (0, -1):
+        while rows and any(e.is_prose and e.box.width > 0.9 * box.width for e in rows[end]):
+            del rows[end]
+    return list(chain(*rows))
 
 
 def _within(box: Rect, lines: Sequence[Line], taken: Sequence[Zone] = ()) -> list[Line]:
@@ -160,17 +182,15 @@ def _stepping(lines: Sequence[Line]) -> Iterator[list[Line]]:
 
 
 def _bridges(box: Rect, between: list[Line], line: Line) -> bool:
+    """Whether the lines between two rows are a table's own, and no sentence or heading."""
     for each in (*between, line):
-        is_wide = (
-            each.is_prose
-            and each.box.left < box.left + 2 * each.size
-            and each.box.width > 0.7 * box.width
-        )
+        is_wide = each.box.left < box.left + 2 * each.size and each.box.width > 0.7 * box.width
+        is_heading = each.size > 1.12 * line.size or CAPTION.match(each.text)
         if (
-            is_wide
-            or CAPTION.match(each.text)
+            (is_wide and each.is_prose)
+            or is_heading
             or not box.near(each.box, 9 * each.size, 1.8 * each.size)
         ):
             return False
         box = around((box, each.box))
-    return len(between) < 12
+    return len(between) < 20

@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 from dynamo_mm.media.documents.layout.sheet import UNSPACED, Glyph, Line, Rect, around
 
 FUNCTIONS = "arg|cosh?|cot|deg|det|dim|exp|gcd|inf|ker|lim|ln|log|max|min|sinh?|sup|tanh?"
-_RAISED = str.maketrans("0123456789+-\u2212", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
+# Of the letters, those that mark a table's notes and no ordinal.
+_RAISED = str.maketrans("0123456789+-\u2212abc", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻ᵃᵇᶜ")
 _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 _HATS = dict(
     zip("\u0302\u0303\u0304\u0307\u0308", ("hat", "tilde", "bar", "dot", "ddot"), strict=True)
@@ -26,15 +27,21 @@ _ALPHABETS = (
     ("cmb?sy|symbols|eusm|rsfs|[tp]xsy", "mathcal"),
     ("eufm", "mathfrak"),
 )
+_ENDING = re.compile(r"\w{0,3}(?:[st]ions?|ments?|ness|ture|ble|ty|ly|al|[ae]nce|ive|ous)|\wing")
 _SMALL = 0.87  # of the size of its line
 
 
 class Wording:
     """`lines` are all that are known of the document. They tell which hyphens belong to words."""
 
-    def __init__(self, lines: Iterable[Line]) -> None:
+    def __init__(self, lines: Sequence[Line]) -> None:
         text = " ".join(re.sub(r"^\S+|\S+-$", "", line.text) for line in lines)
         self._words = set(re.findall(r"\w+(?:-\w+)*", text.lower()))
+        pairs = [pair for pair in pairwise(lines) if pair[0].is_prose and pair[1].is_prose]
+        is_justified = 4 * sum(abs(a.box.right - b.box.right) < 1 for a, b in pairs) > len(pairs)
+        self._breaks_words = (
+            is_justified or sum(a.text[-1] == "-" for a, _ in pairs) > 2 + len(pairs) / 25
+        )
 
     def of(self, lines: Iterable[Line], bars: Sequence[Rect] = ()) -> str:
         text = ""
@@ -57,7 +64,9 @@ class Wording:
         start, end = start.lower(), end.lower()
         if f"{start}-{end}" in self._words or start + end in self._words:
             return start + end not in self._words
-        are_words = min(len(start), len(end)) > 3 and {start, end} <= self._words
+        are_words = min(len(start), len(end)) > 3 and (
+            {start, end} <= self._words or not (self._breaks_words or _ENDING.fullmatch(end))
+        )
         return are_words or start in ("non", "self", "well")
 
 
@@ -106,7 +115,7 @@ def _stretches(line: Line) -> Iterator[tuple[bool, list[Glyph]]]:
     name = rf"(?<![^\W\d]~)(?:{names})(?!~[^\W\d])|[^\W\d](?:~[^\W\d])*(?=~\()"
     at = 0
     for found in re.finditer(
-        rf"(?:[ ~](?:{name}|[§\d]|[^\w\s\"“”\u2018\u2019?-]|[\u0391-\u03c9]))+", shape
+        rf"(?:[ ~](?:{name}|[§\d]|[^\w\s\"“”\u2018\u2019?-]|[\u0391-\u03c9\u2126\xb5]))+", shape
     ):
         start, end = found.start() // 2, found.end() // 2
         while start < end and _is_outside(glyphs[start:end], 0):
@@ -145,8 +154,24 @@ def latex(glyphs: Sequence[Glyph], bars: Sequence[Rect], line: Line | None = Non
         over = (bar for bar in own if bar.left <= glyph.box.x <= bar.right)
         return next(over, None) or _level(glyph, size, base)
 
+    # A browser draws scripts and fractions after the rest of their line.
+    units: list[list[Glyph]] = []
+    for glyph in glyphs:
+        last = units[-1][-1] if units else None
+        where = place(glyph)
+        if (
+            last
+            and where
+            and where == place(last)
+            and (isinstance(where, Rect) or glyph.box.near(last.box, size / 2, size))
+        ):
+            units[-1].append(glyph)
+        else:
+            units.append([glyph])
+    units.sort(key=lambda unit: round(min(each.box.left for each in unit), 1))
+
     text = ""
-    for where, group in groupby(glyphs, place):
+    for where, group in groupby(chain(*units), place):
         part = list(group)
         if isinstance(where, Rect):
             others = [bar for bar in own if bar != where]
