@@ -115,10 +115,10 @@ class HttpServer:
         headers |= {"X-Tenant-Id": user.tenant} if user.tenant else {}
         if isinstance(request, WholeQuery):
             fields = {"model": self.info.model, **request.fields}
-            if not request.wav:
+            if not request.file:
                 return _Exchange(request, json.dumps(fields).encode(), TimedReply(0), headers)
             form = aiohttp.FormData(fields)
-            form.add_field("file", request.wav, filename="speech.wav")
+            form.add_field("file", request.file[1], filename=request.file[0])
             return _Exchange(request, form, TimedReply(0), {})
         body = {
             "model": self.info.model,

@@ -1,5 +1,6 @@
 """From one run's replies to its figures."""
 
+from collections import Counter
 from statistics import fmean, median
 
 import numpy as np
@@ -32,6 +33,9 @@ TITLES = {
     "sound_s_per_s": "seconds of sound a second",
     "word_error_percent": "word errors, %",
     "perplexity": "perplexity",
+    "pages_per_s": "pages/s",
+    "tests_right_percent": "tests passed, formulas aside, %",
+    "formulas_right_percent": "formulas right, %",
     "memory_gb": "memory afterwards, GB",
     "frontend_us": "the frontend's CPU for a token, µs",
 }
@@ -53,6 +57,8 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
     }
     for reply in answered:
         figures |= reply.figures
+    if "pages" in figures:
+        figures |= _of_documents(answered, duration)
     if foreground := [reply for reply in answered if not reply.background]:
         figures |= _latencies(foreground)
     if background := [reply for reply in answered if reply.background]:
@@ -65,6 +71,15 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
 def latencies(replies: list[TimedReply]) -> dict[str, float]:
     """The figures that hold for a run whose idle time was skipped."""
     return _sizes(replies) | _latencies(replies) if replies else {}
+
+
+def _of_documents(replies: list[TimedReply], duration: float) -> dict[str, float]:
+    sums = Counter[str]()
+    for reply in replies:
+        sums.update(reply.figures)
+    names = [name for name in ("tests", "formulas") if sums[name]]
+    shares = {f"{name}_right_percent": 100 * sums[f"{name}_right"] / sums[name] for name in names}
+    return {**sums, **shares, "pages_per_s": sums["pages"] / duration}
 
 
 def _sizes(replies: list[TimedReply]) -> dict[str, float]:

@@ -41,7 +41,7 @@ class WholeQuery:
     fields: dict[str, Any]
     # Its figures, from the answer's JSON and the seconds that it took.
     score: Callable[[Any, float], dict[str, float]]
-    wav: bytes = b""  # with one, the body is a form
+    file: tuple[str, bytes] | None = None  # its name and content. With one, the body is a form
 
 
 @dataclass(frozen=True)

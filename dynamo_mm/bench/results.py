@@ -27,6 +27,7 @@ Headline = Literal[
     "texts_per_s",
     "sound_s_per_s",
     "perplexity",
+    "pages_per_s",
     "highest_rate_per_s",
     "hit_percent",
 ]
@@ -130,4 +131,4 @@ class Series:
 
 
 def lower_is_better(figure: str) -> bool:
-    return not figure.endswith(("_per_s", "hit_percent"))
+    return not figure.endswith(("_per_s", "hit_percent", "right_percent"))

@@ -63,7 +63,8 @@ def speech(recording: Path, content: RandomContent) -> LoadPlan:
         with wave.open(file := io.BytesIO(), "wb") as sound:
             sound.setparams(form)
             sound.writeframes(frames[: count * form.nchannels * form.sampwidth])
-        return WholeQuery("audio/transcriptions", {"temperature": "0"}, score, file.getvalue())
+        sent = "speech.wav", file.getvalue()
+        return WholeQuery("audio/transcriptions", {"temperature": "0"}, score, sent)
 
     return LoadPlan([User([request(form.nframes)])], brief=request(_BRIEF_SOUND_S * form.framerate))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import batches, goodput, jobs, scored
+from dynamo_mm.bench import batches, documents, goodput, jobs, scored
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.replay import TraceReplay
@@ -215,6 +215,10 @@ def of_document(name: str, document: Path, prompt: str) -> Workload:
     in_turn = name == "pages_in_turn"
     plan = partial(jobs.pages, document, prompt, in_turn=in_turn)
     return _named(name, "decode_tokens_per_s" if in_turn else "requests_per_s", plan)
+
+
+def of_folder(name: str, folder: Path) -> Workload:
+    return _named(name, "pages_per_s", partial(documents.convert_folder, folder))
 
 
 def of_recording(recording: Path) -> Workload:

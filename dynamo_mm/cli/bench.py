@@ -26,6 +26,7 @@ from dynamo_mm.bench.workloads import (
     Workload,
     mixed_queries,
     of_document,
+    of_folder,
     of_goodput,
     of_recording,
     of_trace,
@@ -38,7 +39,7 @@ from dynamo_mm.errors import StartupError
 
 _BASELINE = "transformers:"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "speech", "goodput", "replay"])
+_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "documents", "speech", "goodput", "replay"])
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
@@ -80,6 +81,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recording", type=Path, metavar="FILE", help="the WAV file of the workload speech")
 
     add = parser.add_argument_group("pages").add_argument
+    add(
+        "--documents",
+        type=Path,
+        metavar="FOLDER",
+        help="its PDFs are converted, and its tests scored",
+    )
     add("--document", type=Path, metavar="FILE", help="the PDF or TIFF whose pages are read")
     add(
         "--page-prompt", default="Convert this page to docling.", metavar="TEXT", help="%(default)s"
@@ -173,6 +180,10 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
             replay = TraceReplay(args.trace, args.requests or USUAL_REQUESTS, args.trace_rate)
             named.append(of_trace(replay))
             unused.pop("requests", None)
+        elif name == "documents":
+            if not args.documents:
+                raise StartupError("The workload documents needs --documents")
+            named.append(of_folder(name, args.documents))
         elif name == "speech":
             if not args.recording:
                 raise StartupError("The workload speech needs --recording")

@@ -13,6 +13,7 @@ from dynamo_mm.bench.workloads import (
     NAMED,
     OF_A_SUITE,
     Workload,
+    of_folder,
     of_goodput,
     of_recording,
     of_trace,
@@ -42,6 +43,7 @@ class SuiteSection(BaseModel, extra="forbid"):
     also: dict[str, list[str]] = {}  # by workload, figures to show besides its headline
     recording: Path | None = None
     trace: Path | None = None
+    documents: dict[str, Path] = {}  # folders of PDFs, each of which is a workload
 
     @cached_property
     def _replay(self) -> Workload:
@@ -51,7 +53,8 @@ class SuiteSection(BaseModel, extra="forbid"):
     def known(self) -> dict[str, Workload]:
         speech = {"speech": of_recording(self.recording)} if self.recording else {}
         replay = {"replay": self._replay} if "replay" in self.workloads else {}
-        return NAMED | OF_A_SUITE | speech | replay | {"goodput": of_goodput()}
+        folders = {name: of_folder(name, folder) for name, folder in self.documents.items()}
+        return NAMED | OF_A_SUITE | speech | replay | folders | {"goodput": of_goodput()}
 
 
 def read_suite(path: Path, chosen: list[str]) -> dict[str, SuiteSection]:

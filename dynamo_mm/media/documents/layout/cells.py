@@ -185,7 +185,8 @@ class Grid:
         cells: dict[tuple[int, int], Cell] = defaultdict(list)
         for place, lines in filled.items():
             cells[root(place)] += lines
-            self.clashes += len(lines) - len(rows_of(lines))
+            beside = (pair for row in rows_of(lines) for pair in pairwise(row))
+            self.clashes += sum(not (one.words and other.words) for one, other in beside)
         return [[cells[root((n, column))] for column in range(width)] for n in range(len(rows))]
 
     def _span(self, line: Line, number: int, rows: list[Rect]) -> range | None:

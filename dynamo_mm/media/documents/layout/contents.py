@@ -23,9 +23,10 @@ _TALL = re.compile(r"cmex|mathext|[tp]xex|mtex|euex", re.I)
 _MATH = re.compile(r"math|cmmi|cmb?sy|ms[ab]m|eu[fs]m|rsfs|[tp]x(mi|sy)|mt(mi|sy)|bbm|dsrom", re.I)
 _DINGBATS = re.compile(r"dings|dingbat|symbol|awesome", re.I)
 # TeX's fonts often come with no meanings, but their glyphs have fixed numbers.
-_TEX_LIGATURES = dict(
-    zip(b"\v\f\r\16\17\33\34\35\36\37", ["ff", "fi", "fl", "ffi", "ffl"] * 2, strict=True)
-)
+_LIGATURES = ["ff", "fi", "fl", "ffi", "ffl"]
+_TEX_TEXT = dict(zip([*range(11, 16), *range(27, 32)], 2 * _LIGATURES, strict=True))
+_TEX_TEXT |= {16: "“", 17: "”", 18: "„", 21: "\u2013", 22: "\u2014", 25: "\u0131", 136: "•"}
+_TEX_SIGNS = {0: "\u2212", 48: "\u2032", 54: "\u0338", 107: "‖"}
 _TEX_TALL = {
     code: meaning
     for meaning, codes in {
@@ -166,7 +167,7 @@ def _glyphs(
         if high and 0xDC00 <= code < 0xE000:
             code = 0x10000 + ((high - 0xD800) << 10) + code - 0xDC00
         letter, high = chr(min(code, sys.maxunicode)), 0
-        if run and (run.font.is_tall or not " " <= letter <= "~"):
+        if run and (run.font.is_math or not " " <= letter <= "~"):
             letter = _meaning(text, at, letter, run.font)
         if not run or not letter.strip():
             # PDFium also sees the end of a line after a superscript, so its place decides.
@@ -190,18 +191,20 @@ def _meaning(text: Any, at: int, letter: str, font: Font) -> str:
     code, kind = ord(letter), unicodedata.category(letter)
     if raw.FPDFText_IsGenerated(text, at):
         return letter
-    if font.is_tall and code < 128:
+    is_unmapped = raw.FPDFText_HasUnicodeMapError(text, at)
+    if font.is_tall and (is_unmapped or (letter.isascii() and letter.isalpha())):
         return _TEX_TALL.get(code, UNKNOWN)
+    if font.is_math and is_unmapped and not (letter.isascii() and letter.isupper()):
+        return _TEX_SIGNS.get(code, UNKNOWN) if "sy" in font.name.lower() else UNKNOWN
     if font.is_math and _NOT_MATH.match(letter):
         return UNKNOWN
     if code in _LINE_END_HYPHENS:
         return "-"
     if kind == "Co" and _DINGBATS.search(font.name):
         return "•"
-    is_unmapped = raw.FPDFText_HasUnicodeMapError(text, at)
-    if is_unmapped and code in _TEX_LIGATURES and not font.is_math:
-        return _TEX_LIGATURES[code]
-    if letter.isspace() or kind == "Cf":
+    if is_unmapped and code in _TEX_TEXT and not font.is_math:
+        return _TEX_TEXT[code]
+    if letter.isspace() or kind == "Cf" or 0xFE00 <= code <= 0xFE0F:
         return letter if letter.isspace() or code in (0x200C, 0x200D) else ""
     if kind.startswith("C") or (is_unmapped and code > 255):
         return UNKNOWN

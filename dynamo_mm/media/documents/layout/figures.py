@@ -72,7 +72,7 @@ def _labels(box: Rect, lines: list[Line], size: float) -> list[Line]:
             and not each.is_prose
             and each.box.near(box, (1.3 + 1.5 * each.is_turned) * each.size, 1.6 * each.size)
             and (each.is_turned or not each.words or abs(each.size - size) > 0.1 * size)
-            and (each.size < 1.1 * size or first <= each.first <= last)
+            and (each.size < (1.1 if each.words else 1.3) * size or first <= each.first <= last)
         ]
         box = around([box, *(each.box for each in labels)])
     return labels

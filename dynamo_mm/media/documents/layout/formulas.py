@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from dynamo_mm.media.documents.layout.lines import BULLET, LABEL, rows_of
-from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Line, Rect, Zone, around
-from dynamo_mm.media.documents.layout.wording import FUNCTIONS, latex
+from dynamo_mm.media.documents.layout.latex import FUNCTIONS, Formula
+from dynamo_mm.media.documents.layout.lines import BULLET, LABEL
+from dynamo_mm.media.documents.layout.sheet import Line, Rect, Zone, around
 
 NUMBER = re.compile(r"\(([A-Z]?[\d.-]{1,7}[a-z]?)\)")
 _RELATION = re.compile("[=<>≤≥≈≠≡∝\u223c∈⊂⊆→⇒∑∏∫]")
 _OPERATOR = re.compile("[∀∂∃∇∈∑∏∫∮]")
 _WORD = re.compile(rf"\b(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3,}}\b(?![(\[])")
-_ITEM = re.compile(rf"(?!\ufffd)(?:{BULLET}|{LABEL})\s")
+_ITEM = re.compile(rf"(?!\ufffd|\(\d)(?:{BULLET}|{LABEL})\s")
 
 
 def is_mathematical(line: Line) -> bool:
@@ -60,7 +60,7 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
             e.box.near(box, seed.size, -seed.size / 2) for e in prose if e not in members
         )
         if not is_within and sum(len(each.glyphs) for each in members) > 3:
-            zones.append(_zone(members, box, lines, bars))
+            zones.append(_zone(members, lines, bars))
     return zones
 
 
@@ -87,8 +87,12 @@ def _is_part(line: Line, seeds: list[Line], bars: Sequence[Rect]) -> bool:
     )
 
 
-def _zone(members: list[Line], box: Rect, lines: Sequence[Line], bars: Sequence[Rect]) -> Zone:
+def _zone(members: list[Line], lines: Sequence[Line], bars: Sequence[Rect]) -> Zone:
     members.sort(key=lambda each: each.first)
+    formula = Formula([glyph for line in members for glyph in line.glyphs], bars)
+    text, box = formula.latex, formula.box
+    if not formula.is_sure:  # its rows may have been mixed
+        text = " ".join(Formula(each.glyphs, []).latex for each in members)
     numbers = [
         each
         for each in lines
@@ -96,12 +100,6 @@ def _zone(members: list[Line], box: Rect, lines: Sequence[Line], bars: Sequence[
         and each.box.down(box) > -each.size
         and members[0].first - 1 <= each.first <= members[-1].last + 1
     ]
-    own = [bar for bar in bars if box.grown(2).holds(bar) and bar.width < box.width + 4]
-    glyphs = [glyph for line in members for glyph in line.glyphs]
-    is_flat = len(rows_of(members)) == 1 and not own
-    is_plain = is_flat and not any(each.font.is_tall or each.text == UNKNOWN for each in glyphs)
-    text = latex(glyphs, own) if is_flat else " ".join(latex(each.glyphs, own) for each in members)
     if numbers:
         text += rf" \tag{{{', '.join(each.text[1:-1] for each in numbers)}}}"
-    whole = around([box, *own])
-    return Zone("formula", whole, members + numbers, text, is_doubtful=not is_plain)
+    return Zone("formula", box, members + numbers, text, is_doubtful=not formula.is_sure)

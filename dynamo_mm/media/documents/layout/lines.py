@@ -19,7 +19,7 @@ _SPACE, _GAP, _WIDE_GAP = 0.17, 0.8, 3
 _ACCENTS = {
     accent: unicodedata.normalize("NFKD", accent)[1]
     for accent in "\xb4\u02dc\xaf\u02d8\u02d9\xa8\u02da\u02dd\xb8"
-} | {"`": "\u0300", "\u02c6": "\u0302", "\u02c7": "\u030c"}
+} | {"`": "\u0300", "\u02c6": "\u0302", "\u02c7": "\u030c", "\u20d7": "\u20d7"}
 
 
 def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
@@ -149,6 +149,8 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
             return False
         if one.last + 1 != other.first and other.last + 1 != one.first:
             return gap < 0.5 or (gap < 2 and bool(re.fullmatch(BULLET, one.text)))
+        if one.words and other.text.isdecimal() and len(other.text) < 5 and other.size == one.size:
+            return True  # a page's number, in a table of contents
         if is_first and _OPENER.fullmatch(one.text):
             is_equation = one.text[0] == "(" and any(each.font.is_math for each in other.glyphs)
             return gap < (1.5 if is_equation else 2 * _WIDE_GAP)

@@ -34,7 +34,8 @@ def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iter
             for depth, group in enumerate(groups):
                 box = around(each.box for each in group)
                 reach = (sheet.box.bottom - box.top if side else box.bottom) / sheet.box.height
-                is_running = _recurs(group, others, len(pages)) and (reach < 0.13 or not depth)
+                is_near = reach < 1.5 * _OUTER or not (depth or rows_of(group)[2:])
+                is_running = is_near and _recurs(group, others, len(pages))
                 if max(each.size for each in group) > max(1.25 * size, 12):
                     is_running &= reach < _OUTER and len(pages) > 3
                 elif not is_running:
@@ -121,7 +122,8 @@ def _looks_running(group: list[Line], reach: float, size: float) -> bool:
     is_small = all(each.size < 0.97 * size for each in group)
     if len(rows) < 3 and reach < _INNER and any(_IMPRINT.search(each.text) for each in group):
         is_note = group[0].text[0].isdigit() and group[0].glyphs[0].size < 0.9 * group[0].size
-        return is_small and not is_note and (len(rows) == 1 or reach < 1.3 * _OUTER)
+        if is_small and not is_note and (len(rows) == 1 or reach < 1.3 * _OUTER):
+            return True
     is_sentence = any(each.is_prose and each.text[-1] in ".:" for each in group)
     is_heading = any(each.is_bold and each.size > 1.05 * size for each in group)
     return reach < _OUTER and not is_heading and (is_small or not (is_sentence or rows[1:]))

@@ -33,6 +33,8 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
         free = [zone for zone, earlier in waits.items() if len(earlier) == fewest]
         # What the next zone in the file waits for comes first, and keeps that one's turn.
         earlier = waits.get(following, set()) if following else set()
+        if following and any(boxes[each].across(boxes[following]) <= 2 for each in earlier):
+            earlier = set()  # a column was drawn before the one on its left
         wanted = [each for each in free if each is following or each in earlier]
         pictures = [
             each

@@ -111,7 +111,8 @@ class Line:
         lead = glyphs[0]
         if 1.1 < lead.size / self.size < 1.7 and lead.base != self.base and not lead.font.is_tall:
             self.size, self.base = round(lead.size, 1), lead.base  # the rest is its script
-        fonts = [each.font for each in glyphs if each.text.isalnum() and not each.font.is_math]
+        own = [e for e in glyphs if e.text.isalnum() and e.size > 0.85 * self.size]
+        fonts = [each.font for each in own if not each.font.is_math]
         self.is_bold = sum(font.is_bold for font in fonts) > 0.9 * len(fonts)
         fonts = fonts or [each.font for each in glyphs]
         self.is_fixed = sum(font.is_fixed for font in fonts) > 0.9 * len(fonts)

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from statistics import fmean
 from typing import Literal
 
-from dynamo_mm.media.documents.layout.cells import NUMERIC, Grid
+from dynamo_mm.media.documents.layout.cells import NUMERIC, Cell, Grid
 from dynamo_mm.media.documents.layout.formulas import NUMBER, is_mathematical
 from dynamo_mm.media.documents.layout.lines import BULLET, LABEL, rows_of
 from dynamo_mm.media.documents.layout.paragraphs import CAPTION, LEADER
@@ -15,6 +15,7 @@ from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, arou
 from dynamo_mm.media.documents.layout.wording import Wording
 
 _MARKER = re.compile(rf"{BULLET}|{LABEL}|o|")
+_SECTION = re.compile(r"[A-Z]?[\d.]{1,9}")
 _MOST_CLASHES = 0.1  # of a table's lines
 
 
@@ -87,10 +88,7 @@ class TableFinder:
         cells = [cell for row in grid.rows for cell in row]
         if len(rows) < (3 if ruling == "none" else 2) or sum(map(bool, cells)) < 0.3 * len(cells):
             return []
-        texts = tuple(
-            tuple(self._wording.of(chain(*rows_of(cell)), self._bars) for cell in row)
-            for row in grid.rows
-        )
+        texts = tuple(tuple(map(self._text, row)) for row in grid.rows)
         is_doubtful = grid.clashes > max(2, _MOST_CLASHES * len(lines))
         if (
             not grid.has_walls
@@ -99,6 +97,9 @@ class TableFinder:
         ):
             return []
         return [Zone("table", around([box, grid.box]), lines, rows=texts, is_doubtful=is_doubtful)]
+
+    def _text(self, cell: Cell) -> str:
+        return LEADER.sub(" ", self._wording.of(chain(*rows_of(cell)), self._bars)).strip()
 
 
 def _is_other(
@@ -115,13 +116,15 @@ def _is_other(
     if not is_bare:
         return False
     numbers = sum(bool(NUMERIC.fullmatch(each.text)) for each in lines)
+    worded = [each for each in lines if each.words] or lines
+    formulas = sum(is_mathematical(each) or bool(NUMBER.fullmatch(each.text)) for each in lines)
+    is_narrow = len(columns) < 4
     return (
-        (has_clashes and numbers < len(lines) / 3)
-        or (len(columns) < 4 and all(_MARKER.fullmatch(cell) for cell in columns[0]))
-        or sum(bool(LEADER.search(each.text)) for each in lines) > len(rows) / 2
-        or sum(each.is_fixed for each in lines) > 0.9 * len(lines)
-        or sum(is_mathematical(e) or bool(NUMBER.fullmatch(e.text)) for e in lines)
-        > 0.4 * (len(lines) - numbers / 2)
+        (has_clashes and (is_narrow or numbers < len(lines) / 2))
+        or (is_narrow and all(_MARKER.fullmatch(cell) for cell in columns[0]))
+        or (is_narrow and sum(bool(LEADER.search(each.text)) for each in lines) > len(rows) / 3)
+        or sum(each.is_fixed for each in worded) > 0.7 * len(worded)
+        or formulas > 0.4 * (len(lines) - numbers / 2)
     )
 
 
@@ -168,9 +171,12 @@ def _stepping(lines: Sequence[Line]) -> Iterator[list[Line]]:
     """Files draw a table row by row, but a page's columns one after the other."""
     group: list[Line] = []
     between: list[Line] = []  # since the last step to the right
-    for before, line in pairwise(sorted(lines, key=lambda each: each.first)):
+    drawn = sorted(lines, key=lambda each: each.first)
+    for (before, line), after in zip(pairwise(drawn), drawn[2:] + drawn[:1], strict=False):
+        is_heading = line.is_bold and line.words and _SECTION.fullmatch(before.text)
+        is_heading = is_heading and after.box.left < line.box.right
         rise = (before.base - line.base) / line.size
-        if before.box.right > line.box.left or not -1.2 < rise < 6:
+        if is_heading or before.box.right > line.box.left or not -1.2 < rise < 6:
             between.append(line)
             continue
         if group and not _bridges(around(each.box for each in group), between[:-1], line):

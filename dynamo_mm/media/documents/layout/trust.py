@@ -7,6 +7,7 @@ from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Glyph, Rect, Sheet
 
 _FEW_GLYPHS = 40  # a stamp or a page's number
 _MANY_SHAPES = 100  # as when letters are drawn as outlines
+_LEAST_VOWELS = 0.27  # of the letters. English has 0.4
 _SAMPLE = 150  # characters, below which their shares say nothing
 
 
@@ -39,9 +40,8 @@ def is_garbled(glyphs: list[Glyph]) -> bool:
         return len(re.findall(pattern, text))
 
     words = "".join(" " * each.is_spaced + each.text for each in glyphs if not each.font.is_fixed)
-    long = "".join(re.findall("[A-Za-z]{5,}", words)).lower()
-    is_unspeakable = len(long) > max(_SAMPLE, len(text) / 3) and (
-        sum(map(long.count, "aeiouy")) < 0.2 * len(long)
-    )
+    long = "".join(re.findall("[A-Za-z]{4,}", words)).lower()
+    is_wordy = len(long) > max(_SAMPLE, len(text) / 3) and len(set(long)) > 12  # unlike DNA
+    is_unspeakable = is_wordy and sum(map(long.count, "aeiouy")) < _LEAST_VOWELS * len(long)
     is_signs = count(r"[!\"#$%&'*+/;<=>?@^`~]") > 0.35 * len(text)
     return is_unspeakable or is_signs or count("[\xa1-\xff]") > len(text) / 2
