@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
@@ -25,7 +26,8 @@ Draw = Callable[[Callable[[Checkpoint], Any]], Awaitable[Any]]  # runs its work 
 # These say nothing about the page, so the caller may wait and try again.
 SERVER_FAULTS = (401, 429, 502, 503, 504)
 _REGION_EDGE = 2048
-_LEAST_AGREEMENT = 0.6
+# Shares of the layer's characters. A formula's may be commands in the model's answer.
+_LEAST_OF_TEXT, _LEAST_OF_FORMULA = 0.9, 0.6
 _TAG = re.compile(r" \\tag\{[^{}]*\}$")
 
 
@@ -132,7 +134,7 @@ async def _read_region(block: Block, picture: Image.Image, model: PageModel) -> 
     except ValueError as error:
         return f"The model's answer could not be read: {error}."
     found = [each for each in found if each.kind != "figure"]
-    if not found or _agreement(own, _text_of(found)) < _LEAST_AGREEMENT:
+    if not found or not _agrees(block, found):
         return "The model's answer was far from the page's own text."
     if block.kind == "formula":
         latex = " ".join(each.text.strip("$ \n") for each in found) + "".join(
@@ -148,10 +150,12 @@ def _text_of(blocks: Sequence[Block]) -> str:
     return " ".join(each.text + " ".join(map(" ".join, each.rows)) for each in blocks)
 
 
-def _agreement(own: str, read: str) -> float:
-    """The share of the layer's letters and digits that the model has too."""
-    wanted, found = (
-        Counter(re.findall(r"[A-Za-z0-9]", re.sub(r"\\[A-Za-z]+", "", _TAG.sub("", text))))
-        for text in (own, read)
-    )
-    return (wanted & found).total() / wanted.total() if wanted else 1
+def _agrees(block: Block, found: Sequence[Block]) -> bool:
+    """Whether the model has most of the layer's letters and digits, and all of a table's numbers."""
+    texts = [re.sub(r"\\[A-Za-z]+", " ", _TAG.sub("", _text_of(each))) for each in ([block], found)]
+    own_numbers, numbers = (set(re.findall(r"\d+(?:[.,]\d+)*", text)) for text in texts)
+    own, read = (Counter(filter(str.isalnum, unicodedata.normalize("NFKC", e))) for e in texts)
+    is_alike = (own & read).total() >= (
+        _LEAST_OF_FORMULA if block.kind == "formula" else _LEAST_OF_TEXT
+    ) * own.total()
+    return is_alike and (not block.rows or own_numbers <= numbers)
