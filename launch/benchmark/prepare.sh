@@ -73,4 +73,38 @@ ollama() (
     done
 )
 
-for step in ${@:-models recording vllm libraries gguf ollama}; do "$step"; done
+# Debian's r-cran-sandwich, r-cran-zoo, debian-reference-en and libtasn1-doc have these PDFs.
+# `hard` must be a folder in olmOCR-bench's format, such as its sample_data. `scans` is its first
+# four pages that have tests of their words, drawn 2,200 pixels long.
+documents() {
+    apt-get download r-cran-sandwich r-cran-zoo debian-reference-en libtasn1-doc
+    for package in *.deb; do dpkg-deb -x "$package" debian; done
+    mkdir -p prose papers report scans
+    cp debian/usr/share/doc/libtasn1-doc/libtasn1.pdf prose
+    cp debian/usr/lib/R/site-library/{sandwich/doc/sandwich,zoo/doc/zoo}.pdf papers
+    python - <<'END'
+import glob, json, pypdf, pypdfium2
+report = pypdf.PdfWriter()
+report.append("debian/usr/share/debian-reference/debian-reference.en.pdf", (28, 128), False)
+report.write("report/debian-reference.pdf")
+tests = [json.loads(line) for path in glob.glob("hard/*.jsonl") for line in open(path)]
+names = sorted({test["pdf"] for test in tests if test["type"] in ("present", "table")})[:4]
+for number, name in enumerate(names):
+    page = pypdfium2.PdfDocument(f"hard/pdfs/{name}")[0]
+    page.render(2200 / max(page.get_size())).to_pil().save(f"scans/{number}.pdf", quality=90)
+    with open(f"scans/{number}.jsonl", "w") as file:
+        for test in filter(lambda test: test["pdf"] == name, tests):
+            print(json.dumps(test | {"pdf": f"{number}.pdf"}), file=file)
+END
+}
+
+# pymupdf4llm is under the AGPL, so it stays in an environment of its own. docling is prepared
+# only if it is named, and downloads its models when it first runs.
+pymupdf4llm() { converter pymupdf4llm ==2.2; }
+docling() { converter docling ""; }
+converter() {
+    python -m venv "$1"
+    "$1/bin/pip" install "$1$2" fastapi uvicorn python-multipart
+}
+
+for step in ${@:-models recording vllm libraries gguf ollama documents pymupdf4llm}; do "$step"; done

@@ -151,7 +151,7 @@ def _text_of(blocks: Sequence[Block]) -> str:
 
 
 def _agrees(block: Block, found: Sequence[Block]) -> bool:
-    """Whether the model has most of the layer's letters and digits, and all of a table's numbers."""
+    """Whether the model has most of the layer's characters, and all of a table's numbers."""
     texts = [re.sub(r"\\[A-Za-z]+", " ", _TAG.sub("", _text_of(each))) for each in ([block], found)]
     own_numbers, numbers = (set(re.findall(r"\d+(?:[.,]\d+)*", text)) for text in texts)
     own, read = (Counter(filter(str.isalnum, unicodedata.normalize("NFKC", e))) for e in texts)

@@ -23,7 +23,6 @@ from tests.support.typeset import (
     page,
     photo,
     prose,
-    rule,
     text,
 )
 

@@ -7,9 +7,9 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from dynamo_mm import Client
 from dynamo_mm.client.convert.inputs import open_input
-from dynamo_mm.media.documents.page_pictures import page_of
 from dynamo_mm.media.documents.letters import CJK_SHEET
 from dynamo_mm.media.documents.marks import find_marks
+from dynamo_mm.media.documents.page_pictures import page_of
 from tests.api.scripted import scripted_server
 from tests.support.media import picture
 from tests.support.pdfs import block, pdf_bytes

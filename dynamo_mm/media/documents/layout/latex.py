@@ -12,13 +12,15 @@ from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Font, Glyph, Line, R
 FUNCTIONS = "arg|cosh?|cot|deg|det|dim|exp|gcd|inf|ker|lim|ln|log|max|min|sinh?|sup|tanh?"
 _HATS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0307": "dot", "\u20d7": "vec"}
 # LaTeX's viewers take most other signs as they are.
-_SIGNS = {each: f"\\{each}" for each in "{}%#&_$"} | {
-    "⋅": r"\cdot ", "\u2212": "-", "\u2217": "*", "\u2032": r"\prime ", "\\": r"\setminus ", "·": r"\cdot ",
-    "\xb5": r"\mu ", "\u2206": r"\Delta ", "\u2126": r"\Omega ", "√": r"\surd ", "\u0338": r"\not ",
-    "\u03d5": r"\phi ", "\u03c6": r"\varphi ", "\u03f5": r"\epsilon ", "\u03b5": r"\varepsilon ",
-    "∑": r"\sum ", "∏": r"\prod ", "∫": r"\int ", "≤": r"\leq ", "≥": r"\geq ", "∈": r"\in ",
-    "\xd7": r"\times ", "∞": r"\infty ", "∂": r"\partial ", "→": r"\to ", "∇": r"\nabla ",
+_COMMANDS = {
+    "\u2032": "prime", "\\": "setminus", "·": "cdot", "⋅": "cdot", "\xd7": "times", "√": "surd",
+    "\xb5": "mu", "\u2206": "Delta", "\u2126": "Omega", "\u03d5": "phi", "\u03c6": "varphi",
+    "\u03f5": "epsilon", "\u03b5": "varepsilon", "\u0338": "not", "∑": "sum", "∏": "prod",
+    "∫": "int", "≤": "leq", "≥": "geq", "∈": "in", "∞": "infty", "∂": "partial", "∇": "nabla",
+    "→": "to", "\u223c": "sim", "\u2223": "mid",
 }  # fmt: skip
+_SIGNS = {each: f"\\{each}" for each in "{}%#&_$"} | {"\u2212": "-", "\u2217": "*"}
+_SIGNS |= {sign: f"\\{name} " for sign, name in _COMMANDS.items()}
 _ALPHABETS = (
     ("msbm|bbm|dsrom", "mathbb"),
     ("cmb?sy|symbols|eusm|rsfs|[tp]xsy", "mathcal"),
