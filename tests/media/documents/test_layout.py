@@ -61,6 +61,18 @@ def test_columns_that_are_drawn_line_by_line_across_the_page_are_no_table():
     assert said(*parts) == [("paragraph", " ".join(left)), ("paragraph", " ".join(right))]
 
 
+def test_a_dropped_capital_and_notes_in_the_margin_make_no_table():
+    first = "he ferry leaves the harbour at dawn and\ncalls at both of the islands on its way"
+    rest = "\n".join(["and is back before the shops have opened up"] * 4)
+    rows = [
+        part
+        for y, line in zip(range(124, 200, 12), rest.splitlines(), strict=False)
+        for part in (text(72, y, "See the map", size=7), text(150, y, line))
+    ]
+    found = said(text(150, 112, "T", size=28), text(170, 100, first), *rows)
+    assert found[-1] == ("paragraph", f"T{first} {rest}".replace("\n", " "))
+
+
 def test_a_grid_of_cards_is_read_as_the_file_draws_it():
     cards = {
         name: column(x, y, name)

@@ -7,6 +7,7 @@ from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, arou
 
 _LEAST_SIDE = 28  # points. Less is an icon or an ornament
 _REACH = 8
+_LOGO_REACH = 0.11  # of the page's height, from its top or its foot
 _MOST_WORDS = 80  # of a figure. More make a form or a poster
 
 
@@ -39,6 +40,8 @@ def find_figures(
             is_drawing = len(members) > 2 or (pictures | axes).intersection(members)
             is_drawing = is_drawing or (members and len(parts) > 4 and members[0] in sheet.shapes)
             if not is_drawing or min(whole.width, whole.height) < _LEAST_SIDE or is_ground(whole):
+                continue
+            if min(whole.bottom, sheet.box.bottom - whole.top) < _LOGO_REACH * sheet.box.height:
                 continue
             labels = [] if pictures.issuperset(members) else _labels(whole, free, size)
             free = [each for each in free if each not in labels]

@@ -46,7 +46,8 @@ def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
     dots = [
         e for e in sheet.shapes + sheet.panels if 2 < e.width < 8 and abs(e.width - e.height) < 0.5
     ]
-    return [_with_bullet(each, dots[:_MOST_DOTS]) for each in _unstretched(list(once.values()))]
+    whole = _raise_capitals(_unstretched(list(once.values())))
+    return [_with_bullet(each, dots[:_MOST_DOTS]) for each in whole]
 
 
 def _unstretched(lines: list[Line]) -> list[Line]:
@@ -145,8 +146,6 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
 
     def belong(one: Line, other: Line, is_first: bool) -> bool:
         gap = -one.box.across(other.box) / max(one.size, other.size)
-        if one.size > 1.9 * other.size and len(one.text) == 1:
-            return False
         if one.last + 1 != other.first and other.last + 1 != one.first:
             return gap < 0.5 or (gap < 2 and bool(re.fullmatch(BULLET, one.text)))
         if one.words and other.text.isdecimal() and len(other.text) < 5 and other.size == one.size:
@@ -165,8 +164,7 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
             group.append(line)
         yield joined(group)
 
-    closed = [line for row in rows for line in close(row)]
-    return _raise_capitals(closed) + [each for each in lines if each.is_turned]
+    return [*chain(*map(close, rows)), *(each for each in lines if each.is_turned)]
 
 
 def _raise_capitals(lines: list[Line]) -> list[Line]:
@@ -183,6 +181,6 @@ def _raise_capitals(lines: list[Line]) -> list[Line]:
             line, glyph = beside[0], capital.glyphs[0]
             glyph.box = line.box._replace(left=capital.box.left, right=capital.box.right)
             glyph.base, glyph.size, line.glyphs[0].is_spaced = line.base, line.size, False
-            lines[lines.index(line)] = Line([glyph, *line.glyphs], capital.first, line.last)
+            lines[lines.index(line)] = Line([glyph, *line.glyphs], line.first, line.last)
             lines.remove(capital)
     return lines

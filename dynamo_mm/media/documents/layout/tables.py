@@ -111,6 +111,8 @@ def _is_other(
         fmean(len(cell.split()) for cell in column if cell) > 6 for column in columns if any(column)
     ):
         return True
+    if any(sum(map(_runs_on, column, column[1:])) > len(rows) / 3 for column in columns):
+        return True  # a paragraph, with notes beside it
     if sum(bool(re.match(r"\$?\d+:(?!\d)", cell)) for cell in columns[0]) > len(rows) / 2:
         return True  # the steps of an algorithm
     if not is_bare:
@@ -126,6 +128,12 @@ def _is_other(
         or sum(each.is_fixed for each in worded) > 0.7 * len(worded)
         or formulas > 0.4 * (len(lines) - numbers / 2)
     )
+
+
+def _runs_on(cell: str, below: str) -> bool:
+    """Whether one sentence fills both, unlike phrases of which each starts in lower case."""
+    is_open = len(cell.split()) > 4 and cell[-1] not in ".;" and below[:1].islower()
+    return is_open and 0.8 < len(below) / len(cell) < 1.25 and len(cell) < 130
 
 
 def _without_notes(lines: list[Line], box: Rect) -> list[Line]:
