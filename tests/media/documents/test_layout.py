@@ -98,7 +98,7 @@ def test_kinds_of_block():
         text(72, 650, "* Not on Sundays.", size=8),
     )
     assert [(each.kind, each.level, each.marker, each.text) for each in blocks] == [
-        ("heading", 2, "", "2.1 Timetables"),
+        ("heading", 3, "", "2.1 Timetables"),
         ("paragraph", 0, "", prose("First")),
         ("heading", 4, "", "In winter"),
         ("list_item", 0, "1.", "Buy a ticket"),
@@ -132,7 +132,9 @@ def test_a_raised_number_does_not_join_the_one_before_it():
 def test_running_lines_are_told_from_a_body_that_reaches_as_far():
     def sheet(number):
         return page(
-            text(72, 100, "Annual report of the ferry company"),
+            text(72, 80, "Annual report of the ferry company"),
+            text(72, 102, f"1.{number}", "Times-Bold", 11),
+            text(100, 102, f"{'ABCD'[number] * 3} opens the page", "Times-Bold", 11),
             column(72, 140, f"Page {number}"),
             text(72, 690, f"{'ABCD'[number] * 3} closes the page"),
             text(300, 720, str(number + 7)),
@@ -140,7 +142,7 @@ def test_running_lines_are_told_from_a_body_that_reaches_as_far():
 
     for layer in layers(*map(sheet, range(4))):
         kinds = [each.kind for each in layer.blocks]
-        assert kinds == ["page_header", "paragraph", "paragraph", "page_footer"]
+        assert kinds == ["page_header", "heading", "paragraph", "paragraph", "page_footer"]
 
 
 def test_one_page_alone_loses_its_margins_but_not_its_title():

@@ -215,7 +215,7 @@ def _meaning(text: Any, at: int, letter: str, font: Font) -> str:
 def _measure_pitch(glyphs: list[Glyph]) -> None:
     """Not every font of fixed width says so in its name."""
     steps = {
-        one.text: other.box.x - one.box.x
+        one.text: other.box.left - one.box.left
         for one, other in pairwise(glyphs[:200])
         if one.text.isascii()
         and one.text.islower()
@@ -223,8 +223,8 @@ def _measure_pitch(glyphs: list[Glyph]) -> None:
         and not other.is_spaced
         and one.base == other.base
     }
-    usual = sorted(steps.values())[1:-1]
-    if len(usual) > 3 and steps.keys() & set("ilt") and usual[-1] < 1.12 * usual[0]:
+    usual = sorted(steps.values())
+    if len(usual) > 4 and steps.keys() & set("ilt") and usual[-1] < 1.3 * usual[0]:
         font = glyphs[0].font._replace(is_fixed=True)
         for each in glyphs:
             each.font = font

@@ -36,10 +36,11 @@ def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iter
                 reach = (sheet.box.bottom - box.top if side else box.bottom) / sheet.box.height
                 is_near = reach < 1.5 * _OUTER or not (depth or rows_of(group)[2:])
                 is_running = is_near and _recurs(group, others, len(pages))
+                is_usual = len(pages) < 4 or not number or any(e.box.down(box) > 0 for e in others)
                 if max(each.size for each in group) > max(1.25 * size, 12):
                     is_running &= reach < _OUTER and len(pages) > 3
                 elif not is_running:
-                    is_running = _looks_running(group, reach, size) and not (
+                    is_running = _looks_running(group, reach, size, is_usual) and not (
                         _is_in_body(box, pages, edges) or (depth and reach > 1.3 * _OUTER)
                     )
                 if not is_running:
@@ -83,7 +84,11 @@ def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]
     for number, row in enumerate(rows[:_MOST_ROWS]):
         box = around(each.box for each in row)
         is_last = number + 1 == len(rows)
-        if is_last or CAPTION.match(row[0].text):
+        walls = sum(
+            e.top < box.top < box.bottom < e.bottom and box.left < e.x < box.right
+            for e in sheet.rules
+        )
+        if is_last or CAPTION.match(row[0].text) or (walls and not _FOLIO.fullmatch(row[-1].text)):
             break
         gap = -box.down(around(each.box for each in rows[number + 1]))
         reach = (box.bottom if is_top else sheet.box.bottom - box.top) / sheet.box.height
@@ -101,14 +106,18 @@ def _recurs(group: list[Line], others: list[Line], pages: int) -> bool:
     def is_repeated(line: Line) -> bool:
         form = re.sub(r"\d+", "0", line.text)
         same = (e for e in others if abs(e.base - line.base) < 2)
-        return sum(re.sub(r"\d+", "0", e.text) == form for e in same) >= min(2, max(pages - 2, 1))
+        count = sum(re.sub(r"\d+", "0", each.text) == form for each in same)
+        return count >= min(2, max(pages - 2, 1)) and not form.startswith("0.0")  # a section's
 
-    repeated = [each for each in group if is_repeated(each)]
+    def is_mostly_repeated(row: list[Line]) -> bool:
+        return 2 * sum(len(e.text) for e in row if is_repeated(e)) > sum(len(e.text) for e in row)
+
     # A table's head recurs too, but with more cells.
-    return len(group) < 4 + len(rows_of(group)) and len(rows_of(repeated)) == len(rows_of(group))
+    return all(len(row) < 5 and is_mostly_repeated(row) for row in rows_of(group))
 
 
-def _looks_running(group: list[Line], reach: float, size: float) -> bool:
+def _looks_running(group: list[Line], reach: float, size: float, is_usual: bool) -> bool:
+    """`is_usual` is whether the other pages allow a running line in that place."""
     rows = rows_of(group)
     if any(len(row) > 4 for row in rows):
         return False
@@ -126,7 +135,12 @@ def _looks_running(group: list[Line], reach: float, size: float) -> bool:
             return True
     is_sentence = any(each.is_prose and each.text[-1] in ".:" for each in group)
     is_heading = any(each.is_bold and each.size > 1.05 * size for each in group)
-    return reach < _OUTER and not is_heading and (is_small or not (is_sentence or rows[1:]))
+    return (
+        is_usual
+        and reach < _OUTER
+        and not is_heading
+        and (is_small or not (is_sentence or rows[1:]))
+    )
 
 
 def _is_in_body(

@@ -26,6 +26,10 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
         zone: {other for other in zones if other is not zone and _precedes(boxes[other], box)}
         for zone, box in boxes.items()
     }
+    for zone in zones:
+        if not any(other is not zone and other.box.down(zone.box) > 0 for other in zones):
+            for other in zones:  # with nothing beside it, it is in no column
+                waits[other] |= {zone} if other.box.top >= zone.box.bottom > zone.box.top else set()
     ordered: list[Zone] = []
     following = None
     while waits:
@@ -33,7 +37,7 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
         free = [zone for zone, earlier in waits.items() if len(earlier) == fewest]
         # What the next zone in the file waits for comes first, and keeps that one's turn.
         earlier = waits.get(following, set()) if following else set()
-        if following and any(boxes[each].across(boxes[following]) <= 2 for each in earlier):
+        if following and any(boxes[each].down(boxes[following]) > 2 for each in earlier):
             earlier = set()  # a column was drawn before the one on its left
         wanted = [each for each in free if each is following or each in earlier]
         pictures = [

@@ -11,7 +11,7 @@ from dynamo_mm.media.documents.layout.formulas import find_formulas
 from dynamo_mm.media.documents.layout.lines import close_gaps, find_lines, rows_of
 from dynamo_mm.media.documents.layout.margins import find_margins
 from dynamo_mm.media.documents.layout.order import in_reading_order
-from dynamo_mm.media.documents.layout.paragraphs import Paragraphs, nest_items
+from dynamo_mm.media.documents.layout.paragraphs import Paragraphs, nest_items, rank_headings
 from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Line, Sheet, Zone
 from dynamo_mm.media.documents.layout.tables import TableFinder
 from dynamo_mm.media.documents.layout.trust import doubt_about, is_garbled
@@ -30,9 +30,15 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
     everything = [line for _, lines in pages for line in lines]
     wording = Wording(everything)
     paragraphs = Paragraphs(everything, wording)
-    margins = find_margins(pages, paragraphs.size)
-    for index, doubt, (sheet, lines), running in zip(indexes, doubts, pages, margins, strict=True):
-        body = _body(sheet, [each for each in lines if each not in running], wording, paragraphs)
+    margins = list(find_margins(pages, paragraphs.size))
+    bodies = [
+        _body(sheet, [each for each in lines if each not in running], wording, paragraphs)
+        for (sheet, lines), running in zip(pages, margins, strict=True)
+    ]
+    rank_headings([zone for body in bodies for zone in body])
+    for index, doubt, sheet, body, running in zip(
+        indexes, doubts, sheets, bodies, margins, strict=True
+    ):
         edge = [
             Zone(
                 "page_header" if each.box.y < sheet.box.y else "page_footer",
@@ -50,7 +56,7 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
             "hard": [number for number, zone in enumerate(zones) if zone.is_doubtful],
             "doubt": doubt,
             "turn": sheet.turn,
-            "is_partial": bool(doubt) and not (lines and sheet.hidden),
+            "is_partial": bool(doubt) and not (body and sheet.hidden),
         }
 
 

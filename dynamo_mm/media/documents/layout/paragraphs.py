@@ -37,12 +37,12 @@ class Paragraphs:
         for one, other in pairwise(lines):
             pitch = round((other.base - one.base) / one.size, 1)
             if (
-                one.size == other.size
+                round(one.size) == round(other.size)
                 and one.is_prose
                 and one.text[-1] not in _STOP
                 and 0.8 < pitch < 2.7
             ):
-                pitches[one.size][pitch] += 1
+                pitches[round(one.size)][pitch] += 1
         self._pitches = {size: each.most_common(1)[0][0] for size, each in pitches.items()}
 
     def find(self, lines: Sequence[Line], bars: Sequence[Rect], page: Rect) -> list[Zone]:
@@ -63,7 +63,7 @@ class Paragraphs:
         return [self._zone(group, bars, page) for group in groups]
 
     def _is_code(self, line: Line) -> bool:
-        return line.is_fixed and not self._is_typed
+        return line.is_fixed and not (self._is_typed or line.text[0] == "•")
 
     def _is_below(self, group: list[Line], line: Line) -> bool:
         last = group[-1]
@@ -79,7 +79,7 @@ class Paragraphs:
             return pitch < 2.8
         is_ended = last.text[-1] in _STOP
         is_mid_sentence = not is_ended and line.text[0].islower() and last.words > 2
-        usual = self._pitches.get(last.size, 1.25)
+        usual = self._pitches.get(round(last.size), 1.25)
         if group[1:]:
             usual = min(usual + 0.4, max((last.base - group[-2].base) / size, usual - 0.2))
         if pitch > usual + (0.7 if is_mid_sentence else 0.25) or abs(last.size / size - 1) > 0.09:
@@ -156,7 +156,7 @@ class Paragraphs:
                 return 0
         elif len(text) > 200 or lines[4:] or (level > 1 and text[-1] == "." and first.is_prose):
             return 0
-        return min(6, max(level, section[1].count(".") + 1 if section else 1))
+        return level
 
 
 def _opens(line: Line, first: Line, is_apart: bool) -> bool:
@@ -183,6 +183,19 @@ def _as_typed(lines: list[Line], left: float) -> str:
             spaces = round((glyph.box.left - one.box.right) / step)
             text += " " * max(spaces, glyph.is_spaced) + glyph.text
     return text[1:]
+
+
+def rank_headings(zones: Sequence[Zone]) -> None:
+    """Numbers tell the levels better than sizes do, also of other headings in the same type."""
+    headings = {e: _SECTION.match(e.text) for e in zones if e.kind == "heading"}
+    levels: dict[tuple[float, bool], int] = {}
+    for zone, section in headings.items():
+        if section and (section[1] or zone.level > 1):
+            zone.level = min(section[1].count(".") + 2, 6)
+            levels.setdefault((zone.lines[0].size, zone.lines[0].is_bold), zone.level)
+    for zone, section in headings.items():
+        if not section and zone.level <= len(_HEADING_SIZES):
+            zone.level = levels.get((zone.lines[0].size, zone.lines[0].is_bold), zone.level)
 
 
 def nest_items(zones: Sequence[Zone]) -> None:
