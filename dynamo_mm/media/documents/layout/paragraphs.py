@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from dynamo_mm.media.documents.layout.lines import BULLET, LABEL
-from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Line, Rect, Zone, around
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, UNSPACED, Line, Rect, Zone, around
 from dynamo_mm.media.documents.layout.wording import Wording
 
 CAPTION = re.compile(
     r"(?i:fig(?:ure|ura)?|tab(?:le|la|elle|leau|ela)?|chart|exhibit|listing|algorithm|scheme|abb(?:ildung)?"
     r"|рис(?:унок)?|таблица|图|図|表)\.? ?(?:[A-Z]?[.-]?\d+(?:[.-]\d+)*[a-z]?|[IVX]+)"
-    r"(?: ?[:|\u2013\u2014]|\.(?!\d)|$| (?=[A-Z-]))"
+    r"(?: ?[:|\u2013\u2014]|\.(?!\d)|$| (?=[A-Z\u3400-\u9fff-]))"
 )
 LEADER = re.compile(r"(?: ?[.·…]){5,} ?")
 _ITEM = re.compile(rf"(?:({BULLET})\s*|({LABEL})\s+)(?=\S)")
@@ -78,7 +78,10 @@ class Paragraphs:
         if self._is_code(line) and all(map(self._is_code, group)):
             return pitch < 2.8
         is_ended = last.text[-1] in _STOP
-        is_mid_sentence = not is_ended and line.text[0].islower() and last.words > 2
+        may_go_on = line.text[0].islower() or (
+            UNSPACED.match(line.text) and last.box.right >= line.box.right - size
+        )
+        is_mid_sentence = not is_ended and may_go_on and last.words > 2
         usual = self._pitches.get(round(last.size), 1.25)
         if group[1:]:
             usual = min(usual + 0.4, max((last.base - group[-2].base) / size, usual - 0.2))
@@ -129,34 +132,23 @@ class Paragraphs:
 
     def _heading_level(self, lines: list[Line], text: str) -> int:
         first = lines[0]
-        is_wordy = sum(map(str.isalpha, text)) > max(1, len(text) / 3)
-        if (
-            not is_wordy
-            or first.is_turned
-            or "…" in text
-            or re.match(BULLET, text)
-            or text[-1] in ",;"
-        ):
+        is_wordy = sum(map(str.isalpha, text)) > max(1, len(text) / 3) and not first.is_turned
+        if not is_wordy or "…" in text or re.match(BULLET, text) or text[-1] in ",;":
             return 0
         level = 1 + sum(first.size < ratio * self.size for ratio in _HEADING_SIZES)
-        section = _SECTION.match(text)
-        if level > len(_HEADING_SIZES):
-            is_italic = all(g.font.is_italic for g in first.glyphs if g.text.isalpha())
-            is_marked = (all(e.is_bold for e in lines) and not self._is_bold) or (
-                section and section[1] and is_italic
-            )
-            is_marked = is_marked or (text.isupper() and first.words and len(text) > 7)
-            if (
-                not is_marked
-                or lines[2:]
-                or len(text) > 120
-                or first.size < 0.85 * self.size
-                or (text[-1] == "." and first.is_prose)
-            ):
-                return 0
-        elif len(text) > 200 or lines[4:] or (level > 1 and text[-1] == "." and first.is_prose):
+        if level > 1 and text[-1] == "." and first.is_prose:
             return 0
-        return level
+        if level <= len(_HEADING_SIZES):
+            return level if len(text) <= 200 and len(lines) <= 4 else 0
+        section = _SECTION.match(text)
+        is_italic = all(each.font.is_italic for each in first.glyphs if each.text.isalpha())
+        is_marked = (
+            (all(each.is_bold for each in lines) and not self._is_bold)
+            or (section and section[1] and (is_italic or first.size > 1.04 * self.size))
+            or (text.isupper() and first.words and len(text) > 7)
+        )
+        is_short = len(text) <= 120 and len(lines) <= 2
+        return level if is_marked and is_short and first.size >= 0.85 * self.size else 0
 
 
 def _opens(line: Line, first: Line, is_apart: bool) -> bool:
