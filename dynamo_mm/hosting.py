@@ -31,6 +31,7 @@ class Placement:
 class BaseActor:
     def __init__(self, name: str, log_level: int) -> None:
         self._name = name
+        self._note: object = (None, b"")
         logs.set_up_actor(name, log_level)
 
     def __repr__(self) -> str:
@@ -42,6 +43,13 @@ class BaseActor:
         # Ray's figure heeds a container's limit.
         free = estimate_available_memory()
         return Placement(node_id, ray.util.get_node_ip_address(), os.getpid(), free)
+
+    async def keep_note(self, note: object) -> None:
+        """From its supervisor, for the next one."""
+        self._note = note
+
+    async def note(self) -> object:
+        return self._note
 
     def announce_readiness(self, is_well: Callable[[], bool]) -> None:
         """For a container's probe: the file is fresh for as long as this worker is well."""

@@ -32,7 +32,8 @@ class FrontendActor(BaseActor):
             from dynamo_mm.serving.catalog import Catalog
             from dynamo_mm.serving.library import Library
 
-            order = SupervisorLink(supervisor).order
+            self._supervisor = SupervisorLink(supervisor)
+            order = self._supervisor.order
             self._catalog = Catalog(Library(partial(order, "load_model")) if on_demand else None)
             if config.otel_variables:
                 from dynamo_mm.serving.tracing import Tracer
@@ -44,8 +45,16 @@ class FrontendActor(BaseActor):
         """Returns the port."""
         return await self._frontend.start()
 
+    async def rejoin(self, supervisor: Address) -> dict[int, list[str]]:
+        """With the next supervisor. Returns the adapters of each model that it has."""
+        self._supervisor.move_to(supervisor)
+        self._version = -1
+        return {number: list(service.adapters) for number, (service, _) in self._models.items()}
+
     async def open_model(self, number: int, config: DeploymentConfig) -> str:
         """Returns its task. It takes requests once `set_states` says so."""
+        if number in self._models:
+            return self._models[number][0].task
         router, is_first = Router(config.router), not (self._models or self._catalog.library)
         try:
             service = await asyncio.to_thread(
@@ -76,11 +85,13 @@ class FrontendActor(BaseActor):
     async def drop_adapter(self, number: int, name: str) -> None:
         del self._models[number][0].adapters[name]
 
-    async def set_states(self, version: int, states: Sequence[ModelState]) -> None:
+    async def set_states(
+        self, version: int, states: Sequence[ModelState], is_restoring: bool
+    ) -> None:
         # Ray does not keep the calls of an asynchronous actor in order.
         if version < self._version:
             return
-        self._version = version
+        self._version, self._catalog.is_restoring = version, is_restoring
         known = [
             (state, *self._models[state.number]) for state in states if state.number in self._models
         ]

@@ -45,6 +45,11 @@ class SupervisorLink:
         self._numbers = itertools.count()
         self._outcomes: dict[int, asyncio.Queue[Any]] = {}
 
+    def move_to(self, address: Address) -> None:
+        self._address = address
+        if self._link:  # a host that lost its power has closed nothing
+            self._link.close()
+
     async def order(self, name: str, /, *arguments: Any) -> Any:
         outcome = await asyncio.shield(self._ask(next(self._numbers), name, arguments))
         if isinstance(outcome, RequestError):

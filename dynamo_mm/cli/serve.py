@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
             if config.log_format == "json":
                 logger.info("%s", ready)
             else:
-                example = _example(deployment, config.frontend, starts_empty)
+                example = _example(deployment, config.frontend)
                 print(
                     f"\n{ready}\nOpen that in a browser, or paste this:\n\n{example}\n", flush=True
                 )
@@ -111,9 +111,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _example(deployment: Deployment, config: FrontendConfig, is_empty: bool) -> str:
+def _example(deployment: Deployment, config: FrontendConfig) -> str:
     key = f' -H "Authorization: Bearer ${api_key_variable()}"' if config.needs_key else ""
-    if is_empty:
+    if not deployment.model_names:
         return f"curl {deployment.url}/v1/models{key}"
     if deployment.task == "transcribe":
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
@@ -125,7 +125,7 @@ def _example(deployment: Deployment, config: FrontendConfig, is_empty: bool) -> 
         ]
     route = "chat/completions"
     body: dict[str, object] = {
-        "model": config.served_model_name,
+        "model": deployment.model_names[0],
         "messages": [{"role": "user", "content": content}],
         "max_tokens": 32,
         "temperature": 0,

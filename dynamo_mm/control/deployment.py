@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from platformdirs import user_state_path
@@ -40,11 +44,9 @@ class Deployment:
 
         One that `is_lasting` on a fixed port keeps its state even without --state-dir.
         """
-        self._config = config
-        self._state_dir, port = config.state_dir, config.frontend.port
-        if is_lasting and port and not self._state_dir:
-            self._state_dir = user_state_path("dynamo-mm") / f"port-{port}"
-        self._on_demand, self._starts_empty = on_demand, starts_empty
+        self._config = self._command = config
+        self._state_dir = config.state_dir or (usual_state_dir(config) if is_lasting else None)
+        self._on_demand, self._starts_empty, self._is_lasting = on_demand, starts_empty, is_lasting
         self._started: Future[Supervisor] = Future()
         self._draining = threading.Event()
         self._stopping = threading.Event()
@@ -61,14 +63,18 @@ class Deployment:
         return {kind for endpoint in endpoints if endpoint for kind in endpoint.engine.modalities}
 
     @property
+    def model_names(self) -> list[str]:
+        return [model.config.name for model in list(self._started.result().models)]
+
+    @property
     def task(self) -> str:
         return self._started.result().models[0].task
 
     def __enter__(self) -> Self:
         config = self._config
         # The frontend would find the same fault, but only after downloads and loading.
-        network.check_port(config.frontend.host, config.frontend.port, "--host")
         if config.ray_address is None:
+            network.check_port(config.frontend.host, config.frontend.port, "--host")
             config.frontend.tls_context()
             if config.frontend.api_keys:
                 read_api_keys(config.frontend.api_keys)
@@ -110,10 +116,10 @@ class Deployment:
         try:
             # TensorRT-LLM brings its own torch, and may need a runtime environment.
             quickly = not any(map(is_trtllm, self._config.models))
-            with (
-                Store(self._state_dir, self._config.frontend) as store,
-                runtime.connected(self._config.ray_address, quickly=quickly),
-            ):
+            with ExitStack() as stack:
+                store = stack.enter_context(Store(self._state_dir, self._config.frontend))
+                address, identity = self._config.ray_address, self._identity(store)
+                stack.enter_context(runtime.connected(address, quickly=quickly, identity=identity))
                 # Only now, so that a wrong address or token is named before any download.
                 if self._config.ray_address is not None:
                     self._config = with_models_pinned(self._config)
@@ -125,6 +131,13 @@ class Deployment:
         finally:
             self._ended.set()
 
+    def _identity(self, store: Store) -> str:
+        """With the place, or a copy of the folder would take the original's workers."""
+        if not (self._is_lasting and store.folder):
+            return ""
+        own = store.run_now(lambda db: db.note("identity"))
+        return hashlib.sha256(os.fsencode(store.folder.resolve() / own)).hexdigest()[:32]
+
     async def _supervise(self, store: Store) -> None:
         from dynamo_mm.control.supervisor import Supervisor
 
@@ -135,13 +148,20 @@ class Deployment:
             await supervisor.drain()
 
         self._loop = asyncio.get_running_loop()
-        supervisor = Supervisor(self._config, store, self._on_demand)
+        supervisor = Supervisor(self._config, self._command, store, self._on_demand)
         living, stopped = asyncio.create_task(live()), asyncio.create_task(_until(self._stopping))
         await asyncio.wait([living, stopped], return_when=asyncio.FIRST_COMPLETED)
         ended = not living.cancel()
         await supervisor.stop()
         if ended:
             living.result()
+
+
+def usual_state_dir(config: DeploymentConfig) -> Path | None:
+    """What was stored behind keys must not be open to a later server that has weaker ones."""
+    frontend = config.frontend
+    guard = "-keys" if frontend.api_keys else "-key" if frontend.api_key else ""
+    return user_state_path("dynamo-mm") / f"port-{frontend.port}{guard}" if frontend.port else None
 
 
 async def _until(event: threading.Event) -> None:

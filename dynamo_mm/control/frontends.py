@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
@@ -17,13 +17,24 @@ from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.control.adapter_files import AdapterFiles
 from dynamo_mm.control.ray import network, runtime
 from dynamo_mm.control.ray.restarter import ActorPlan, Restarter, describe
+from dynamo_mm.control.ray.survivors import Survivor
 from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.link import Address
 
 # Decoding large media can keep a frontend busy, and replacing it drops its clients.
 _SILENCE_SECONDS = 60.0
+_UNKNOWN = AdapterFiles(b"", b"")
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class FrontendNote(NamedTuple):
+    """What the next supervisor needs to adopt a frontend."""
+
+    server: DeploymentConfig
+    number: int
+    port: int
+    on_demand: bool
 
 
 class ManagedFrontend:
@@ -31,14 +42,16 @@ class ManagedFrontend:
         self,
         config: DeploymentConfig,
         number: int,
+        survivor: Survivor | None,
         siblings: Sequence["ManagedFrontend"],
         models: Sequence[ServedModel],
         on_change: Callable[[], None],
         supervisor: Address,
         on_demand: bool,
     ) -> None:
-        self.port = config.frontend.port
-        self._node: str | None = None
+        self.port = survivor.details.port if survivor else config.frontend.port
+        self.is_restoring = False  # the server has yet to bring back what was changed
+        self._node = survivor.placements[0].node_id if survivor else None
         self._address = ""  # where its node is not ours
         self._siblings = siblings
         self._config = config
@@ -48,8 +61,13 @@ class ManagedFrontend:
         self._opened: dict[ServedModel, dict[str, AdapterFiles]] = {}
         self._one_sync = asyncio.Lock()
         self._versions = itertools.count()
-        name = f"frontend-{number}"
-        self.restarter = Restarter(name, _SILENCE_SECONDS, on_change, self._plan, self._start)
+        self._held: dict[int, list[str]] = {}  # by model, the adapters that a survivor came with
+
+        def note() -> FrontendNote:
+            return FrontendNote(config, number, self.port, on_demand)
+
+        steps = on_change, self._plan, self._start, note
+        self.restarter = Restarter(f"frontend-{number}", _SILENCE_SECONDS, *steps, survivor)
 
     @property
     def url(self) -> str:
@@ -115,18 +133,23 @@ class ManagedFrontend:
         config, (actor,), (place,) = self._config, self.restarter.actors, self.restarter.placements
         is_here = place.node_id == ray.get_runtime_context().get_node_id()
         self._address = "" if is_here else place.address
-        settings = replace(config.frontend, port=self.port)
-        await actor.prepare.remote(settings, self._supervisor, self._on_demand)
-        self._actor, self._opened = actor, {}
+        held: dict[int, list[str]] = {}
+        if self.restarter.is_adopted:
+            held = await actor.rejoin.remote(self._supervisor)
+        else:
+            settings = replace(config.frontend, port=self.port)
+            await actor.prepare.remote(settings, self._supervisor, self._on_demand)
+        self._actor, self._opened, self._held = actor, {}, held
         for model, fault in (await self.sync() or {}).items():
             if model.is_serving:
                 raise fault
-        self.port = await actor.listen.remote()
+        if not self.restarter.is_adopted:
+            self.port = await actor.listen.remote()
         return self.url
 
     def _send_states(self, actor: Any) -> Awaitable[None]:
         states = [model.state() for model in self._models]
-        return actor.set_states.remote(next(self._versions), states)
+        return actor.set_states.remote(next(self._versions), states, self.is_restoring)
 
     async def _sync(
         self, actor: Any, opened: dict[ServedModel, dict[str, AdapterFiles]]
@@ -136,7 +159,7 @@ class ManagedFrontend:
             try:
                 if model not in opened:
                     model.task = await _asking(actor.open_model.remote(model.number, model.config))
-                    opened[model] = {}
+                    opened[model] = dict.fromkeys(self._held.pop(model.number, ()), _UNKNOWN)
                 await _sync_adapters(actor, model, opened[model])
             except StartupError as error:
                 faults[model] = error
@@ -145,6 +168,8 @@ class ManagedFrontend:
         for model in gone:
             del opened[model]
             await actor.close_model.remote(model.number)
+        while self._held:
+            await actor.close_model.remote(self._held.popitem()[0])
         return faults
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dynamo_mm.control.adapter_files import AdapterFiles
 from dynamo_mm.control.chores import Chores
 from dynamo_mm.control.planner_loop import PlannerLoop
+from dynamo_mm.control.ray.survivors import Survivor
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.protocol.status import ModelState
@@ -21,8 +22,8 @@ _ROOM_SECONDS = (60.0, 900.0)
 
 
 class ServedModel:
-    def __init__(self, number: int, pool: WorkerPool, adapters: dict[str, AdapterFiles]) -> None:
-        self.number = number
+    def __init__(self, pool: WorkerPool, adapters: dict[str, AdapterFiles]) -> None:
+        self.number = pool.number
         self.config = pool.config
         self.workers = pool.workers
         self.adapters = adapters
@@ -49,12 +50,22 @@ class ServedModel:
             self.number, members, self.is_serving, identity, str(numerics), self.is_awaited
         )
 
-    async def start(self, *, is_patient: bool) -> None:
+    @property
+    def counts(self) -> dict[str, int]:
+        return {role: len(self._best_first(role)) for role in self.config.roles}
+
+    def adopt(self, survivor: Survivor) -> None:
+        note = survivor.details
+        self.workers.append(ManagedWorker(self._pool, note.role, note.number, survivor))
+
+    async def start(self, *, is_patient: bool, at_most: Mapping[str, int] = {}) -> None:
         """Raises `StartupError`. If it is patient, it waits for room without a limit."""
-        roles = self.config.roles.items()
-        added = [self._add(role) for role, settings in roles for _ in range(settings.count)]
+        for role, present in self.counts.items():
+            count = self.config.roles[role].count
+            for _ in range(min(count, at_most.get(role, count)) - present):
+                self._add(role)
         await asyncio.gather(
-            *(w.restarter.first_start if is_patient else self._await_start(w) for w in added)
+            *(w.restarter.first_start if is_patient else self._await_start(w) for w in self.workers)
         )
 
     def begin_planning(self) -> None:

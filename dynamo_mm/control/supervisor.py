@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,14 @@ from dynamo_mm.config.deployment import DeploymentConfig, adapter_name
 from dynamo_mm.config.models import ModelTexts, check_names, read_requested_model
 from dynamo_mm.config.values import read_value
 from dynamo_mm.control.adapter_files import AdapterFiles, read_listed, read_requested
+from dynamo_mm.control.changes import Changes, ModelChange
 from dynamo_mm.control.chores import Chores
 from dynamo_mm.control.frontends import ManagedFrontend
 from dynamo_mm.control.on_demand import OnDemand
 from dynamo_mm.control.pinning import is_trtllm, with_models_pinned
 from dynamo_mm.control.ray import runtime
 from dynamo_mm.control.ray.restarter import PROBE_SECONDS, Restarter
+from dynamo_mm.control.restoration import Restoration
 from dynamo_mm.control.served_model import ServedModel
 from dynamo_mm.control.server_file import ServerFiles
 from dynamo_mm.control.workers import ManagedWorker, WorkerPool
@@ -37,12 +40,16 @@ _UNREACHABLE = "the frontend cannot reach the workers: is a firewall between the
 class Supervisor:
     """Its methods for a frontend's orders raise `RequestError`."""
 
-    def __init__(self, config: DeploymentConfig, store: Store, on_demand: bool) -> None:
+    def __init__(
+        self, config: DeploymentConfig, command: DeploymentConfig, store: Store, on_demand: bool
+    ) -> None:
+        """`command` is `config` before its models were pinned."""
         self.frontends: list[ManagedFrontend] = []
         self.models: list[ServedModel] = []
         self._config = config
         self._desks = Desks(config.frontend, store)
-        self._numbers = itertools.count()
+        self._changes = Changes(store, command, on_demand)
+        self._numbers = itertools.count(time.time_ns())  # none of the last supervisor's
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
         self._one_start = asyncio.Lock()  # or two would count on the same free memory
         self._has_started = False
@@ -57,19 +64,27 @@ class Supervisor:
 
     async def start(self, listed: Sequence[DeploymentConfig]) -> None:
         """Return once every frontend can serve. Call `stop` afterwards, also on failure."""
-        for config in listed:
-            model = await self._prepare(config, listed)
-            model.is_serving, model.is_on_demand = True, bool(self._on_demand)
-            model.is_awaited = True
-            self.models.append(model)
-        check_names(name for model in self.models for name in model.names)
         talk = partial(take_orders, self._obey, self._orders.begin)
         self._listener, address = await listen(runtime.own_address(), talk)
+        restoration = Restoration(self._config, listed, self._changes, bool(self._on_demand))
+        await asyncio.to_thread(restoration.survey)
+        first = [
+            await self._prepare(config, listed or [config], number)
+            for config, number in restoration.first_models()
+        ]
+        for model in first:
+            model.is_serving, model.is_on_demand = True, bool(self._on_demand)
+            model.is_awaited = not restoration.frontends
+        check_names(name for model in first for name in model.names)
+        await asyncio.to_thread(restoration.clear_the_way)
+        self.models += map(restoration.adopt_for, first)
         shared = self.frontends, self.models, self._announce, address, bool(self._on_demand)
         self.frontends += [
-            ManagedFrontend(self._config, number, *shared)
+            ManagedFrontend(self._config, number, restoration.frontends.get(number), *shared)
             for number in range(self._config.frontends)
         ]
+        for frontend in self.frontends:
+            frontend.is_restoring = restoration.is_needed
         await asyncio.gather(
             self._start_listed(), *(f.restarter.first_start for f in self.frontends)
         )
@@ -78,11 +93,15 @@ class Supervisor:
                 raise StartupError(_UNREACHABLE)
             model.is_awaited = False
             model.begin_planning()
+        await restoration.finish(self.models, self._add, self._set_adapters)
+        for frontend in self.frontends:
+            frontend.is_restoring = False
+        self._has_started = True
+        await self._sync()
         if self._config.ray_address:
             self._chores.begin(self._clear_leaving_nodes())
         if self._on_demand:
             self._chores.begin(self._on_demand.keep_unloading())
-        self._has_started = True
 
     async def drain(self) -> None:
         await self._chores.end()
@@ -102,6 +121,8 @@ class Supervisor:
         async with self._changing[name := self._find(name).config.name]:
             try:
                 await self._find(name).resize(counts)
+                self._changes.of(name).counts = self._find(name).counts
+                await self._changes.save()
             finally:
                 await self._sync()  # or the reply could reach a frontend before the change does
 
@@ -110,13 +131,18 @@ class Supervisor:
             config = await asyncio.to_thread(read_requested_model, name, settings, self._config)
         except StartupError as error:
             raise RequestError(f"Nothing was changed: {error}") from None
-        await self.deploy(config)
+        await self.deploy(config, settings)
 
     def follow(self, files: ServerFiles, server: DeploymentConfig) -> None:
-        self._chores.begin(files.follow(server, self.deploy, self.remove_model))
+        self._chores.begin(
+            files.follow(server, self.deploy, partial(self.remove_model, from_file=True))
+        )
 
-    async def deploy(self, config: DeploymentConfig) -> None:
-        """A model of that name serves until the new one is ready, and then finishes its work."""
+    async def deploy(self, config: DeploymentConfig, settings: ModelTexts | None = None) -> None:
+        """A model of that name serves until the new one is ready, and then finishes its work.
+
+        It comes from a request with these `settings`, or else from the server's file.
+        """
         name = config.name
         try:
             if is_trtllm(config) and not any(map(is_trtllm, self._config.models)):
@@ -130,16 +156,22 @@ class Supervisor:
                 await self._put(new, old)
             except StartupError as error:
                 raise RequestError(f"Nothing was changed: {error}", 409) from None
+            self._changes.note_deployment(config, settings)
         logger.info("%s now serves as %r", config.model, name)
-        if old:
-            await self._retire(old)
+        await (self._saving(self._retire(old)) if old else self._changes.save())
 
-    async def remove_model(self, name: str) -> None:
+    async def remove_model(self, name: str, *, from_file: bool = False) -> None:
+        if self._changes.models.get(name, ModelChange()).settings and not any(
+            name in model.names for model in self.models
+        ):  # it could not be brought back
+            self._changes.note_removal(name, from_file=from_file)
+            return await self._changes.save()
         async with self._changing[name := self._find(name).config.name]:
             model = self._find(name)
             if sum(each.is_serving for each in self.models) == 1 and not self._on_demand:
                 raise RequestError("A server needs a model. Add another, or replace this one.", 409)
-        await self._withdraw(model)
+            self._changes.note_removal(name, from_file=from_file)
+        return await self._saving(self._withdraw(model))
 
     async def load_model(self, wanted: WantedModel) -> None:
         assert self._on_demand
@@ -172,13 +204,15 @@ class Supervisor:
                 await self._set_adapters(model, model.adapters | {name: files})
             except StartupError as error:
                 raise RequestError(f"The adapter cannot be loaded: {error}.") from None
+            self._changes.note_adapter(parent, name, files)
+            await self._changes.save()
 
     async def unload_adapter(self, name: str) -> None:
         for holder in [m for m in self.models if m.is_serving and name in m.adapters]:
             async with self._changing[holder.config.name]:
                 self._find(holder.config.name).adapters.pop(name, None)
-                await self._sync()
-                return
+                self._changes.note_adapter(holder.config.name, name, None)
+                return await self._saving(self._sync())
         raise RequestError(f"No adapter is named {name[:80]!r}.", 404, param="lora_name")
 
     async def _obey(self, name: str, /, *arguments: Any) -> Any:
@@ -187,6 +221,12 @@ class Supervisor:
         if not self._has_started:
             raise RequestError("The server is still starting.", 503)
         return await getattr(self, name)(*arguments)
+
+    async def _saving(self, rest: Awaitable[None]) -> None:
+        """The rest of a change, which may take long, is done even if it cannot be saved."""
+        saving = asyncio.ensure_future(self._changes.save())
+        await rest
+        await saving
 
     def _find(self, name: str | None) -> ServedModel:
         serving = [model for model in self.models if model.is_serving]
@@ -201,21 +241,25 @@ class Supervisor:
         )
 
     async def _prepare(
-        self, config: DeploymentConfig, company: Sequence[DeploymentConfig]
+        self, config: DeploymentConfig, company: Sequence[DeploymentConfig], number: int = 0
     ) -> ServedModel:
         """`company` are the models that divide the GPUs between them."""
         adapters = {
             name: await asyncio.to_thread(read_listed, name, source)
             for name, source in config.lora_modules.items()
         }
-        pool = WorkerPool(config, company, self._announce, self._workers, self._frontends)
-        return ServedModel(next(self._numbers), pool, adapters)
+        shared = self._announce, self._workers, self._frontends
+        return ServedModel(
+            WorkerPool(number or next(self._numbers), config, company, *shared), adapters
+        )
 
     async def _start_listed(self) -> None:
         """In turn, so that each sees what memory the others have left."""
         for model in self.models:
             try:
-                await model.start(is_patient=True)
+                await model.start(
+                    is_patient=True, at_most=self._changes.of(model.config.name).counts
+                )
             except StartupError as error:
                 if len(self.models) == 1:
                     raise

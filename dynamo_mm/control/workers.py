@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.control.ray.resources import (
@@ -16,6 +17,7 @@ from dynamo_mm.control.ray.resources import (
     plan_worker,
 )
 from dynamo_mm.control.ray.restarter import PROBE_SECONDS, ActorPlan, Restarter
+from dynamo_mm.control.ray.survivors import Survivor
 from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.status import EngineInfo, Member, WorkerAddress, WorkerStats, WorkerStatus
 from dynamo_mm.workers.spec import WorkerSpec
@@ -31,6 +33,7 @@ _NEIGHBOUR_WAIT_SECONDS = 5.0
 class WorkerPool:
     """The workers of a model, and what they have in common."""
 
+    number: int  # of the model's start
     config: DeploymentConfig
     company: Sequence[DeploymentConfig]  # the models that divide the GPUs, with this one
     on_change: Callable[[], None]
@@ -75,8 +78,23 @@ class WorkerPool:
         return sum(place.node_id == node for place in places)
 
 
+class WorkerNote(NamedTuple):
+    """What the next supervisor needs to adopt a worker."""
+
+    model_number: int
+    model: DeploymentConfig
+    role: str
+    number: int
+    endpoint: WorkerAddress | None
+    threads: int
+    gpus: float
+    room: dict[str, int]
+
+
 class ManagedWorker:
-    def __init__(self, pool: WorkerPool, role: str, number: int) -> None:
+    def __init__(
+        self, pool: WorkerPool, role: str, number: int, survivor: Survivor | None = None
+    ) -> None:
         taken = {worker.name for worker in pool.everyone()}
         self.name: str = next(
             name for n in itertools.count() if (name := f"{role}-{n}") not in taken
@@ -90,10 +108,14 @@ class ManagedWorker:
         self._pool = pool
         self._gpus = 0.0  # of each of its actors
         self._routers = self._threads = 0
+        if survivor:
+            self.name = survivor.name
+            *_, self.endpoint, self._threads, self._gpus, room = survivor.details
+            pool.room |= room
+            pool.admit(self.name, survivor.details.endpoint.engine)
         silence_limit = pool.config.router.worker_silence_timeout
-        self.restarter = Restarter(
-            self.name, silence_limit, pool.on_change, self._plan, self._start, self._on_probe
-        )
+        steps = pool.on_change, self._plan, self._start, self._note
+        self.restarter = Restarter(self.name, silence_limit, *steps, survivor, self._on_probe)
 
     @property
     def state(self) -> str:
@@ -137,7 +159,13 @@ class ManagedWorker:
     def _on_probe(self, answer: tuple[WorkerStats, int]) -> None:
         self.stats, self._routers = answer
 
+    def _note(self) -> WorkerNote:
+        pool, own = self._pool, (self.endpoint, self._threads, self._gpus)
+        return WorkerNote(pool.number, pool.config, self.role, self.number, *own, pool.room)
+
     async def _start(self) -> str:
+        if self.restarter.is_adopted and self.endpoint:
+            return self.endpoint.engine.description
         leader, *followers = self.restarter.actors
         leading, *following = [await self._spec(rank) for rank in range(1 + len(followers))]
         (endpoint, self._threads), *_ = await asyncio.gather(

@@ -45,6 +45,7 @@ class Listed(NamedTuple):
 class Catalog:
     def __init__(self, library: Library | None = None) -> None:
         self.library = library
+        self.is_restoring = False  # models or adapters that it had before a restart are to come
         self.tracer: Tracer | None = None
         self.media = MediaCommons()
         self.services: list[Service] = []  # with those that are starting or being replaced
@@ -54,7 +55,7 @@ class Catalog:
     @property
     def can_serve(self) -> bool:
         """Once all have started, one model's trouble must not take the others out of service."""
-        if any(each.is_awaited and not each.backend.ready for each in self.serving):
+        if self.is_restoring or any(s.is_awaited and not s.backend.ready for s in self.serving):
             return False
         return any(each.backend.ready for each in self.serving) or (
             self.library is not None and not self.serving
@@ -66,6 +67,7 @@ class Catalog:
         names = dict.fromkeys(service.name for service in (*serving, *services))
         kept = self.reported if self.library else {}
         self.reported = kept | {name: self.reported.get(name) or Metrics(name) for name in names}
+        self.reported = self.reported or {"": Metrics("")}
 
     def metrics(self, service: Service | None = None) -> Metrics:
         """Requests count under the first until they have named their model."""
@@ -122,7 +124,7 @@ class Catalog:
             named = await self.listing(caller)
         if named:
             return named[_best([each.facts.task for each in named], tasks)]
-        if not (self.serving or self.library):
+        if self.is_restoring or not (self.serving or self.library):
             raise RequestError("The server is still starting.", 503)
         names = [repr(each.name) for each in await self.listing(caller)]
         served = ", ".join(names[:_MOST_NAMED] + ["more"] * (len(names) > _MOST_NAMED))
@@ -147,7 +149,9 @@ class Catalog:
 
     def require_task(self, tasks: Sequence[str]) -> None:
         """Before a long upload that would be in vain."""
-        if not self.library and (own := [each.facts.task for each in self.serving]):
+        if not (self.library or self.is_restoring) and (
+            own := [each.facts.task for each in self.serving]
+        ):
             _best(own, tasks)
 
     async def assign(

@@ -40,9 +40,9 @@ class SpoolFile:
 
     def settle(self) -> None:
         """It is on the disk before any row names it, so a power cut leaves no row without it."""
-        _sync(self._path)
+        sync_path(self._path)
         self._path.rename(self._path.with_name(self.digest))
-        _sync(self._path.parent)
+        sync_path(self._path.parent)
 
     def discard(self) -> None:
         with self._turn:
@@ -50,7 +50,7 @@ class SpoolFile:
             self._path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.fairness import Standing
-from dynamo_mm.state.spool import SpoolFile
+from dynamo_mm.state.opening import DATABASE
+from dynamo_mm.state.spool import SpoolFile, sync_path
 
 SPARE_DISK_BYTES = 64 << 20  # left for the work that was accepted, and for deleting
 _INLINE_BYTES = 512 << 10  # up to here a row is quicker than a file, which has to be synced
@@ -187,10 +188,13 @@ class Transaction:
 
     def remove_unnamed_files(self) -> None:
         """For the store, after a commit or a rollback."""
-        while self._touched:
-            digest = self._touched.pop()
-            if not self.value("SELECT 1 FROM blobs WHERE digest = ? LIMIT 1", digest):
-                (self._files / digest).unlink(missing_ok=True)
+        query = "SELECT 1 FROM blobs WHERE digest = ? LIMIT 1"
+        unnamed = [digest for digest in self._touched if not self.value(query, digest)]
+        self._touched.clear()
+        if unnamed:  # or a power cut could bring back a row without its file
+            sync_path(self._files.with_name(f"{DATABASE}-wal"))
+        for digest in unnamed:
+            (self._files / digest).unlink(missing_ok=True)
 
     def _link(self, key: str, name: str, digest: str) -> bool:
         return (

@@ -169,6 +169,9 @@ def test_components_give_ranks_an_engine_file_and_keys(tmp_path):
         {v["name"]: v for v in g["template"]["spec"]["volumes"]} for g in groups(own)
     )
     assert head["engine"]["configMap"]["name"] == files["metadata"]["name"]
+    assert head["state"]["persistentVolumeClaim"]["claimName"] == "green-dynamo-mm-state"
+    mounts = {each["name"]: each["mountPath"] for each in container(groups(own)[0])["volumeMounts"]}
+    assert str(config.state_dir.parent) == mounts["state"] and "state" not in frontend
     assert head["keys"] == frontend["keys"]
     assert head["keys"]["secret"]["secretName"] == "green-dynamo-mm"
     for group in groups(own):
@@ -191,6 +194,7 @@ def test_the_containers_commands_serve_pass_their_probes_and_stop(tmp_path):
                 command, variables = as_started(group, host.ip, (pods[0][1] if pods else host).ip)
                 if "DYNAMO_MM_READY_FILE" in variables:  # these hosts share one disk
                     variables["DYNAMO_MM_READY_FILE"] = str(tmp_path / host.ip)
+                command = [word.replace("=/state/", f"={tmp_path}/") for word in command]
                 pods.append((group, host, host.start(*command, HF_HOME=HF_HOME, **variables)))
                 if len(pods) == 1:
                     pods[0][2].wait_to_say("The head is at")

@@ -8,5 +8,6 @@ resources:
   - ray-cluster.yaml
   - service.yaml
   - secret.yaml
+  - state.yaml
 configurations:
   - name-references.yaml

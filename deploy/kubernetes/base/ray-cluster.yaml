@@ -55,6 +55,8 @@ spec:
               - serve
               - --ray-address=$(POD_IP)
               - --host=0.0.0.0
+              # Below the volume's top, which belongs to root and so cannot be made private.
+              - --state-dir=/state/store
               - --frontends=2
               - --frontend-labels=pool=frontends
               - --labels=pool=workers
@@ -90,14 +92,19 @@ spec:
               requests: {cpu: "1", memory: 4Gi}
               limits: {memory: 4Gi}
             securityContext: *unprivileged
-            volumeMounts: &mounts
-              - {name: shared-mem, mountPath: /dev/shm}
-              - {name: models, mountPath: /models}
-        volumes: &volumes
-          - name: shared-mem
+            volumeMounts:
+              - &memory-mount {name: shared-mem, mountPath: /dev/shm}
+              - &models-mount {name: models, mountPath: /models}
+              - {name: state, mountPath: /state}
+        volumes:
+          - &memory-volume
+            name: shared-mem
             emptyDir: {medium: Memory, sizeLimit: 2Gi}
-          - name: models
+          - &models-volume
+            name: models
             persistentVolumeClaim: {claimName: dynamo-mm-models}
+          - name: state
+            persistentVolumeClaim: {claimName: dynamo-mm-state}
 
   workerGroupSpecs:
     # One pod for each worker, whatever its role. Patches rely on this group's being the first.
@@ -143,8 +150,8 @@ spec:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {memory: 16Gi}
               securityContext: *unprivileged
-              volumeMounts: *mounts
-          volumes: *volumes
+              volumeMounts: [*memory-mount, *models-mount]
+          volumes: [*memory-volume, *models-volume]
 
     # As many as the head's --frontends.
     - groupName: frontends
@@ -193,5 +200,5 @@ spec:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {memory: 8Gi}
               securityContext: *unprivileged
-              volumeMounts: *mounts
-          volumes: *volumes
+              volumeMounts: [*memory-mount, *models-mount]
+          volumes: [*memory-volume, *models-volume]

@@ -1,5 +1,8 @@
 """`POST /v1/responses`, and getting, following, cancelling and deleting a stored response."""
 
+import asyncio
+import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +21,8 @@ from dynamo_mm.api.responses.writer import ResponseWriter
 from dynamo_mm.errors import RequestError
 from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.service import Service
+
+_SUPERVISOR_SECONDS = 120.0
 
 
 class _Responses(Endpoint):
@@ -90,14 +95,21 @@ async def _follow(
         """Only this stream fails, so the client can go on after the last number it saw."""
         return named_event(error_event(error) | {"sequence_number": first - 1})
 
+    async def read_on() -> tuple[Sequence[str], bool] | None:
+        """A stream that has begun waits for a cluster's next supervisor."""
+        site, deadline = request.app[SITE], time.monotonic() + _SUPERVISOR_SECONDS
+        while True:
+            try:
+                return await site.order("responses.read", request[CALLER].tenant, key, first)
+            except RequestError as error:
+                if error.status != 503 or not events.has_begun or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.5)
+
     events, is_last = EventStream(request, stream, failure), False
     try:
         async with events:
-            while not is_last and (
-                read := await request.app[SITE].order(
-                    "responses.read", request[CALLER].tenant, key, first
-                )
-            ):
+            while not is_last and (read := await read_on()):
                 texts, is_last = read
                 first += len(texts)
                 await (events.end if is_last else events.write)(texts)

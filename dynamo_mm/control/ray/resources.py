@@ -1,6 +1,7 @@
 """What a worker asks Ray for: its actors, and their GPUs, CPUs and labels."""
 
 import math
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
-from dynamo_mm.control.ray import runtime
+from dynamo_mm.control.ray import runtime, survivors
 from dynamo_mm.control.ray.restarter import ActorPlan
 from dynamo_mm.errors import StartupError
 from dynamo_mm.workers.actor import WorkerActor
@@ -95,6 +96,8 @@ def _plan_ranks(role: RoleConfig, gpus: float, cpus: float) -> ActorPlan:
         [bundle] * role.ranks,
         # Listed devices are those of one host.
         strategy="STRICT_PACK" if role.devices else "PACK",
+        name=survivors.group_name(uuid.uuid4().hex),
+        lifetime=survivors.lifetime(),
         bundle_label_selector=[dict(role.labels)] * role.ranks if role.labels else None,
     )
     actors: list[tuple[type, dict[str, Any]]] = []

@@ -12,6 +12,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
+from dynamo_mm.control.ray import survivors
+from dynamo_mm.control.ray.survivors import Survivor
 from dynamo_mm.errors import StartupError
 from dynamo_mm.hosting import Placement
 
@@ -42,9 +44,14 @@ class Restarter:
         on_change: Callable[[], None],
         plan: Callable[[], ActorPlan],
         start: Callable[[], Awaitable[str]],
+        details: Callable[[], Any],
+        survivor: Survivor | None,
         on_probe: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        """`start` makes the placed actors ready, and returns a description of them."""
+        """`start` makes the placed actors ready, and returns a description of them.
+
+        It is also called for a `survivor`, which has the `details` that its first owner gave.
+        """
         self.name = name
         self.state = "starting"
         self.actors: list[Any] = []
@@ -54,7 +61,12 @@ class Restarter:
         self._group: Any = None
         self._is_moving = False
         self._silence_limit = silence_limit
-        self._on_change = on_change
+        self._on_change, self._details = on_change, details
+        self.is_adopted = survivor is not None  # until these actors are replaced
+        if survivor:
+            self.state, self._group = "ready", survivor.placement_group
+            self.actor_names, self.placements = [*survivor.actor_names], [*survivor.placements]
+            self.actors = survivors.handles(survivor)
         # If the first start fails, nothing is retried: the settings are at fault.
         self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._keep_alive())
@@ -101,7 +113,8 @@ class Restarter:
                 if self._group is not None:
                     ray.util.remove_placement_group(self._group)
                 self.actors, self.placements, self._group = [], [], None
-            if self._is_moving:
+            was_adopted, self.is_adopted = self.is_adopted, False
+            if self._is_moving or (was_adopted and not self.first_start.done()):
                 continue
             if not self.first_start.done():
                 self.first_start.set_exception(StartupError(f"{self.name}: {cause}"))
@@ -114,6 +127,22 @@ class Restarter:
             backoff = min(2 * backoff, _BACKOFF_SECONDS[1])
 
     async def _launch(self) -> None:
+        if self.is_adopted:
+            if len(self.actors) < len(self.actor_names):
+                raise StartupError("its process has ended")
+            await asyncio.wait_for(self.actors[0].probe.remote(), self._silence_limit)
+            logger.info("%s is adopted: %s", self.name, await self._start())
+        else:
+            await self._place()
+            description = await self._start()
+            facts = self.actor_names, self.placements, self._group, self._details()
+            await survivors.leave_note(self.actors[0], Survivor(self.name, *facts))
+            logger.info("%s is ready: %s", self.name, description)
+        self.set_state("ready")
+        if not self.first_start.done():
+            self.first_start.set_result(None)
+
+    async def _place(self) -> None:
         logger.info("%s is starting", self.name)
         self.set_state("starting")
         plan, unique = self._plan(), uuid.uuid4().hex[:8]
@@ -122,7 +151,7 @@ class Restarter:
             name = f"{self.name}.{rank}" if rank else self.name
             self.actor_names.append(f"{name}-{unique}")
             options = {"name": self.actor_names[rank], "num_cpus": 0} | options
-            remote = ray.remote(actor_class).options(**options)
+            remote = ray.remote(actor_class).options(lifetime=survivors.lifetime(), **options)
             self.actors.append(remote.remote(name, logger.getEffectiveLevel()))
         locating = asyncio.gather(*(actor.locate.remote() for actor in self.actors))
         locating.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -130,10 +159,6 @@ class Restarter:
             logger.warning("%s is waiting for a node that has %s", self.name, plan.wants)
         self.placements = await locating
         self._on_change()
-        logger.info("%s is ready: %s", self.name, await self._start())
-        self.set_state("ready")
-        if not self.first_start.done():
-            self.first_start.set_result(None)
 
     async def _watch(self) -> None:
         while True:

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,19 +25,23 @@ OBJECT_STORE_BYTES = 1 << 30
 _LONGEST_TEMP_PATH = 20
 # With either, Ray gives every actor a runtime environment.
 _RUNTIME_ENV_SOURCES = {"RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"}
+LASTING = "dynamo-mm-"  # it begins a namespace whose actors outlive their `serve`
+_heard_jobs: set[str] = set()
 _TOKEN_HELP = "copy the head's ~/.ray/auth_token to this host, or set RAY_AUTH_TOKEN"
 
 
 @contextmanager
-def connected(address: str | None, *, quickly: bool = False) -> Iterator[None]:
+def connected(address: str | None, *, quickly: bool = False, identity: str = "") -> Iterator[None]:
     """Use the cluster at `address`, which this host has joined, or start one on loopback.
 
     One that starts `quickly` has torch imported in its actors, and no runtime environments.
+    On a cluster, the actors of a server with an `identity` outlive it.
     Ray's processes end with the calling thread, so it must outlive the block.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise StartupError("this process already uses Ray: close the other deployment first")
-    options = {"namespace": uuid.uuid4().hex, "logging_level": logging.ERROR}
+    namespace = LASTING + identity if address and identity else uuid.uuid4().hex
+    options = {"namespace": namespace, "logging_level": logging.ERROR}
     rewrite: quick_start.Rewrite = list
     with ExitStack() as stack:
         if address:
@@ -54,6 +58,7 @@ def connected(address: str | None, *, quickly: bool = False) -> Iterator[None]:
             if quickly and sys.platform == "linux" and not os.environ.keys() & _RUNTIME_ENV_SOURCES:
                 rewrite = stack.enter_context(quick_start.forking_workers(folder))
         ray = _configure(rewrite, is_private=not address)
+        stack.callback(_heard_jobs.clear)
         stack.callback(ray.shutdown)
         with _explaining(f"use the cluster at {address}" if address else "start Ray"):
             if address:
@@ -121,6 +126,19 @@ def running_node(config: NodeConfig) -> Iterator[Any]:
 def own_address() -> str:
     """That of this host's node, which is loopback in a private cluster."""
     return sys.modules["ray"].util.get_node_ip_address()
+
+
+def hear_logs_of(jobs: Set[str]) -> None:
+    """Ray passes on the lines of our own job's actors, or else those of every job."""
+    ray: Any = sys.modules["ray"]
+    if jobs:
+        _heard_jobs.update(jobs, [ray.get_runtime_context().get_job_id()])
+        ray._private.worker.global_worker._filter_logs_by_job = False
+
+
+def _relay(batch: Mapping[str, Any], **_: Any) -> None:
+    if not (_heard_jobs and batch["job"]) or batch["job"] in _heard_jobs:
+        logs.relay(batch)
 
 
 def leaving_nodes() -> set[str]:
@@ -208,7 +226,7 @@ def _configure(rewrite: quick_start.Rewrite = list, *, is_private: bool = False)
     node.Node.start_monitor = lambda *_, **__: None
     # Where ray[default] is installed, each node's agent would open a listener that accepts jobs.
     utils.get_dashboard_dependency_error = lambda: ImportError("the dashboard is off")
-    worker.print_to_stdstream = logs.relay
+    worker.print_to_stdstream = _relay
     if sys.platform == "linux":
         services.ConsolePopen = lambda command, **more: spawning.spawn(rewrite(command), **more)
     return ray

@@ -30,9 +30,9 @@ _BOOT = (
 
 
 class HostedProgram(Program):
-    def terminate(self):
+    def terminate(self, number=signal.SIGTERM):
         [program] = psutil.Process(self.process.pid).children()  # the parent is nsenter
-        program.send_signal(signal.SIGTERM)
+        program.send_signal(number)
 
 
 class Host:
@@ -54,6 +54,7 @@ class Host:
             "HOME": self.home,
             "TMPDIR": self.home,
             "HF_HUB_OFFLINE": "1",
+            "PYTHONPATH": Path(__file__).parents[3],  # this checkout, whichever is installed
         }
         environment |= ({"RAY_AUTH_TOKEN": token} if token else {}) | variables
         log = self.home / f"{len(self._started)}.log"

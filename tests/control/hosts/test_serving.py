@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -44,7 +45,8 @@ def cluster(checkpoint):
             --served-model-name test --host 0.0.0.0 --frontends 2 --extra-engine-args {engine}
             --prefill 1 --decode 1 --labels prefill:stage=prefill decode:stage=decode
             --threads 1 --migration-limit 0"""
-        serve = head.start("dynamo-mm", "serve", *flags.split(), traced=True, DYNAMO_MM_API_KEY=KEY)
+        command = ["dynamo-mm", "serve", *flags.split()]
+        serve = head.start(*command, traced=True, DYNAMO_MM_API_KEY=KEY)
         serve.wait_to_say("Ready in")
         clients = [
             stack.enter_context(
@@ -174,6 +176,36 @@ def test_another_host_needs_the_key_to_see_or_change_the_workers(cluster):
     ]
 
 
+def test_serve_may_die_and_the_next_one_adopts_what_runs(cluster, expected):
+    head, responses = cluster.head, cluster.clients[1].responses
+    asked = {"model": "test", "input": "Hi", "temperature": 0, "extra_body": {"ignore_eos": True}}
+    whole = head.call(responses.create, **asked, max_output_tokens=300)
+    pids, begun = [each["pid"] for each in workers(cluster).values()], []
+
+    def kill_serve():
+        more = {"max_output_tokens": 300, "background": True, "stream": True}
+        begun.append(head.call(responses.create, **asked, **more))
+        cluster.serve.terminate(signal.SIGKILL)
+        cluster.serve.finish()
+
+    assert len(answer(cluster, max_tokens=400, midway=kill_serve).tokens) == 400
+    assert head.call(responses.create, **asked, max_output_tokens=1).store is False
+    with pytest.raises(InternalServerError, match="supervisor"):
+        head.call(responses.create, **asked, max_output_tokens=1, store=True)
+    cluster.serve = head.start(*cluster.command, DYNAMO_MM_API_KEY=KEY)
+    while "Ready in" not in cluster.serve.output:
+        assert cluster.serve.process.poll() is None, cluster.serve.output
+        assert head.http(head.ip, "GET /health")[0] == 200
+        answer(cluster, frontend=1).assert_same(expected)
+    assert cluster.serve.output.count("is adopted") == 4
+    assert [each["pid"] for each in workers(cluster).values()] == pids
+    assert head.call(responses.retrieve, whole.id) == whole
+    events = list(begun[0])
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert events[-1].response.output_text == whole.output_text
+    cluster.serve.wait_to_say(head.call(responses.create, **asked, max_output_tokens=1).id)
+
+
 def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, expected):
     """The frontend's host is the prefill worker's, which has no other place to go."""
     node = cluster.nodes["prefill"]
@@ -186,3 +218,4 @@ def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, 
     assert workers(cluster)["prefill-0"]["state"] == "starting"
     cluster.serve.terminate()
     assert cluster.serve.finish() == 0
+    wait_until(lambda: "ray::" not in cluster.decode.run("ps", "-eo", "args"))

@@ -1,6 +1,7 @@
 """`python -m tests.control.team.chaos REQUESTS [SEED]`: a team's server, harmed under load.
 
-Every answer is compared with that of one undisturbed worker without drafts.
+Every answer is compared with that of one undisturbed worker without drafts. Then all
+of a server is killed twenty times.
 """
 
 import base64
@@ -20,6 +21,7 @@ import openai
 import psutil
 import pytest
 
+from tests.control.team import kills
 from tests.control.team.stage import ENGINE, SMALL, TENANTS, team_server
 from tests.support.asking import question
 from tests.support.local import HELD, local_deployment
@@ -249,6 +251,7 @@ def main(requests, seed=0):
     print(f"{len(faults)} faults: {dict(chaos.counts)}")
     print("MB of the supervisor, a frontend and a worker after each:")
     print(*([size >> 20 for size in sizes] for sizes in chaos.sizes))
+    kills.main(20, seed)
 
 
 if __name__ == "__main__":
