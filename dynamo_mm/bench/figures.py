@@ -33,6 +33,8 @@ TITLES = {
     "sound_s_per_s": "seconds of sound a second",
     "word_error_percent": "word errors, %",
     "perplexity": "perplexity",
+    "storing_ms": "added by storing a response, ms",
+    "storing_image_ms": "and one with an image, ms",
     "pages_per_s": "pages/s",
     "tests_right_percent": "tests passed, formulas aside, %",
     "formulas_right_percent": "formulas right, %",

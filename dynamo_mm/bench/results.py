@@ -30,6 +30,7 @@ Headline = Literal[
     "pages_per_s",
     "highest_rate_per_s",
     "hit_percent",
+    "storing_ms",
 ]
 
 

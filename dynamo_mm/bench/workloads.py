@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import batches, documents, goodput, jobs, scored
+from dynamo_mm.bench import batches, documents, goodput, jobs, scored, storing
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.replay import TraceReplay
@@ -198,6 +198,11 @@ NAMED = {
             for n in (5000, 50000)
         ),
         _named("perplexity", "perplexity", scored.perplexity),
+        Workload(
+            WorkloadInfo(name="storing", headline="storing_ms"),
+            storing.pairs,
+            dialogue=lambda content, *_: storing.compare(content),
+        ),
     ]
 }
 OF_A_SUITE = {
