@@ -50,11 +50,11 @@ class Frontend:
     def __init__(self, config: FrontendConfig, catalog: Catalog, order: Order) -> None:
         """The catalog must have a model by `start`."""
         memory = MemoryBudget(int(config.request_memory_mb * MB))
-        self.site = Site(config, catalog, Keys(config), memory, order)
+        self.site = Site(config, catalog, Keys(config, order), memory, order)
         self._origins = WebOrigins(config)
         self._background = BackgroundRuns(self.site)
         self._batches = BatchRuns(self.site)
-        catalog.media.uploads.order = order
+        catalog.media.uploads.order = catalog.media.uuids.order = order
         self._activity = Activity()
         self._handlers: dict[asyncio.Task[Any], web.Request] = {}
         CHAT.body.model_rebuild()  # now, and not during the first request
@@ -83,6 +83,7 @@ class Frontend:
         assert self._runner.server is not None
         self._listener = await listener.listen(self.site.config, self._runner.server)
         self._background.start()
+        self.site.keys.usage.start()
         self._batches.start()
         return self._listener.sockets[0].getsockname()[1]
 
@@ -98,6 +99,7 @@ class Frontend:
         if self._listener:
             self._listener.close()
             await self._background.close()
+            await self.site.keys.usage.close()
         await self._runner.cleanup()
         for service in self.site.catalog.services:
             await service.media.close()
@@ -157,4 +159,5 @@ async def _state_origin(request: web.Request, response: web.StreamResponse) -> N
 
 async def _state_limits(request: web.Request, response: web.StreamResponse) -> None:
     if (caller := request.get(CALLER)) and caller.allowance:
+        await caller.allowance.report()
         response.headers.update(caller.allowance.headers())

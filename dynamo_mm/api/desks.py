@@ -4,7 +4,9 @@ from typing import Any
 
 from dynamo_mm.api.batches.desk import BatchDesk
 from dynamo_mm.api.files.desk import FileDesk
+from dynamo_mm.api.http.usage import UsageDesk
 from dynamo_mm.api.responses.journal import Journal
+from dynamo_mm.api.uuid_desk import UuidDesk
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.state.store import Store
 
@@ -12,6 +14,8 @@ from dynamo_mm.state.store import Store
 class Desks:
     def __init__(self, config: FrontendConfig, store: Store) -> None:
         self.responses = Journal(config, store)
+        self.usage = UsageDesk(store)
+        self.uuids = UuidDesk(config, store)
         self.files = FileDesk(store)
         self.batches = BatchDesk(store)
 

@@ -48,6 +48,7 @@ class MediaCommons:
     lanes: dict[str, Lane] = field(default_factory=open_lanes)
     cache: set[ProcessorCache] = field(default_factory=set)
     uploads: Uploads = field(default_factory=Uploads)
+    uuids: Uuids = field(default_factory=Uuids)
 
 
 class MediaPipeline:
@@ -77,7 +78,7 @@ class MediaPipeline:
         self._sees_pages = bool(self._decoder and adapter and "image" in adapter.markers)
         self._reads_text = not model.pooling  # an embedder's texts are its inputs
         self._shared = SharedWork()
-        self._uuids = Uuids()
+        self._uuids = commons.uuids
         self.cache_hits = 0  # parts that needed no decoding of their own
         self.cache_misses = 0
 
@@ -103,8 +104,7 @@ class MediaPipeline:
             return await self._prepare(parts, settings, max_tokens, unread) if parts else []
         finally:
             # The client has given these a new meaning, even if its data was never read.
-            for uuid in unread:
-                self._uuids.forget(uuid, options.salt)
+            self._uuids.forget(unread, options.salt)
 
     async def decode_recording(self, file: Blob) -> Recording:
         """An uploaded file, which is not cached."""
@@ -168,10 +168,7 @@ class MediaPipeline:
                 if not self._is_text(first, content):
                     kind = (await self._seeing(first).identify(first, content)).kind
                 for index in group:
-                    part = parts[index] = replace(parts[index], kind=kind)
-                    if part.uuid:
-                        self._uuids.bind(part.uuid, settings.salt, content.digest, kind)
-                        unread.discard(part.uuid)
+                    parts[index] = replace(parts[index], kind=kind)
                 if first.kind != kind == "video_url":
                     unexpected_clips.append((group, content))
                     _check_unexpected(len(unexpected_clips))
@@ -184,19 +181,34 @@ class MediaPipeline:
                     job = DecodeJob(parts[index], loaded[1], settings, max_tokens, clips)
                     async with claim.room(_USUAL_BYTES[job.part.kind == "video_url"]):
                         deliver(index, await self._process(job))
+                uuid, kind = job.part.uuid or "", job.part.kind
+                if uuid in unread and await self._uuids.bind(uuid, settings.salt, loaded[1], kind):
+                    unread.discard(uuid)
+
+        async def reload(missed: tuple[int, bytes]) -> None:
+            part = parts[missed[0]]
+            content = await self._uuids.read(str(part.uuid), settings.salt, missed[1])
+            if content is None:
+                raise _unknown_uuid(part)
+            await process(([missed[0]], content))
 
         # These come first, before the request's other parts can push them out of the cache.
+        uncached = []
         for index, part in enumerate(parts):
             if not part.source:
                 with _blaming(part):
-                    parts[index], items = self._recall(part, settings)
-                    deliver(index, items)
+                    parts[index], digest, items = await self._recall(part, settings)
+                    if items:
+                        deliver(index, items)
+                    else:
+                        uncached.append((index, digest))
         groups, clips = _group_by_source(parts), 1
         videos = [group for group in groups if parts[group[0]].kind == "video_url"]
         others = [group for group in groups if parts[group[0]].kind != "video_url"]
         await run_bounded(load, others, _PARTS_AT_ONCE)
         clips = max(1, sum(part.kind == "video_url" for part in parts))
         await run_bounded(process, unexpected_clips, _PARTS_AT_ONCE)
+        await run_bounded(reload, uncached, _PARTS_AT_ONCE)
         await run_bounded(load, videos, _PARTS_AT_ONCE)
         return results
 
@@ -224,20 +236,18 @@ class MediaPipeline:
         if not policy.enable_mm_embeds:  # or else only a file's content tells its modality
             check_counts(Counter(part.modality for part in parts), policy)
 
-    def _recall(self, part: MediaPart, settings: Settings) -> tuple[MediaPart, Items]:
+    async def _recall(self, part: MediaPart, settings: Settings) -> tuple[MediaPart, bytes, Items]:
+        """The part with its file's kind, that file's digest, and its items if they are cached."""
         if not part.uuid:
             raise RequestError("The part has neither media nor a uuid.")
-        digest, kind = self._uuids.find(part.uuid, settings.salt) or (b"", part.kind)
-        known = replace(part, kind=kind) if part.kind == "image_url" else part
+        found = await self._uuids.find(part.uuid, settings.salt)
+        if not found or part.kind not in ("image_url", found[1]):
+            raise _unknown_uuid(part)
+        digest, known = found[0], replace(part, kind=found[1])
         keys = (_cache_key(digest, known, settings, is_text) for is_text in {False, part.is_file})
-        items = next(filter(None, map(self._cache.get, keys)), None)
-        if items is None:
-            raise RequestError(
-                f"No media with the uuid {part.uuid[:128]!r} is cached with these options and this "
-                "detail. Send the part again with its data."
-            )
-        self.cache_hits += 1
-        return known, items
+        items = next(filter(None, map(self._cache.get, keys)), ())
+        self.cache_hits += bool(items)
+        return known, digest, items
 
     async def _process(self, job: DecodeJob) -> Items:
         is_text = self._is_text(job.part, job.content)
@@ -262,6 +272,14 @@ class MediaPipeline:
         else:
             self.cache_misses += 1
         return await self._shared.join(work, decode)
+
+
+def _unknown_uuid(part: MediaPart) -> RequestError:
+    return RequestError(
+        f"No media of this kind is stored with the uuid {str(part.uuid)[:128]!r}. "
+        "Send the part again with its data.",
+        param=part.param,
+    )
 
 
 def _check_unexpected(clips: int) -> None:

@@ -46,10 +46,10 @@ class Caller:
         allowed = self.allowance.key.models if self.allowance else None
         return allowed is None or any(name in allowed for name in names)
 
-    def admitted(self) -> AbstractContextManager[None]:
-        """Raises `OverLimitError`."""
+    async def admitted(self) -> AbstractContextManager[None]:
+        """Raises `OverLimitError`. Enter it with no pause."""
         if self.allowance:
-            self.allowance.admit()
+            await self.allowance.admit()
         return self.running()
 
     def running(self) -> AbstractContextManager[None]:

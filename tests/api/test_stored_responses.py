@@ -1,12 +1,15 @@
 """What `/v1/responses` remembers."""
 
 import asyncio
+import json
 import random
+import re
 
 import openai
 import pytest
 
 from dynamo_mm.api.responses.shelf import Record
+from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.serving.output.markup import HERMES_CALLS
 from tests.api.client import data_url, picture, user
@@ -113,3 +116,28 @@ def test_responses_stay_in_bounds_and_a_flood_spares_other_tenants(own_desks):
         assert await journal.answer("delete", "quiet", ["kept"]) and held_bytes(desks) == 0
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("status", [503, 507])
+def test_a_response_that_cannot_be_stored_never_says_that_it_is(checkpoint, own_desks, status):
+    async def refuse(*_):
+        raise RequestError("There is no room.", status)
+
+    (desks := own_desks()).obey = refuse
+    with scripted_server(checkpoint("llama"), desks=desks) as server:
+        for store in (None, True):
+            whole = server.client.raw("/v1/responses", {"input": "?", "store": store})
+            text = server.client.raw(
+                "/v1/responses", {"input": "?", "store": store, "stream": True}
+            )
+            events = [json.loads(e) for e in re.findall(rb"\ndata: (.*)", text.body)]
+            assert [event["sequence_number"] for event in events] == list(range(len(events)))
+            endings = [(e["type"], e["response"]["store"]) for e in events[2:] if "response" in e]
+            if status == 503 and not store:
+                assert (whole.json()["store"], endings) == (False, [("response.completed", False)])
+            else:
+                assert (whole.status, [kind for kind, _ in endings]) == (
+                    status,
+                    ["response.failed"],
+                )
+        assert server.client.raw("/v1/responses", {"input": "?", "store": False}).status == 200

@@ -7,6 +7,7 @@ import uvloop
 
 from dynamo_mm.config.frontend import FrontendConfig, MediaPolicy
 from dynamo_mm.media.pipeline import MediaCommons, MediaPipeline
+from dynamo_mm.media.uuids import Uuids
 from dynamo_mm.models.registry import open_model
 from tests.media.harness import Client
 from tests.support.media import MediaServer
@@ -25,7 +26,7 @@ def tiny(checkpoint):
 
 
 @pytest.fixture
-def start(tiny):
+def start(tiny, own_desks):
     """Starts a pipeline with these server settings."""
     pipelines = []
 
@@ -36,7 +37,7 @@ def start(tiny):
         policy = MediaPolicy(**{name: settings.pop(name) for name in names})
         config = FrontendConfig("tiny", media=policy, **settings)
         model, own = tiny(family)
-        commons = commons or MediaCommons()
+        commons = commons or MediaCommons(uuids=Uuids(own_desks().obey))
         pipelines.append(MediaPipeline(config, model, adapter or own, towers_on_gpu, commons))
         return Client(pipelines[-1], runner)
 

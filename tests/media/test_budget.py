@@ -103,8 +103,8 @@ def test_options_of_the_request_or_the_server_replace_the_budget(start):
 def test_a_uuid_gives_the_tiling_of_the_detail_that_is_asked(start):
     client, image = start(image_budget="auto"), png(24, 16)
     small = client.identifier(part(image, uuid="a"))
-    client.refusal(part(None, uuid="a", detail="high"), match="again with its data")
-    full = client.identifier(part(image, uuid="a", detail="high"))
+    full = client.identifier(part(None, uuid="a", detail="high"))
+    assert full == start().identifier(part(image, detail="high"))
     assert client.identifier(part(None, uuid="a")) == small != full
     assert client.identifier(part(None, uuid="a", detail="original")) == full
 

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import threading
 
 import numpy as np
@@ -10,8 +11,10 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media import video as sampling
 from dynamo_mm.media.lanes import Lane
 from dynamo_mm.media.pipeline import MediaCommons
+from dynamo_mm.media.uuids import Uuids
 from tests.media.harness import part, video
 from tests.support.media import clip_bytes, clip_frames, image_bytes, picture
+from tests.support.waiting import wait_until
 
 PNG, OTHER = image_bytes(), image_bytes(picture(seed=1))
 CLIP = clip_bytes(clip_frames(40))
@@ -263,6 +266,10 @@ def test_a_refused_request_still_ends_a_uuids_old_meaning(client, parts, options
     client.refusal(part(None, uuid="x"), match="uuid 'x'")
 
 
+def frame_list(*pictures):
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(p).decode() for p in pictures)
+
+
 def test_a_uuid_can_be_given_and_used_in_one_request(client):
     client.item(part(PNG, uuid="x"))
     bare, full = client.items(part(None, uuid="x"), part(OTHER, uuid="x"))
@@ -270,12 +277,37 @@ def test_a_uuid_can_be_given_and_used_in_one_request(client):
     client.refusal(part(PNG, uuid="x"), part(OTHER, uuid="x"), match="different data")
 
 
-def test_a_uuid_whose_media_is_gone_or_was_cut_otherwise_is_refused(start):
-    client = start(mm_processor_cache_gb=20_000 / 2**30)
+@pytest.mark.parametrize(
+    ("make", "content"),
+    [(part, PNG), (part, CLIP), (video, CLIP), (video, frame_list(PNG, OTHER, PNG))],
+    ids=["image", "clip as an image", "clip", "frames"],
+)
+def test_a_uuid_holds_at_another_frontend_and_with_other_options(start, own_desks, make, content):
+    desks = own_desks()
+    first, second = (start(commons=MediaCommons(uuids=Uuids(desks.obey))) for _ in range(2))
+    first.item(make(content, uuid="x"))
+    for more in ({}, {"detail": "low"}):
+        wanted = first.identifier(make(content, **more))
+        assert second.identifier(make(None, uuid="x", **more)) == wanted
+    second.item(part(OTHER, uuid="x"))
+    assert first.identifier(part(None, uuid="x")) == first.identifier(OTHER)
+    first.refusal(video(None, uuid="x"), match="again with its data")
+
+
+def test_without_the_store_data_is_served_and_a_uuid_never_means_older_data(start, own_desks):
+    async def absent(*_):
+        raise RequestError("The supervisor did not answer.", 503)
+
+    desks = own_desks()
+    client = start(commons=MediaCommons(uuids=(uuids := Uuids(desks.obey))))
     client.item(part(PNG, uuid="x"))
-    client.refusal(part(None, uuid="x", detail="low"), match="again with its data")
-    client.item(OTHER)
+    uuids.order = absent
+    assert client.identifier(part(OTHER, uuid="x")) == client.identifier(OTHER)
+    uuids.order = desks.obey
     client.refusal(part(None, uuid="x"), match="again with its data")
+    other = start(commons=MediaCommons(uuids=Uuids(desks.obey)))
+    wait_until(lambda: client.item(OTHER) and not uuids._void)
+    other.refusal(part(None, uuid="x"), match="again with its data")
 
 
 def test_a_model_may_size_its_share_of_the_media_cache(tmp_path):

@@ -46,7 +46,7 @@ async def answer_line(site: Site, caller: Caller, claim: Claim, line: BatchReque
     REQUESTER.set(Requester(caller.standing, claim))
     failure: RequestError | None = RequestError("", HUNG_UP)
     try:
-        with caller.admitted():
+        with await caller.admitted():
             run = site.catalog.begin(caller, endpoint.name, endpoint.id_prefix)
             reply = await _reply(site, run, claim, line)
         failure = None

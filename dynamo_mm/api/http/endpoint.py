@@ -118,7 +118,7 @@ class Endpoint:
         stream = web.StreamResponse(headers=headers)
         failure: RequestError | None = RequestError("", HUNG_UP)
         try:
-            run.held.enter_context(caller.admitted())
+            run.held.enter_context(await caller.admitted())
             with refused_if_cut(request):
                 deliver = await self._read(request, run)
                 if not self.keeps_body:
@@ -167,7 +167,7 @@ async def asking(
     request: web.Request, kind: Any, tasks: Sequence[str] = ()
 ) -> AsyncIterator[tuple[Service, Any]]:
     """For a question about a model, which no worker has to answer."""
-    with request[CALLER].admitted():
+    with await request[CALLER].admitted():
         body = await read_body(request, kind)
         catalog, caller = request.app[SITE].catalog, request[CALLER]
         service = (await catalog.reach(caller, body.model, tasks, is_admin(request))).service

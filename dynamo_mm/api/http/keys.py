@@ -6,6 +6,8 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from dynamo_mm.api.http.usage import UsageReporter
+from dynamo_mm.api.orders import Order
 from dynamo_mm.config.api_keys import ApiKey, digest_of, read_api_keys
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.values import suggestion
@@ -22,7 +24,8 @@ _CHECK_SECONDS = 1.0
 class Keys:
     """Keys are compared by their hashes, so the time that takes tells nothing about them."""
 
-    def __init__(self, config: FrontendConfig) -> None:
+    def __init__(self, config: FrontendConfig, order: Order) -> None:
+        self.usage = UsageReporter(order)
         self._shared = digest_of(config.api_key) if config.api_key else None
         self._file = config.api_keys
         self._allowances: dict[bytes, Allowance] = {}
@@ -56,7 +59,7 @@ class Keys:
             self._follow(self._file)
         if key := stored["key"]:
             digest = bytes.fromhex(key.pop("sha256"))
-            allowance = self._allowances.get(digest) or Allowance(digest, ApiKey(**key))
+            allowance = self._allowances.get(digest) or self.usage.allow(digest, ApiKey(**key))
         return Caller(Standing(**stored["standing"]), allowance, tuple(stored["trace"].items()))
 
     def is_revoked(self, caller: Caller) -> bool:
@@ -85,7 +88,9 @@ class Keys:
 
     def _read(self, file: Path) -> None:
         keys, earlier = read_api_keys(file), self._allowances
-        self._allowances = {d: earlier.get(d) or Allowance(d, key) for d, key in keys.items()}
+        self._allowances = {
+            d: earlier.get(d) or self.usage.allow(d, key) for d, key in keys.items()
+        }
         for digest, key in keys.items():
             self._allowances[digest].key = key
         if self._served is not None:

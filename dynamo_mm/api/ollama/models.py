@@ -88,7 +88,7 @@ async def running(request: web.Request) -> web.Response:
 
 async def show(request: web.Request) -> web.Response:
     """Clients ask this of every model that they list, so it loads none."""
-    with request[CALLER].admitted():
+    with await request[CALLER].admitted():
         name = (await read_body(request, NamedModel)).model
         _, facts, target, stored = await request.app[SITE].catalog.describe(request[CALLER], name)
         if target:

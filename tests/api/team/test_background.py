@@ -3,7 +3,10 @@
 import openai
 import pytest
 
-from tests.api.scripted import HANG
+from dynamo_mm.api.desks import Desks
+from dynamo_mm.config.frontend import FrontendConfig
+from dynamo_mm.state.store import Store
+from tests.api.scripted import HANG, scripted_server
 from tests.support.waiting import wait_until
 
 ALL_KINDS = ["reasoning", "message", "function_call"]
@@ -93,3 +96,43 @@ def test_a_failure_is_stored_and_a_mistake_is_refused_at_once(scripted):
     scripted.backend.say("ok")
     with pytest.raises(openai.BadRequestError, match="Only a background"):
         responses.cancel(responses.create(model="", input="?").id)
+
+
+def test_a_response_goes_on_after_a_restart_with_all_that_was_asked(checkpoint, tmp_path):
+    schema = {"type": "object", "properties": {"a": {"enum": [None, 1]}}, "default": None}
+    function = {"type": "function", "name": "f", "parameters": schema, "strict": False}
+    custom = {"type": "custom", "name": "g", "format": {"type": "text"}}
+    asked = {
+        "instructions": "Be \U0001f600.",
+        "tools": [
+            function,
+            {"type": "namespace", "name": "n", "description": "d", "tools": [custom]},
+        ],
+        "tool_choice": "none",
+        "text": {"format": {"type": "json_schema", "name": "s", "schema": schema}},
+        "metadata": {"a": "b"},
+        "top_logprobs": 1,
+        "extra_body": {"seed": 3, "logit_bias": {"5": 1.5}, "stop": ["zz"], "cache_salt": "s"},
+    }
+    config, seen = FrontendConfig("tiny"), []
+    for said in (["one", HANG], ["two"]):
+        with (
+            Store(tmp_path, config) as store,
+            scripted_server(checkpoint("llama"), desks=Desks(config, store)) as server,
+        ):
+            server.backend.say(*said)
+            responses = server.client.openai.responses
+            if not seen:
+                made = responses.create(model="", input="?", background=True, **asked)
+                with responses.retrieve(made.id, stream=True) as events:
+                    next(event for event in events if getattr(event, "delta", "").endswith("e"))
+            else:
+                done = ended(responses, made)
+            (generation,) = server.backend.generations
+            seen.append(
+                (generation.prompt.token_ids.tolist(), generation.prompt.salt, generation.choices)
+            )
+    assert seen[0] == seen[1] and done.output_text == "onetwo"
+    assert [each.token for each in done.output[0].content[0].logprobs[:6]] == list("onetwo")
+    changed = {"status", "output", "usage"}
+    assert done.model_dump(exclude=changed) == made.model_dump(exclude=changed)

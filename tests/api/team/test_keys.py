@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
@@ -11,12 +12,15 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from dynamo_mm.api.desks import Desks
 from dynamo_mm.api.http import keys
 from dynamo_mm.api.responses import journal
 from dynamo_mm.cli.main import main
 from dynamo_mm.config.api_keys import ApiKey, digest_of, read_api_keys
+from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.errors import RequestError, StartupError
 from dynamo_mm.serving import allowance
+from dynamo_mm.state.store import Store
 from tests.api.client import Client, image_part, picture, text_part, user
 from tests.api.scripted import HANG, scripted_server
 from tests.support.waiting import wait_until
@@ -207,7 +211,45 @@ def test_a_response_that_is_taken_over_is_charged_to_its_key_once(
         wait_until(lambda: made.id not in shared.running)
         reply = client.openai.responses.with_raw_response.retrieve(made.id)
         assert reply.parse().output_text == "onetwo"
-        assert reply.headers["x-ratelimit-remaining-tokens"] == str(1000 - len("two") - 1)
+        assert reply.headers["x-ratelimit-remaining-tokens"] == str(
+            1000 - reply.parse().usage.total_tokens
+        )
+
+
+def test_a_limit_holds_over_frontends_and_restarts_and_without_the_supervisor(
+    checkpoint, tmp_path, own_desks
+):
+    (file := tmp_path / "keys.yaml").write_text(KEYS.replace("minute: 2", "minute: 3"))
+    config = FrontendConfig("tiny")
+
+    async def absent(*_):
+        raise RequestError("The supervisor did not answer.", 503)
+
+    def statuses(key, turns, **more):
+        body, headers = {"messages": user("?" * 300), **more}, {"X-Api-Key": f"sk-{key}"}
+        with ThreadPoolExecutor(len(turns)) as pool:
+            ask = lambda turn: both[turn].client.raw("/v1/chat/completions", body, headers).status  # noqa: E731
+            return sorted(pool.map(ask, turns))
+
+    (desks := own_desks()).obey = absent
+    start = partial(scripted_server, checkpoint("llama"), desks=desks, api_keys=file)
+    with start() as first, start() as second, Client(first.client.url, "sk-one") as one:
+        both = first, second
+        with Store(tmp_path / "state", config) as store:
+            desks.obey = Desks(config, store).obey
+            assert statuses("few", [0, 1] * 4) == [200] * 3 + [429] * 5
+            assert statuses("terse", [0]) + statuses("terse", [1]) == [200, 429]
+            first.backend.say("a", HANG)
+            with one.openai.chat.completions.create(model="", messages=user("?"), stream=True):
+                assert statuses("one", [1]) == [429]
+            wait_until(lambda: statuses("one", [1]) == [200])
+            first.backend.say("ok")
+            desks.obey = absent
+        with Store(tmp_path / "state", config) as store:
+            desks.obey = Desks(config, store).obey
+            assert statuses("terse", [1]) == [429]
+            desks.obey = absent
+        assert statuses("one", [0]) + statuses("terse", [0]) == [200, 429]
 
 
 @pytest.mark.parametrize(
