@@ -1,7 +1,6 @@
 """Answers one line of a batch as its endpoint would, with no HTTP."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dynamo_mm.api.chat.writer import CHAT
@@ -61,12 +60,12 @@ async def answer_line(site: Site, caller: Caller, claim: Claim, line: BatchReque
 
 
 async def can_answer(site: Site, caller: Caller, line: BatchRequest) -> bool:
-    """False while its model's workers are being replaced."""
-    with suppress(RequestError):
+    """False while its model is away, or its workers are being replaced."""
+    try:
         listed = await site.catalog.describe(caller, line.model, ENDPOINTS[line.route].tasks)
-        if listed.target and not listed.target.service.backend.ready:
-            return False
-    return site.catalog.can_serve
+    except RequestError:
+        return False
+    return listed.target is None or listed.target.service.backend.ready
 
 
 async def _reply(site: Site, run: Run, claim: Claim, line: BatchRequest) -> Any:
@@ -74,6 +73,7 @@ async def _reply(site: Site, run: Run, claim: Claim, line: BatchRequest) -> Any:
     if is_large:
         await claim.hold_body(BODY_COPIES * len(line.body))
     body = await offload(is_large, lambda: parse(endpoint.body, line.body))
+    body.model = body.model or line.model
     if endpoint is RESPONSES and body.store is None:
         body.store = False  # or a batch would push its tenant's conversations out of the store
     service = await site.catalog.assign(run, body, endpoint.tasks)

@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 LOAN_SECONDS = 5.0
 _RETRY_SECONDS = 5.0
-_AT_ONCE_FOR_A_TENANT = 4
+_AT_ONCE_FOR_A_TENANT, _MOST_FOR_A_TENANT = 4, 10_000
 _MOST_VAIN_LOANS = 8  # in a row, after which a line is taken to be what kills its frontends
 
 
@@ -42,6 +42,7 @@ class Loan(NamedTuple):
     batch: str
     token: str
     caller: str  # as `Caller.as_json`
+    models: dict[str, str]  # as `StoredBatch.models`
 
 
 @dataclass
@@ -75,6 +76,9 @@ class BatchDesk:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def create(self, standing: Standing, caller: str, terms: Terms) -> Any:
+        own = sum(each.standing.tenant == standing.tenant for each in self._unfinished.values())
+        if own >= _MOST_FOR_A_TENANT:
+            raise RequestError(f"The tenant has {own:,} batches that have not ended.", 429)
         stored = StoredBatch(BATCHES.new_id())
         reply = await self._run(stored.create, standing, caller, terms)
         self._begin(_Unfinished(stored, standing, caller))
@@ -110,7 +114,9 @@ class BatchDesk:
             )
             await self.fail(batch.stored.id, "frontend_lost", reason)
             return None
-        return Loan(batch.stored.id, batch.token, batch.caller)
+        return Loan(
+            batch.stored.id, batch.token, batch.caller, await self._run(batch.stored.models)
+        )
 
     async def give_back(self, loan: Loan) -> None:
         if batch := self._lent(loan):
@@ -147,7 +153,7 @@ class BatchDesk:
             batch.renewed = time.monotonic()
         if results and (unfinished := self._unfinished.get(loan.batch)):
             unfinished.vain_loans = 0
-            if not await self._run(unfinished.stored.record, results):
+            if not await self._run(unfinished.stored.record, unfinished.standing, results):
                 unfinished.stopped.set()
         return self._lent(loan) is not None
 

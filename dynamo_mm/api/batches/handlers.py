@@ -57,6 +57,7 @@ class BatchObject(ReplySchema):
     output_file_id: str | None
     error_file_id: str | None
     errors: dict[str, Any] | None
+    output_bytes: int
     request_counts: dict[Literal["total", "completed", "failed"], int]
     usage: dict[str, int | dict[str, int]]
 

@@ -5,10 +5,11 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dynamo_mm.api.batches.answering import answer_line, can_answer
+from dynamo_mm.api.batches.answering import LineAnswer, answer_line, can_answer
 from dynamo_mm.api.batches.desk import LOAN_SECONDS, Loan
 from dynamo_mm.api.batches.stored import LineResult
 from dynamo_mm.api.http.site import Site
@@ -103,8 +104,9 @@ class _BatchRun:
     async def _answer(self, line: BatchRequest) -> None:
         self._claims.add(claim := Claim(self._site.memory, self._caller.standing))
         try:
-            call = partial(answer_line, self._site, self._caller, claim, line)
-            answer = await self._sender.answer(call, partial(self._recover, line))
+            answer = await self._sender.answer(
+                partial(self._try, claim, line), partial(self._recover, line)
+            )
         finally:
             self._claims.remove(claim)
         error = (
@@ -114,8 +116,22 @@ class _BatchRun:
         # While results cannot be stored, the lines that have them keep others from beginning.
         while len(self._results) >= _MOST_LINES:
             await self._next_record()
-        self._results.append(LineResult(line.number, row, bool(error), answer.model, answer.usage))
+        facts = bool(error), line.model or "", answer.model, answer.usage
+        self._results.append(LineResult(line.number, row, *facts))
         self._has_results.set()
+
+    async def _try(self, claim: Claim, line: BatchRequest) -> LineAnswer:
+        """Once a model has answered, no other takes its place, and lines wait for its return."""
+        name, known = line.model or "", self._loan.models
+        while True:
+            line = replace(line, model=name or known.get(name))
+            answer = await answer_line(self._site, self._caller, claim, line)
+            if answer.status == 200:
+                known.setdefault(name, answer.model)
+            is_missed = answer.status in (400, 404) and name in known
+            if not is_missed or await can_answer(self._site, self._caller, line):
+                return answer
+            await self._recover(line)
 
     async def _recover(self, line: BatchRequest) -> None:
         """A line may need the store too."""

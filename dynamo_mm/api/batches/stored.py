@@ -10,8 +10,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dynamo_mm.api.batches.survey import Fault
-from dynamo_mm.api.files.desk import BATCH_SECONDS, CONTENT, FILES, FileLabel, add_file
+from dynamo_mm.api.batches.survey import Fault, fault
+from dynamo_mm.api.files.desk import (
+    BATCH_SECONDS,
+    CONTENT,
+    FILES,
+    FileLabel,
+    add_file,
+    require_share,
+)
 from dynamo_mm.api.files.listing import Listing
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
@@ -22,7 +29,7 @@ from dynamo_mm.state.store import Spool
 from dynamo_mm.state.transaction import Transaction
 
 BATCHES = Listing("batch", "batches", "batch_")
-INPUT = "input"
+INPUT, _MODEL = "input", "model/"  # its parts
 ROWS_AT_ONCE = 512  # and about a megabyte, so that other work on the store never waits for long
 MOMENTS = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 _NEVER_RUN = {
@@ -47,6 +54,7 @@ class LineResult(NamedTuple):
     number: int
     row: bytes
     has_failed: bool
+    asked_model: str  # as the line names it
     model: str
     usage: Mapping[str, Any]  # as a chat's
 
@@ -74,6 +82,7 @@ class StoredBatch:
             "expires_at": now + terms.window_seconds,
             **dict.fromkeys(f"{moment}_at" for moment in MOMENTS),
             **dict.fromkeys(("model", "errors", "output_file_id", "error_file_id")),
+            "output_bytes": 0,
             "request_counts": {"total": 0, "completed": 0, "failed": 0},
             "usage": {
                 **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
@@ -81,6 +90,7 @@ class StoredBatch:
                 "output_tokens_details": {"reasoning_tokens": 0},
             },
         }
+        require_share(db, standing, 1)
         db.add(self.id, BATCHES.kind, standing)
         row = self.id, json.dumps(reply), caller, terms.output_seconds
         db.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", *row)
@@ -111,20 +121,35 @@ class StoredBatch:
         rows = db.execute(f"{query} ORDER BY turn LIMIT {ROWS_AT_ONCE // 8}", self.id, after)
         return list(_a_megabyte_of((row[-1], row) for row in rows.fetchall()))
 
-    def record(self, db: Transaction, results: Sequence[LineResult]) -> bool:
-        """Returns whether it is still in progress."""
+    def models(self, db: Transaction) -> dict[str, str]:
+        """Those that have answered, by the name that lines give, which may be empty."""
+        names = db.names(self.id, _MODEL)
+        return {name.removeprefix(_MODEL): db.read(self.id, name).decode() for name in names}
+
+    def record(self, db: Transaction, standing: Standing, results: Sequence[LineResult]) -> bool:
+        """Returns whether it is still in progress. It waits for a disk, but not for its share."""
+        db.require_room(0)
         if (reply := self.read(db))["status"] != "in_progress":
             return False
         counts = reply["request_counts"]
-        for number, row, has_failed, model, usage in results:
+        for number, row, has_failed, asked_model, model, usage in results:
             line = self.id, number
             if db.execute("DELETE FROM batch_lines WHERE (id, number) = (?, ?)", *line).rowcount:
                 db.execute("INSERT INTO batch_results VALUES (?, ?, ?, ?)", *line, has_failed, row)
                 counts["failed" if has_failed else "completed"] += 1
-                reply["model"] = reply["model"] or model or None
-                _add_usage(reply["usage"], usage)
+                reply["output_bytes"] += len(row)
+                if not has_failed:
+                    reply["model"] = reply["model"] or model
+                    _add_usage(reply["usage"], usage)
+                    if not db.part(self.id, _MODEL + asked_model):
+                        db.attach(self.id, _MODEL + asked_model, model.encode())
         is_whole = counts["completed"] + counts["failed"] == counts["total"]
         self._save(db, reply, "finalizing" if is_whole else None)
+        try:
+            require_share(db, standing, 1, reply["output_bytes"])
+        except RequestError as error:
+            self.stop(db, "finalizing", [fault("insufficient_storage", str(error))])
+            return False
         return not is_whole
 
     def stop(self, db: Transaction, status: str, faults: Sequence[Fault] = ()) -> Any:
@@ -193,15 +218,14 @@ def _ending(reply: Mapping[str, Any]) -> str:
 
 
 def _add_usage(total: dict[str, Any], usage: Mapping[str, Any]) -> None:
-    if usage:
-        total["total_tokens"] += usage["total_tokens"]
-        for ours, theirs in (
-            ("input_tokens", "prompt_tokens"),
-            ("output_tokens", "completion_tokens"),
-        ):
-            total[ours] += usage[theirs]
-            for name in total[f"{ours}_details"]:
-                total[f"{ours}_details"][name] += usage[f"{theirs}_details"][name]
+    total["total_tokens"] += usage["total_tokens"]
+    for ours, theirs in (
+        ("input_tokens", "prompt_tokens"),
+        ("output_tokens", "completion_tokens"),
+    ):
+        total[ours] += usage[theirs]
+        for name in total[f"{ours}_details"]:
+            total[f"{ours}_details"][name] += usage[f"{theirs}_details"][name]
 
 
 def _a_megabyte_of(sized: Iterable[tuple[int, Any]]) -> Iterator[Any]:

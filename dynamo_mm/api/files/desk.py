@@ -23,6 +23,22 @@ class FileLabel(NamedTuple):
     seconds: int | None  # until it expires
 
 
+def require_share(db: Transaction, standing: Standing, size: int, counted: int = 0) -> None:
+    """For `size` more bytes. No tenant takes more for its weight than it leaves to the others.
+
+    `counted` bytes are the tenant's too, and already in the store.
+    """
+    query = "SELECT total(bytes) FROM shares WHERE tenant = ? AND kind IN ('file', 'batch')"
+    db.require_room(size)
+    if standing.tenant:
+        own = db.value(query, standing.tenant) + counted + size
+        try:
+            db.require_room(size + int(own / standing.weight))
+        except RequestError:
+            reason = "The tenant's files fill its share of the store. Delete some to make room."
+            raise RequestError(reason, 507) from None
+
+
 def add_file(
     db: Transaction, standing: Standing, label: FileLabel, content: Spool
 ) -> dict[str, Any]:
@@ -56,9 +72,13 @@ class FileDesk:
         await spool.write(piece)
 
     async def create(self, upload: str, standing: Standing, label: FileLabel) -> dict[str, Any]:
+        def add(db: Transaction) -> dict[str, Any]:
+            require_share(db, standing, spool.size)
+            return add_file(db, standing, label, spool)
+
         spool = self._take(upload)
         try:
-            return await self._store.run(lambda db: add_file(db, standing, label, spool))
+            return await self._store.run(add)
         finally:
             spool.discard()
 

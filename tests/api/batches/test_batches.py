@@ -1,5 +1,9 @@
 """`/v1/batches`, over a backend that says what it is told."""
 
+import os
+import time
+from dataclasses import replace
+
 import openai
 import pytest
 
@@ -170,6 +174,42 @@ def test_the_next_server_runs_only_what_had_no_answer(checkpoint, own_desks, tmp
             "SELECT count(*) FROM (SELECT id FROM batch_results UNION SELECT id FROM batch_lines)"
         )
         wait_until(lambda: not desks.store.run_now(lambda db: db.value(left)))
+
+
+@pytest.mark.parametrize("named", [{}, {"model": "tiny"}], ids=str)
+def test_a_batch_waits_for_its_model_while_another_is_served(checkpoint, named):
+    with scripted_server(checkpoint("llama")) as server:
+        client, (service,) = server.client.openai, server.frontend.site.catalog.serving
+        server.backend.say("o", HANG, RequestError("The model has stopped.", 503))
+        made = begin(client, [QUICK | named, ENDLESS | named])
+        wait_until(lambda: client.batches.retrieve(made.id).request_counts.completed)
+        own = service.config
+        service.config = replace(own, served_model_name="other")
+        server.loop.call_soon_threadsafe(server.backend.resume.set)
+        wait_until(server.backend.generations[-1].closed.is_set)
+        server.backend.say("ok")
+        assert len(answers(client, begin(client, [QUICK]))) == 1
+        time.sleep(2)  # in which it looks for its model twice
+        assert client.batches.retrieve(made.id).status == "in_progress"
+        service.config = own
+        assert len(answers(client, made)) == 2
+
+
+def test_results_that_fill_a_tenants_share_end_its_batch_and_leave_room(checkpoint):
+    settings = {"state_size_gb": 6 / 1024, "response_store_mb": 0}
+    with scripted_server(checkpoint("llama"), **settings) as server:
+        greedy, other = (
+            server.client.openai.with_options(default_headers={"X-Tenant-Id": name})
+            for name in "ab"
+        )
+        greedy.files.create(file=os.urandom(2 * 2**20), purpose="vision")
+        with pytest.raises(openai.APIStatusError, match="its share"):
+            greedy.files.create(file=os.urandom(2**20), purpose="vision")
+        batch = ended(greedy, begin(greedy, [chat_body(n=32)] * 1000))
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "insufficient_storage")
+        assert 0 < len(rows(greedy, batch.output_file_id)) == batch.request_counts.completed < 1000
+        wait_until(lambda: not server.frontend.desks.batches._unfinished)
+        assert len(answers(other, begin(other, [QUICK]))) == 1
 
 
 def test_a_line_that_two_frontends_answer_counts_once(checkpoint, own_desks, monkeypatch):
