@@ -117,8 +117,8 @@ def _series_notes(series: Series) -> Iterator[str]:
             f"{series.median('block_words'):g} words for 512 tokens"
         )
     for name in ("tests", "formulas"):
-        if count := series.median(name):
-            yield f"{series.median(f'{name}_right'):g} of {count:g} {name} are right"
+        if asked := series.median(name):
+            yield f"{series.median(f'{name}_right'):g} of {asked:g} {name} are right"
     if background := series.median("background_first_token_p50_ms"):
         yield (
             f"the background requests got their first token in {number(background)} ms, and "

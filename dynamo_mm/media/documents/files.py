@@ -100,10 +100,9 @@ def _plain(block: Block) -> str:
 
 
 def _layer(blocks: list[dict[str, Any]], **rest: Any) -> Layer:
-    tuples = (
-        {"box": tuple(each["box"]), "rows": tuple(map(tuple, each["rows"]))} for each in blocks
-    )
-    return Layer([Block(**each | own) for each, own in zip(blocks, tuples, strict=True)], **rest)
+    for each in blocks:
+        each.update(box=tuple(each["box"]), rows=tuple(map(tuple, each["rows"])))
+    return Layer([Block(**each) for each in blocks], **rest)
 
 
 def open_document(blob: Blob, max_pixels: int, checkpoint: Checkpoint) -> Document | None:

@@ -96,7 +96,7 @@ async def _read_regions(
 ) -> ReadPage:
     layer = survey.layer
     hard = [layer.blocks[number] for number in layer.hard]
-    boxes = [each.box for each in hard]
+    boxes = [each.box for each in hard if each.box]
     pictures = await draw(
         partial(regions_of, document, survey.index, boxes, layer.turn, _REGION_EDGE)
     )

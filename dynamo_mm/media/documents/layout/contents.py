@@ -100,6 +100,7 @@ def read_sheet(document: Any, index: int) -> Sheet:
                 for run in drawn:
                     run.is_hidden = True
 
+    sheet.rules = _whole_rules(sheet.rules)
     grounds = sheet.panels + sheet.pictures + sheet.shapes
     by_font = defaultdict(list)
     for glyph, run in _glyphs(text.raw, [runs.get(owner) for owner in owners], upright, angle):
@@ -293,6 +294,20 @@ def _add_path(sheet: Sheet, path: Any, box: Rect, matrix: PdfMatrix) -> None:
             continue
         sheet.panels += [whole] * bool(is_filled)
         sheet.rules += edges * bool(stroke.value)
+
+
+def _whole_rules(rules: list[Rect]) -> list[Rect]:
+    """A table's may be drawn cell by cell."""
+    level = sorted((e for e in rules if e.width >= e.height), key=lambda e: (round(e.y), e.left))
+    upright = sorted((e for e in rules if e.width < e.height), key=lambda e: (round(e.x), e.top))
+    found = []
+    for pieces, reach in ((level, (1.5, 0.1)), (upright, (0.1, 1.5))):
+        wholes: list[Rect] = []
+        for piece in pieces:
+            is_one = wholes and wholes[-1].near(piece, *reach)
+            wholes.append(around((wholes.pop(), piece)) if is_one else piece)
+        found += wholes
+    return found
 
 
 def _square_outlines(path: Any, matrix: PdfMatrix) -> list[list[Rect]] | None:

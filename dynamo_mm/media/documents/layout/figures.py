@@ -37,8 +37,8 @@ def find_figures(
         own = [each for each in parts if each in art]
         for whole, members in clusters(own, _REACH) if is_ground(box) else [(box, own)]:
             # One shape alone is a frame or an ornament.
-            is_drawing = len(members) > 2 or (pictures | axes).intersection(members)
-            is_drawing = is_drawing or (members and len(parts) > 4 and members[0] in sheet.shapes)
+            is_framed = len(parts) > 4 and any(each in sheet.shapes for each in members[:1])
+            is_drawing = len(members) > 2 or is_framed or (pictures | axes).intersection(members)
             if not is_drawing or min(whole.width, whole.height) < _LEAST_SIDE or is_ground(whole):
                 continue
             if min(whole.bottom, sheet.box.bottom - whole.top) < _LOGO_REACH * sheet.box.height:

@@ -51,7 +51,7 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
     for seed in seeds:
         if seed not in free:
             continue
-        members, box = [], seed.box
+        members, box = list[Line](), seed.box
         while near := [each for each in free if _adjoins(each, box, members, seed.size)]:
             members += near
             free = [each for each in free if each not in near]

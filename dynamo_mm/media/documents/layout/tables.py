@@ -22,7 +22,7 @@ _MOST_CLASHES = 0.1  # of a table's lines
 class TableFinder:
     def __init__(self, sheet: Sheet, wording: Wording) -> None:
         self._sheet, self._wording = sheet, wording
-        self._bars = _whole_bars(sheet.rules)
+        self._bars = [each for each in sheet.rules if each.width > each.height]
 
     def in_grids(self, lines: Sequence[Line]) -> list[Zone]:
         zones: list[Zone] = []
@@ -33,7 +33,7 @@ class TableFinder:
 
     def in_the_open(self, lines: Sequence[Line]) -> list[Zone]:
         zones: list[Zone] = []
-        stepped = [around(each.box for each in group) for group in _stepping(lines)]
+        stepped = list(_stepping(lines))
         for box in self._between_bars(lines):
             # Its head may lie above the first rule, and its total below the last.
             whole = around([box, *(e for e in stepped if box.holds(e) and e.width < box.width + 9)])
@@ -149,15 +149,6 @@ def _within(box: Rect, lines: Sequence[Line], taken: Sequence[Zone] = ()) -> lis
     return [e for e in lines if box.holds(e.box) and not any(z.box.holds(e.box) for z in taken)]
 
 
-def _whole_bars(rules: Sequence[Rect]) -> list[Rect]:
-    """A level rule may be drawn cell by cell."""
-    bars: list[Rect] = []
-    for bar in sorted((e for e in rules if e.width > e.height), key=lambda e: (round(e.y), e.left)):
-        is_one = bars and bars[-1].near(bar, 1.5, 0.3)
-        bars.append(around((bars.pop(), bar)) if is_one else bar)
-    return bars
-
-
 def _is_grid(box: Rect, rules: list[Rect]) -> bool:
     inner = box.grown(-6)
     has_wall = any(e.height > max(e.width, 6) and inner.left < e.x < inner.right for e in rules)
@@ -175,24 +166,24 @@ def _is_tabular(band: Rect, lines: list[Line]) -> bool:
     return not long and (len(rows) == 1 or parted >= len(rows) / 6) and band.height < 36 * len(rows)
 
 
-def _stepping(lines: Sequence[Line]) -> Iterator[list[Line]]:
+def _stepping(lines: Sequence[Line]) -> Iterator[Rect]:
     """Files draw a table row by row, but a page's columns one after the other."""
-    group: list[Line] = []
+    box = None
     between: list[Line] = []  # since the last step to the right
     drawn = sorted(lines, key=lambda each: each.first)
     for (before, line), after in zip(pairwise(drawn), drawn[2:] + drawn[:1], strict=False):
-        is_heading = line.is_bold and line.words and _SECTION.fullmatch(before.text)
-        is_heading = is_heading and after.box.left < line.box.right
+        is_numbered = line.is_bold and line.words and _SECTION.fullmatch(before.text)
+        is_heading = is_numbered and after.box.left < line.box.right
         rise = (before.base - line.base) / line.size
         if is_heading or before.box.right > line.box.left or not -1.2 < rise < 6:
             between.append(line)
             continue
-        if group and not _bridges(around(each.box for each in group), between[:-1], line):
-            yield group
-            group, between = [], []
-        group += [*between * bool(group), before, line]
+        if box and not _bridges(box, between[:-1], line):
+            yield box
+            box = None
+        box = around([before.box, line.box, *([box, *(e.box for e in between)] if box else [])])
         between = []
-    yield from [group] * bool(group)
+    yield from [box] if box else []
 
 
 def _bridges(box: Rect, between: list[Line], line: Line) -> bool:
