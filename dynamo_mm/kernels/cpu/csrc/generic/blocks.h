@@ -58,12 +58,17 @@ __attribute__((noinline)) const int32_t* unpack(const int32_t* panel, long group
   return first;
 }
 
+// With AVX-512, a low tile is faster, because its float totals stay in registers beside its sums.
+constexpr bool kHoldsTotals = kLanes == 16;
+constexpr long kUnpackedRows = kHoldsTotals ? 4 : kTileRows;
+
 // Adds group `g` of a unit, times that span of each row.
 template <int Rows, class Reader>
 INLINE void add_group(const int32_t* x, const int32_t* spans, long stride, const int32_t* unit,
                       int g, const float* head, float* __restrict out) {
   // Or g++ works out every address ahead of the loop, and keeps them all on the stack.
-  asm volatile("" : "+r"(x), "+r"(spans), "+r"(stride), "+r"(unit), "+r"(out));
+  asm volatile("" : "+r"(x), "+r"(spans), "+r"(stride), "+r"(unit));
+  if (!kHoldsTotals) asm volatile("" : "+r"(out));
   const Reader halves[] = {{{unit}}, {{unit + kLanes}}};
   x += g * Reader::kSteps, spans += g * kSpanWords;
   Tile<Words, Rows, 2> tile{};
@@ -89,11 +94,12 @@ __attribute__((noinline))
 void multiply_unpacked(const int32_t* x, long stride, const int32_t* panel, long groups,
                        Prefetcher ahead, float* __restrict out) {
   const int32_t* spans = x + groups * Reader::kSteps;
-  std::fill_n(out, Rows * kPanel, 0.f);
+  Tile<Floats, Rows, 2> totals{};
   for (; groups--; panel += Reader::kWords * kPanel, x += Reader::kSteps, spans += kSpanWords) {
     ahead.step(), ahead.step();
-    add_group<Rows, Reader>(x, spans, stride, panel, 0, (const float*)panel, out);
+    add_group<Rows, Reader>(x, spans, stride, panel, 0, (const float*)panel, (float*)&totals);
   }
+  totals.write(out, kPanel);
 }
 
 template <int Rows, class Reader>
@@ -101,20 +107,22 @@ __attribute__((noinline))
 void multiply_blocks(const int32_t* x, long stride, const int32_t* panel, long groups,
                      Streams streams, float* __restrict out) {
   constexpr int kGroups = Reader::kGroups, kTurn = 16 / Reader::kSteps;
-  const long ahead = (kGroups > 2 || streams.count < 3 ? 16 : 8) * kPanel;
+  const long ahead =
+      kMostStreams == 1 ? kPrefetchBytes / 4 : (kGroups > 2 || streams.count < 3 ? 16 : 8) * kPanel;
   const int32_t* spans = x + groups * Reader::kSteps;
   alignas(64) float heads[kMostStreams][kGroups][kHeadWords<Reader>];
-  std::fill_n(out, streams.count * Rows * kPanel, 0.f);
+  Tile<Floats, Rows, 2> totals[kMostStreams]{};
   for (; groups; groups -= kGroups) {
     UNROLLED for (int first = 0; first < kGroups; first += kTurn)
-      ROLLED for (long s = 0; s < streams.count; ++s) {
+      ROLLED for (long s = 0; s <= streams.last<Rows>(); ++s) {
         const int32_t* unit = panel + s * streams.gap;
         if (first == 0) put_heads<Reader>(unit, (float*)heads[s]);
         UNROLLED for (int g = first; g < first + kTurn; ++g) {
           fetch<Reader>(unit + ahead, g);
-          add_group<Rows, Reader>(x, spans, stride, unit, g, heads[s][g], out + s * Rows * kPanel);
+          add_group<Rows, Reader>(x, spans, stride, unit, g, heads[s][g], (float*)&totals[s]);
         }
       }
     panel += Reader::kWords * kPanel, x += kGroups * Reader::kSteps, spans += kGroups * kSpanWords;
   }
+  for (long s = 0; s <= streams.last<Rows>(); ++s) totals[s].write(out + s * Rows * kPanel, kPanel);
 }

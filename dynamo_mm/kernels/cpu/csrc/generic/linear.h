@@ -5,8 +5,7 @@
 #include "low_rank.h"
 
 // A block of prepared rows stays in L2 while the panels stream past it.
-constexpr long kBlockBytes = 256 << 10;
-constexpr long kPrefetchBytes = 3072;
+constexpr long kBlockBytes = (kLanes == 16 ? 512 : 256) << 10;
 
 // One thread's share of a LinearJob. A task is one panel, or `Streams`, for one block of rows.
 class LinearWorker {
@@ -19,10 +18,9 @@ class LinearWorker {
     panels_ = ceil_div(weights_.outputs, panel_outputs_);
     const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
     block_rows_ = round_up(ceil_div(job.rows, blocks), kTileRows);
-    // With 16 lanes, the other formats are tuned for one stream.
     const long format = weights_.format;
-    const bool has_streams =
-        job.rows <= kFewRows && (format >= kBlocks || (kLanes == 8 && format != kFp8));
+    const bool has_streams = kMostStreams > 1 && job.rows <= kFewRows &&
+                             (format >= kBlocks || (kLanes == 8 && format != kFp8));
     const long spare = panels_ / (8 * std::max(job.threads, 1l));
     columns_ = ceil_div(panels_, has_streams ? std::clamp(spare, 1l, kMostStreams) : 1);
   }
@@ -44,7 +42,8 @@ class LinearWorker {
           return each_tile<kFewRows>(first, index, [&](auto count, const int32_t* x, float* sums) {
             multiply_blocks<count, Reader>(x, stride_, panel, spans, streams, sums);
           });
-        const Prefetcher ahead{next, std::min(ceil_div(words * kPanel, tiles * spans), 2 * kPanel)};
+        const long steps = ceil_div(rows, kUnpackedRows) * spans;
+        const Prefetcher ahead{next, std::min(ceil_div(words * kPanel, steps), 2 * kPanel)};
         share_unpacked<UnpackedOf<Reader>>(unpack<Reader>(panel, spans), ahead, first, index);
       });
     // One tile runs just behind its own prefetches. Several share out the next panel's.
@@ -73,7 +72,7 @@ class LinearWorker {
  private:
   template <class Reader>
   void share_unpacked(const int32_t* panel, Prefetcher ahead, long first, long index) const {
-    each_tile(first, index, [&](auto count, const int32_t* x, float* sums) {
+    each_tile<kUnpackedRows>(first, index, [&](auto count, const int32_t* x, float* sums) {
       multiply_unpacked<count, Reader>(x, stride_, panel, weights_.spans, ahead, sums);
       ahead.next += 4 * ahead.half_step * weights_.spans;
     });
@@ -83,8 +82,8 @@ class LinearWorker {
   INLINE void each_tile(long first, long index, Multiply multiply) const {
     alignas(64) float sums[std::max(kTileRows, kFewRows * kMostStreams) * kPanel];
     const long end = std::min(first + block_rows_, job_.rows);
-    for (long row = first; row < end; row += kTileRows) {
-      const long count = std::min(kTileRows, end - row);
+    for (long row = first; row < end; row += MostRows) {
+      const long count = std::min<long>(MostRows, end - row);
       // Each row of the output is on another line, which would otherwise miss after the product.
       for (long r = row; r < row + count; ++r)
         __builtin_prefetch((bf16*)job_.out + row_start(r) + index * panel_outputs_);

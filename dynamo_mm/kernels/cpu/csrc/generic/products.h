@@ -25,15 +25,17 @@ constexpr int kDroppedBits = format == kMixedInt8 ? 3 : 0;
 // Only there does it matter that bytes meet inputs without outliers, or with a scale for every 32.
 constexpr Format kQuickInt8 = kSumsInHalves ? kMixedInt8 : kInt8;
 
-// So few rows wait for memory, which a core reads faster from several places at once.
-constexpr long kFewRows = 4, kMostStreams = 4;
+// So few rows wait for memory. A Zen 2 reads it twice as fast from several places at once, but a
+// Zen 5 reads it a third slower, and gains from asking further ahead.
+constexpr long kFewRows = 4, kMostStreams = kLanes == 16 ? 1 : 4;
+constexpr long kPrefetchBytes = kLanes == 16 ? 6144 : 3072;
 
 // Panels that lie `gap` words apart, and are multiplied by turns. Their sums follow one another.
 struct Streams {
   long count = 1, gap = 0;
 
   template <int Rows>
-  INLINE long last() const { return Rows <= kFewRows ? count - 1 : 0; }
+  INLINE long last() const { return Rows <= kFewRows && kMostStreams > 1 ? count - 1 : 0; }
   INLINE Prefetcher of(long stream, Prefetcher first) const {
     return {first.next + 4 * stream * gap, first.half_step};
   }
