@@ -162,6 +162,11 @@ class AttentionWorker {
   __attribute__((noinline)) const bf16* prepare(long token, long index, const Norm& norm,
                                                 bool turns) const {
     const long dim = job_.head_dim, half = turns ? job_.rotary_width / 2 : 0;
+    // A head's tokens lie too far apart for the hardware to guess. A short text has only few.
+    for (long d = 0; d < dim; d += 32) {
+      __builtin_prefetch(head(token + kGroup, index) + d);
+      __builtin_prefetch(head(token, index + 1) + d, 0, 2);
+    }
     if (!norm.weight && !half && dim == width_) return head(token, index);
     static thread_local Scratch<float> scratch;
     float* wide = scratch.get(2 * width_);
