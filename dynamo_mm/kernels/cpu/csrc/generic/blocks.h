@@ -107,14 +107,15 @@ __attribute__((noinline))
 void multiply_blocks(const int32_t* x, long stride, const int32_t* panel, long groups,
                      Streams streams, float* __restrict out) {
   constexpr int kGroups = Reader::kGroups, kTurn = 16 / Reader::kSteps;
+  const long count = 1 + streams.last<Rows>();
   const long ahead =
-      kMostStreams == 1 ? kPrefetchBytes / 4 : (kGroups > 2 || streams.count < 3 ? 16 : 8) * kPanel;
+      kMostStreams == 1 ? kPrefetchBytes / 4 : (kGroups > 2 || count < 3 ? 16 : 8) * kPanel;
   const int32_t* spans = x + groups * Reader::kSteps;
   alignas(64) float heads[kMostStreams][kGroups][kHeadWords<Reader>];
   Tile<Floats, Rows, 2> totals[kMostStreams]{};
   for (; groups; groups -= kGroups) {
     UNROLLED for (int first = 0; first < kGroups; first += kTurn)
-      ROLLED for (long s = 0; s <= streams.last<Rows>(); ++s) {
+      ROLLED for (long s = 0; s < count; ++s) {
         const int32_t* unit = panel + s * streams.gap;
         if (first == 0) put_heads<Reader>(unit, (float*)heads[s]);
         UNROLLED for (int g = first; g < first + kTurn; ++g) {
@@ -124,5 +125,5 @@ void multiply_blocks(const int32_t* x, long stride, const int32_t* panel, long g
       }
     panel += Reader::kWords * kPanel, x += kGroups * Reader::kSteps, spans += kGroups * kSpanWords;
   }
-  for (long s = 0; s <= streams.last<Rows>(); ++s) totals[s].write(out + s * Rows * kPanel, kPanel);
+  for (long s = 0; s < count; ++s) totals[s].write(out + s * Rows * kPanel, kPanel);
 }
