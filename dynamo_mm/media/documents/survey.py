@@ -11,7 +11,7 @@ from dynamo_mm.media.lanes import Checkpoint
 
 
 @dataclass(frozen=True)
-class Survey:
+class PageSurvey:
     index: int
     layer: Layer
     ocr: Ocr
@@ -28,10 +28,10 @@ class Survey:
 
 def survey(
     opened: Document | Blob, indexes: Sequence[int], ocr: Ocr, checkpoint: Checkpoint
-) -> list[Survey]:
+) -> list[PageSurvey]:
     """A blob is a picture. Pages that are surveyed together show their running headers."""
     layers = [Layer()] if isinstance(opened, Blob) else opened.layers(indexes, checkpoint)
-    found = [Survey(index, layer, ocr) for index, layer in zip(indexes, layers, strict=True)]
+    found = [PageSurvey(index, layer, ocr) for index, layer in zip(indexes, layers, strict=True)]
     if any(each.needs_model and each.is_whole for each in found):
         require_extra("convert", "reading scans and whole pages with a model")
     return found

@@ -14,7 +14,7 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.documents.blocks import Block, Ocr, ReadPage
 from dynamo_mm.media.documents.files import Document, open_document
 from dynamo_mm.media.documents.office import OfficeFile, read_office
-from dynamo_mm.media.documents.survey import Survey, survey
+from dynamo_mm.media.documents.survey import PageSurvey, survey
 from dynamo_mm.media.lanes import Checkpoint, Lane
 from dynamo_mm.media.signatures import is_office
 from dynamo_mm.offload import run_bounded
@@ -67,7 +67,7 @@ class Converter:
 
     def __init__(self, lane: Lane, max_pixels: int) -> None:
         self.lane, self._max_pixels = lane, max_pixels
-        self._surveys: dict[int, Survey] = {}
+        self._surveys: dict[int, PageSurvey] = {}
 
     async def survey(self, opened: Opened, indexes: Sequence[int], ocr: Ocr) -> list[int]:
         """Comes first, and gives those of the pages that need a model."""

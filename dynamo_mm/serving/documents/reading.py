@@ -17,7 +17,7 @@ from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.documents.blocks import Block, ReadPage, turned
 from dynamo_mm.media.documents.files import Document
 from dynamo_mm.media.documents.page_pictures import as_png, page_of, regions_of
-from dynamo_mm.media.documents.survey import Survey
+from dynamo_mm.media.documents.survey import PageSurvey
 from dynamo_mm.media.lanes import Checkpoint
 from dynamo_mm.serving.documents.model import PageModel
 
@@ -32,7 +32,7 @@ _TAG = re.compile(r" \\tag\{[^{}]*\}$")
 
 
 async def read_page(
-    opened: Document | Blob, survey: Survey, model: PageModel | None, draw: Draw
+    opened: Document | Blob, survey: PageSurvey, model: PageModel | None, draw: Draw
 ) -> ReadPage:
     """Raises `RequestError` for a page that cannot be drawn, unless its layer stands in."""
     layer = survey.layer
@@ -59,7 +59,7 @@ def _has_text(blocks: Iterable[Block]) -> bool:
     return any(each.text or each.rows for each in blocks if not each.kind.startswith("page_"))
 
 
-def _fallen_back(survey: Survey, why: str) -> ReadPage:
+def _fallen_back(survey: PageSurvey, why: str) -> ReadPage:
     """What a scan has for a layer may be no more than a stamp, so that page is still at fault."""
     blocks = [replace(each, read_by="fallback") for each in survey.layer.blocks]
     if survey.layer.is_partial or not _has_text(blocks):
@@ -67,7 +67,7 @@ def _fallen_back(survey: Survey, why: str) -> ReadPage:
     return ReadPage(blocks, note=why)
 
 
-def _with_regions(survey: Survey, regions: dict[int, list[Block] | str]) -> ReadPage:
+def _with_regions(survey: PageSurvey, regions: dict[int, list[Block] | str]) -> ReadPage:
     """Each region has its blocks, or why it has none."""
     blocks: list[Block] = []
     for number, block in enumerate(survey.layer.blocks):
@@ -92,7 +92,7 @@ async def _read_whole(
 
 
 async def _read_regions(
-    document: Document, survey: Survey, model: PageModel, draw: Draw
+    document: Document, survey: PageSurvey, model: PageModel, draw: Draw
 ) -> ReadPage:
     layer = survey.layer
     hard = [layer.blocks[number] for number in layer.hard]

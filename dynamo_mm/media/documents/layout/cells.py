@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import pairwise, product
 
 from dynamo_mm.media.documents.layout.lines import BULLET, joined, rows_of
-from dynamo_mm.media.documents.layout.sheet import Line, Rect, around
+from dynamo_mm.media.documents.layout.sheet import Rect, TextLine, around
 
-Cell = list[Line]  # one list stands in every place that the cell spans
+Cell = list[TextLine]  # one list stands in every place that the cell spans
 
 NUMERIC = re.compile(r"[^\w]*\d[\d\W]*\w{0,2}\W*|[-\u2013\u2014]")
 _CURRENCY = re.compile("[$€£¥]")
@@ -19,7 +19,7 @@ _CLOSE = 3  # points, within which two rules are one
 
 
 class Grid:
-    def __init__(self, lines: Sequence[Line], rules: Sequence[Rect]) -> None:
+    def __init__(self, lines: Sequence[TextLine], rules: Sequence[Rect]) -> None:
         self.box = box = around(each.box for each in lines)
         self._bars = [r for r in rules if r.width > r.height and box.top < r.y < box.bottom]
         self._walls = [r for r in rules if r.width < r.height and box.left < r.x < box.right]
@@ -37,7 +37,7 @@ class Grid:
         self.clashes = 0  # lines that fit no cell of their own
         self.rows = self._cells(self._rows())
 
-    def _with_signs(self, row: list[Line]) -> list[Line]:
+    def _with_signs(self, row: list[TextLine]) -> list[TextLine]:
         """A currency's sign is often set at the far side of its cell."""
         lines = row[:1]
         for line in row[1:]:
@@ -92,7 +92,7 @@ class Grid:
             bisect(self._edges, box.left + inset), bisect(self._edges, box.right - inset) + 1
         )
 
-    def _spanned(self, line: Line, below: list[Line]) -> range:
+    def _spanned(self, line: TextLine, below: list[TextLine]) -> range:
         """Its columns. A heading may also stand over the gap between two."""
         for one, other in pairwise(below[1:]):
             is_midway = abs(line.box.x - (one.box.x + other.box.x) / 2) < line.size
@@ -100,7 +100,7 @@ class Grid:
                 return self._columns(around((one.box, line.box, other.box)))
         return self._columns(line.box)
 
-    def _rows(self) -> list[list[Line]]:
+    def _rows(self) -> list[list[TextLine]]:
         levels = _distinct([each.y for each in self._bars])
         bands = [bisect(levels, row[0].box.y) for row in self._text_rows]
         is_ruled = len(set(bands)) > 3 and max(map(bands.count, bands)) < len(bands) / 2
@@ -115,7 +115,9 @@ class Grid:
                 rows.append(list(row))
         return rows
 
-    def _wraps(self, above: list[Line], row: list[Line], is_ruled: bool, is_head: bool) -> bool:
+    def _wraps(
+        self, above: list[TextLine], row: list[TextLine], is_ruled: bool, is_head: bool
+    ) -> bool:
         """Whether a row of lines goes on with the cells above it."""
         over = {self._columns(line.box)[0]: line for line in above}
         own = {self._columns(line.box)[0]: line for line in row}
@@ -152,7 +154,7 @@ class Grid:
         is_part = len(pairs) == len(own) < len(over)
         return is_part and all(goes_on) and (0 not in own or not own[0].text[0].isupper())
 
-    def _cells(self, rows: list[list[Line]]) -> list[list[Cell]]:
+    def _cells(self, rows: list[list[TextLine]]) -> list[list[Cell]]:
         width = len(self._edges) + 1
         owner = {place: place for place in product(range(len(rows)), range(width))}
 
@@ -161,7 +163,7 @@ class Grid:
                 place = owner[place]
             return place
 
-        filled: dict[tuple[int, int], list[Line]] = defaultdict(list)
+        filled: dict[tuple[int, int], list[TextLine]] = defaultdict(list)
         for number, row in enumerate(rows):
             for line in row:
                 filled[number, self._columns(line.box)[0]].append(line)
@@ -189,7 +191,7 @@ class Grid:
             self.clashes += sum(not (one.words and other.words) for one, other in beside)
         return [[cells[root((n, column))] for column in range(width)] for n in range(len(rows))]
 
-    def _span(self, line: Line, number: int, rows: list[Rect]) -> range | None:
+    def _span(self, line: TextLine, number: int, rows: list[Rect]) -> range | None:
         """The columns that rules give to a cell."""
         box = line.box
         if walls := [each.x for each in self._walls if each.top < box.y < each.bottom]:
@@ -205,7 +207,7 @@ class Grid:
         return None
 
 
-def _underlines(bar: Rect, lines: Sequence[Line]) -> bool:
+def _underlines(bar: Rect, lines: Sequence[TextLine]) -> bool:
     """Or is a fraction's."""
     return any(line.box.grown(1.5).holds(bar) and bar.width < line.box.width + 1 for line in lines)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dynamo_mm.media.documents.layout.paragraphs import CAPTION
-from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, around, clusters
+from dynamo_mm.media.documents.layout.sheet import Rect, Sheet, TextLine, Zone, around, clusters
 
 _LEAST_SIDE = 28  # points. Less is an icon or an ornament
 _REACH = 8
@@ -12,7 +12,7 @@ _MOST_WORDS = 80  # of a figure. More make a form or a poster
 
 
 def find_figures(
-    sheet: Sheet, lines: Sequence[Line], tables: Sequence[Zone], size: float
+    sheet: Sheet, lines: Sequence[TextLine], tables: Sequence[Zone], size: float
 ) -> list[Zone]:
     """`size` is that of the body's text."""
 
@@ -49,21 +49,21 @@ def find_figures(
     return _merged(zones)
 
 
-def _bars(panels: list[Rect], lines: Sequence[Line]) -> list[Rect]:
+def _bars(panels: list[Rect], lines: Sequence[TextLine]) -> list[Rect]:
     """A chart's hold no text. Nor may a shaded cell, but then another in its row does."""
     large = {e: (round(e.top), round(e.bottom)) for e in panels if min(e.width, e.height) > 4}
     shaded = {row for box, row in large.items() if any(box.holds(each.box) for each in lines)}
     return [box for box, row in large.items() if row not in shaded]
 
 
-def _are_axes(box: Rect, rules: list[Rect], lines: Sequence[Line]) -> bool:
+def _are_axes(box: Rect, rules: list[Rect], lines: Sequence[TextLine]) -> bool:
     """Of a chart that has only level and upright lines."""
     ticks = sum(2 < max(each.width, each.height) < 9 for each in rules)
     is_large = min(box.width, box.height) > 2 * _LEAST_SIDE
     return is_large and ticks > 5 and sum(e.words for e in lines if box.holds(e.box)) < 12
 
 
-def _labels(box: Rect, lines: list[Line], size: float) -> list[Line]:
+def _labels(box: Rect, lines: list[TextLine], size: float) -> list[TextLine]:
     labels = [e for e in lines if box.holds(e.box) and not (e.is_prose and e.size > 0.95 * size)]
     turns = [each.first for each in labels] or [0]
     first, last = min(turns), max(turns)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dynamo_mm.media.documents.layout.latex import FUNCTIONS, Formula
 from dynamo_mm.media.documents.layout.lines import BULLET, LABEL
-from dynamo_mm.media.documents.layout.sheet import Line, Rect, Zone, around
+from dynamo_mm.media.documents.layout.sheet import Rect, TextLine, Zone, around
 
 NUMBER = re.compile(r"\(([A-Z]?[\d.-]{1,7}[a-z]?)\)")
 _RELATION = re.compile("[=<>≤≥≈≠≡∝\u223c∈⊂⊆→⇒∑∏∫]")
@@ -14,7 +14,7 @@ _WORD = re.compile(rf"\b(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3,}}\b(?![(\[])")
 _ITEM = re.compile(rf"(?!\ufffd|\(\d)(?:{BULLET}|{LABEL})\s")
 
 
-def is_mathematical(line: Line) -> bool:
+def is_mathematical(line: TextLine) -> bool:
     """Whether it has signs or letters that prose lacks, and few words."""
     if line.is_fixed or line.is_turned:
         return False
@@ -26,7 +26,7 @@ def is_mathematical(line: Line) -> bool:
     return bool(has_variable or has_signs) and _is_terse(line)
 
 
-def _is_terse(line: Line) -> bool:
+def _is_terse(line: TextLine) -> bool:
     upright = "".join(
         " " * each.is_spaced
         + ("0" if each.font.is_math or each.size < 0.85 * line.size else each.text)
@@ -36,7 +36,7 @@ def _is_terse(line: Line) -> bool:
     return len(words) < 3 and sum(map(len, words)) <= 0.3 * len(line.glyphs)
 
 
-def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
+def find_formulas(lines: Sequence[TextLine], bars: Sequence[Rect]) -> list[Zone]:
     seeds = [each for each in lines if is_mathematical(each) and not _ITEM.match(each.text)]
     if not seeds:
         return []
@@ -51,7 +51,7 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
     for seed in seeds:
         if seed not in free:
             continue
-        members, box = list[Line](), seed.box
+        members, box = list[TextLine](), seed.box
         while near := [each for each in free if _adjoins(each, box, members, seed.size)]:
             members += near
             free = [each for each in free if each not in near]
@@ -64,20 +64,20 @@ def find_formulas(lines: Sequence[Line], bars: Sequence[Rect]) -> list[Zone]:
     return zones
 
 
-def _adjoins(line: Line, box: Rect, members: list[Line], size: float) -> bool:
+def _adjoins(line: TextLine, box: Rect, members: list[TextLine], size: float) -> bool:
     is_next = any(each.last + 1 == line.first for each in members)
     return line.box.near(box, 2 * size, 0.45 * size) or (
         is_next and line.box.near(box, 8 * size, -size / 2)
     )
 
 
-def _runs_on(before: Line, line: Line) -> bool:
+def _runs_on(before: TextLine, line: TextLine) -> bool:
     """Whether a paragraph's line only happens to hold no word."""
     is_next = 0 < line.base - before.base < 1.5 * before.size
     return is_next and -2.5 * before.size < line.box.left - before.box.left < 1
 
 
-def _is_part(line: Line, seeds: list[Line], bars: Sequence[Rect]) -> bool:
+def _is_part(line: TextLine, seeds: list[TextLine], bars: Sequence[Rect]) -> bool:
     """A numerator, a limit, a matrix's entry or a condition."""
     if NUMBER.fullmatch(line.text):
         return False
@@ -87,7 +87,7 @@ def _is_part(line: Line, seeds: list[Line], bars: Sequence[Rect]) -> bool:
     )
 
 
-def _zone(members: list[Line], lines: Sequence[Line], bars: Sequence[Rect]) -> Zone:
+def _zone(members: list[TextLine], lines: Sequence[TextLine], bars: Sequence[Rect]) -> Zone:
     members.sort(key=lambda each: each.first)
     formula = Formula([glyph for line in members for glyph in line.glyphs], bars)
     text, box = formula.latex, formula.box

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 
-from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Font, Glyph, Line, Rect, around
+from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Font, Glyph, Rect, TextLine, around
 
 FUNCTIONS = "arg|cosh?|cot|deg|det|dim|exp|gcd|inf|ker|lim|ln|log|max|min|sinh?|sup|tanh?"
 _HATS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0307": "dot", "\u20d7": "vec"}
@@ -44,7 +44,7 @@ class Formula:
     """`bars` are the page's level rules, and `line` is the one that it lies in, if any."""
 
     def __init__(
-        self, glyphs: Sequence[Glyph], bars: Sequence[Rect], line: Line | None = None
+        self, glyphs: Sequence[Glyph], bars: Sequence[Rect], line: TextLine | None = None
     ) -> None:
         box = around(each.box for each in glyphs)
         own = [bar for bar in bars if box.grown(2).holds(bar) and 2 < bar.width < box.width + 9]
@@ -53,7 +53,7 @@ class Formula:
         self.latex = self._row(list(glyphs), sorted(own, key=lambda bar: -bar.width), line)
         self.is_sure &= UNKNOWN not in self.latex and not _LOOSE_ACCENT.search(self.latex)
 
-    def _row(self, glyphs: list[Glyph], bars: list[Rect], line: Line | None = None) -> str:
+    def _row(self, glyphs: list[Glyph], bars: list[Rect], line: TextLine | None = None) -> str:
         while bars:
             bar = bars[0]
             inner = [each for each in bars[1:] if bar.left <= each.x <= bar.right]

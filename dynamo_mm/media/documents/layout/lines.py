@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, pairwise
 
-from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Glyph, Line, Rect, Sheet
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Glyph, Rect, Sheet, TextLine
 
 BULLET = r"[·•●○◦▪▫■□◆◇❖‣▸►▶➢➤✓✔・\u2043\u2219\ufffd]|[-*\u2013\u2014\u2217](?=\s|$)"
 LABEL = r"\d{1,3}[.)]|\(\w{1,3}\)|\[[\w+]{1,8}\]|[a-z][.)]|[A-Z]\)|[ivx]{1,4}[.)]"
@@ -22,7 +22,7 @@ _ACCENTS = {
 } | {"`": "\u0300", "\u02c6": "\u0302", "\u02c7": "\u030c", "\u20d7": "\u20d7"}
 
 
-def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
+def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[TextLine]:
     """In the order in which the file draws them. Each wide gap and upright rule ends one."""
     walls = sorted((each for each in sheet.rules if each.height > max(each.width, 5)), key=_middle)
     groups: list[list[Glyph]] = []
@@ -40,7 +40,7 @@ def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
                 continue
         groups.append([glyph])
         lead, left, right = glyph, box.left, box.right
-    lines = (Line(group, number, number) for number, group in enumerate(groups))
+    lines = (TextLine(group, number, number) for number, group in enumerate(groups))
     # A shadow, or boldness made by drawing twice.
     once = {(each.text, round(each.box.x / 3), round(each.base / 3)): each for each in lines}
     dots = [
@@ -50,7 +50,7 @@ def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[Line]:
     return [_with_bullet(each, dots[:_MOST_DOTS]) for each in whole]
 
 
-def _unstretched(lines: list[Line]) -> list[Line]:
+def _unstretched(lines: list[TextLine]) -> list[TextLine]:
     """A justified line may have any gaps, but it ends where its neighbour does."""
     rows = [list(row) for _, row in groupby(lines, lambda each: round(each.base))]
     for number, row in enumerate(rows):
@@ -68,7 +68,7 @@ def _unstretched(lines: list[Line]) -> list[Line]:
     return list(chain(*rows))
 
 
-def _with_bullet(line: Line, dots: list[Rect]) -> Line:
+def _with_bullet(line: TextLine, dots: list[Rect]) -> TextLine:
     """Browsers draw theirs as shapes."""
     box = line.box
     for dot in dots:
@@ -79,7 +79,7 @@ def _with_bullet(line: Line, dots: list[Rect]) -> Line:
         ):
             first = line.glyphs[0]
             bullet, first.is_spaced = replace(first, text="•", box=dot), True
-            return Line([bullet, *line.glyphs], line.first, line.last)
+            return TextLine([bullet, *line.glyphs], line.first, line.last)
     return line
 
 
@@ -110,9 +110,9 @@ def _append(group: list[Glyph], glyph: Glyph) -> None:
     group.append(glyph)
 
 
-def rows_of(lines: Iterable[Line]) -> list[list[Line]]:
+def rows_of(lines: Iterable[TextLine]) -> list[list[TextLine]]:
     """Those that lie side by side, from the top and from the left."""
-    rows: list[list[Line]] = []
+    rows: list[list[TextLine]] = []
     for line in sorted(lines, key=lambda each: each.base):
         if rows and line.base - rows[-1][0].base < 0.45 * min(line.size, rows[-1][0].size):
             rows[-1].append(line)
@@ -121,7 +121,7 @@ def rows_of(lines: Iterable[Line]) -> list[list[Line]]:
     return [sorted(row, key=lambda each: each.box.left) for row in rows]
 
 
-def joined(lines: Sequence[Line]) -> Line:
+def joined(lines: Sequence[TextLine]) -> TextLine:
     """`lines` run from the left."""
     if len(lines) == 1:
         return lines[0]
@@ -130,21 +130,21 @@ def joined(lines: Sequence[Line]) -> Line:
     for before, line in pairwise(lines):
         line.glyphs[0].is_spaced = -before.box.across(line.box) > _SPACE * before.size
     glyphs = [glyph for line in lines for glyph in line.glyphs]
-    return Line(glyphs, min(each.first for each in lines), max(each.last for each in lines))
+    return TextLine(glyphs, min(each.first for each in lines), max(each.last for each in lines))
 
 
-def close_gaps(lines: Sequence[Line]) -> list[Line]:
+def close_gaps(lines: Sequence[TextLine]) -> list[TextLine]:
     """Joins what stretched spaces and tabs have parted, but nothing across a column's edge."""
     rows = rows_of(each for each in lines if not each.is_turned)
     gaps = [pair for row in rows for pair in pairwise(row) if pair[0].words > 2 < pair[1].words]
     gaps.sort(key=lambda pair: pair[1].base)
 
-    def is_gutter(one: Line, other: Line) -> bool:
+    def is_gutter(one: TextLine, other: TextLine) -> bool:
         start = bisect_left(gaps, other.base - 5 * other.size, key=lambda pair: pair[1].base)
         end = bisect_right(gaps, other.base + 5 * other.size, key=lambda pair: pair[1].base)
         return sum(abs(b.box.left - other.box.left) < 1 for _, b in gaps[start:end]) > 2
 
-    def belong(one: Line, other: Line, is_first: bool) -> bool:
+    def belong(one: TextLine, other: TextLine, is_first: bool) -> bool:
         gap = -one.box.across(other.box) / max(one.size, other.size)
         if one.last + 1 != other.first and other.last + 1 != one.first:
             return gap < 0.5 or (gap < 2 and bool(re.fullmatch(BULLET, one.text)))
@@ -155,7 +155,7 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
             return gap < (1.5 if is_equation else 2 * _WIDE_GAP)
         return (one.is_fixed and other.is_fixed) or (gap < _WIDE_GAP and not is_gutter(one, other))
 
-    def close(row: list[Line]) -> Iterator[Line]:
+    def close(row: list[TextLine]) -> Iterator[TextLine]:
         group = row[:1]
         for line in row[1:]:
             if not belong(group[-1], line, len(group) == 1):
@@ -167,7 +167,7 @@ def close_gaps(lines: Sequence[Line]) -> list[Line]:
     return [*chain(*map(close, rows)), *(each for each in lines if each.is_turned)]
 
 
-def _raise_capitals(lines: list[Line]) -> list[Line]:
+def _raise_capitals(lines: list[TextLine]) -> list[TextLine]:
     """Gives each dropped capital to the line that it begins."""
     for capital in [each for each in lines if len(each.text) == 1 and each.text.isupper()]:
         beside = [
@@ -181,6 +181,6 @@ def _raise_capitals(lines: list[Line]) -> list[Line]:
             line, glyph = beside[0], capital.glyphs[0]
             glyph.box = line.box._replace(left=capital.box.left, right=capital.box.right)
             glyph.base, glyph.size, line.glyphs[0].is_spaced = line.base, line.size, False
-            lines[lines.index(line)] = Line([glyph, *line.glyphs], line.first, line.last)
+            lines[lines.index(line)] = TextLine([glyph, *line.glyphs], line.first, line.last)
             lines.remove(capital)
     return lines

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from dynamo_mm.media.documents.layout.lines import rows_of
 from dynamo_mm.media.documents.layout.paragraphs import CAPTION
-from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, around
+from dynamo_mm.media.documents.layout.sheet import Rect, Sheet, TextLine, around
 
 _FOLIO = re.compile(r"\W*(?:page )?(?:\d{1,4}|[ivx]{1,6})(?: ?(?:of|/) ?\d+)?\W*", re.I)
 _BESIDE_FOLIO = re.compile(r"^\d{1,4} [|•·]|[|•·] \d{1,4}$|\bpage \d+ of \d+", re.I)
@@ -16,7 +16,9 @@ _OUTER, _INNER = 0.088, 0.2
 _MOST_ROWS = 4
 
 
-def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iterator[list[Line]]:
+def find_margins(
+    pages: Sequence[tuple[Sheet, list[TextLine]]], size: float
+) -> Iterator[list[TextLine]]:
     """Each page's. `size` is that of the body's text."""
     edges = [
         [_outermost(sheet, lines, is_top) for is_top in (True, False)] for sheet, lines in pages
@@ -49,7 +51,7 @@ def find_margins(pages: Sequence[tuple[Sheet, list[Line]]], size: float) -> Iter
         yield found
 
 
-def _at_the_sides(sheet: Sheet, lines: list[Line]) -> list[Line]:
+def _at_the_sides(sheet: Sheet, lines: list[TextLine]) -> list[TextLine]:
     """Stamps along an edge, and watermarks."""
     page = sheet.box
     return [
@@ -63,7 +65,7 @@ def _at_the_sides(sheet: Sheet, lines: list[Line]) -> list[Line]:
     ]
 
 
-def _line_numbers(sheet: Sheet, lines: list[Line], size: float) -> list[Line]:
+def _line_numbers(sheet: Sheet, lines: list[TextLine], size: float) -> list[TextLine]:
     """As drafts and laws have them. A table's are as large as its text, and drawn with its rows."""
     words = [each.box.left for each in lines if each.words and not each.is_turned]
     edge = min([*words, 0.2 * sheet.box.width])
@@ -76,11 +78,11 @@ def _line_numbers(sheet: Sheet, lines: list[Line], size: float) -> list[Line]:
     return numbers if is_apart or all(each.size < 0.8 * size for each in numbers) else []
 
 
-def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]]:
+def _outermost(sheet: Sheet, lines: list[TextLine], is_top: bool) -> list[list[TextLine]]:
     """The groups of rows near that edge that space sets apart, from the outside in."""
     rows = rows_of(each for each in lines if not each.is_turned)[:: 1 if is_top else -1]
-    groups: list[list[Line]] = []
-    group: list[Line] = []
+    groups: list[list[TextLine]] = []
+    group: list[TextLine] = []
     for number, row in enumerate(rows[:_MOST_ROWS]):
         box = around(each.box for each in row)
         is_last = number + 1 == len(rows)
@@ -102,21 +104,21 @@ def _outermost(sheet: Sheet, lines: list[Line], is_top: bool) -> list[list[Line]
     return groups
 
 
-def _recurs(group: list[Line], others: list[Line], pages: int) -> bool:
-    def is_repeated(line: Line) -> bool:
+def _recurs(group: list[TextLine], others: list[TextLine], pages: int) -> bool:
+    def is_repeated(line: TextLine) -> bool:
         form = re.sub(r"\d+", "0", line.text)
         same = (e for e in others if abs(e.base - line.base) < 2)
         count = sum(re.sub(r"\d+", "0", each.text) == form for each in same)
         return count >= min(2, max(pages - 2, 1)) and not form.startswith("0.0")  # a section's
 
-    def is_mostly_repeated(row: list[Line]) -> bool:
+    def is_mostly_repeated(row: list[TextLine]) -> bool:
         return 2 * sum(len(e.text) for e in row if is_repeated(e)) > sum(len(e.text) for e in row)
 
     # A table's head recurs too, but with more cells.
     return all(len(row) < 5 and is_mostly_repeated(row) for row in rows_of(group))
 
 
-def _looks_running(group: list[Line], reach: float, size: float, is_usual: bool) -> bool:
+def _looks_running(group: list[TextLine], reach: float, size: float, is_usual: bool) -> bool:
     """`is_usual` is whether the other pages allow a running line in that place."""
     rows = rows_of(group)
     if any(len(row) > 4 for row in rows):
@@ -144,7 +146,9 @@ def _looks_running(group: list[Line], reach: float, size: float, is_usual: bool)
 
 
 def _is_in_body(
-    box: Rect, pages: Sequence[tuple[Sheet, list[Line]]], edges: list[list[list[list[Line]]]]
+    box: Rect,
+    pages: Sequence[tuple[Sheet, list[TextLine]]],
+    edges: list[list[list[list[TextLine]]]],
 ) -> bool:
     """Whether other pages have their running text at that height."""
     count = 0

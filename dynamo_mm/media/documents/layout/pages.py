@@ -8,14 +8,14 @@ from typing import Any
 from dynamo_mm.media.documents.blocks import turned
 from dynamo_mm.media.documents.layout.figures import find_figures
 from dynamo_mm.media.documents.layout.formulas import find_formulas
+from dynamo_mm.media.documents.layout.lexicon import Lexicon
 from dynamo_mm.media.documents.layout.lines import close_gaps, find_lines, rows_of
 from dynamo_mm.media.documents.layout.margins import find_margins
 from dynamo_mm.media.documents.layout.order import in_reading_order
 from dynamo_mm.media.documents.layout.paragraphs import Paragraphs, nest_items, rank_headings
-from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Line, Sheet, Zone
+from dynamo_mm.media.documents.layout.sheet import UNKNOWN, Sheet, TextLine, Zone
 from dynamo_mm.media.documents.layout.tables import TableFinder
 from dynamo_mm.media.documents.layout.trust import doubt_about, is_garbled
-from dynamo_mm.media.documents.layout.wording import Wording
 
 
 def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[str, Any]]:
@@ -28,11 +28,11 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
             glyphs = [] if is_garbled(glyphs + sheet.hidden) else glyphs + sheet.hidden
         pages.append((sheet, find_lines(glyphs, sheet)))
     everything = [line for _, lines in pages for line in lines]
-    wording = Wording(everything)
-    paragraphs = Paragraphs(everything, wording)
+    lexicon = Lexicon(everything)
+    paragraphs = Paragraphs(everything, lexicon)
     margins = list(find_margins(pages, paragraphs.size))
     bodies = [
-        _body(sheet, [each for each in lines if each not in running], wording, paragraphs)
+        _body(sheet, [each for each in lines if each not in running], lexicon, paragraphs)
         for (sheet, lines), running in zip(pages, margins, strict=True)
     ]
     rank_headings([zone for body in bodies for zone in body])
@@ -44,7 +44,7 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
                 "page_header" if each.box.y < sheet.box.y else "page_footer",
                 each.box,
                 [each],
-                wording.of([each]),
+                lexicon.of([each]),
             )
             for each in close_gaps(running)
         ]
@@ -60,7 +60,9 @@ def lay_out(sheets: Sequence[Sheet], indexes: Sequence[int]) -> Iterator[dict[st
         }
 
 
-def _body(sheet: Sheet, lines: list[Line], wording: Wording, paragraphs: Paragraphs) -> list[Zone]:
+def _body(
+    sheet: Sheet, lines: list[TextLine], lexicon: Lexicon, paragraphs: Paragraphs
+) -> list[Zone]:
     zones: list[Zone] = []
 
     def take(found: list[Zone]) -> None:
@@ -69,7 +71,7 @@ def _body(sheet: Sheet, lines: list[Line], wording: Wording, paragraphs: Paragra
         lines[:] = [each for each in lines if each not in taken]
 
     bars = [each for each in sheet.rules if each.height < each.width]
-    tables = TableFinder(sheet, wording)
+    tables = TableFinder(sheet, lexicon)
     take(tables.in_grids(lines))
     take(find_figures(sheet, lines, zones, paragraphs.size))
     take(tables.in_the_open(lines))
@@ -78,22 +80,22 @@ def _body(sheet: Sheet, lines: list[Line], wording: Wording, paragraphs: Paragra
     take(paragraphs.find(lines, bars, sheet.box))
     for zone in zones:
         if zone.kind == "figure":
-            zone.text = " ".join(wording.of([e]) for row in rows_of(zone.lines) for e in row)
+            zone.text = " ".join(lexicon.of([e]) for row in rows_of(zone.lines) for e in row)
         elif zone.kind != "formula":
             text = zone.text or "".join(map("".join, zone.rows))
             zone.is_doubtful |= text.count(UNKNOWN) > max(2, len(text) / 100)
     zones = in_reading_order(zones)
     nest_items(zones)
-    _mend_broken_words(zones, wording)
+    _mend_broken_words(zones, lexicon)
     return zones
 
 
-def _mend_broken_words(zones: list[Zone], wording: Wording) -> None:
+def _mend_broken_words(zones: list[Zone], lexicon: Lexicon) -> None:
     """A word that goes on in the next column stays whole."""
     for one, other in pairwise(e for e in zones if e.kind in ("paragraph", "list_item")):
         if re.search(r"\w-$", one.text[-2:]) and other.text[:1].islower() and " " in other.text:
             rest, other.text = other.text.split(" ", 1)
-            one.text = wording.join(one.text, rest)
+            one.text = lexicon.join(one.text, rest)
 
 
 def _block(zone: Zone, sheet: Sheet, index: int) -> dict[str, Any]:

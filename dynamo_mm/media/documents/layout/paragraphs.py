@@ -5,9 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
+from dynamo_mm.media.documents.layout.lexicon import Lexicon
 from dynamo_mm.media.documents.layout.lines import BULLET, LABEL
-from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, UNSPACED, Line, Rect, Zone, around
-from dynamo_mm.media.documents.layout.wording import Wording
+from dynamo_mm.media.documents.layout.sheet import (
+    RIGHT_TO_LEFT,
+    UNSPACED,
+    Rect,
+    TextLine,
+    Zone,
+    around,
+)
 
 CAPTION = re.compile(
     r"(?i:fig(?:ure|ura)?|tab(?:le|la|elle|leau|ela)?|chart|exhibit|listing|algorithm|scheme|abb(?:ildung)?"
@@ -25,8 +32,8 @@ _HEADING_SIZES = (1.6, 1.3, 1.12)
 class Paragraphs:
     """`lines` are all that are known of the document, and give its usual type and spacing."""
 
-    def __init__(self, lines: Sequence[Line], wording: Wording) -> None:
-        self._wording = wording
+    def __init__(self, lines: Sequence[TextLine], lexicon: Lexicon) -> None:
+        self._lexicon = lexicon
         sizes: Counter[float] = Counter()
         for line in lines:
             sizes[line.size] += len(line.text) * (1 + 9 * (line.is_prose and not line.is_fixed))
@@ -45,8 +52,8 @@ class Paragraphs:
                 pitches[round(one.size)][pitch] += 1
         self._pitches = {size: each.most_common(1)[0][0] for size, each in pitches.items()}
 
-    def find(self, lines: Sequence[Line], bars: Sequence[Rect], page: Rect) -> list[Zone]:
-        groups: list[list[Line]] = []
+    def find(self, lines: Sequence[TextLine], bars: Sequence[Rect], page: Rect) -> list[Zone]:
+        groups: list[list[TextLine]] = []
         for line in sorted(lines, key=lambda each: each.base):
             if len(LEADER.sub("", line.text)) == 0:
                 continue
@@ -62,17 +69,17 @@ class Paragraphs:
                 groups.append([line])
         return [self._zone(group, bars, page) for group in groups]
 
-    def _is_code(self, line: Line) -> bool:
+    def _is_code(self, line: TextLine) -> bool:
         return line.is_fixed and not (self._is_typed or line.text[0] == "•")
 
-    def _is_below(self, group: list[Line], line: Line) -> bool:
+    def _is_below(self, group: list[TextLine], line: TextLine) -> bool:
         last = group[-1]
         if not 0.4 * line.size < line.base - last.base < 4 * line.size:
             return False
         slack = 30 * line.size * (self._is_code(line) and last.last + 1 == line.first)
         return last.box.across(line.box) > -slack and not (line.is_turned or last.is_turned)
 
-    def _goes_on(self, group: list[Line], line: Line) -> bool:
+    def _goes_on(self, group: list[TextLine], line: TextLine) -> bool:
         last, size = group[-1], line.size
         pitch = (line.base - last.base) / size
         if self._is_code(line) and all(map(self._is_code, group)):
@@ -109,13 +116,13 @@ class Paragraphs:
         is_full = room < size
         return not is_ended and is_full and indent < 0 if group[1:] else is_full or not is_ended
 
-    def _zone(self, lines: list[Line], bars: Sequence[Rect], page: Rect) -> Zone:
+    def _zone(self, lines: list[TextLine], bars: Sequence[Rect], page: Rect) -> Zone:
         zone = Zone("paragraph", around(each.box for each in lines), lines)
         first = lines[0]
         if self._is_code(first) and sum(map(self._is_code, lines)) > len(lines) / 2:
             zone.kind, zone.text = "code", _as_typed(lines, zone.box.left)
             return zone
-        zone.text = text = LEADER.sub(" … ", self._wording.of(lines, bars)).strip()
+        zone.text = text = LEADER.sub(" … ", self._lexicon.of(lines, bars)).strip()
         if CAPTION.match(text):
             zone.kind = "caption"
         elif level := self._heading_level(lines, text):
@@ -130,7 +137,7 @@ class Paragraphs:
             zone.text = text[item.end() :] if is_counted or item[1] else text
         return zone
 
-    def _heading_level(self, lines: list[Line], text: str) -> int:
+    def _heading_level(self, lines: list[TextLine], text: str) -> int:
         first = lines[0]
         is_wordy = sum(map(str.isalpha, text)) > max(1, len(text) / 3) and not first.is_turned
         if not is_wordy or "…" in text or re.match(BULLET, text) or text[-1] in ",;":
@@ -151,7 +158,7 @@ class Paragraphs:
         return level if is_marked and is_short and first.size >= 0.85 * self.size else 0
 
 
-def _opens(line: Line, first: Line, is_apart: bool) -> bool:
+def _opens(line: TextLine, first: TextLine, is_apart: bool) -> bool:
     """Whether it begins an item, a note or a caption, after a paragraph that `first` began."""
     if item := _ITEM.match(line.text):
         is_in_list = _ITEM.match(first.text) and line.box.left < first.box.left + line.size
@@ -159,12 +166,12 @@ def _opens(line: Line, first: Line, is_apart: bool) -> bool:
     return is_apart and bool(CAPTION.match(line.text) or (_is_noted(line) and _is_noted(first)))
 
 
-def _is_noted(line: Line) -> bool:
+def _is_noted(line: TextLine) -> bool:
     mark = line.glyphs[0]
     return mark.text in "*†‡\u2217" or (mark.size < 0.9 * line.size and mark.base < line.base)
 
 
-def _as_typed(lines: list[Line], left: float) -> str:
+def _as_typed(lines: list[TextLine], left: float) -> str:
     """With its indents, its columns and its empty lines."""
     widths = sorted(glyph.box.width / len(glyph.text) for line in lines for glyph in line.glyphs)
     step, text = max(widths[len(widths) // 2], 1), ""

@@ -97,7 +97,7 @@ class Glyph:
     is_turned: bool = False  # unlike most of its page
 
 
-class Line:
+class TextLine:
     """Glyphs with no wide gap between them: a line of a column, or of a table's cell."""
 
     def __init__(self, glyphs: list[Glyph], first: int, last: int) -> None:
@@ -142,7 +142,7 @@ class Zone:
 
     kind: Kind
     box: Rect
-    lines: list[Line]
+    lines: list[TextLine]
     text: str = ""
     level: int = 0
     marker: str = ""

@@ -9,10 +9,10 @@ from typing import Literal
 
 from dynamo_mm.media.documents.layout.cells import NUMERIC, Cell, Grid
 from dynamo_mm.media.documents.layout.formulas import NUMBER, is_mathematical
+from dynamo_mm.media.documents.layout.lexicon import Lexicon
 from dynamo_mm.media.documents.layout.lines import BULLET, LABEL, rows_of
 from dynamo_mm.media.documents.layout.paragraphs import CAPTION, LEADER
-from dynamo_mm.media.documents.layout.sheet import Line, Rect, Sheet, Zone, around, clusters
-from dynamo_mm.media.documents.layout.wording import Wording
+from dynamo_mm.media.documents.layout.sheet import Rect, Sheet, TextLine, Zone, around, clusters
 
 _MARKER = re.compile(rf"{BULLET}|{LABEL}|o|")
 _SECTION = re.compile(r"[A-Z]?[\d.]{1,9}")
@@ -20,18 +20,18 @@ _MOST_CLASHES = 0.1  # of a table's lines
 
 
 class TableFinder:
-    def __init__(self, sheet: Sheet, wording: Wording) -> None:
-        self._sheet, self._wording = sheet, wording
+    def __init__(self, sheet: Sheet, lexicon: Lexicon) -> None:
+        self._sheet, self._lexicon = sheet, lexicon
         self._bars = [each for each in sheet.rules if each.width > each.height]
 
-    def in_grids(self, lines: Sequence[Line]) -> list[Zone]:
+    def in_grids(self, lines: Sequence[TextLine]) -> list[Zone]:
         zones: list[Zone] = []
         for box, rules in clusters(self._sheet.rules, 3):
             if _is_grid(box, rules):
                 zones += self._table(_within(box, lines, zones), box, "grid")
         return zones
 
-    def in_the_open(self, lines: Sequence[Line]) -> list[Zone]:
+    def in_the_open(self, lines: Sequence[TextLine]) -> list[Zone]:
         zones: list[Zone] = []
         stepped = list(_stepping(lines))
         for box in self._between_bars(lines):
@@ -44,7 +44,7 @@ class TableFinder:
             zones += self._table(_within(box, lines, zones), box, "none")
         return zones
 
-    def _between_bars(self, lines: Sequence[Line]) -> Iterator[Rect]:
+    def _between_bars(self, lines: Sequence[TextLine]) -> Iterator[Rect]:
         alike: dict[tuple[float, float], list[Rect]] = defaultdict(list)
         for bar in sorted(self._bars, key=lambda each: each.y):
             same = (e for e in alike if abs(e[0] - bar.left) + abs(e[1] - bar.right) < 6)
@@ -59,7 +59,7 @@ class TableFinder:
                 bands = []
             yield from [around(bands)] if bands[1:] else []
 
-    def _with_head_and_tail(self, box: Rect, lines: Sequence[Line]) -> Rect:
+    def _with_head_and_tail(self, box: Rect, lines: Sequence[TextLine]) -> Rect:
         """Headings that span columns, and the last lines of the last cells."""
         for _ in range(4):
             near = [
@@ -76,7 +76,7 @@ class TableFinder:
         return box
 
     def _table(
-        self, lines: list[Line], box: Rect, ruling: Literal["grid", "bars", "none"]
+        self, lines: list[TextLine], box: Rect, ruling: Literal["grid", "bars", "none"]
     ) -> list[Zone]:
         if ruling != "grid" and (lines := _without_notes(lines, box)):
             box = around(each.box for each in lines).grown(2)
@@ -99,11 +99,11 @@ class TableFinder:
         return [Zone("table", around([box, grid.box]), lines, rows=texts, is_doubtful=is_doubtful)]
 
     def _text(self, cell: Cell) -> str:
-        return LEADER.sub(" ", self._wording.of(chain(*rows_of(cell)), self._bars)).strip()
+        return LEADER.sub(" ", self._lexicon.of(chain(*rows_of(cell)), self._bars)).strip()
 
 
 def _is_other(
-    lines: list[Line], rows: Sequence[Sequence[str]], has_clashes: bool, is_bare: bool
+    lines: list[TextLine], rows: Sequence[Sequence[str]], has_clashes: bool, is_bare: bool
 ) -> bool:
     """Lists, contents, code, formulas and columns of prose also lie in rows and columns."""
     columns = list(zip(*rows, strict=True))
@@ -136,7 +136,7 @@ def _runs_on(cell: str, below: str) -> bool:
     return is_open and 0.8 < len(below) / len(cell) < 1.25 and len(cell) < 130
 
 
-def _without_notes(lines: list[Line], box: Rect) -> list[Line]:
+def _without_notes(lines: list[TextLine], box: Rect) -> list[TextLine]:
     """A sentence above or below may have been taken for a row."""
     rows = rows_of(lines)
     for end in (0, -1):
@@ -145,7 +145,7 @@ def _without_notes(lines: list[Line], box: Rect) -> list[Line]:
     return list(chain(*rows))
 
 
-def _within(box: Rect, lines: Sequence[Line], taken: Sequence[Zone] = ()) -> list[Line]:
+def _within(box: Rect, lines: Sequence[TextLine], taken: Sequence[Zone] = ()) -> list[TextLine]:
     return [e for e in lines if box.holds(e.box) and not any(z.box.holds(e.box) for z in taken)]
 
 
@@ -155,7 +155,7 @@ def _is_grid(box: Rect, rules: list[Rect]) -> bool:
     return has_wall and any(e.width > e.height and inner.top < e.y < inner.bottom for e in rules)
 
 
-def _is_tabular(band: Rect, lines: list[Line]) -> bool:
+def _is_tabular(band: Rect, lines: list[TextLine]) -> bool:
     if not lines:
         return band.height < 12
     if any(CAPTION.match(e.text) or band.across(e.box) < e.box.width - 9 for e in lines):
@@ -166,10 +166,10 @@ def _is_tabular(band: Rect, lines: list[Line]) -> bool:
     return not long and (len(rows) == 1 or parted >= len(rows) / 6) and band.height < 36 * len(rows)
 
 
-def _stepping(lines: Sequence[Line]) -> Iterator[Rect]:
+def _stepping(lines: Sequence[TextLine]) -> Iterator[Rect]:
     """Files draw a table row by row, but a page's columns one after the other."""
     box = None
-    between: list[Line] = []  # since the last step to the right
+    between: list[TextLine] = []  # since the last step to the right
     drawn = sorted(lines, key=lambda each: each.first)
     for (before, line), after in zip(pairwise(drawn), drawn[2:] + drawn[:1], strict=False):
         is_numbered = line.is_bold and line.words and _SECTION.fullmatch(before.text)
@@ -186,7 +186,7 @@ def _stepping(lines: Sequence[Line]) -> Iterator[Rect]:
     yield from [box] if box else []
 
 
-def _bridges(box: Rect, between: list[Line], line: Line) -> bool:
+def _bridges(box: Rect, between: list[TextLine], line: TextLine) -> bool:
     """Whether the lines between two rows are a table's own, and no sentence or heading."""
     for each in (*between, line):
         is_wide = each.box.left < box.left + 2 * each.size and each.box.width > 0.7 * box.width

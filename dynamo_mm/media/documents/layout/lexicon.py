@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from dynamo_mm.media.documents.layout.latex import FUNCTIONS, Formula, level_of
-from dynamo_mm.media.documents.layout.sheet import UNSPACED, Glyph, Line, Rect
+from dynamo_mm.media.documents.layout.sheet import UNSPACED, Glyph, Rect, TextLine
 
 # Of the letters, those that mark a table's notes and no ordinal.
 _RAISED = str.maketrans("0123456789+-\u2212abc", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻ᵃᵇᶜ")
@@ -14,10 +14,10 @@ _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 _ENDING = re.compile(r"\w{0,3}(?:[st]ions?|ments?|ness|ture|ble|ty|ly|al|[ae]nce|ive|ous)|\wing")
 
 
-class Wording:
+class Lexicon:
     """`lines` are all that are known of the document. They tell which hyphens belong to words."""
 
-    def __init__(self, lines: Sequence[Line]) -> None:
+    def __init__(self, lines: Sequence[TextLine]) -> None:
         text = " ".join(re.sub(r"^\S+|\S+-$", "", line.text) for line in lines)
         self._words = set(re.findall(r"\w+(?:-\w+)*", text.lower()))
         pairs = [pair for pair in pairwise(lines) if pair[0].is_prose and pair[1].is_prose]
@@ -26,7 +26,7 @@ class Wording:
             is_justified or sum(a.text[-1] == "-" for a, _ in pairs) > 2 + len(pairs) / 25
         )
 
-    def of(self, lines: Iterable[Line], bars: Sequence[Rect] = ()) -> str:
+    def of(self, lines: Iterable[TextLine], bars: Sequence[Rect] = ()) -> str:
         text = ""
         for line in lines:
             text = self.join(text, _line(line, bars))
@@ -53,7 +53,7 @@ class Wording:
         return are_words or start in ("non", "self", "well")
 
 
-def _line(line: Line, bars: Sequence[Rect]) -> str:
+def _line(line: TextLine, bars: Sequence[Rect]) -> str:
     text = ""
     for is_formula, glyphs in _stretches(line):
         text += " " * glyphs[0].is_spaced
@@ -69,7 +69,7 @@ def _line(line: Line, bars: Sequence[Rect]) -> str:
     return text.strip()
 
 
-def _stretches(line: Line) -> Iterator[tuple[bool, list[Glyph]]]:
+def _stretches(line: TextLine) -> Iterator[tuple[bool, list[Glyph]]]:
     """A formula is a stretch with letters of a mathematical font, and with no word."""
     glyphs = line.glyphs
     if not any(each.font.is_math for each in glyphs):
