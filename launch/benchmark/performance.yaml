@@ -12,8 +12,8 @@ vllm:
   servers:
     vLLM:
       # Without BF16 instructions, float32 is faster, and a token then reads twice as much.
-      command: vllm/bin/vllm serve model --host 127.0.0.1 --port $PORT --dtype bfloat16 --max-model-len 8192 --skip-mm-profiling
-      env:
+      command: &vllm_command vllm/bin/vllm serve model --host 127.0.0.1 --port $PORT --dtype bfloat16 --max-model-len 8192 --skip-mm-profiling
+      env: &vllm_env
         VLLM_NO_USAGE_STATS: 1
         DO_NOT_TRACK: 1
         HF_HUB_OFFLINE: 1
@@ -111,6 +111,29 @@ split:
       command: dynamo-mm serve model --port $PORT --no-drafts
     P/D:
       command: dynamo-mm serve model --port $PORT --no-drafts --prefill 1 --decode 1
+
+goodput:
+  workloads: {goodput: 1}
+  also:
+    goodput: [first_token_p50_ms, gap_p50_ms]
+  servers:
+    # Servers are measured in pairs, and the last two are the closest.
+    vLLM: {command: *vllm_command, env: *vllm_env}
+    E/P/D:
+      command: dynamo-mm serve model --port $PORT --no-drafts --encode 1 --prefill 1 --decode 1
+    Aggregated:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+    P/D:
+      command: dynamo-mm serve model --port $PORT --no-drafts --prefill 1 --decode 1
+
+replay:
+  # Its conversations are made up, unless `trace` names a file. The pool holds 8,700 tokens.
+  workloads: {replay: 1}
+  also:
+    replay: [pool_hit_percent, disk_hit_percent, possible_hit_percent, first_token_mean_ms]
+  servers:
+    With a small pool:
+      command: dynamo-mm serve model --port $PORT --no-drafts --kv-cache-memory-bytes 200000000
 
 faults:
   workloads: {killed: 1, frozen: 1}
