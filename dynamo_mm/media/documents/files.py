@@ -155,7 +155,7 @@ class _Pdf(Document):
     def layers(self, indexes: Sequence[int], checkpoint: Checkpoint) -> list[Layer]:
         try:
             pages = json.loads(self._run("it", checkpoint, "lay", *indexes))
-        except RequestError as error:
+        except (RequestError, RuntimeError) as error:  # a model can still read its picture
             if not indexes[1:]:
                 return [Layer(doubt=str(error).rstrip("."))]
             checkpoint()

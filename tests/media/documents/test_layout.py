@@ -2,6 +2,8 @@
 
 import io
 import random
+import re
+from itertools import count
 
 import numpy as np
 import pypdf
@@ -23,6 +25,7 @@ from tests.support.typeset import (
     page,
     photo,
     prose,
+    rule,
     text,
 )
 
@@ -296,6 +299,48 @@ def test_text_that_nobody_sees_is_left_out_and_a_filled_form_is_not():
 
     unseen = white, text(72, 500, "Hidden", mode=3), text(-300, 520, "Outside")
     assert [words for _, words in said(BODY, *unseen, form)] == [prose("Body"), "Ada Park"]
+
+
+def test_no_arrangement_loses_a_word():
+    draw, names = random.Random(0), (f"w{number}q" for number in count())
+    fonts = ["Times-Roman", "Times-Italic", "Times-Bold", "Courier"]
+    pages, wanted = [], []
+    for _ in range(25):
+        parts, own = [], []
+        for y in range(30, 770, draw.choice([13, 16, 30])):
+            for x in draw.sample(range(30, 560, 105), draw.randrange(5)):
+                own.append(next(names))
+                words = draw.choice(["{}", "{} = 1", "• {}", "1. {}", "{} of it-", "(2) {}"])
+                parts.append(
+                    text(
+                        x,
+                        y,
+                        words.format(own[-1]),
+                        draw.choice(fonts),
+                        draw.choice([6, 10, 10, 11]),
+                    )
+                )
+            x = draw.choice([25, 130, 235])
+            parts += draw.choice(
+                [[], [], [rule(x, y + 3, 560, y + 3)], [rule(x, y - 9, x, y + 99)]]
+            )
+        pages.append(page(*parts))
+        wanted.append(own)
+    for layer, own in zip(layers(*pages), wanted, strict=True):
+        whole = " ".join(each.text + " ".join(map(" ".join, each.rows)) for each in layer.blocks)
+        found = re.sub(r"\\[a-z]+|\W|_", "", whole)
+        assert layer.doubt is None and [name for name in own if name not in found] == []
+
+
+def test_a_heading_beside_a_gap_in_the_other_column_waits_its_turn():
+    left = column(72, 100, "One"), column(72, 200, "Two")
+    right = (
+        column(320, 100, "Three"),
+        text(320, 172, "Four", "Times-Bold"),
+        column(320, 200, "Five"),
+    )
+    names = [words.split()[0] for _, words in said(*left, *right)]
+    assert names == ["One", "Two", "Three", "Four", "Five"]
 
 
 def test_a_page_that_hangs_the_reader_costs_only_itself(monkeypatch):

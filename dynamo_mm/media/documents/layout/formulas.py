@@ -45,7 +45,7 @@ def find_formulas(lines: Sequence[TextLine], bars: Sequence[Rect]) -> list[Zone]
     free = [
         each
         for each in lines
-        if each in seeds or (each.words < 3 and not each.is_turned and _is_part(each, seeds, bars))
+        if each in seeds or (each.words < 3 and not each.is_turned and _is_part(each, seeds))
     ]
     zones = []
     for seed in seeds:
@@ -77,7 +77,7 @@ def _runs_on(before: TextLine, line: TextLine) -> bool:
     return is_next and -2.5 * before.size < line.box.left - before.box.left < 1
 
 
-def _is_part(line: TextLine, seeds: list[TextLine], bars: Sequence[Rect]) -> bool:
+def _is_part(line: TextLine, seeds: list[TextLine]) -> bool:
     """A numerator, a limit, a matrix's entry or a condition."""
     if NUMBER.fullmatch(line.text):
         return False

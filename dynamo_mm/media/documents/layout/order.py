@@ -1,9 +1,9 @@
 """Puts a page's zones in reading order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Rect, Zone
+from dynamo_mm.media.documents.layout.sheet import RIGHT_TO_LEFT, Rect, Zone, around
 
 
 def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
@@ -26,10 +26,9 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
         zone: {other for other in zones if other is not zone and _precedes(boxes[other], box)}
         for zone, box in boxes.items()
     }
-    for zone in zones:
-        if not any(other is not zone and other.box.down(zone.box) > 0 for other in zones):
-            for other in zones:  # with nothing beside it, it is in no column
-                waits[other] |= {zone} if other.box.top >= zone.box.bottom > zone.box.top else set()
+    for title in _centred(zones):
+        for zone in zones:
+            waits[zone] |= {title} if zone.box.top > title.box.bottom else set()
     ordered: list[Zone] = []
     following = None
     while waits:
@@ -53,6 +52,16 @@ def in_reading_order(zones: Sequence[Zone]) -> list[Zone]:
         for earlier in waits.values():
             earlier.discard(first)
     return sorted(ordered, key=lambda each: each.kind == "footnote")
+
+
+def _centred(zones: Sequence[Zone]) -> Iterator[Zone]:
+    """Those in the middle with nothing beside them, which are in no column."""
+    middle = around(each.box for each in zones).x if zones else 0
+    for zone in zones:
+        box = zone.box
+        is_flanked = any(each.box.across(box) < 0 and each.box.down(box) > -8 for each in zones)
+        if box.left < middle < box.right and not is_flanked:
+            yield zone
 
 
 def _precedes(one: Rect, other: Rect) -> bool:

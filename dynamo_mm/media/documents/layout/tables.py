@@ -90,11 +90,8 @@ class TableFinder:
             return []
         texts = tuple(tuple(map(self._text, row)) for row in grid.rows)
         is_doubtful = grid.clashes > max(2, _MOST_CLASHES * len(lines))
-        if (
-            not grid.has_walls
-            if ruling == "grid"
-            else _is_other(lines, texts, is_doubtful, ruling == "none")
-        ):
+        is_other = ruling != "grid" and _is_other(lines, texts, is_doubtful, ruling == "none")
+        if is_other or (ruling == "grid" and not grid.has_walls):
             return []
         return [Zone("table", around([box, grid.box]), lines, rows=texts, is_doubtful=is_doubtful)]
 
