@@ -9,6 +9,7 @@ from dynamo_mm.api import administration, operations, tokens
 from dynamo_mm.api.batches import handlers as batches
 from dynamo_mm.api.chat.writer import CHAT, ChatCompletion
 from dynamo_mm.api.completions.writer import COMPLETIONS, Completion
+from dynamo_mm.api.convert.writer import CONVERT, ConvertedDocument
 from dynamo_mm.api.files import handlers as files
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import send_json
@@ -90,6 +91,7 @@ ROUTES: list[HttpRoute] = [
         body_type=_FORM,
         text_type="text/plain",
     ),
+    served("/v1/convert", "Convert a document", CONVERT, ConvertedDocument, body_type=_FORM),
     served("/v1/embeddings", "Embed texts or media", pooling.EMBEDDINGS, pooling.EmbeddingList),
     *(
         served(path, "Rank documents", pooling.RERANK, pooling.Ranking)

@@ -1,17 +1,18 @@
 """The form of `POST /v1/convert`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field
 
-from dynamo_mm.api.http.forms import read_form
+from dynamo_mm.api.http.forms import keep_blob, read_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.media.documents.blocks import Ocr
 from dynamo_mm.media.documents.chunks import CHUNK_CHARACTERS, LEAST_CHUNK_CHARACTERS
 from dynamo_mm.media.documents.outputs import Format
 from dynamo_mm.media.page_choice import PageChoice
-from dynamo_mm.serving.body import validate
+from dynamo_mm.serving.body import Label, validate
 from dynamo_mm.serving.documents.conversion import chosen_ocr
 from dynamo_mm.serving.documents.served import DocumentAsk
 from dynamo_mm.serving.options import ModelRequest
@@ -27,6 +28,7 @@ class ConvertRequest(ModelRequest):
     chunk_size: int = Field(CHUNK_CHARACTERS, ge=LEAST_CHUNK_CHARACTERS, lt=2**31)
     page_images: bool = False
     stream: bool = False
+    cache_salt: Label | None = None
 
     def ask(self) -> DocumentAsk:
         return DocumentAsk(
@@ -35,10 +37,12 @@ class ConvertRequest(ModelRequest):
             chosen_ocr(self.ocr, self.prompt),
             self.prompt,
             self,
+            self.cache_salt,
             with_figures=self.stream or self.format != "chunks",
             with_views=self.page_images,
         )
 
 
 async def load_form(request: web.Request, kind: type[ConvertRequest]) -> ConvertRequest:
-    return validate(kind, await read_form(request, request.app[SITE].config.media.max_file_size_mb))
+    keep = partial(keep_blob, request.app[SITE].config.media.max_file_size_mb)
+    return validate(kind, await read_form(request, keep))

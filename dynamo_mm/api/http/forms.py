@@ -8,6 +8,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from dynamo_mm.api.http.wire import Upload, body_stopped, check_body_size
 from dynamo_mm.errors import RequestError
+from dynamo_mm.media.blob import Blob, BlobWriter
 
 _FILE = "file"
 _MOST_FIELDS = 64
@@ -43,6 +44,13 @@ async def read_form(
     if not fields.keys() & {_FILE, "file_id"}:
         raise RequestError("The form has no file.", param=_FILE)
     return fields
+
+
+async def keep_blob(max_file_size_mb: float, _name: str, pieces: AsyncIterator[bytes]) -> Blob:
+    writer = BlobWriter(max_file_size_mb)
+    async for piece in pieces:
+        writer.write(piece)
+    return writer.finish()
 
 
 async def _parts(request: web.Request, upload: Upload) -> AsyncIterator[tuple[str, BodyPartReader]]:

@@ -6,6 +6,7 @@ const POLL_TIMEOUT_MS = 5000;
 // Painting every token would take cores from a model on the same machine.
 const PAINT_MS = 100;
 const RENDER_MS = 500;
+const DOCUMENT_NAME = /\.(pdf|doc[xm]?|pp[st][xm]?|xls[xmb]?|od[tsp]|rtf|epub|x?html?)$/i;
 
 const $ = (id) => document.getElementById(id);
 let messages = [];
@@ -125,6 +126,7 @@ async function mediaPart({ file }) {
     reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
+  if (DOCUMENT_NAME.test(file.name)) return { type: "file", file: { file_data: url, detail: $("detail").value } };
   const type = `${kindOf(file)}_url`;
   return { type, [type]: type === "image_url" ? { url, detail: $("detail").value } : { url } };
 }

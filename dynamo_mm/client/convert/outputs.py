@@ -115,9 +115,9 @@ class Outputs:
                 with whole_file(output, "utf-8") as file:
                     file.write(text)
             entry = {"name": name, "digest": digest, "question": question, "pages": len(pages)}
-            if (entry := entry | {"figures": list(figures)}) != self._written.get(name):
-                self._written[name] = entry
-                self._file.write(f"\n{json.dumps(entry)}".encode())
+            if (whole := {**entry, "figures": list(figures)}) != self._written.get(name):
+                self._written[name] = whole
+                self._file.write(f"\n{json.dumps(whole)}".encode())
 
     def _text(self, source: Path, pages: Pages, rendering: Rendering) -> str:
         dumps = partial(json.dumps, ensure_ascii=False)

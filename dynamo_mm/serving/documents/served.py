@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -18,6 +19,7 @@ from dynamo_mm.media.limits import check_bytes
 from dynamo_mm.media.page_choice import PageChoice
 from dynamo_mm.media.parts import MediaPart
 from dynamo_mm.media.requester import REQUESTER, Requester, requester
+from dynamo_mm.serving.allowance import OverLimitError
 from dynamo_mm.serving.ask import Chat, TextAsk, Utterance
 from dynamo_mm.serving.catalog import Catalog
 from dynamo_mm.serving.documents.conversion import Converter, count_pages, open_file, page_model
@@ -28,6 +30,8 @@ from dynamo_mm.serving.run import Events, Run
 
 _PAGES_AT_ONCE = 8
 _TASKS = ("generate",)
+_PATIENCE = {429: 600.0, 503: 60.0}  # seconds, with a server that is full or lacks a worker
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class DocumentAsk:
     ocr: Ocr
     prompt: str | None
     reader: ModelRequest
+    cache_salt: str | None
     with_figures: bool
     with_views: bool
 
@@ -136,10 +141,29 @@ class ServedConversion:
         processor = options.get("mm_processor_kwargs")
         ask = TextAsk(
             Chat([Utterance("user", parts)], PromptOptions(mm_processor_kwargs=processor)),
-            SamplingOptions(**sampling),
+            SamplingOptions(**sampling, cache_salt=self._ask.cache_salt),
             options.get("max_tokens"),
             prediction=options.get("prediction", {}).get("content", ""),
         )
+        began, pause, has_begun = time.monotonic(), _FIRST_PAUSE, False
+        while True:
+            try:
+                async with aclosing(self._answer(ask)) as pieces:
+                    async for piece in pieces:
+                        has_begun = True
+                        yield piece
+                return
+            except RequestError as error:
+                # A moment of load must not cost a long conversion all its pages.
+                if has_begun or time.monotonic() - began >= _PATIENCE.get(error.status, 0):
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _answer(self, ask: TextAsk) -> AsyncGenerator[tuple[str, bool]]:
+        allowance = self._run.caller.allowance
+        if allowance and allowance.headers().get("x-ratelimit-remaining-tokens") == "0":
+            raise OverLimitError("This key has used its tokens per minute.", 60)
         run, failure = self._catalog.begin(self._run.caller, "convert_page", "page-"), None
         # What its picture holds is freed with it, and not with the whole conversion.
         outer = requester()
