@@ -20,9 +20,10 @@ from dynamo_mm.protocol.request import (
     Token,
 )
 from dynamo_mm.router.asset_relay import AssetRelay
+from dynamo_mm.router.borrowing import Borrowing
 from dynamo_mm.router.interface import Trace
 from dynamo_mm.router.peer import PeerJob
-from dynamo_mm.router.policy import Pick
+from dynamo_mm.router.policy import Demand, Pick
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Continuation:
 class Itinerary:
     decode: Pick
     prefill: Pick | None  # None where the decode worker computes the prompt
+    demand: Demand
     cache_keys: Sequence[bytes]
 
 
@@ -69,6 +71,7 @@ class Attempt:
         self._started: messages.Started | None = None
         self._media_seconds = 0.0
         self._prefilled_at: float | None = None
+        self._borrowing: Borrowing | None = None
 
         decode, prefill = route.decode, route.prefill
         self._jobs = {
@@ -78,20 +81,22 @@ class Attempt:
         leader = self._jobs[choices[0]] if choices else decode.peer.open(self._on_event)
         self._leader = self._prompt_job = leader
         decode.peer.expect(leader, 0.0 if prefill else decode.cost, route.cache_keys)
+        task: Task
         if isinstance(inspection, Pool):
-            self._send(leader, inspection)
-            return
-        first: Generate | Export
-        if prefill:
-            self._prompt_job, first = prefill.peer.open(self._on_event), Export(choices[0].sampling)
-            prefill.peer.expect(self._prompt_job, prefill.cost, route.cache_keys)
+            task = inspection
         else:
-            first = Generate(self._unsent.pop(0).sampling)
-        task = replace(inspection, then=first) if inspection else first
-        self._send(self._prompt_job, task, choices[0].output)
-        # No token may come before the findings.
-        if not (prefill or inspection):
-            self._start_decoding()
+            first: Generate | Export = Export(choices[0].sampling)
+            if prefill:
+                self._prompt_job = prefill.peer.open(self._on_event)
+                prefill.peer.expect(self._prompt_job, prefill.cost, route.cache_keys)
+            else:
+                first = Generate(self._unsent.pop(0).sampling)
+            task = replace(inspection, then=first) if inspection else first
+        begin = partial(self._begin, task, choices[0].output if choices else ())
+        if lender := (prefill or decode).lender:
+            self._borrowing = Borrowing(lender, request_id, route.demand, begin)
+        else:
+            begin(b"")
 
     @property
     def decode_worker_id(self) -> str:
@@ -106,6 +111,7 @@ class Attempt:
         admitted = self._sent_at
         if started := self._started:
             trace.cached_tokens, trace.cached_tiles = started.cached_tokens, started.cached_tiles
+            trace.fetched = dict(started.fetched)
             admitted += started.queue_seconds
         encoded = max(admitted, self._sent_at + self._media_seconds)
         prefilled = max(encoded, self._prefilled_at or now)
@@ -122,10 +128,22 @@ class Attempt:
         for choice in list(self._jobs):
             self.stop(choice)
         self._close(self._prompt_job)
+        self._end_loan()
 
     def _close(self, job: PeerJob, *, cancel: bool = True) -> None:
         job.peer.close(job, cancel=cancel)
         self.relay.forget(job)
+
+    def _begin(self, task: Task, output: Sequence[int], loan: bytes) -> None:
+        self._send(self._prompt_job, task, output, loan)
+        # Any other task makes the choices wait, for its offer or its findings.
+        if isinstance(task, Generate):
+            self._start_decoding()
+
+    def _end_loan(self) -> None:
+        borrowing, self._borrowing = self._borrowing, None
+        if borrowing:
+            borrowing.close()
 
     def _start_decoding(self) -> None:
         unsent, self._unsent = self._unsent, []
@@ -134,8 +152,8 @@ class Attempt:
                 expects_kv = job is self._leader and job is not self._prompt_job
                 self._send(job, Generate(choice.sampling, expects_kv), choice.output)
 
-    def _send(self, job: PeerJob, task: Task, output: Sequence[int] = ()) -> None:
-        job.peer.send(Compute(job.id, self._request_id, self._prompt, task, tuple(output)))
+    def _send(self, job: PeerJob, task: Task, output: Sequence[int], loan: bytes = b"") -> None:
+        job.peer.send(Compute(job.id, self._request_id, self._prompt, task, tuple(output), loan))
 
     def _on_decode_event(self, choice: Continuation, job: PeerJob, event: JobEvent) -> None:
         if type(event) is not Output:
@@ -150,6 +168,7 @@ class Attempt:
         match event:
             case messages.Started() if job is self._prompt_job:
                 self._started = event
+                self._end_loan()
             case messages.Advanced():
                 self.relay.note_advance()
             case messages.MediaReady() if job is self._prompt_job:

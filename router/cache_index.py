@@ -1,7 +1,7 @@
 """Which workers hold which KV blocks and tiles. It is a hint: workers ask for what they lack."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class CacheIndex:
         self._holders: dict[bytes, int] = {}
         self._reported: list[set[bytes]] = []  # by slot
         self._free_slots: list[int] = []
+        self._disks: dict[str, tuple[int, int]] = {}  # each one's slot, and its count of workers
 
     def join(self) -> int:
         if self._free_slots:
@@ -25,6 +26,23 @@ class CacheIndex:
     def leave(self, slot: int) -> None:
         self.update(slot, (), list(self._reported[slot]))
         heapq.heappush(self._free_slots, slot)
+
+    def join_disk(self, name: str) -> int:
+        """The workers that share a disk all report to its one slot."""
+        slot, workers = self._disks.get(name) or (self.join(), 0)
+        self._disks[name] = slot, workers + 1
+        return slot
+
+    def leave_disk(self, name: str) -> None:
+        slot, workers = self._disks.pop(name)
+        if workers > 1:
+            self._disks[name] = slot, workers - 1
+        else:
+            self.leave(slot)
+
+    def reported(self, slot: int) -> Container[bytes]:
+        """Without the keys that are only expected."""
+        return self._reported[slot]
 
     def update(self, slot: int, stored: Iterable[bytes], evicted: Iterable[bytes]) -> None:
         self._reported[slot].update(stored)

@@ -31,6 +31,7 @@ class Trace:
     encode_worker_ids: list[str] = field(default_factory=list)
     cached_tokens: int = 0
     cached_tiles: int = 0
+    fetched: dict[str, int] = field(default_factory=dict)  # parts of those, named as in `FETCHED`
     # These grow until the end.
     moves: list[Move] = field(default_factory=list)
     drafted_tokens: int = 0

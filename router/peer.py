@@ -17,6 +17,8 @@ _RUNNING_JOB_COST = 64.0
 # A job that found no room waits for a whole answer to end, and so would the next.
 _WAITING_JOB_COST = 512.0
 _HALF_LIFE_ASSETS = 1024
+# Of reading a token's KV. The least keeps a prefix from being copied to every idle worker.
+_ASSUMED_READ_COST, _LEAST_READ_COST = 0.1, 0.05
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +48,8 @@ class Peer:
         self.engine = engine
         self.link = link
         self.slot = index.join()
+        self.disk_slot = index.join_disk(engine.disk) if engine.disk else self.slot
+        self.read_costs = {"disk": _ASSUMED_READ_COST, "peer": _ASSUMED_READ_COST}
         self.stats = WorkerStats()
         self.jobs: dict[str, PeerJob] = {}
         self.load = 0.0  # kept up to date, since every decision reads every peer's
@@ -96,6 +100,10 @@ class Peer:
             self._reweigh(0.0)
         if report.stored or report.evicted:
             self._index.update(self.slot, report.stored, report.evicted)
+        if report.disk_stored or report.disk_evicted:
+            self._index.update(self.disk_slot, report.disk_stored, report.disk_evicted)
+        for tier, cost in report.read_costs:
+            self.read_costs[tier] = max(cost, _LEAST_READ_COST)
         for event in report.events:
             if job := self.jobs.get(event.job):
                 job.on_event(job, event)
@@ -108,6 +116,8 @@ class Peer:
                 self.close(job, cancel=False)
                 on_event(job, Failed(job.id, "A worker was lost.", 503))
         self._index.leave(self.slot)
+        if self.engine.disk:
+            self._index.leave_disk(self.engine.disk)
 
     def _reweigh(self, added_backlog: float) -> None:
         self._backlog += added_backlog

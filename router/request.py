@@ -24,7 +24,8 @@ from dynamo_mm.router.asset_relay import AssetRelay
 from dynamo_mm.router.attempt import Attempt, Continuation, Itinerary
 from dynamo_mm.router.connections import WorkerConnections
 from dynamo_mm.router.interface import Move, Trace
-from dynamo_mm.router.policy import Demand, Policy
+from dynamo_mm.router.peer import Peer
+from dynamo_mm.router.policy import Demand, Pick, Policy
 
 logger = logging.getLogger(__name__)
 
@@ -137,16 +138,26 @@ class RoutedRequest:
         demand = Demand(tokens, hashes if reuses else (), tiles, self._prompt.adapter)
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
         keys += filter(None, [demand.adapter])
-        decode = self._policy.for_prompt(role, peers, demand)
+        decode = self._pick(role, peers, demand)
         if role != "decode" or (
             config.disaggregation_strategy == "decode_first"
             and decode.uncached_tokens <= config.max_local_prefill_tokens
             and not decode.uncached_rows
         ):
-            return Itinerary(decode, None, keys)
+            return Itinerary(decode, None, demand, keys)
         if not (peers := serving.get("prefill")):
             return None
-        return Itinerary(decode, self._policy.for_prompt("prefill", peers, demand), keys)
+        return Itinerary(decode, self._pick("prefill", peers, demand), demand, keys)
+
+    def _pick(self, role: str, peers: Sequence[Peer], demand: Demand) -> Pick:
+        """A decode worker borrows nothing: a prefill worker would pass it on anyway."""
+        transport, lenders = peers[0].engine.lends_by, []
+        if transport and role != "decode":
+            serving = self._connections.serving
+            roles = (own for name, own in serving.items() if name != "encode")
+            lenders = [peer for own in roles for peer in own if peer.engine.lends_by == transport]
+        pick = self._policy.for_prompt(role, peers, demand, lenders)
+        return pick if pick.peer.engine.lends_by == transport else pick._replace(lender=None)
 
     def _on_token(self, choice: Continuation, token: Token) -> None:
         if self.trace.decode_worker_id is None and self._attempt:

@@ -1,3 +1,5 @@
+import secrets
+import shutil
 from contextlib import ExitStack
 from functools import cache
 
@@ -14,6 +16,19 @@ def own_cache(tmp_path_factory):
         patch.setenv("DYNAMO_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+def _own_pages(tmp_path_factory):
+    """A server finds nothing on disk that another test's servers have computed."""
+    folder = tmp_path_factory.getbasetemp() / f"pages-{secrets.token_hex(8)}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DYNAMO_MM_DISK_CACHE_DIR", str(folder))
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+pages_of_module = pytest.fixture(_own_pages, scope="module", autouse=True, name="pages_of_module")
+pages_of_test = pytest.fixture(_own_pages, autouse=True, name="pages_of_test")
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +68,11 @@ def cheap_drafts(monkeypatch):
         cost.share, cost.plain_seconds = 0.002, 1.0
 
     monkeypatch.setattr(StepCost, "observe", observe)
+
+
+@pytest.fixture
+def cheap_reads(monkeypatch):
+    """Engines in this process find reading quicker than computing, whatever the clock says."""
+    from dynamo_mm.engine.tiers.source import ReadRate
+
+    monkeypatch.setattr(ReadRate, "_seconds_per_byte", lambda rate: 1e-15)

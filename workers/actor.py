@@ -117,23 +117,37 @@ class WorkerActor(BaseActor):
         return model, Needs(decoder, tower, samples, spec.host_bytes, spec.gpu_share), device
 
     def _sharing(self, loaded: Loaded) -> dict[str, Any]:
+        from dynamo_mm.engine.tiers.opening import open_stores
+
         shares = self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
-        return {"shares_cores": shares, "cores": self._cores}
+        tiers = {"stores": open_stores(loaded), "lends_by": self._transport_name()}
+        return {"shares_cores": shares, "cores": self._cores, **tiers}
+
+    def _transport_name(self) -> str:
+        from dynamo_mm.transfer.interface import nixl_package
+
+        wants_nixl = self._spec.engine.transfer_backend != "RAY"
+        return "nixl" if wants_nixl and find_spec(nixl_package()) else "ray"
 
     def _connect(self, regions: Mapping[str, torch.Tensor]) -> Transport:
-        from dynamo_mm.transfer.interface import NoTransport, nixl_package
+        from dynamo_mm.transfer.interface import LateTransport
+
+        is_needed = self._spec.roles != ("aggregated",)
+        start = partial(self._start_transport, regions)
+        return start() if is_needed else LateTransport(start)
+
+    def _start_transport(self, regions: Mapping[str, torch.Tensor]) -> Transport:
+        from dynamo_mm.transfer.interface import nixl_package
         from dynamo_mm.transfer.object_store import ObjectStoreTransport
 
-        backend = self._spec.engine.transfer_backend
-        if self._spec.roles == ("aggregated",):
-            return NoTransport()
-        if backend != "RAY":
-            if find_spec(package := nixl_package()):
-                from dynamo_mm.transfer.nixl import NixlTransport
+        if self._transport_name() == "nixl":
+            from dynamo_mm.transfer.nixl import NixlTransport
 
-                return NixlTransport(regions)
-            if backend == "NIXL":
-                raise StartupError(f"cache_transceiver_config.backend needs: pip install {package}")
+            return NixlTransport(regions)
+        backend, package = self._spec.engine.transfer_backend, nixl_package()
+        if backend == "NIXL":
+            raise StartupError(f"cache_transceiver_config.backend needs: pip install {package}")
+        if backend != "RAY":
             logger.warning("Without %s, transfers go through Ray's object store, slower", package)
         self._object_store = ObjectStoreTransport(regions, self._spec.actor_name)
         return self._object_store

@@ -18,6 +18,7 @@ from dynamo_mm.protocol.messages import (
     Encode,
     Failed,
     JobEvent,
+    Lend,
     Output,
     Report,
 )
@@ -100,7 +101,8 @@ class WorkerServer:
         return engine.wait(_IDLE_WAKE_SECONDS)
 
     def _deliver(self, report: Report, stats: WorkerStats) -> None:
-        changed = stats != self.stats or report.stored or report.evicted
+        changes = report.stored, report.evicted, report.disk_stored, report.disk_evicted
+        changed = stats != self.stats or any(changes)
         self.stats = stats
         events: dict[Link, list[JobEvent]] = {link: [] for link in self._links}
         for event in report.events:
@@ -115,7 +117,9 @@ class WorkerServer:
     async def _talk(self, link: Link) -> None:
         self._links.add(link)
         try:
-            link.send(Report((), self.stats, stored=self._engine.cached_keys()))
+            held = self._engine.cached_keys()
+            on_disk = self._engine.disk_keys() if self._engine.info.disk else ()
+            link.send(Report((), self.stats, stored=held, disk_stored=on_disk))
             while True:
                 if command := await link.receive():
                     self._pass_on(command, link)
@@ -125,7 +129,7 @@ class WorkerServer:
                 self._pass_on(Cancel(job), link)
 
     def _pass_on(self, command: Command, link: Link) -> None:
-        if isinstance(command, Compute | Encode):
+        if isinstance(command, Compute | Encode | Lend):
             self._link_of[command.job] = link
             request = self._request_of[command.job] = command.request.partition("/")[0]
             logger.debug("A job has come: %s", type(command).__name__, extra=about(request))

@@ -59,7 +59,9 @@ def _check_servers(given: dict[str, Any]) -> int:
         logging.getLogger("dynamo_mm").setLevel(logging.WARNING)
     passed = True
     for title, topology in _TOPOLOGIES.items():
-        config = read_own_deployment({"model": _SMALL_MODEL, **given, **topology})
+        # Pages from an earlier run would leave the tower and the transfers untried.
+        usual = {"model": _SMALL_MODEL, "disk_cache_gb": "0"}
+        config = read_own_deployment(usual | given | topology)
         try:
             with Deployment(config) as deployment:
                 client = Client(deployment.url, api_key=config.frontend.api_key)

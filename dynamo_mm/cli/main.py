@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": "serve a model, or those on this machine, behind an OpenAI-compatible API",
     "models": "list the models on this machine",
     "pull": "download a model from Hugging Face",
+    "cache": "show or clear the KV and embeddings that are kept on disk",
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "convert": "turn PDFs, scans and pictures into Markdown",

@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from dynamo_mm.config.setting import setting
-from dynamo_mm.config.values import boolean, fraction, not_negative, one_of, positive, whole, word
+from dynamo_mm.config.values import (
+    boolean,
+    fraction,
+    not_negative,
+    one_of,
+    path,
+    positive,
+    whole,
+    word,
+)
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 MOST_DRAFTS = 31
@@ -40,6 +50,10 @@ def _context(text: str) -> int | None:
 
 def _zero_is_unset(text: str) -> int | None:
     return whole(0)(text) or None
+
+
+def _whole_path(text: str) -> Path | None:
+    return given.absolute() if (given := path(text)) else None
 
 
 def _sizes_up_to(text: str) -> tuple[int, ...] | None:
@@ -123,6 +137,14 @@ class EngineConfig:
         flags=["--kv-cache-memory-bytes"],
     )
 
+    disk_cache_gb: float | None = setting(
+        None, not_negative, "KV and embeddings on disk; 0 is off (default: a tenth of the room)"
+    )
+    disk_cache_dir: Path | None = setting(
+        None, _whole_path, "where they are kept; hosts may share it", form="FOLDER"
+    )
+    disk_cache_hours: float = setting(72.0, positive, "how long they are kept unused")
+
     transfer_backend: str = _file_only(
         "DEFAULT", _transfer_backend, "NIXL or RAY", keys=["cache_transceiver_config.backend"]
     )
@@ -135,8 +157,22 @@ class EngineConfig:
     gpu_memory_utilization: float | None = setting(
         None, fraction, "the share of a GPU for weights and KV together", form="SHARE"
     )
+    host_cache_gb: float | None = setting(
+        None,
+        not_negative,
+        "KV that a GPU worker also keeps in host memory",
+        flags=["--*", "--kv-offloading-size"],
+    )
+    host_cache_bytes: int | None = _kv_cache(
+        None, _zero_is_unset, "the same in bytes", keys=["kv_cache_config.host_cache_size"]
+    )
     enforce_eager: bool = setting(False, boolean, "capture no CUDA graphs")
     disable_overlap_scheduler: bool | None = _file_only(None, boolean, "never plan during a step")
     cuda_graph_batch_sizes: tuple[int, ...] | None = _file_only(
         None, _sizes_up_to, "empty turns graphs off", keys=[GRAPH_LIMIT]
     )
+
+    @property
+    def host_cache_size(self) -> int:
+        given = self.host_cache_gb
+        return (self.host_cache_bytes or 0) if given is None else int(given * 2**30)

@@ -30,6 +30,10 @@ _OURS_ALONE = (
     "video_pruning_rate",
     "gpu_memory_utilization",
     "drafts",
+    "disk_cache_gb",
+    "disk_cache_dir",
+    "disk_cache_hours",
+    "host_cache_gb",
 )
 
 

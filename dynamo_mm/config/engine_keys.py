@@ -2,7 +2,7 @@
 
 from dynamo_mm.config.engine import GRAPH_LIMIT, EngineConfig
 from dynamo_mm.config.setting import settings_of
-from dynamo_mm.config.values import Reader, boolean, not_negative, whole
+from dynamo_mm.config.values import Reader, boolean, whole
 
 GRAPHS = "cuda_graph_config"
 GRAPH_SIZES = f"{GRAPHS}.batch_sizes"
@@ -51,7 +51,6 @@ FIXED: dict[str, tuple[Reader, object, str]] = {
     "backend": (str.lower, "pytorch", "the engine runs on PyTorch"),
     "load_format": (str.lower, "auto", "weights always come from the checkpoint"),
     "checkpoint_format": (str.lower, "hf", "checkpoints must be in the Hugging Face format"),
-    "kv_cache_config.host_cache_size": (not_negative, 0, "KV is not offloaded to host memory"),
     "force_dynamic_quantization": (boolean, False, "use `quantization: int8`"),
     "mm_encoder_only": (boolean, False, "start encode workers with --encode"),
 }
@@ -71,7 +70,7 @@ UNSUPPORTED = {
     "speculative_config.use_relaxed_acceptance_for_thinking": "drafts never change an answer",
     "sparse_attention_config": "attention is always exact",
     "env_overrides": "set the variables where the server starts",
-    "kv_connector_config": "KV is not offloaded to other stores",
+    "kv_connector_config": "use --disk-cache-gb and --host-cache-gb",
     "kv_cache_config.max_attention_window": "attention windows come from the model",
     "kv_cache_config.sink_token_length": "attention windows come from the model",
 }

@@ -2,7 +2,6 @@
 
 _ONLY_TENSORS = "a model is divided only by --tensor-parallel-size"
 _COPY = "change that in a copy of the model's folder"
-_NO_OFFLOAD = "weights and KV stay on the device; try --quantization int8"
 _HOSTS = "join hosts with `dynamo-mm head` and `join`, and give --ray-address"
 _PROXY = "put a proxy in front of the server for that"
 _NO_PLUGINS = "no outside code is loaded"
@@ -114,8 +113,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "--logprobs-mode": (("raw_logprobs",), "logprobs are the model's own"),
     "--response-role": (("assistant",), "answers have the role assistant"),
     "--pooler-config": ((), "pooling comes from the model's sentence-transformers files"),
-    "--cpu-offload-gb": (("0",), _NO_OFFLOAD),
-    "--kv-offloading-size": (("0",), _NO_OFFLOAD),
+    "--cpu-offload-gb": (("0",), "weights stay on the device; try --quantization int8"),
     "--video-pruning-method": (("evs",), "video is pruned by EVS"),
     "--kv-transfer-config": ((), "split a deployment with --prefill N --decode N"),
     "--ec-transfer-config": ((), "start encode workers with --encode N"),

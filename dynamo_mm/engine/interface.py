@@ -8,7 +8,7 @@ from dynamo_mm.protocol.status import EngineInfo, WorkerStats
 
 
 class Engine(Protocol):
-    """Any thread may call `submit`, `advanced` and `cached_keys`. One thread calls the rest."""
+    """Any thread may call `submit`, `advanced` and those that give keys. One calls the rest."""
 
     info: EngineInfo
 
@@ -27,5 +27,8 @@ class Engine(Protocol):
 
     def cached_keys(self) -> tuple[bytes, ...]:
         """Every block hash and tile key that is held, for a router that has just connected."""
+
+    def disk_keys(self) -> tuple[bytes, ...]:
+        """The same for its disk, if `info` names one."""
 
     def close(self) -> None: ...

@@ -75,6 +75,7 @@ class Loaded:
         gpu_settings = {
             "kv_cache_config.free_gpu_memory_fraction": config.free_gpu_memory_fraction,
             "gpu_memory_utilization": config.gpu_memory_utilization,
+            "the cache in host memory": config.host_cache_size or None,
             "disable_overlap_scheduler": config.disable_overlap_scheduler,
             "cuda_graph_config": config.cuda_graph_batch_sizes,
         }

@@ -65,6 +65,10 @@ class Pacer:
             self._seconds_per_cost or 0
         )
 
+    def seconds_for(self, start: int, end: int) -> float:
+        """To compute these tokens of a prompt. Until one has been timed, anything is quicker."""
+        return (end - start) * token_cost((start + end) // 2) * (self._seconds_per_cost or math.inf)
+
     def encode_seconds(self, seconds: float, *, streaming: bool, prefilling: bool) -> float:
         seconds /= 1 + prefilling
         if streaming and seconds < math.inf:

@@ -11,6 +11,8 @@ class Reporter:
         self.counters: Counter[str] = Counter()  # by the names of `WorkerStats`' fields
         self.transfer_seconds = 0.0
         self.cache_changes: dict[bytes, bool] = {}  # whether each key is now held
+        self.disk_changes: dict[bytes, bool] = {}
+        self.read_costs: tuple[tuple[str, float], ...] = ()
         self.working: set[str] = set()  # the jobs whose prompt or media this step works on
         self.worked: set[str] = set()
 
@@ -22,12 +24,17 @@ class Reporter:
     def take_report(self) -> Report:
         self.worked.update(self.working)
         self.working.clear()
-        changes = self.cache_changes
+        changes, on_disk = self.cache_changes, self.disk_changes
         report = Report(
             tuple(self.events),
             stored=tuple(key for key, held in changes.items() if held),
             evicted=tuple(key for key, held in changes.items() if not held),
+            disk_stored=tuple(key for key, held in on_disk.items() if held),
+            disk_evicted=tuple(key for key, held in on_disk.items() if not held),
+            read_costs=self.read_costs,
         )
         self.events.clear()
         changes.clear()
+        on_disk.clear()
+        self.read_costs = ()
         return report

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
+from typing import Protocol
 
 from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache.groups import Group, SnapshotGroup, common_hit
@@ -24,6 +25,14 @@ _LEAST_CHUNK = 16
 _MOST_DRAFTS_WITH_STATES = 7
 
 
+class Sources(Protocol):
+    def find(self, sequence: Sequence, hit: int, most: int) -> tuple[int, int]:
+        """The hit with what can be read, and the blocks that earlier sequences shared."""
+
+    def fetch(self, sequence: Sequence) -> None:
+        """Start to read that, once it has its tables."""
+
+
 class Scheduler:
     def __init__(
         self,
@@ -35,6 +44,7 @@ class Scheduler:
         self.shares = Shares()
         self.waiting = FairQueue[Sequence](self.shares)
         self.running: dict[str, Sequence] = {}  # oldest first
+        self.sources: Sources | None = None
         self._turns = itertools.count()
         self._config = config
         self.block_size = config.tokens_per_block
@@ -108,7 +118,7 @@ class Scheduler:
             if seen < reusable and self._is_under_way(sequence, seen):
                 passed.add(sequence)
                 return True
-            if self._reserve(sequence, common_hit(self.groups, hashes, seen), seen):
+            if self._reserve(sequence, common_hit(self.groups, hashes, seen), seen, reusable):
                 self.waiting.take(sequence)
                 admitted.append(sequence)
                 return True
@@ -177,6 +187,19 @@ class Scheduler:
             if group.is_final or not sequence.awaits_kv or tokens == sequence.known:
                 group.publish(sequence, table, tokens)
 
+    def report_start(self, sequence: Sequence) -> None:
+        """Call it when the sequence has all that was cached."""
+        if not sequence.started:
+            sequence.started = True
+            tokens, tiles = min(sequence.computed, sequence.prompt_length), sequence.cached_tiles
+            self._reporter.counters["prompt_tokens_cached"] += tokens
+            waited = time.monotonic() - sequence.arrived
+            fetched = tuple(
+                (name, min(count, tokens if "tokens" in name else tiles))
+                for name, count in sequence.fetched.items()
+            )
+            self._reporter.events.append(Started(sequence.job, waited, tokens, tiles, fetched))
+
     def retire(self, sequence: Sequence) -> None:
         """Stop scheduling a running sequence, which keeps its KV blocks until `remove`."""
         del self.running[sequence.job]
@@ -188,7 +211,7 @@ class Scheduler:
         self.waiting.discard(sequence)
         for group, table in self.tables(sequence):
             group.release(table)
-        sequence.tables = []
+        sequence.tables, sequence.fetch = [], None
         sequence.computed = sequence.replays = 0
 
     def restart(self, sequence: Sequence) -> None:
@@ -259,6 +282,8 @@ class Scheduler:
 
     def _media_limit(self, sequence: Sequence) -> int:
         """The first uncomputed token whose embedding is missing, or else the end."""
+        if sequence.fetch:
+            return sequence.computed
         if sequence.computed < sequence.prompt_length:
             for start, end, key in sequence.layout.tile_spans:
                 if end > sequence.computed and not self._embeddings.is_ready(key):
@@ -277,20 +302,24 @@ class Scheduler:
         wanted = sequence.hashes.values[block]
         size = self.block_size
         return not sequence.awaits_kv and any(
-            other.tables[0].published <= block < min(len(other.hashes.values), other.known // size)
+            (other.fetch or other.tables[0].published <= block)
+            and block < min(len(other.hashes.values), other.known // size)
             and other.hashes.values[block] == wanted
             for other in self.running.values()
         )
 
-    def _reserve(self, sequence: Sequence, hit: int, seen: int) -> bool:
-        """It resumes after `hit` blocks, and earlier sequences shared its first `seen`."""
+    def _reserve(self, sequence: Sequence, hit: int, seen: int, most: int) -> bool:
+        """It resumes after `hit` blocks, or up to `most`. Earlier ones shared its first `seen`."""
         streams = [other for other in self.running.values() if other.sampling]
         if not all(group.fits(sequence, hit, streams) for group in self.groups):
             return False
         cached_tiles = self._embeddings.acquire(sequence.job, sequence.layout.tiles)
         if cached_tiles is None:
             return False
-        size = self.block_size
+        size, sequence.cached_tiles = self.block_size, cached_tiles
+        if self.sources:  # a longer hit needs no more room
+            hit, seen_elsewhere = self.sources.find(sequence, hit, most)
+            seen = max(seen, seen_elsewhere)
         sequence.tables = [group.admit(sequence, hit) for group in self.groups]
         sequence.computed, sequence.holds_tiles = hit * size, bool(sequence.layout.tiles)
         if self._keeps_states:
@@ -298,10 +327,8 @@ class Scheduler:
             ends = (seen * size, *sequence.layout.item_ends, sequence.known - 1, sequence.known)
             sequence.resume_points = sorted({end - end % size for end in ends})
         self.running[sequence.job] = sequence
-        if not sequence.started:
-            sequence.started = True
-            cached_tokens = min(sequence.computed, sequence.prompt_length)
-            self._reporter.counters["prompt_tokens_cached"] += cached_tokens
-            waited = time.monotonic() - sequence.arrived
-            self._reporter.events.append(Started(sequence.job, waited, cached_tokens, cached_tiles))
+        if self.sources and sequence.fetch:
+            self.sources.fetch(sequence)
+        else:
+            self.report_start(sequence)
         return True

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,10 @@ class Table:
     published: int  # leading blocks that came from the prefix cache, or were offered to it
     first: int = 0  # it has given up those before
     claim: int = 0
+
+    def block_for(self, index: int) -> int:
+        """Just after admission, the one that stands for this place in the chain of hashes."""
+        return self.blocks[index]
 
 
 class Inspector(ABC):
@@ -66,6 +71,7 @@ class Sequence:
         self.standing = command.prompt.standing
         self.party = self.standing.party
         # The choices of one request share their prompt's blocks even when requests don't.
+        self.shares_blocks = share_blocks
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None
@@ -81,6 +87,9 @@ class Sequence:
         self.has_displaced = False  # another one, to make room for itself
         self.is_pinned = False  # while its KV is on its way to or from another worker
         self.holds_tiles = False
+        self.fetch: object = None  # the reads from its sources, while it waits for them
+        self.fetched = Counter[str]()  # what they brought, by the names in `FETCHED`
+        self.cached_tiles = 0
         self.unread = 0  # tokens that a launched step samples, which `output` does not have yet
         self.computed = 0
         self.replays = 0  # drafts that were right, in a step whose recurrent state was not

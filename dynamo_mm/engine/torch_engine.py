@@ -4,8 +4,10 @@ import logging
 import math
 import queue
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from collections.abc import Sequence as Many
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -26,12 +28,16 @@ from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.engine.step_executor import StepExecutor
 from dynamo_mm.engine.tasks import assign
+from dynamo_mm.engine.tiers.page_bytes import PageBytes
+from dynamo_mm.engine.tiers.stores import PageStore
+from dynamo_mm.engine.tiers.tiers import Tiers
 from dynamo_mm.engine.tiles.embedding_arena import EmbeddingArena
 from dynamo_mm.engine.tiles.embedding_cache import EmbeddingCache
 from dynamo_mm.engine.tiles.encoder import Owner, TileEncoder
 from dynamo_mm.engine.tiles.supply import TileSupply
 from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol import messages
+from dynamo_mm.protocol.fairness import Standing
 from dynamo_mm.protocol.messages import Command, Compute, Failed, Report
 from dynamo_mm.protocol.request import AdapterData, Tile, TileData
 from dynamo_mm.protocol.status import WorkerStats
@@ -51,12 +57,13 @@ class TorchEngine:
         shares_cores: bool = False,
         cores: Cores | None = None,
         make_runner: Callable[[Loaded, EmbeddingCache, EmbeddingArena], ModelRunner] = ModelRunner,
+        stores: Many[PageStore] = (),
+        lends_by: str = "",
     ) -> None:
         config = loaded.config
         pools = cache_regions(loaded.pools) | {EMBEDDINGS: loaded.embeddings}
         regions = {name: pool for name, pool in pools.items() if len(pool)}
         transport = self._transport = connect(regions)
-        self.info = loaded.describe(transport.name)
         self._config = config
         self._two_way_tokens = loaded.model.shape.two_way_tokens
         self._constraints = ConstraintCompiler(loaded.model)
@@ -92,6 +99,10 @@ class TorchEngine:
         drafter = Drafter(config, scheduler, guesser, reporter)
         parts = runner, scheduler, self._kv, self._pacer, drafter, reporter
         self._executor = StepExecutor(*parts, self._end, overlap=loaded.overlap)
+        around = transport, reads, scheduler, self._tiles, self._pacer, reporter
+        tiers = self._tiers = Tiers(stores, self._page_bytes(regions), *around, self._begin)
+        disk = tiers.disk.identity if tiers.disk else ""
+        self.info = replace(loaded.describe(transport.name), disk=disk, lends_by=lends_by)
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
@@ -109,11 +120,13 @@ class TorchEngine:
     def step(self) -> Report:
         started = time.perf_counter()
         self._take_in()
+        self._tiers.pace(is_busy=bool(self._scheduler.running))
         # A first token or an ask for media goes out at once, or it would arrive a step late.
         is_urgent = self._executor.sample_received() | self._missing.ask()
         self._only_reported = is_urgent and not self._only_reported
         self._has_work = self._only_reported or self._compute()
         self._has_work |= self._adapters.admit(self._scheduler.shares) | self._missing.ask()
+        self._tiers.end_step(is_busy=self._has_work or self._rests_until is not None)
         self._busy_seconds += time.perf_counter() - started
         return self._reporter.take_report()
 
@@ -122,7 +135,7 @@ class TorchEngine:
         return WorkerStats(
             running=len(scheduler.running) + len(tiles.running),
             waiting=len(scheduler.waiting) + len(tiles.waiting) + len(self._adapters.waiting),
-            leases=self._kv.leases + len(tiles.leased),
+            leases=self._kv.leases + len(tiles.leased) + len(self._tiers.lender.loans),
             kv_blocks_used=sum(group.pool.size - group.pool.free for group in self._groups),
             kv_blocks_total=sum(group.pool.size for group in self._groups),
             embedding_pages_used=self._cache.size - self._cache.free,
@@ -130,6 +143,7 @@ class TorchEngine:
             busy_seconds=self._busy_seconds,
             transfer_seconds=self._reporter.transfer_seconds,
             **self._reporter.counters,
+            **self._tiers.figures(),
         )
 
     def advanced(self) -> set[str]:
@@ -137,11 +151,19 @@ class TorchEngine:
 
     def cached_keys(self) -> tuple[bytes, ...]:
         blocks = tuple(self._groups[0].pool.block_of) if self._groups else ()
-        return (*blocks, *self._cache.entries, *self._adapters.held)
+        tiles = (key for key, entry in list(self._cache.entries.items()) if entry.ready)
+        return (*blocks, *tiles, *self._adapters.held)
+
+    def disk_keys(self) -> tuple[bytes, ...]:
+        return self._tiers.disk.keys() if self._tiers.disk else ()
 
     def close(self) -> None:
+        self._tiers.close()
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
         self._transport.close()
+
+    def _page_bytes(self, regions: Mapping[str, torch.Tensor]) -> PageBytes:
+        return PageBytes(regions)
 
     def _compute(self) -> bool:
         """Return whether anything was done. The tower runs first, so no token waits behind it."""
@@ -166,6 +188,9 @@ class TorchEngine:
         chunks = self._scheduler.schedule(allowance, crowding)
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
         self._executor.run(chunks, spare - self._pacer.prefill_seconds(chunks))
+        for sequence, start, end, *_ in chunks:
+            if start < sequence.prompt_length <= end and not sequence.ended:
+                self._tiers.keep(sequence)
         return encoding or bool(launched or chunks) or known != len(self._scheduler.running)
 
     def _take_cores(self, running: Collection[Sequence]) -> bool:
@@ -201,9 +226,13 @@ class TorchEngine:
         while admitted := self._scheduler.admit():
             for sequence in admitted:
                 self._tiles.watch(sequence)
-                if sequence.exports and not sequence.inspector:
-                    self._kv.export(sequence, sequence.computed)
-                self._kv.resume(sequence)
+                if sequence.awaits_kv or not sequence.fetch:
+                    self._begin(sequence)
+
+    def _begin(self, sequence: Sequence) -> None:
+        if sequence.exports and not sequence.inspector:
+            self._kv.export(sequence, sequence.computed)
+        self._kv.resume(sequence)
 
     def _obey(self, command: Command) -> None:
         match command:
@@ -215,6 +244,9 @@ class TorchEngine:
                 self._check_room([command.tile])
                 start = partial(self._tiles.waiting.update, {command.job: command})
                 self._adapters.acquire(command.job, command.tile.adapter, command.standing, start)
+            case messages.Lend():
+                self._request_of[command.job] = Owner(command.request, Standing())
+                self._tiers.lend(command)
             case messages.Supply(_, AdapterData() as adapter):
                 self._adapters.take(adapter)
             case messages.Supply(_, TileData() as data) if command.job in self._request_of:
@@ -248,6 +280,8 @@ class TorchEngine:
                 "once, which the KV cache has no room for. Send less, or raise max_num_tokens."
             )
         self._sequences[command.job] = sequence
+        if command.loan:
+            self._tiers.borrow(command.job, command.loan)
         start = partial(self._queue, sequence)
         self._adapters.acquire(command.job, sequence.adapter, sequence.standing, start)
 
@@ -285,9 +319,11 @@ class TorchEngine:
         self._reporter.working.discard(job)
         self._kv.forget(job)
         self._tiles.forget(job)
+        self._tiers.forget(job)
         self._adapters.release(job)
         if sequence := self._sequences.pop(job, None):
             sequence.ended = True
+            self._tiers.keep(sequence)
             self._scheduler.remove(sequence)
         if error:
             self._reporter.events.append(Failed(job, str(error), error.status))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import msgpack
 import numpy as np
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 
 _T = TypeVar("_T")
 _ARRAY = "ndarray"

@@ -18,6 +18,17 @@ class Compute:
     prompt: Prompt
     task: Task
     output: tuple[int, ...] = ()  # what an earlier worker generated
+    loan: bytes = b""  # another worker's answer to `Lend`
+
+
+@message
+class Lend:
+    """Offer what is cached of these blocks and tiles. It stays on offer until `Cancel`, at most."""
+
+    job: str
+    request: str
+    hashes: tuple[bytes, ...]
+    tiles: tuple[bytes, ...]
 
 
 @message
@@ -71,6 +82,7 @@ class Started:
     queue_seconds: float
     cached_tokens: int
     cached_tiles: int
+    fetched: tuple[tuple[str, int], ...] = ()  # the parts of those two that `FETCHED` names
 
 
 @message
@@ -142,8 +154,12 @@ class Report:
     # KV block hashes and tile keys.
     stored: tuple[bytes, ...] = ()
     evicted: tuple[bytes, ...] = ()
+    disk_stored: tuple[bytes, ...] = ()
+    disk_evicted: tuple[bytes, ...] = ()
+    # By tier, the time to read a prompt's KV over the time to compute it.
+    read_costs: tuple[tuple[str, float], ...] = ()
 
 
-Command = Compute | Encode | Supply | SupplyOffer | Offer | Cancel
+Command = Compute | Encode | Lend | Supply | SupplyOffer | Offer | Cancel
 PromptEvent = Started | Advanced | NeedAssets | MediaReady | Offer | Received | Inspected
 JobEvent = PromptEvent | Drafted | Output | Failed

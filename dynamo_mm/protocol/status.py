@@ -2,6 +2,11 @@
 
 from dynamo_mm.protocol.codec import message
 
+# Where a hit may come from, besides a worker's own pools. Embeddings are in host memory anyway.
+TIERS = ("peer", "host", "disk")
+FETCHED_TOKENS = tuple(f"cached_tokens_{tier}" for tier in TIERS)
+FETCHED = (*FETCHED_TOKENS, "cached_tiles_peer", "cached_tiles_disk")
+
 
 @message
 class WorkerStats:
@@ -14,6 +19,7 @@ class WorkerStats:
     kv_blocks_total: int = 0
     embedding_pages_used: int = 0
     embedding_pages_total: int = 0
+    pages_unwritten: int = 0
 
     steps: int = 0
     busy_seconds: float = 0.0
@@ -32,6 +38,14 @@ class WorkerStats:
     embedding_bytes_received: int = 0
     transfer_seconds: float = 0.0
     failed_reads: int = 0
+    prompt_tokens_from_peer: int = 0
+    prompt_tokens_from_host: int = 0
+    prompt_tokens_from_disk: int = 0
+    tiles_from_peer: int = 0
+    tiles_from_disk: int = 0
+    host_bytes_written: int = 0
+    disk_bytes_written: int = 0
+    failed_fetches: int = 0
 
 
 GAUGES = (
@@ -42,6 +56,7 @@ GAUGES = (
     "kv_blocks_total",
     "embedding_pages_used",
     "embedding_pages_total",
+    "pages_unwritten",
 )
 
 
@@ -75,6 +90,8 @@ class EngineInfo:
     modalities: tuple[str, ...] = ()  # that its tower takes
     on_gpu: bool = False
     cache_bytes: int = 0  # of its host's memory, which it takes only as its caches fill
+    disk: str = ""  # equal for workers that find each other's pages there
+    lends_by: str = ""  # the transport over which it lends and borrows pages
 
 
 @message

@@ -11,6 +11,7 @@ from typing import Any
 from dynamo_mm.errors import RequestError
 from dynamo_mm.logs import about
 from dynamo_mm.protocol.request import Sampling
+from dynamo_mm.protocol.status import FETCHED, FETCHED_TOKENS
 from dynamo_mm.router.interface import Move, Trace
 from dynamo_mm.serving.allowance import OverLimitError
 from dynamo_mm.serving.caller import Caller
@@ -66,7 +67,10 @@ class RunRecord:
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": self.prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": self.total("cached_tokens")},
+            "prompt_tokens_details": {
+                "cached_tokens": self.total("cached_tokens"),
+                **self.fetched(FETCHED_TOKENS),
+            },
             "completion_tokens_details": {"reasoning_tokens": reasoning, **predicted},
         }
 
@@ -81,7 +85,7 @@ class RunRecord:
             "total_time": self._last_token - self.arrived,
         }
         timing = {f"{name}_ms": round(value * 1000, 3) for name, value in seconds.items()}
-        timing |= {name: self.total(name) for name in _COUNTS}
+        timing |= {name: self.total(name) for name in _COUNTS} | self.fetched(FETCHED)
         known = {
             "worker_id": {name: getattr(self.route, name) for name in workers},
             "timing": timing,
@@ -108,6 +112,13 @@ class RunRecord:
     def total(self, name: str) -> int:
         """Of a count that each prompt's `Trace` has."""
         return self._settled[name] + sum(getattr(each, name) for each in self._traces.values())
+
+    def fetched(self, names: Sequence[str]) -> dict[str, int]:
+        """Those of the hits' parts that are not 0."""
+        counts = self._settled.copy()
+        for trace in self._traces.values():
+            counts.update(trace.fetched)
+        return {name: counts[name] for name in names if counts[name]}
 
     def _count_waiting(self, change: int) -> None:
         self._metrics.inflight.inc(change)
@@ -148,6 +159,7 @@ class RunRecord:
         """Keeps only its sums: thousands of traces would make the collector hold the loop."""
         del self._traces[id(trace)]
         self._settled.update({name: getattr(trace, name) for name in (*_COUNTS, *_PREDICTED)})
+        self._settled.update(trace.fetched)
         self.moves += trace.moves
 
     def _note_end(self, failure: RequestError | None) -> None:
@@ -189,6 +201,7 @@ class RunRecord:
                 "ttft_ms": round((self.first_token - self.arrived) * 1000),
                 "prompt_tokens": self.prompt_tokens,
                 "cached_tokens": self.total("cached_tokens"),
+                **self.fetched(FETCHED),
                 "completion_tokens": self.output_tokens,
                 "prefill": self.route.prefill_worker_id,
                 "decode": self.route.decode_worker_id,

@@ -4,12 +4,15 @@ A region is a contiguous tensor whose first axis counts pages: KV blocks, recurr
 or runs of embedding rows. A page is the unit of transfer.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
 from dynamo_mm.protocol.codec import message
+
+logger = logging.getLogger(__name__)
 
 EMBEDDINGS = "embeddings"
 
@@ -82,6 +85,39 @@ class NoTransport:
 
     def close(self) -> None:
         pass
+
+
+class LateTransport:
+    """For a worker that may never lend or borrow. It starts the real one when it first does."""
+
+    name = ""
+
+    def __init__(self, start: Callable[[], Transport]) -> None:
+        self._start = start
+        self._started: Transport | None = None
+
+    def offer(self, lease: str, region: str, pages: Sequence[int]) -> bytes:
+        return self._own().offer(lease, region, pages)
+
+    def revoke(self, lease: str) -> None:
+        if self._started:
+            self._started.revoke(lease)
+
+    def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
+        try:
+            own = self._own()
+        except Exception as error:  # the pages can be computed
+            logger.warning("Nothing can be read from other workers: %s", error)
+            own = NoTransport()
+        own.read(read, done)
+
+    def close(self) -> None:
+        if self._started:
+            self._started.close()
+
+    def _own(self) -> Transport:
+        self._started = self._started or self._start()
+        return self._started
 
 
 TransportFactory = Callable[[Mapping[str, torch.Tensor]], Transport]

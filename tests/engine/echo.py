@@ -151,6 +151,7 @@ class Echo:
         overlap=False,
         pages=64,
         connect=None,
+        stores=(),
         **settings,
     ):
         self.groups, self.two_way = groups, two_way
@@ -162,7 +163,7 @@ class Echo:
         loaded = load(model, config, Needs(tower=False), torch.device("cpu"))
         embeddings = torch.zeros(pages, loaded.embeddings.shape[1], _WIDTH)
         loaded = dataclasses.replace(loaded, tower=tower, embeddings=embeddings, overlap=overlap)
-        self.engine = TorchEngine(loaded, connect or (lambda _: NoTransport()))
+        self.engine = TorchEngine(loaded, connect or (lambda _: NoTransport()), stores=stores)
         self.tokens, self.failures, self.events = {}, {}, []
 
     def step(self):

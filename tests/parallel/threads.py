@@ -18,7 +18,7 @@ from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.transfer.interface import NoTransport
 from dynamo_mm.transfer.sharded import ShardedTransport
 from dynamo_mm.workers.spec import parts_for
-from tests.support.local import nixl_transport
+from tests.support.local import nixl_transport, tiers_of
 
 CPU = torch.device("cpu")
 
@@ -33,12 +33,13 @@ def on_every_rank(size, function):
         return list(pool.map(run, range(size)))
 
 
-def engines(sizes, *, graphs=False):
+def engines(sizes, *, graphs=False, tiers=False):
     """For `local_deployment`. `sizes` are by role. A leader gets its followers as `.others`."""
 
     def load_engine(deployment, role):
         needs = Needs(*parts_for(role, deployment.counts))
-        connect = (lambda _: NoTransport()) if len(deployment.counts) == 1 else nixl_transport
+        is_alone = len(deployment.counts) == 1 and not tiers
+        connect = (lambda _: NoTransport()) if is_alone else nixl_transport
         if sizes.get(role, 1) == 1:
             loaded = load(deployment.model, deployment.engine, needs, CPU)
             return TorchEngine(loaded, partial(ShardedTransport, connect))
@@ -50,7 +51,9 @@ def engines(sizes, *, graphs=False):
                 parts = loaded.decoder, loaded.pools, loaded.model.shape
                 replays = DecodeGraphs(*parts, [2, 4], loaded.max_seq_len, lambda run: run)
                 loaded = replace(loaded, graphs=replays, overlap=True)
-            return (Follower if ranks.rank else LeaderEngine)(loaded, ranks, connect)
+            if ranks.rank:
+                return Follower(loaded, ranks, connect)
+            return LeaderEngine(loaded, ranks, connect, **tiers_of(loaded) if tiers else {})
 
         leader, *followers = on_every_rank(sizes[role], start)
         for follower in followers:

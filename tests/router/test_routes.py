@@ -50,7 +50,7 @@ def test_the_index_agrees_with_plain_sets(seed):
 )
 def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, waiting, chosen):
     index = CacheIndex()
-    engine = SimpleNamespace(block_size=32)
+    engine = SimpleNamespace(block_size=32, disk="")
     peers = [Peer(str(number), engine, None, index, "") for number in range(3)]
     hashes = [bytes([number]) for number in range(10)]
     index.update(0, hashes, ())
@@ -59,6 +59,32 @@ def test_each_mode_weighs_caches_and_load_its_own_way(mode, backlog, waiting, ch
     policy = Policy(mode, index)
     picks = [policy.for_prompt("prefill", peers, Demand(330, hashes, [])) for _ in range(6)]
     assert {pick.peer.slot for pick in picks} == chosen
+
+
+@pytest.mark.parametrize(
+    ("backlog", "disks", "lends", "read_cost", "chosen", "borrows"),
+    [
+        (100, "aab", True, 0.1, 0, False),  # the holder is hardly busy
+        (3000, "aab", True, 0.1, 1, False),  # it shares its disk with one of the idle
+        (3000, "abc", True, 0.1, 1, True),
+        (3000, "abc", False, 0.1, 0, False),
+        (3000, "aab", True, 0.9, 0, False),  # reading is nearly as slow as computing
+        (30_000, "aab", True, 2.0, 1, False),
+    ],
+)
+def test_a_busy_worker_that_has_the_prefix_is_weighed_against_idle_ones_that_must_read_it(
+    backlog, disks, lends, read_cost, chosen, borrows
+):
+    index, hashes = CacheIndex(), tuple(bytes([number]) for number in range(125))
+    peers = [Peer("", SimpleNamespace(block_size=32, disk=d), None, index, "") for d in disks]
+    for peer in peers:
+        peer.take(Report((), read_costs=(("disk", read_cost), ("peer", read_cost))))
+    peers[0].take(Report((), stored=hashes, disk_stored=hashes))
+    peers[0].expect(peers[0].open(None), backlog, ())
+    demand = Demand(4010, hashes, [])
+    pick = Policy("kv", index).for_prompt("prefill", peers, demand, peers if lends else ())
+    assert (pick.peer, pick.lender) == (peers[chosen], peers[0] if borrows else None)
+    assert pick.uncached_tokens == (10 if read_cost < 1 else 4010)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])

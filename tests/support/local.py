@@ -15,11 +15,12 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.engine.loading import Needs, load
+from dynamo_mm.engine.tiers.opening import open_stores
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.status import Member, WorkerStatus
 from dynamo_mm.router.router import Router
-from dynamo_mm.transfer.interface import NoTransport
+from dynamo_mm.transfer.interface import LateTransport, NoTransport
 from dynamo_mm.workers.server import WorkerServer
 from dynamo_mm.workers.spec import parts_for
 from tests.support.frontend import lone_frontend
@@ -39,6 +40,23 @@ def nixl_transport(regions):
     from dynamo_mm.transfer.nixl import NixlTransport
 
     return NixlTransport(regions)
+
+
+def tiers_of(loaded):
+    """As a worker on Ray has them."""
+    return {"stores": open_stores(loaded), "lends_by": "nixl"}
+
+
+def late_nixl(regions):
+    return LateTransport(lambda: nixl_transport(regions))
+
+
+def with_tiers(deployment, role):
+    """A `load_engine` whose workers use the disk and each other's caches."""
+    needs = Needs(*parts_for(role, deployment.counts))
+    loaded = load(deployment.model, deployment.engine, needs, torch.device("cpu"))
+    connect = late_nixl if role == "aggregated" else nixl_transport
+    return TorchEngine(loaded, connect, **tiers_of(loaded))
 
 
 class LocalWorker:
@@ -111,6 +129,11 @@ class LocalDeployment:
     def wait_drained(self):
         live = [worker.server for worker in self.workers.values() if worker.state != "dead"]
         wait_until(lambda: not any(getattr(s.stats, name) for s in live for name in HELD))
+
+    def wait_written(self):
+        self.wait_drained()
+        live = [worker.server for worker in self.workers.values() if worker.state != "dead"]
+        wait_until(lambda: not any(server.stats.pages_unwritten for server in live))
 
     def _status(self, worker_id):
         return next(row for row in self.call(_do(self.router.workers)) if row.id == worker_id)

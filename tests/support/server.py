@@ -80,6 +80,8 @@ def is_alive(process):
 def running(command, cwd=None, **variables):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
+        # Servers that a test compares must not share their work.
+        variables.setdefault("DYNAMO_MM_DISK_CACHE_DIR", folder)
         with log.open("w") as file:
             process = subprocess.Popen(
                 list(map(str, command)),

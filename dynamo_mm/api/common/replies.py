@@ -1,7 +1,5 @@
 """Shared parts of replies, for `/openapi.json`. The replies themselves are plain JSON."""
 
-from typing import Literal
-
 from pydantic import BaseModel, ConfigDict
 
 
@@ -24,7 +22,7 @@ class Usage(ReplySchema):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    prompt_tokens_details: dict[str, int]
     completion_tokens_details: dict[str, int]
 
 

@@ -21,7 +21,9 @@ from dynamo_mm.bench.plan import LoadPlan, TimedReply
 from dynamo_mm.bench.suite.file import SuiteServer
 from dynamo_mm.client.connection import Connection, HttpReply
 from dynamo_mm.client.terminal import printable
+from dynamo_mm.engine.tiers.folder import FOLDER_VARIABLE
 from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.models.config import cache_folder
 
 _STOP_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -37,6 +39,10 @@ class OwnedServer:
         known = {"PORT": self._port, "SUITE": folder}
         self.command = [Template(word).safe_substitute(known) for word in spec.command]
         self._env = {name: Template(text).safe_substitute(known) for name, text in spec.env.items()}
+        # Two servers get the same content, and neither may find the other's work.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        self._home = tempfile.TemporaryDirectory(prefix="bench-", dir=cache_folder())
+        self._env = dict.fromkeys((FOLDER_VARIABLE, "XDG_STATE_HOME"), self._home.name) | self._env
         self._label, self._model, self._timeout_s = label, spec.model, timeout_s
         self._url = f"http://127.0.0.1:{self._port}"
         self._process: psutil.Popen | None = None

@@ -1,7 +1,7 @@
 """Reference counts and the prefix cache of one cache group's blocks."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dynamo_mm.engine.reporter import Reporter
 
@@ -19,6 +19,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
         self.block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.on_loss: Callable[[bytes], None] = lambda block_hash: None
 
     @property
     def free(self) -> int:
@@ -47,6 +48,12 @@ class BlockPool:
         self.retain(blocks)
         return blocks
 
+    def hold(self, hashes: Sequence[bytes]) -> list[int]:
+        """The cached block of each hash, or else a new one for the caller to fill."""
+        cached = [self.block_of.get(block_hash) for block_hash in hashes]
+        self.retain(block for block in cached if block is not None)
+        return [self.allocate(1)[0] if block is None else block for block in cached]
+
     def publish(self, block: int, block_hash: bytes) -> bool:
         """Make a held block findable, once its contents exist. False if another has that hash."""
         if block_hash in self.block_of:
@@ -60,6 +67,7 @@ class BlockPool:
         if (block := self.block_of.pop(block_hash, None)) is None:
             return
         del self._hash_of[block]
+        self.on_loss(block_hash)
         self._report(block_hash, held=False)
         if block in self._idle:
             del self._idle[block]

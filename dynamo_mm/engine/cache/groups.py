@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 
 from dynamo_mm.engine.cache.block_pool import NO_BLOCK, BlockPool
@@ -10,6 +11,12 @@ from dynamo_mm.engine.sequence import Sequence, Table
 
 # A stream with more room than this in its last block does not need its next one soon.
 _NEAR_TOKENS = 128
+
+Holds = Callable[[bytes], bool]  # whether a source has the block with that hash
+
+
+def _nowhere(block_hash: bytes) -> bool:
+    return False
 
 
 @dataclass(eq=False)
@@ -26,15 +33,20 @@ class Group(ABC):
     is_final = False
 
     @abstractmethod
-    def longest_hit(self, hashes: list[bytes], most: int) -> int:
+    def longest_hit(self, hashes: list[bytes], most: int, elsewhere: Holds = _nowhere) -> int:
         """The longest prefix, of at most `most` blocks, from which it could resume."""
+
+    @abstractmethod
+    def to_resume(self, hit: int) -> range:
+        """The places in the chain whose blocks it needs for that."""
 
     @abstractmethod
     def fits(self, sequence: Sequence, hit: int, streams: Collection[Sequence]) -> bool:
         """Whether it can compute its known tokens without squeezing out one of `streams`."""
 
     @abstractmethod
-    def admit(self, sequence: Sequence, hit: int) -> Table: ...
+    def admit(self, sequence: Sequence, hit: int) -> Table:
+        """Where the pool lacks a block of the hit, the caller has to read it."""
 
     @abstractmethod
     def prepare(self, sequence: Sequence, table: Table, end: int) -> None:
@@ -94,8 +106,15 @@ class FullGroup(Group):
 
     is_final = True
 
-    def longest_hit(self, hashes: list[bytes], most: int) -> int:
-        return len(self.pool.match(hashes[:most]))
+    def longest_hit(self, hashes: list[bytes], most: int, elsewhere: Holds = _nowhere) -> int:
+        held = self.pool.block_of
+        for index, block_hash in enumerate(hashes[:most]):
+            if block_hash not in held and not elsewhere(block_hash):
+                return index
+        return most
+
+    def to_resume(self, hit: int) -> range:
+        return range(hit)
 
     def fits(self, sequence: Sequence, hit: int, streams: Collection[Sequence]) -> bool:
         # Leave each stream its next block, or the newcomer would only be preempted.
@@ -104,8 +123,7 @@ class FullGroup(Group):
         return self._count(sequence.known) - hit + headroom <= self.pool.free - idle
 
     def admit(self, sequence: Sequence, hit: int) -> Table:
-        cached = self.pool.match(sequence.hashes.values[:hit])
-        self.pool.retain(cached)
+        cached = self.pool.hold(sequence.hashes.values[:hit])
         return Table(cached + self.pool.allocate(self._count(sequence.known) - hit), hit)
 
     def can_grow(self, sequence: Sequence, table: Table, end: int) -> bool:
@@ -129,14 +147,17 @@ class WindowGroup(Group):
     longest_reach: int
     longest_chunk: int | None  # None if prompts are not cut
 
-    def longest_hit(self, hashes: list[bytes], most: int) -> int:
+    def longest_hit(self, hashes: list[bytes], most: int, elsewhere: Holds = _nowhere) -> int:
         hit = most
         for index in reversed(range(most)):
             if index < self._first_block(hit):
                 break
-            if hashes[index] not in self.pool.block_of:
+            if hashes[index] not in self.pool.block_of and not elsewhere(hashes[index]):
                 hit = index
         return hit
+
+    def to_resume(self, hit: int) -> range:
+        return range(self._first_block(hit), hit)
 
     def fits(self, sequence: Sequence, hit: int, streams: Collection[Sequence]) -> bool:
         need = self._need(sequence, self._resumes_at(sequence, hit), sequence.known)
@@ -145,8 +166,7 @@ class WindowGroup(Group):
     def admit(self, sequence: Sequence, hit: int) -> Table:
         resumes_at = self._resumes_at(sequence, hit)
         first = self._first_block(resumes_at)
-        cached = self.pool.match(sequence.hashes.values[first:hit])
-        self.pool.retain(cached)
+        cached = self.pool.hold(sequence.hashes.values[first:hit])
         table = Table([NO_BLOCK] * first + cached, hit, first)
         self._claim(table, self._need(sequence, resumes_at, sequence.known))
         if sequence.awaits_kv:
@@ -187,6 +207,9 @@ class _States(Table):
     tokens: tuple[int, int] = (0, 0)  # that each has taken in
     passing: bytes | None = None  # the hash of a snapshot that the next one replaces
 
+    def block_for(self, index: int) -> int:
+        return self.blocks[1]
+
 
 class SnapshotGroup(Group):
     """A step never changes the state that it reads, so a snapshot is only a slot with a hash.
@@ -194,8 +217,12 @@ class SnapshotGroup(Group):
     Those at a sequence's `resume_points` stay. Of its others, only the latest does.
     """
 
-    def longest_hit(self, hashes: list[bytes], most: int) -> int:
-        return next((n for n in range(most, 0, -1) if hashes[n - 1] in self.pool.block_of), 0)
+    def longest_hit(self, hashes: list[bytes], most: int, elsewhere: Holds = _nowhere) -> int:
+        held, hits = self.pool.block_of, range(most, 0, -1)
+        return next((n for n in hits if hashes[n - 1] in held or elsewhere(hashes[n - 1])), 0)
+
+    def to_resume(self, hit: int) -> range:
+        return range(hit)[-1:]
 
     def fits(self, sequence: Sequence, hit: int, streams: Collection[Sequence]) -> bool:
         return self.claimed + 2 <= self.pool.size
@@ -206,8 +233,7 @@ class SnapshotGroup(Group):
             table = _States(self.pool.allocate(2), hit)
             table.tokens = (sequence.known - 1) // size * size, sequence.known
         else:
-            slot = self.pool.block_of[sequence.hashes.values[hit - 1]] if hit else NO_BLOCK
-            self.pool.retain([slot] if hit else [])
+            slot = self.pool.hold([sequence.hashes.values[hit - 1]])[0] if hit else NO_BLOCK
             table = _States([NO_BLOCK, slot], hit)
             table.tokens = 0, hit * size
         self._claim(table, 2)
@@ -257,11 +283,13 @@ class SnapshotGroup(Group):
         table.blocks[0] = slot
 
 
-def common_hit(groups: Collection[Group], hashes: list[bytes], most: int) -> int:
-    """The longest prefix that all groups accept."""
+def common_hit(
+    groups: Collection[Group], hashes: list[bytes], most: int, elsewhere: Many[Holds] = ()
+) -> int:
+    """The longest prefix that all groups accept. `elsewhere` is by group."""
     agreeing = 0
-    for group in itertools.cycle(groups):
-        hit = group.longest_hit(hashes, most)
+    for group, holds in itertools.cycle(itertools.zip_longest(groups, elsewhere)):
+        hit = group.longest_hit(hashes, most, holds or _nowhere)
         agreeing, most = agreeing + 1 if hit == most else 1, hit
         if agreeing == len(groups):
             break

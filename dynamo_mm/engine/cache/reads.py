@@ -1,8 +1,9 @@
-"""Reads from other workers that are under way, with their deadlines."""
+"""Reads of pages that are under way, with their deadlines."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +11,7 @@ from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.transfer.interface import EMBEDDINGS, PageRead, Transport
 
 Post = Callable[[Callable[[], None]], None]
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -30,8 +32,8 @@ class PendingReads:
         """`post` runs a function on the engine's thread."""
         self._transport = transport
         self._regions = regions
-        self._timeout = timeout
-        self._post = post
+        self.timeout = timeout
+        self.post = post
         self._reporter = reporter
         self._timed: dict[_Read, None] = {}  # oldest first
 
@@ -44,31 +46,47 @@ class PendingReads:
         ended: Callable[[bool], None],
         overdue: Callable[[], None],
     ) -> None:
-        """`overdue` may come first; the pages are being written until `ended`, however late."""
-        tensor = self._regions[region]
-        if tensor.is_cuda:
+        """Read what another worker has offered. See `watch`."""
+        started, finished = time.monotonic(), 0.0
+
+        def end(succeeded: bool) -> None:
+            if succeeded:
+                kind = "embedding" if region == EMBEDDINGS else "kv"
+                size = len(pages) * self._regions[region][0].nbytes
+                self._reporter.counters[f"{kind}_bytes_received"] += size
+                self._reporter.transfer_seconds += finished - started
+            ended(succeeded)
+
+        def done(succeeded: bool) -> None:
+            nonlocal finished
+            finished = time.monotonic()
+            post_end(succeeded)
+
+        post_end = self.watch(region, end, overdue)
+        self._transport.read(PageRead(offer, region, first, pages), done)
+
+    def watch(
+        self, region: str, ended: Callable[[_T], None], overdue: Callable[[], None]
+    ) -> Callable[[_T], None]:
+        """Call it before a read starts. Any thread may call what it returns, to pass on the end.
+
+        `overdue` may come first; the pages are being written until `ended`, however late.
+        """
+        if self._regions[region].is_cuda:
             # A step that is still running may write to blocks that a finished sequence gave up.
             torch.cuda.current_stream().synchronize()
         read = _Read(time.monotonic(), overdue)
         self._timed[read] = None
 
-        def end(succeeded: bool, finished: float) -> None:
+        def end(result: _T) -> None:
             self._timed.pop(read, None)
-            if succeeded:
-                kind = "embedding" if region == EMBEDDINGS else "kv"
-                self._reporter.counters[f"{kind}_bytes_received"] += len(pages) * tensor[0].nbytes
-                self._reporter.transfer_seconds += finished - read.started
-            ended(succeeded)
+            ended(result)
 
-        def done(succeeded: bool) -> None:
-            finished = time.monotonic()
-            self._post(lambda: end(succeeded, finished))
-
-        self._transport.read(PageRead(offer, region, first, pages), done)
+        return lambda result: self.post(lambda: end(result))
 
     def has_overdue(self) -> bool:
         oldest = next(iter(self._timed), None)
-        return oldest is not None and time.monotonic() - oldest.started > self._timeout
+        return oldest is not None and time.monotonic() - oldest.started > self.timeout
 
     def expire(self) -> None:
         while self.has_overdue():

@@ -10,6 +10,8 @@ from dynamo_mm.engine.head import logits_in_slices
 from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.parallel import orders
 from dynamo_mm.engine.parallel.collectives import Collectives
+from dynamo_mm.engine.parallel.pages import serve_pages
+from dynamo_mm.engine.tiers.page_bytes import PageBytes
 from dynamo_mm.kernels import AttentionBatch, CacheView
 from dynamo_mm.kernels.batch import block_size_of
 from dynamo_mm.models.interface import Step
@@ -27,6 +29,8 @@ class Follower:
         )
         self._sending = threading.Lock()
         (self._leader,) = orders.connect_ranks(ranks)
+        pages = PageBytes(cache_regions(loaded.pools)), *orders.connect_ranks(ranks, "pages")
+        threading.Thread(target=serve_pages, args=pages, name="pages", daemon=True).start()
 
     def wait(self, timeout: float | None) -> bool:
         """Whether an order has come. The wait uses no processor time."""

@@ -10,6 +10,7 @@ from dynamo_mm.engine.loading import Loaded
 from dynamo_mm.engine.parallel import orders
 from dynamo_mm.engine.parallel.collectives import Collectives
 from dynamo_mm.engine.parallel.followers import Followers
+from dynamo_mm.engine.parallel.pages import GatheredPages
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.interface import Step
 from dynamo_mm.protocol.messages import Report
@@ -23,6 +24,7 @@ class LeaderEngine(TorchEngine):
         self, loaded: Loaded, ranks: Collectives, connect: TransportFactory, **options: Any
     ) -> None:
         followers = self._followers = Followers(orders.connect_ranks(ranks))
+        self._page_links = orders.connect_ranks(ranks, "pages")
 
         def connect_all(regions: Mapping[str, torch.Tensor]) -> Transport:
             return followers.beside(ShardedTransport(connect, regions, 0, ranks.size))
@@ -43,6 +45,14 @@ class LeaderEngine(TorchEngine):
         if fault := self._followers.fault:
             raise ConnectionError("this worker's ranks are no longer in step") from fault
         return report
+
+    def close(self) -> None:
+        super().close()
+        for connection in self._page_links:
+            orders.hang_up(connection)
+
+    def _page_bytes(self, regions: Mapping[str, torch.Tensor]) -> GatheredPages:
+        return GatheredPages(regions, self._page_links)
 
 
 class _SharedSteps:

@@ -66,17 +66,17 @@ class ReadEnded:
     succeeded: bool
 
 
-def connect_ranks(ranks: Collectives) -> list[Connection]:
+def connect_ranks(ranks: Collectives, purpose: str = "orders") -> list[Connection]:
     """For rank 0, a connection to each other rank in order. For those, the one to rank 0."""
     if ranks.rank:
-        host, port, secret = codec.decode(ranks.store.get("orders"))
+        host, port, secret = codec.decode(ranks.store.get(purpose))
         connection = _without_delay(Client((host, port), authkey=secret))
         connection.send_bytes(codec.encode(ranks.rank))
         return [connection]
     secret = secrets.token_bytes(32)
     connections: dict[int, Connection] = {}
     with Listener((ranks.address, 0), backlog=ranks.size, authkey=secret) as listener:
-        ranks.store.set("orders", codec.encode((*listener.address, secret)))  # type: ignore[arg-type]
+        ranks.store.set(purpose, codec.encode((*listener.address, secret)))  # type: ignore[arg-type]
         while len(connections) < ranks.size - 1:
             with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
                 connection = _without_delay(listener.accept())

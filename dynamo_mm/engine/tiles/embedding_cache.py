@@ -5,7 +5,7 @@ and cannot starve each other.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from dynamo_mm.engine.assets import MissingAssets
@@ -20,6 +20,7 @@ class CachedTile:
     holders: dict[str, None] = field(default_factory=dict)  # jobs, oldest first
     filling: bool = False  # the tower or a read will write to the pages
     ready: bool = False
+    is_encoded: bool = False  # by this worker's tower, or read in place of that
 
 
 class EmbeddingCache:
@@ -35,6 +36,7 @@ class EmbeddingCache:
         self._idle_pages = 0
         self._held: dict[str, list[CachedTile]] = {}
         self._missing = missing
+        self.on_loss: Callable[[bytes], None] = lambda key: None
 
     @property
     def free(self) -> int:
@@ -80,12 +82,15 @@ class EmbeddingCache:
     def end_fill(self, entry: CachedTile, *, filled: bool) -> None:
         entry.filling = False
         entry.ready = filled and self.entries.get(entry.tile.key) is entry
+        if entry.ready:
+            self._reporter.cache_changes[entry.tile.key] = True
         self._settle(entry)
 
     def disown(self, entry: CachedTile) -> None:
         """Let the tile start afresh on other pages. These stay reserved until `end_fill`."""
         if self.entries.get(entry.tile.key) is entry:
             del self.entries[entry.tile.key]
+            self.on_loss(entry.tile.key)
             self._missing.drop(entry.tile.key)
             self._reporter.cache_changes[entry.tile.key] = False
 
@@ -100,7 +105,6 @@ class EmbeddingCache:
             self._drop(oldest)
         entry = self.entries[tile.key] = CachedTile(tile, [self._blank.pop() for _ in range(count)])
         self._missing.want(tile.key, entry.holders)
-        self._reporter.cache_changes[tile.key] = True
         return entry
 
     def _settle(self, entry: CachedTile) -> None:

@@ -106,6 +106,9 @@ class TrtllmEngine:
     def cached_keys(self) -> tuple[bytes, ...]:
         return ()
 
+    def disk_keys(self) -> tuple[bytes, ...]:
+        return ()
+
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._cancel_jobs(), self._loop).result(_CLOSE_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)

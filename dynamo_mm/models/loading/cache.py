@@ -28,7 +28,7 @@ def cached_matrices(description: object, make: Callable[[], list[Weight]]) -> li
     """`description` has all that `make` depends on, except our own code."""
     from filelock import FileLock
 
-    folder, key = cache_folder() / "weights", _hash(f"{description!r} {_code_digest()}".encode())
+    folder, key = cache_folder() / "weights", _hash(f"{description!r} {code_digest()}".encode())
     if (found := _read(folder, key)) is not None:
         return found
     matrices = make()
@@ -93,11 +93,11 @@ def _checksum(path: Path) -> str:
 
 
 @cache
-def _code_digest() -> str:
-    """Of all that reads, rounds or arranges weights, so there is no version to forget."""
+def code_digest() -> str:
+    """Of all that arranges weights or computes with them, so there is no version to forget."""
     package = Path(__file__).parents[2]
     paths = [*package.glob("kernels/cpu/*.so"), *package.glob("kernels/**/*.py")]
-    paths += package.glob("models/**/*.py")
+    paths += [*package.glob("models/**/*.py"), *package.glob("engine/**/*.py")]
     return _hash(torch.__version__.encode() + b"".join(map(Path.read_bytes, sorted(paths))))
 
 

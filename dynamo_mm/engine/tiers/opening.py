@@ -1,0 +1,84 @@
+"""Opens the stores that a worker's settings ask for, under keys that name all that made a page."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import xxhash
+
+from dynamo_mm.engine.cache.memory import GIB
+from dynamo_mm.engine.loading import Loaded
+from dynamo_mm.engine.tiers.folder import PageFolder
+from dynamo_mm.engine.tiers.stores import DiskStore, HostStore, PageStore
+from dynamo_mm.models.loading.cache import code_digest
+from dynamo_mm.models.loading.files import weight_files
+from dynamo_mm.models.sources.folder import is_derived, read_manifest
+from dynamo_mm.transfer.interface import EMBEDDINGS, cache_regions
+
+logger = logging.getLogger(__name__)
+
+_DIGESTS = "0" * 32
+_DIGEST_BYTES = 16
+
+
+def open_stores(loaded: Loaded) -> list[PageStore]:
+    config, stores = loaded.config, list[PageStore]()
+    if loaded.on_gpu and config.host_cache_size:
+        stores.append(HostStore(config.host_cache_size))
+    has_pages = len(loaded.embeddings) or (loaded.pools and config.enable_block_reuse)
+    if config.disk_cache_gb != 0 and has_pages:
+        cap = config.disk_cache_gb and int(config.disk_cache_gb * GIB)
+        folder = PageFolder(config.disk_cache_dir, cap, config.disk_cache_hours * 3600)
+        try:
+            folder.identity()  # it fails sooner than hashing the weights
+            stores.append(DiskStore(folder, _makers(loaded, folder)))
+        except OSError as error:
+            logger.warning("Nothing is cached on disk; --disk-cache-dir moves it: %s", error)
+    return stores
+
+
+def _makers(loaded: Loaded, folder: PageFolder) -> dict[str, object]:
+    kernels, config = loaded.kernels, loaded.config
+    versions = [code_digest()]
+    for package in ("transformers", "triton"):
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(metadata.version(package))
+    is_gpu = loaded.on_gpu
+    common = (
+        loaded.model.identity,
+        [_digest(path, folder) for path in _files(loaded.model.directory)],
+        versions,
+        torch.cuda.get_device_name() if is_gpu else torch.backends.cpu.get_cpu_capability(),
+        (kernels.description, kernels.dtype, config.quantization, config.enable_lora),
+    )
+    of_kv = common, loaded.describe("").fingerprint, config.tensor_parallel_size
+    pools = cache_regions(loaded.pools).items()
+    return {EMBEDDINGS: common} | {name: (of_kv, p.shape[1:], p.dtype) for name, p in pools}
+
+
+def _files(directory: Path) -> Iterator[Path]:
+    """A tower scales its pixels by the processor's settings, so they count as weights do."""
+    if is_derived(directory):
+        yield from map(Path, read_manifest(directory)["files"])
+    else:
+        yield from weight_files(directory)
+    yield from sorted(directory.glob("*process*.json"))
+
+
+def _digest(path: Path, folder: PageFolder) -> bytes:
+    """Of the whole file, which `Model.identity` only samples. It is read once for each change."""
+    facts = path.stat()
+    stamp = path.resolve(), facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    name = f"{_DIGESTS}-{xxhash.xxh3_128_hexdigest(ascii(stamp).encode())}"
+    if folder.load(name, [digest := bytearray(_DIGEST_BYTES)]):
+        folder.renew(name)
+    else:
+        with path.open("rb") as file:
+            digest[:] = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        with suppress(OSError):
+            folder.save(name, [digest], lambda: True)
+    return bytes(digest)
