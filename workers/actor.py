@@ -6,6 +6,7 @@ import gc
 import ipaddress
 import logging
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -64,6 +65,12 @@ class WorkerActor(BaseActor):
             raise StartupError("its engine has stopped")
         return self._server.stats, self._server.routers
 
+    async def finish_writing(self, seconds: float) -> None:
+        """Give the disk the pages that still wait, before the worker is stopped."""
+        deadline = time.monotonic() + seconds
+        while self._server.stats.pages_unwritten and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
     async def offered(self, token: str) -> list[Any]:
         return self._object_store.offered(token)
 
@@ -101,6 +108,7 @@ class WorkerActor(BaseActor):
         import torch
 
         from dynamo_mm.engine.loading import Needs
+        from dynamo_mm.engine.tiers.opening import stamp
         from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
         from dynamo_mm.workers.device import choose_device
@@ -109,6 +117,7 @@ class WorkerActor(BaseActor):
         torch.set_num_threads(self._threads)
         device = choose_device(spec.gpu_share)
         model = open_model(fetch_model(spec.model, spec.revision, spec.mmproj), task=spec.task)
+        self._stamps = stamp(model)
         decoder, tower = parts_for(spec.role, spec.roles)
         if not decoder and not model.modalities:
             raise StartupError("this model takes only text, so it has no use for encode workers")
@@ -120,7 +129,7 @@ class WorkerActor(BaseActor):
         from dynamo_mm.engine.tiers.opening import open_stores
 
         shares = self._spec.has_neighbours and not (loaded.on_gpu or self._spec.threads)
-        tiers = {"stores": open_stores(loaded), "lends_by": self._transport_name()}
+        tiers = {"stores": open_stores(loaded, self._stamps), "lends_by": self._transport_name()}
         return {"shares_cores": shares, "cores": self._cores, **tiers}
 
     def _transport_name(self) -> str:

@@ -141,7 +141,7 @@ class EngineConfig:
         None, not_negative, "KV and embeddings on disk; 0 is off (default: a tenth of the room)"
     )
     disk_cache_dir: Path | None = setting(
-        None, _whole_path, "where they are kept; hosts may share it", form="FOLDER"
+        None, _whole_path, "where they are kept; hosts may share it", form="DIR"
     )
     disk_cache_hours: float = setting(72.0, positive, "how long they are kept unused")
 

@@ -226,7 +226,7 @@ class TorchEngine:
         while admitted := self._scheduler.admit():
             for sequence in admitted:
                 self._tiles.watch(sequence)
-                if sequence.awaits_kv or not sequence.fetch:
+                if not sequence.fetch:
                     self._begin(sequence)
 
     def _begin(self, sequence: Sequence) -> None:

@@ -15,7 +15,7 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.config.frontend import FrontendConfig
 from dynamo_mm.config.router import RouterConfig
 from dynamo_mm.engine.loading import Needs, load
-from dynamo_mm.engine.tiers.opening import open_stores
+from dynamo_mm.engine.tiers.opening import open_stores, stamp
 from dynamo_mm.engine.torch_engine import TorchEngine
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol.status import Member, WorkerStatus
@@ -44,7 +44,7 @@ def nixl_transport(regions):
 
 def tiers_of(loaded):
     """As a worker on Ray has them."""
-    return {"stores": open_stores(loaded), "lends_by": "nixl"}
+    return {"stores": open_stores(loaded, stamp(loaded.model)), "lends_by": "nixl"}
 
 
 def late_nixl(regions):

@@ -64,7 +64,8 @@ class Fetcher:
         self._lookup: Future[_Fetch] | None = None
 
     def find(self, sequence: Sequence, hit: int, most: int) -> tuple[int, int]:
-        most = hit if sequence.awaits_kv else most
+        if sequence.awaits_kv:  # the workers before it have all that it needs
+            return hit, hit
         asked = sequence.layout.tiles, sequence.hashes.values, hit, most
         fetch = sequence.fetch = self._look_up(self._sources(sequence), *asked)
         return (fetch.hit, fetch.seen) if fetch else (hit, hit)

@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import torch
 
+from dynamo_mm.config.engine import EngineConfig
+from dynamo_mm.engine.loading import Needs, load
+from dynamo_mm.engine.tiers.opening import open_stores, stamp
 from dynamo_mm.models.loading.checkpoint import Checkpoint
 from dynamo_mm.models.registry import open_model
 from tests.parallel.threads import engines
@@ -114,6 +118,16 @@ def test_nothing_that_changes_the_bits_or_the_owner_ever_hits(checkpoint, tmp_pa
     assert found(copy) == (False, False)
 
 
+def test_weights_that_change_while_they_load_are_kept_off_the_disk(checkpoint, tmp_path, caplog):
+    model = open_model(shutil.copytree(checkpoint("smolvlm"), tmp_path / "copy"))
+    stamps = stamp(model)
+    loaded = load(model, EngineConfig(dtype="float32"), Needs(), torch.device("cpu"))
+    assert open_stores(loaded, stamps)
+    change_one_weight(model.directory)
+    assert not open_stores(loaded, stamps)
+    assert "changed while it was loaded" in caplog.text
+
+
 def test_another_instruction_set_never_hits(checkpoint, monkeypatch):
     from dynamo_mm.kernels.cpu.backend import instruction_sets
 
@@ -181,13 +195,13 @@ def test_a_moved_stream_encodes_nothing_again(checkpoint):
 
 
 def test_a_worker_of_two_ranks_keeps_and_borrows_every_ranks_part(checkpoint):
-    folder, load = checkpoint("qwen3_5"), engines({"aggregated": 2}, tiers=True)
-    with served(folder, load_engine=load) as deployment:
+    folder, ranks = checkpoint("qwen3_5"), engines({"aggregated": 2}, tiers=True)
+    with served(folder, load_engine=ranks) as deployment:
         first = ask(deployment.client, ASKED)
-    with served(folder, load_engine=load) as deployment:
+    with served(folder, load_engine=ranks) as deployment:
         from_disk = ask(deployment.client, ASKED)
     how = {"router": {"router_mode": "round-robin"}, "disk_cache_gb": 0}
-    with served(folder, {"aggregated": 2}, load, **how) as deployment:
+    with served(folder, {"aggregated": 2}, ranks, **how) as deployment:
         _, from_peer = (ask(deployment.client, ASKED) for _ in range(2))
     for answer, part in ((from_disk, "cached_tokens_disk"), (from_peer, "cached_tokens_peer")):
         answer.assert_same(first)
