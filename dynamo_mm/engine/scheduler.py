@@ -25,7 +25,7 @@ _LEAST_CHUNK = 16
 _MOST_DRAFTS_WITH_STATES = 7
 
 
-class Sources(Protocol):
+class OuterTiers(Protocol):
     def find(self, sequence: Sequence, hit: int, most: int) -> tuple[int, int]:
         """The hit with what can be read, and the blocks that earlier sequences shared."""
 
@@ -44,7 +44,7 @@ class Scheduler:
         self.shares = Shares()
         self.waiting = FairQueue[Sequence](self.shares)
         self.running: dict[str, Sequence] = {}  # oldest first
-        self.sources: Sources | None = None
+        self.sources: OuterTiers | None = None
         self._turns = itertools.count()
         self._config = config
         self.block_size = config.tokens_per_block

@@ -38,7 +38,7 @@ class _Fetch:
     lacks_blocks: bool = False
 
 
-class Fetcher:
+class PageFetcher:
     def __init__(
         self,
         stores: Many[PageSource],

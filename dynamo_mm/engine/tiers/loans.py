@@ -46,7 +46,7 @@ class Lender:
             self._transport.revoke(job)
 
 
-class Loan:
+class BorrowedPages:
     """The `PageSource` that another worker's `Lender.lend` describes."""
 
     tier = "peer"

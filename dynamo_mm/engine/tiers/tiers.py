@@ -9,10 +9,10 @@ from dynamo_mm.engine.pacer import Pacer
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
-from dynamo_mm.engine.tiers.fetcher import Fetcher
+from dynamo_mm.engine.tiers.fetcher import PageFetcher
 from dynamo_mm.engine.tiers.holdings import Holdings
 from dynamo_mm.engine.tiers.keeper import Keeper
-from dynamo_mm.engine.tiers.loans import Lender, Loan
+from dynamo_mm.engine.tiers.loans import BorrowedPages, Lender
 from dynamo_mm.engine.tiers.page_bytes import PageBytes
 from dynamo_mm.engine.tiers.source import PageName, ReadRate
 from dynamo_mm.engine.tiers.stores import DiskStore, PageStore
@@ -40,7 +40,7 @@ class Tiers:
         self.lender = Lender(transport)
         self._keepers = [Keeper(store, memory, lambda: reads.post(_nothing)) for store in stores]
         parts = reads, scheduler, tiles, pacer, reporter
-        fetcher = self._fetcher = Fetcher(self._keepers, own, *parts, on_ready)
+        fetcher = self._fetcher = PageFetcher(self._keepers, own, *parts, on_ready)
         self._transport = transport
         self._scheduler = scheduler
         self._tiles = tiles
@@ -59,7 +59,7 @@ class Tiers:
         self._reporter.events.append(Offer(command.job, self.lender.lend(command.job, pages)))
 
     def borrow(self, job: str, description: bytes) -> None:
-        loan = Loan(description, self._transport, self._peer_rate)
+        loan = BorrowedPages(description, self._transport, self._peer_rate)
         self._fetcher.sources_of[job] = [loan, *self._keepers]
 
     def keep(self, sequence: Sequence) -> None:
