@@ -80,12 +80,12 @@ class Group(ABC):
         """Of the entries that are offered, those to read."""
         return range(max(offered.start, table.published, table.first), offered.stop)
 
-    def pin(self, blocks: list[int]) -> None:
+    def pin(self, blocks: Many[int]) -> None:
         """A read has its own hold, since it may outlive its sequence."""
         self.pool.retain(blocks)
         self.claimed += len(blocks)
 
-    def unpin(self, blocks: list[int]) -> None:
+    def unpin(self, blocks: Many[int]) -> None:
         self.pool.release(blocks)
         self.claimed -= len(blocks)
 

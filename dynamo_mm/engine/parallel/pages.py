@@ -50,7 +50,7 @@ def serve_pages(memory: PageBytes, leader: Connection) -> None:
         while True:
             fields, content = codec.decode(leader.recv_bytes())
             if content is None:
-                leader.send_bytes(memory.get(Page(*fields))[0])
+                leader.send_bytes(memory.get(Page(*fields))[0].data)
             else:
                 memory.fill(Page(*fields), partial(_copy, content))
                 leader.send_bytes(b"")

@@ -37,7 +37,7 @@ def open_stores(loaded: Loaded, stamps: Stamps) -> list[PageStore]:
         stores.append(HostStore(config.host_cache_size))
     has_pages = len(loaded.embeddings) or (loaded.pools and config.enable_block_reuse)
     if config.disk_cache_gb != 0 and has_pages:
-        cap = config.disk_cache_gb and int(config.disk_cache_gb * GIB)
+        cap = int(config.disk_cache_gb * GIB) if config.disk_cache_gb else None
         folder = PageFolder(config.disk_cache_dir, cap, config.disk_cache_hours * 3600)
         try:
             folder.identity()  # it fails sooner than hashing the weights
@@ -71,7 +71,7 @@ def _digest(path: Path, stamp: list[int], folder: PageFolder) -> bytes:
     name = f"{_DIGESTS}-{xxhash.xxh3_128_hexdigest(ascii((path.resolve(), stamp)).encode())}"
     if not (is_known := folder.load(name, [digest := bytearray(_DIGEST_BYTES)])):
         with path.open("rb") as file:
-            digest[:] = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+            digest[:] = hashlib.file_digest(file, xxhash.xxh3_128).digest()
     if stamps_of([path])[str(path)] != stamp:
         raise OSError(f"{path} changed while it was loaded")
     with suppress(OSError):
