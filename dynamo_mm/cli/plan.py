@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     question("--rate", type=amount, metavar="R", help="requests a second, to find the workers for")
     question("--workers", type=counts, metavar="N,...", help="to find the highest rate for")
     add = parser.add_argument
+    add("named", nargs="?", metavar="MODEL", help="as for serve")
     add(
         "--topology",
         action="append",
@@ -74,6 +75,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if no number of workers meets the targets."""
+    if args.named and args.model:
+        raise StartupError("name the model once, with or without --model")
+    args.model = args.model or args.named
     if args.url and not args.rate:
         raise StartupError("--check needs --rate, and takes the workers from the server")
     if args.profile and (args.profile.is_dir() or not args.profile.parent.is_dir()):
