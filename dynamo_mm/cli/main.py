@@ -29,6 +29,7 @@ COMMANDS = {
     "check": "try this installation on a small model, or the engine on a GPU",
     "verify": "compare a model's prompt tokens and logits with those of transformers",
     "bench": "measure any OpenAI-compatible server",
+    "plan": "find how many workers a load needs, on hardware like this",
     "head": "start a cluster that other hosts can join",
     "join": "add this host to a cluster",
     "key": "make an API key, and add it to a file of keys",

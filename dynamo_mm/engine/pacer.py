@@ -38,7 +38,6 @@ class Pacer:
         self._target = gap_target_seconds or math.inf
         self._unhurried = _IDLE_STEP_SECONDS if shares_cores or gap_target_seconds else math.inf
         self._least_idle_allowance = 1.0 if shares_cores else _LEAST_IDLE_ALLOWANCE
-        self._shares_cores = shares_cores
         self._decode_seconds = self._last_step_end = 0.0
         self._seconds_per_cost: float | None = None
 
@@ -53,6 +52,9 @@ class Pacer:
         """Until then, by `time.perf_counter`, streams can leave the cores to another worker."""
         spare = self._target - self._decode_seconds
         return self._last_step_end + spare if spare < math.inf else 0.0
+
+    def seconds_since_step(self) -> float:
+        return time.perf_counter() - self._last_step_end
 
     def prefill_allowance(self, seconds: float, *, streaming: bool) -> float:
         least = 1.0 if streaming else self._least_idle_allowance
@@ -69,12 +71,8 @@ class Pacer:
         """To compute these tokens of a prompt. Until one has been timed, anything is quicker."""
         return (end - start) * token_cost((start + end) // 2) * (self._seconds_per_cost or math.inf)
 
-    def encode_seconds(self, seconds: float, *, streaming: bool, prefilling: bool) -> float:
-        seconds /= 1 + prefilling
-        if streaming and seconds < math.inf:
-            return seconds
-        # One piece at a time, since a neighbour's step takes cores and soon gives them back.
-        return 0.0 if self._shares_cores and not prefilling else _IDLE_SLICE_SECONDS
+    def encode_seconds(self, seconds: float, *, streaming: bool) -> float:
+        return seconds if streaming and seconds < math.inf else _IDLE_SLICE_SECONDS
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
         self._last_step_end = time.perf_counter()

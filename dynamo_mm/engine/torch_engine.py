@@ -92,7 +92,9 @@ class TorchEngine:
         self._kv = KvExchange(transport, reads, scheduler, reporter, self._adapters.release)
         tower, draft_model = loaded.tower, loaded.draft_model
         how = loaded.tower_bank, loaded.kernels.device, scheduler.shares
-        encoder = TileEncoder(tower, *how, reporter) if tower else None
+        encoder = (
+            TileEncoder(tower, *how, reporter, None if loaded.on_gpu else cores) if tower else None
+        )
         self._tiles = TileSupply(cache, arena, encoder, transport, reads, reporter, self._end)
         runner = self._runner = make_runner(loaded, cache, arena)
         guesser = ModelGuesser(draft_model, runner.noise) if draft_model else None
@@ -168,18 +170,18 @@ class TorchEngine:
     def _compute(self) -> bool:
         """Return whether anything was done. The tower runs first, so no token waits behind it."""
         running = self._scheduler.running.values()
+        has_rested = self._rests_until is not None
         if not self._take_cores(running):
             return False
         crowding = self._scheduler.shares.crowding(running)
         streaming = any(s.output and s.is_decoding and s.party not in crowding for s in running)
         spare = self._pacer.spare_seconds(streaming=streaming)
+        if has_rested and streaming:
+            spare -= self._pacer.seconds_since_step()
         if encoding := self._tiles.is_encoding:
             started = time.perf_counter()
-            self._tiles.encode(
-                self._pacer.encode_seconds(
-                    spare, streaming=streaming, prefilling=self._was_prefilling
-                )
-            )
+            share = spare / 2 if self._was_prefilling else spare
+            self._tiles.encode(self._pacer.encode_seconds(share, streaming=streaming))
             if streaming:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)

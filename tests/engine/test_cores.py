@@ -32,7 +32,7 @@ def beside_a_prompt(model, **settings):
     echo, claims = Echo(model, kv_max_tokens=1024, **settings), []
     cores = SimpleNamespace(claim=lambda for_prompts: claims.append(for_prompts), wanted=True)
     cores.are_wanted = lambda: cores.wanted
-    echo.engine._cores = cores
+    echo.engine._cores = echo.engine._tiles._encoder._cores = cores
     return echo, cores, claims
 
 
@@ -52,6 +52,14 @@ def test_a_stream_leaves_the_cores_to_a_neighbours_prompt_until_its_gap_is_due(m
     clock.now += 100
     echo.finish()
     assert echo.tokens["a"] == right and not echo.held()
+
+
+def test_the_tower_divides_the_cores_anew_before_each_piece(model, clock):
+    echo, _, claims = beside_a_prompt(model)
+    submit(echo, "a", [(1, 4), 2], 1)
+    echo.finish()
+    # One for the step, and one for each side of this tower's pause.
+    assert claims == [True] * 3
 
 
 def test_without_a_gap_target_a_stream_never_waits_for_a_neighbour(model, clock):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dynamo_mm.engine.pacer import Cores
 from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.shares import Shares
 from dynamo_mm.engine.tiles.embedding_cache import CachedTile
@@ -39,7 +40,9 @@ class TileEncoder:
         device: torch.device,
         shares: Shares,
         reporter: Reporter,
+        cores: Cores | None = None,
     ) -> None:
+        self._cores = cores
         self._shares = shares
         self._reporter = reporter
         self._tower = tower
@@ -69,6 +72,8 @@ class TileEncoder:
         now = time.perf_counter()
         deadline, longest_piece = now + seconds, 0.0
         while True:
+            if self._cores:  # a neighbour's step takes some, and soon gives them back
+                self._cores.claim(for_prompts=True)
             try:
                 next(self._work)
             except StopIteration as finished:
