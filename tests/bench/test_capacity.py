@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from dynamo_mm.bench.capacity import profile as profiling
 from dynamo_mm.bench.capacity import rehearsal, sizing
 from dynamo_mm.bench.capacity.profile import StepProfile, measure_profile
 from dynamo_mm.bench.capacity.simulation import Simulator
@@ -49,8 +50,9 @@ def simulator(checkpoint):
     return Simulator(model, EngineConfig(), PROFILE, [specimen], 5, targets, network_gbps=1000)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
+    monkeypatch.setattr(profiling, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(sizing, "_LEAST_REQUESTS", 50)
     monkeypatch.setattr(sizing, "_WINDOW", 8)
 
@@ -90,7 +92,7 @@ def test_one_prefill_worker_queues_as_theory_says(simulator):
     assert run.busy["prefill"] == pytest.approx(0.5, abs=0.02)
 
 
-def test_workers_go_to_the_role_that_lacks_them(simulator, short_runs):
+def test_workers_go_to_the_role_that_lacks_them(simulator):
     sized = Sizer(simulator, TOPOLOGIES["epd"]).fewest_workers(6)
     assert (
         4 <= sized.fleet["encode"] <= 6
@@ -102,9 +104,7 @@ def test_workers_go_to_the_role_that_lacks_them(simulator, short_runs):
     assert short.misses.most_common(1)[0][0] == "encode"
 
 
-def test_more_workers_take_more_each_but_never_more_than_their_work_allows(
-    simulator, short_runs, monkeypatch
-):
+def test_more_workers_take_more_each_but_never_more_than_their_work_allows(simulator, monkeypatch):
     monkeypatch.setattr(sizing, "LARGEST_SEARCHED", 6)
     sizer = Sizer(simulator, TOPOLOGIES["pd"])
     two, six, twelve = map(sizer.highest_rate, (2, 6, 12))
@@ -136,7 +136,7 @@ def test_windows_and_recurrent_states_are_profiled_and_simulated(simulator, chec
 
 
 def test_the_command_profiles_once_then_plans_and_is_checked_against_a_server(
-    checkpoint, tmp_path, capsys, short_runs, monkeypatch, request
+    checkpoint, tmp_path, capsys, monkeypatch, request
 ):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from dynamo_mm.errors import StartupError
 from dynamo_mm.protocol.messages import Compute
 from dynamo_mm.protocol.request import Generate, Prompt, Sampling
 
-_REPEATS = 3
+_LEAST_REPEATS, _LEAST_SECONDS = 3, 0.5  # for each size
 # Larger steps are taken to cost in proportion.
 _LONGEST_STEP_SECONDS = 0.25
 
@@ -180,9 +180,10 @@ def _chunks(loaded: Loaded, count: int, context: int, tokens: int) -> list[Chunk
 
 
 def _seconds(work: Callable[[], None]) -> float:
-    times = []
-    for _ in range(1 + _REPEATS):
-        started = time.perf_counter()
+    """A mean, because queues grow with slow steps too."""
+    work()
+    started, repeats = time.perf_counter(), 0
+    while (spent := time.perf_counter() - started) < _LEAST_SECONDS or repeats < _LEAST_REPEATS:
         work()
-        times.append(time.perf_counter() - started)
-    return median(times[1:])
+        repeats += 1
+    return spent / repeats
