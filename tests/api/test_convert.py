@@ -125,6 +125,12 @@ def test_pages_wait_for_a_keys_tokens(checkpoint, tmp_path, monkeypatch):
 def test_any_server_converts_what_needs_no_model_and_names_what_it_cannot(text_model):
     assert NOON in post(text_model, report_pdf()).json()["markdown"]
     assert post(text_model, slides("A", "B"), pages="2").json()["markdown"].endswith("## B\n\n")
+    stored = text_model.client.openai.files.create(file=word_file(), purpose="user_data")
+    url = f"{text_model.client.url}/v1/convert"
+    reply = httpx2.post(url, files={"file_id": (None, stored.id)}, timeout=60, trust_env=False)
+    assert "# Results" in reply.json()["markdown"]
+    part = {"type": "file", "file": {"file_id": stored.id}}
+    assert "# Results" in text_model.prompt_text(user([part]))
     for content, fields, status, cause in (
         (report_pdf(SCAN), {}, 400, "Page 4 needs a model"),
         (report_pdf(), {"pages": "9"}, 400, "no page 9"),

@@ -1,25 +1,26 @@
 """The form of `POST /v1/convert`."""
 
-from functools import partial
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field
 
-from dynamo_mm.api.http.forms import keep_blob, read_form
+from dynamo_mm.api.common.parts import FileId
+from dynamo_mm.api.http.forms import load_file_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.media.documents.blocks import Ocr
 from dynamo_mm.media.documents.chunks import CHUNK_CHARACTERS, LEAST_CHUNK_CHARACTERS
 from dynamo_mm.media.documents.outputs import Format
 from dynamo_mm.media.page_choice import PageChoice
-from dynamo_mm.serving.body import Label, validate
+from dynamo_mm.serving.body import Label
 from dynamo_mm.serving.documents.conversion import chosen_ocr
 from dynamo_mm.serving.documents.served import DocumentAsk
 from dynamo_mm.serving.options import ModelRequest
 
 
 class ConvertRequest(ModelRequest):
-    file: Any = Field(json_schema_extra={"type": "string", "format": "binary"})
+    file: Any = Field(None, json_schema_extra={"type": "string", "format": "binary"})
+    file_id: FileId = ""
     format: Format = "markdown"
     ocr: Ocr | None = None
     prompt: str | None = None
@@ -44,5 +45,4 @@ class ConvertRequest(ModelRequest):
 
 
 async def load_form(request: web.Request, kind: type[ConvertRequest]) -> ConvertRequest:
-    keep = partial(keep_blob, request.app[SITE].config.media.max_file_size_mb)
-    return validate(kind, await read_form(request, keep))
+    return await load_file_form(request, kind, request.app[SITE].config.media.max_file_size_mb)

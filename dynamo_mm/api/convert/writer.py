@@ -30,12 +30,12 @@ class PageRecord(ReplySchema):
     image: str | None = None  # a data URL, with page_images
 
 
-class Place(ReplySchema):
+class BlockPlace(ReplySchema):
     page: int
     box: list[float] | None
 
 
-class BlockRecord(Place):
+class BlockRecord(BlockPlace):
     kind: Kind
     read_by: ReadBy
     text: str
@@ -50,7 +50,7 @@ class ChunkRecord(ReplySchema):
     text: str
     headings: list[str]
     pages: list[int]
-    places: list[Place]
+    places: list[BlockPlace]
 
 
 class ConvertedDocument(ReplySchema):

@@ -6,9 +6,11 @@ from typing import Any
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from dynamo_mm.api.http.site import SITE
 from dynamo_mm.api.http.wire import Upload, body_stopped, check_body_size
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob, BlobWriter
+from dynamo_mm.serving.body import validate
 
 _FILE = "file"
 _MOST_FIELDS = 64
@@ -46,11 +48,21 @@ async def read_form(
     return fields
 
 
-async def keep_blob(max_file_size_mb: float, _name: str, pieces: AsyncIterator[bytes]) -> Blob:
-    writer = BlobWriter(max_file_size_mb)
-    async for piece in pieces:
-        writer.write(piece)
-    return writer.finish()
+async def load_file_form(request: web.Request, kind: Any, max_file_size_mb: float) -> Any:
+    """A body whose `file` is a blob, of the form's own file or of the one that `file_id` names."""
+
+    async def keep(_name: str, pieces: AsyncIterator[bytes]) -> Blob:
+        writer = BlobWriter(max_file_size_mb)
+        async for piece in pieces:
+            writer.write(piece)
+        return writer.finish()
+
+    body = validate(kind, await read_form(request, keep))
+    if (body.file is None) != bool(body.file_id):
+        raise RequestError("Give either file or file_id.", param=_FILE)
+    uploads = request.app[SITE].catalog.media.uploads
+    body.file = body.file or await uploads.read(body.file_id, max_file_size_mb)
+    return body
 
 
 async def _parts(request: web.Request, upload: Upload) -> AsyncIterator[tuple[str, BodyPartReader]]:

@@ -1,18 +1,17 @@
 """The form of `POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
 from dynamo_mm.api.common.parts import FileId
-from dynamo_mm.api.http.forms import read_form
+from dynamo_mm.api.http.forms import load_file_form
 from dynamo_mm.api.http.site import SITE
 from dynamo_mm.errors import RequestError
-from dynamo_mm.media.blob import Blob, BlobWriter, check_file_size
+from dynamo_mm.media.blob import check_file_size
 from dynamo_mm.serving.ask import SpeechAsk
-from dynamo_mm.serving.body import Items, Label, refused, validate
+from dynamo_mm.serving.body import Items, Label, refused
 from dynamo_mm.serving.options import ModelRequest
 from dynamo_mm.serving.service import Service
 
@@ -69,15 +68,4 @@ async def load_form(request: web.Request, kind: type[TranscriptionRequest]) -> T
     site = request.app[SITE]
     able = [each.config for each in site.catalog.serving if each.task in TASKS] or [site.config]
     largest = max(each.media.max_file_size_mb for each in able)
-
-    async def keep(_name: str, pieces: AsyncIterator[bytes]) -> Blob:
-        writer = BlobWriter(largest)
-        async for piece in pieces:
-            writer.write(piece)
-        return writer.finish()
-
-    body = validate(kind, await read_form(request, keep))
-    if (body.file is None) != bool(body.file_id):
-        raise RequestError("Give either file or file_id.", param="file")
-    body.file = body.file or await site.catalog.media.uploads.read(body.file_id, largest)
-    return body
+    return await load_file_form(request, kind, largest)

@@ -39,7 +39,7 @@ _MARKS = {"bold": "**", "italic": "*", "strike": "~~"}
 Fields = dict[str, Any]  # of a `Block`
 
 
-class _Unreadable(Exception):
+class _Refused(Exception):
     pass
 
 
@@ -53,7 +53,7 @@ def main(seconds: int) -> int:
     try:
         print(_convert(content[:]))
         return 0
-    except _Unreadable as error:
+    except _Refused as error:
         reason = str(error)
     except anydoc.EncryptedError:
         reason = "is encrypted. Save a copy without its password"
@@ -80,14 +80,14 @@ def _convert(content: bytes) -> str:
     reader = _Reader(anydoc.to_document(content, kind))
     pages = json.dumps(reader.pages(kind))
     if len(pages) > _MOST_TEXT_BYTES:
-        raise _Unreadable(f"has over {_MOST_TEXT_BYTES >> 20} MB of text")
+        raise _Refused(f"has over {_MOST_TEXT_BYTES >> 20} MB of text")
     return f"[{json.dumps(list(reader.pictures))}, {pages}]"
 
 
 def _members(content: bytes) -> dict[str, bytes]:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(each.file_size for each in archive.infolist()) > _MOST_UNPACKED_BYTES:
-            raise _Unreadable(f"unpacks to over {_MOST_UNPACKED_BYTES >> 30} GiB")
+            raise _Refused(f"unpacks to over {_MOST_UNPACKED_BYTES >> 30} GiB")
         return {name: archive.read(name) for name in archive.namelist()}
 
 

@@ -55,7 +55,7 @@ class GlmOcrTower(Qwen25Tower):
     def _load_norm(self, name: str, weights: Weights, patches: int = 1) -> Norm:
         return weights.norm(name, self._width, self._vision["rms_norm_eps"])
 
-    def _load_block(self, name: str, weights: Weights) -> vit.Block:
+    def _load_block(self, name: str, weights: Weights) -> vit.TowerBlock:
         require("vision attention_bias", self._vision["attention_bias"], True)
         block, eps = super()._load_block(name, weights), self._vision["rms_norm_eps"]
         width = self._width // block.heads

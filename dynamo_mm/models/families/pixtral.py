@@ -109,9 +109,9 @@ class MergingTower(PixtralTower):
         return self._merger(torch.cat(squares))
 
 
-def _load_block(name: str, vision: Json, weights: Weights) -> vit.Block:
+def _load_block(name: str, vision: Json, weights: Weights) -> vit.TowerBlock:
     width, inner = vision["hidden_size"], vision["intermediate_size"]
-    return vit.Block(
+    return vit.TowerBlock(
         weights.kernels,
         vision["num_attention_heads"],
         weights.linear(

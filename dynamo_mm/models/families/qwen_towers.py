@@ -54,10 +54,10 @@ class Qwen2Tower(vit.PatchTower):
     def _load_norm(self, name: str, weights: Weights, patches: int = 1) -> Norm:
         return weights.norm(name, self._width * patches, 1e-6, self._norm_kind)
 
-    def _load_block(self, name: str, weights: Weights) -> vit.Block:
+    def _load_block(self, name: str, weights: Weights) -> vit.TowerBlock:
         width = self._width
         norm = self._load_norm(f"{name}.norm1", weights)
-        return vit.Block(
+        return vit.TowerBlock(
             weights.kernels,
             self._vision["num_heads"],
             weights.linear({f"{name}.attn.qkv": 3 * width}, width, norm=norm),

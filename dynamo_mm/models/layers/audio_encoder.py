@@ -25,7 +25,7 @@ class AudioEncoder:
         self._second = weights.linear({f"{name}.conv2": width}, width, _TAPS, activation="gelu")
         self._positions = weights.tensor(f"{name}.embed_positions.weight", self.length, width)
         self._blocks = [
-            vit.Block(
+            vit.TowerBlock(
                 weights.kernels,
                 audio["encoder_attention_heads"],
                 *load_self_attention(f"{name}.layers.{index}", width, weights),

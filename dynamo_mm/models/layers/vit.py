@@ -22,7 +22,7 @@ CLIP_STATISTICS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258,
 BATCH_PATCHES = {"cuda": 16384}
 
 
-class Block(NamedTuple):
+class TowerBlock(NamedTuple):
     kernels: Kernels
     heads: int
     qkv: Linear
@@ -67,7 +67,7 @@ def load_blocks(
     *,
     depth: int | None = None,
     qkv_bias: bool = True,
-) -> list[Block]:
+) -> list[TowerBlock]:
     width, inner = vision["hidden_size"], vision["intermediate_size"]
     activation, blocks = kernel_activation(vision["hidden_act"]), []
     for index in range(vision["num_hidden_layers"] if depth is None else depth):
@@ -81,12 +81,12 @@ def load_blocks(
             weights.linear({f"{name}.mlp.fc1": inner}, width, activation=activation, norm=after),
             weights.linear({f"{name}.mlp.fc2": width}, inner, scale=second),
         )
-        blocks.append(Block(weights.kernels, vision["num_attention_heads"], *layers))
+        blocks.append(TowerBlock(weights.kernels, vision["num_attention_heads"], *layers))
     return blocks
 
 
 def run_blocks(
-    blocks: Sequence[Block],
+    blocks: Sequence[TowerBlock],
     x: torch.Tensor,
     segments: Sequence[int],
     rotary: torch.Tensor | None = None,

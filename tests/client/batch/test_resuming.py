@@ -132,11 +132,11 @@ def test_a_folder_is_redone_where_it_changed(checkpoint, tmp_path, capsys, comma
 
     (folder := tmp_path / "in").mkdir()
     (folder / "a.pdf").write_bytes(coloured_pdf(1))
-    (folder / "memo.docx").write_bytes(b"PK")
+    (folder / "memo.txt").write_bytes(b"PK")
     swap(folder / "b.bmp", 0)
     with scripted_server(checkpoint("smolvlm")) as server:
         count, said = run(server)
-        assert count == 2 and f"Passing over {folder / 'memo.docx'}" in said
+        assert count == 2 and f"Passing over {folder / 'memo.txt'}" in said
         assert run(server)[0] == 0
         os.utime(folder / "a.pdf", (2, 2))
         assert run(server)[0] == 0
