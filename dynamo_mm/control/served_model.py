@@ -77,7 +77,7 @@ class ServedModel:
 
     async def stop(self) -> None:
         await self._chores.end()
-        await asyncio.gather(*(each.restarter.stop() for each in self.workers))
+        await asyncio.gather(*(each.stop() for each in self.workers))
 
     async def connect(self) -> bool:
         """Wait until every frontend that runs has reached every ready worker."""
@@ -153,7 +153,7 @@ class ServedModel:
 
     async def _remove(self, worker: ManagedWorker) -> None:
         await worker.drain()
-        await worker.restarter.stop()
+        await worker.stop()
         logger.info("%s has stopped", worker.name)
         self.workers.remove(worker)
         self._pool.on_change()

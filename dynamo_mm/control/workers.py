@@ -24,6 +24,7 @@ from dynamo_mm.workers.spec import WorkerSpec
 
 logger = logging.getLogger(__name__)
 
+_WRITING_SECONDS = 5.0
 # The rest is for the frontend and for Ray, whose monitor kills workers at 95%.
 _WORKERS_MEMORY_SHARE = 0.85
 _NEIGHBOUR_WAIT_SECONDS = 5.0
@@ -145,6 +146,10 @@ class ManagedWorker:
         deadline = time.monotonic() + self._pool.config.drain_timeout
         while self.state == "draining" and self._routers and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(PROBE_SECONDS / 10)
+
+    async def stop(self) -> None:
+        await self.restarter.ask("finish_writing", _WRITING_SECONDS, takes=_WRITING_SECONDS)
+        await self.restarter.stop()
 
     def _plan(self) -> ActorPlan:
         pool = self._pool

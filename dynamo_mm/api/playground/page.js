@@ -151,6 +151,12 @@ function trace({ usage, nvext: { timing, worker_id: route } }, finishReason) {
     timing.decode_ms > 0 && fact("speed", `${count(Math.round(speed))} tokens/s`),
     fact("cached", `${count(timing.cached_tokens)} of ${count(usage.prompt_tokens)} tokens`, "cached"),
     timing.cached_tiles > 0 && fact("cached tiles", count(timing.cached_tiles)),
+    ...Object.entries({ disk: "from disk", peer: "from another worker", host: "from host memory" }).map(
+      ([tier, name]) => {
+        const [tokens, tiles] = [timing[`cached_tokens_${tier}`] ?? 0, timing[`cached_tiles_${tier}`] ?? 0];
+        return tokens + tiles > 0 && fact(name, `${count(tokens)} tokens, ${count(tiles)} tiles`);
+      },
+    ),
     timing.drafted_tokens > 0 &&
       fact("drafts", `${count(timing.accepted_tokens)} of ${count(timing.drafted_tokens)} right`),
     timing.migrations > 0 && fact("moves", count(timing.migrations)),
