@@ -24,7 +24,7 @@ from dynamo_mm.workers.spec import WorkerSpec
 
 logger = logging.getLogger(__name__)
 
-_WRITING_SECONDS = 5.0
+_WRITING_SECONDS = 4.0
 # The rest is for the frontend and for Ray, whose monitor kills workers at 95%.
 _WORKERS_MEMORY_SHARE = 0.85
 _NEIGHBOUR_WAIT_SECONDS = 5.0
@@ -148,7 +148,7 @@ class ManagedWorker:
             await asyncio.sleep(PROBE_SECONDS / 10)
 
     async def stop(self) -> None:
-        await self.restarter.ask("finish_writing", _WRITING_SECONDS, takes=_WRITING_SECONDS)
+        await self.restarter.ask("finish_writing", _WRITING_SECONDS)
         await self.restarter.stop()
 
     def _plan(self) -> ActorPlan:

@@ -71,7 +71,7 @@ class Sequence:
         self.standing = command.prompt.standing
         self.party = self.standing.party
         # The choices of one request share their prompt's blocks even when requests don't.
-        self.shares_blocks = share_blocks
+        self.keeps_blocks = share_blocks  # in the stores, for later requests
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None

@@ -22,6 +22,7 @@ def assign(sequence: Sequence, task: request.Task | None, runner: ModelRunner) -
         case request.Pool():
             assert runner.pooling_head is not None
             sequence.inspector = Averager(task, runner.pooling_head)
+            sequence.keeps_blocks &= task.start > 0  # a mean of all tokens can use no cached one
         case request.Score():
             sequence.inspector = Scorer(sequence.prompt, task)
             assign(sequence, task.then, runner)

@@ -67,7 +67,7 @@ class Tiers:
         own, hashes, size = self._own, sequence.hashes.values, self._scheduler.block_size
         for entry in own.ready_tiles(tile.key for tile in sequence.layout.tiles):
             self._keep_tile(entry)
-        if not (sequence.shares_blocks and hashes and own.groups and sequence.started):
+        if not (sequence.keeps_blocks and hashes and own.groups and sequence.started):
             return
         needed = own.to_resume(hashes, len(hashes))
         nbytes = sum(own.slot_bytes[region] for region, _ in needed)
