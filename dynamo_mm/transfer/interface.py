@@ -4,15 +4,13 @@ A region is a contiguous tensor whose first axis counts pages: KV blocks, recurr
 or runs of embedding rows. A page is the unit of transfer.
 """
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from dynamo_mm.protocol.codec import message
-
-logger = logging.getLogger(__name__)
 
 EMBEDDINGS = "embeddings"
 
@@ -48,6 +46,18 @@ class PageRead:
     first: int
     pages: Sequence[int]
     stripe: Stripe | None = None
+
+
+@message
+class NixlOffer:
+    """A worker may have to open one before it has imported NIXL."""
+
+    agent: str
+    metadata: bytes
+    pages: np.ndarray  # uint64 rows of address, length and device
+    on_gpu: bool
+    stamp_address: int
+    stamp: int
 
 
 class Transport(Protocol):
@@ -104,12 +114,7 @@ class LateTransport:
             self._started.revoke(lease)
 
     def read(self, read: PageRead, done: Callable[[bool], None]) -> None:
-        try:
-            own = self._own()
-        except Exception as error:  # the pages can be computed
-            logger.warning("Nothing can be read from other workers: %s", error)
-            own = NoTransport()
-        own.read(read, done)
+        self._own().read(read, done)
 
     def close(self) -> None:
         if self._started:

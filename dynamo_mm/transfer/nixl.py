@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from dynamo_mm.protocol import codec
-from dynamo_mm.transfer.interface import PageRead, nixl_package
+from dynamo_mm.transfer.interface import NixlOffer, PageRead, nixl_package
 
 logger = logging.getLogger(__name__)
 nixl = import_module(f"{nixl_package()}._bindings")
@@ -27,16 +27,6 @@ nixl = import_module(f"{nixl_package()}._bindings")
 _STAMP_SLOTS = 1 << 18
 _POLL_SECONDS = (0.0001, 0.02)
 _IDLE_PEER_SECONDS = 600.0
-
-
-@codec.message
-class NixlOffer:
-    agent: str
-    metadata: bytes
-    pages: np.ndarray  # uint64 rows of address, length and device
-    on_gpu: bool
-    stamp_address: int
-    stamp: int
 
 
 def _describe(region: torch.Tensor, pages: Sequence[int]) -> np.ndarray:

@@ -5,6 +5,7 @@ lease is revoked, and the read fails.
 """
 
 import itertools
+import logging
 import time
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,8 @@ from dynamo_mm.engine.tiers.source import Page, PageName, ReadRate
 from dynamo_mm.protocol import codec
 from dynamo_mm.transfer.interface import PageRead, Transport
 from dynamo_mm.transfer.sharded import when_all
+
+logger = logging.getLogger(__name__)
 
 
 @codec.message
@@ -81,4 +84,8 @@ class BorrowedPages:
 
         one_ended = when_all(len(runs), ended)
         for run in runs:
-            self._transport.read(PageRead(*run), one_ended)
+            try:
+                self._transport.read(PageRead(*run), one_ended)
+            except Exception as error:  # the transport may only now be started
+                logger.warning("Nothing could be read from another worker: %r", error)
+                one_ended(False)

@@ -14,7 +14,7 @@ from dynamo_mm.engine.tiers.stores import DiskStore, HostStore
 from dynamo_mm.protocol.blocks import BlockHashes
 from dynamo_mm.protocol.messages import Cancel, Compute, Lend, NeedAssets, Offer, Started
 from dynamo_mm.protocol.request import Generate, Sampling
-from dynamo_mm.transfer.interface import EMBEDDINGS, cache_region
+from dynamo_mm.transfer.interface import EMBEDDINGS, LateTransport, cache_region
 from tests.engine.echo import MIXES, Echo, expected, make_prompt
 from tests.engine.test_scheduling import random_pieces, random_standing, submit
 from tests.support.local import nixl_transport
@@ -261,3 +261,9 @@ def test_a_rate_follows_its_measurements_and_forgets_them(monkeypatch):
     assert rate.seconds(1 << 30) == pytest.approx(100, rel=0.05)
     rate._measured_at -= 301
     assert rate.seconds(1 << 30) == assumed < Pacer(0, shares_cores=False).seconds_for(0, 1)
+
+
+def test_a_transport_that_cannot_start_costs_only_the_loan(start):
+    answer(lender := start(stores=[], connect=nixl_transport))
+    borrower = start(stores=[], connect=lambda _: LateTransport(lambda: 1 / 0))
+    assert answer(borrower, loan=lend(lender)) == (0, {})
