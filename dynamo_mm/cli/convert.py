@@ -13,6 +13,7 @@ from dynamo_mm.serving.documents.recipes import DEFAULT_MODEL
 
 # No page comes twice, so large caches would only fill.
 _OWN_SERVER = {"model": DEFAULT_MODEL, "mm_processor_cache_gb": "0", "embedding_cache_gb": "0.25"}
+_ROUNDED = {"quantization": "int8"}  # the default model makes no more errors so, and is faster
 _FALLBACKS_SHOWN = 10
 
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     from dynamo_mm.client.convert.outputs import ConvertOptions, say
     from dynamo_mm.media.page_choice import PageChoice
 
-    server = Server(args, **_OWN_SERVER)
+    server = Server(args, **_OWN_SERVER, **({} if args.model else _ROUNDED))
     dpi = args.dpi and read_value("--dpi", positive, args.dpi)
     size = args.chunk_size and read_value(
         "--chunk-size", whole(LEAST_CHUNK_CHARACTERS), args.chunk_size

@@ -167,3 +167,19 @@ image_budget:
       command: dynamo-mm serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct --port $PORT
     With the budget:
       command: dynamo-mm serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct --port $PORT --image-budget auto
+
+documents:
+  documents: {prose: prose, papers: papers, report: report, hard: hard, scans: scans}
+  workloads: {prose: 1, papers: 1, report: 1, hard: 1, scans: 1}
+  also:
+    hard: [tests_right_percent, formulas_right_percent]
+    scans: [tests_right_percent]
+  servers:
+    pymupdf4llm:
+      command: pymupdf4llm/bin/python $SUITE/peer_converter.py pymupdf4llm $PORT
+      only: [prose, papers, report, hard]
+    # As `convert` starts it.
+    Ours:
+      command: dynamo-mm serve ibm-granite/granite-docling-258M --port $PORT --token-gap-target-ms 0 --quantization int8
+    docling:
+      command: docling/bin/python $SUITE/peer_converter.py docling $PORT

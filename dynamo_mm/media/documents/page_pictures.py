@@ -13,6 +13,7 @@ from dynamo_mm.media.documents.blocks import Box
 from dynamo_mm.media.documents.files import Document
 from dynamo_mm.media.lanes import Checkpoint
 
+_MOST_SQUEEZE = 0.08
 _MAX_PIXELS = MediaPolicy().max_image_pixels
 
 
@@ -62,6 +63,16 @@ def regions_of(
         region = page.crop((max(left - slack, 0), max(top - slack, 0), right, bottom))
         regions.append(ImageOps.expand(region.rotate(turn, expand=True), edge // 128, "white"))
     return regions
+
+
+def snug(page: Image.Image, edge: int, tile: int) -> Image.Image:
+    """A little narrower, if that spares a row of tiles. A letter page then has 12, and not 16."""
+    short = min(page.size) * edge / max(page.size)
+    if short < tile or not 0 < short % tile < _MOST_SQUEEZE * short:
+        return page
+    side = int(min(page.size) * (1 - short % tile / short) + 1e-6)
+    size = (side, page.height) if page.width < page.height else (page.width, side)
+    return page.resize(size, Image.Resampling.BICUBIC)
 
 
 def as_png(picture: Image.Image) -> bytes:

@@ -16,7 +16,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.documents.blocks import Block, ReadPage, turned
 from dynamo_mm.media.documents.files import Document
-from dynamo_mm.media.documents.page_pictures import as_png, page_of, regions_of
+from dynamo_mm.media.documents.page_pictures import as_png, page_of, regions_of, snug
 from dynamo_mm.media.documents.survey import PageSurvey
 from dynamo_mm.media.lanes import Checkpoint
 from dynamo_mm.serving.documents.model import PageModel
@@ -82,7 +82,10 @@ async def _read_whole(
 ) -> ReadPage:
     if not (page := await draw(partial(page_of, opened, index, model.edge, model.dpi))):
         return ReadPage([])
-    picture = await draw(lambda _: as_png(page.image))
+    tile = model.recipe.tile
+    picture = await draw(
+        lambda _: as_png(snug(page.image, model.edge, tile) if tile else page.image)
+    )
     text, fault = await model.read(picture, model.recipe.prompt, page.draft)
     try:
         blocks = await asyncio.to_thread(model.recipe.to_blocks, text, index + 1)

@@ -52,6 +52,7 @@ def test_prose_needs_no_model_unless_that_is_asked_for():
     assert how(result) == [("paragraph", "text")] and not (asked or result.note or result.fault)
     result, asked = read(BODY, f"<text>{BOX}Read</text>", "always")
     assert how(result) == [("paragraph", "model")]
+    assert asked[0][0].size == (3 * 512, 4 * 512)
     assert asked[0][2]["prediction"]["content"] == prose("Body")
 
 

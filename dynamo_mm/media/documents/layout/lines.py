@@ -32,7 +32,8 @@ def find_lines(glyphs: Sequence[Glyph], sheet: Sheet) -> list[TextLine]:
         if lead and _goes_on(groups[-1], lead, glyph, max(box.left - right, left - box.right)):
             last = groups[-1][-1]
             start, end = (bisect_left(walls, x, key=_middle) for x in (last.box.x, box.x))
-            if not any(wall.top < box.y < wall.bottom for wall in walls[start:end]):
+            is_in_word = not glyph.is_spaced and abs(box.left - last.box.right) < 0.05 * glyph.size
+            if is_in_word or not any(wall.top < box.y < wall.bottom for wall in walls[start:end]):
                 glyph.is_spaced |= not glyph.is_turned and box.left - right > _SPACE * lead.size
                 _append(groups[-1], glyph)
                 left, right = min(left, box.left), max(right, box.right)
