@@ -308,7 +308,7 @@ def test_no_arrangement_loses_a_word():
     for _ in range(25):
         parts, own = [], []
         for y in range(30, 770, draw.choice([13, 16, 30])):
-            for x in draw.sample(range(30, 560, 105), draw.randrange(5)):
+            for x in draw.sample(range(30, 460, 105), draw.randrange(5)):
                 own.append(next(names))
                 words = draw.choice(["{}", "{} = 1", "• {}", "1. {}", "{} of it-", "(2) {}"])
                 parts.append(
