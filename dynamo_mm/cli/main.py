@@ -25,6 +25,7 @@ COMMANDS = {
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
     "convert": "turn PDFs, scans and pictures into Markdown",
+    "transcribe": "write the words of recordings as text, subtitles or JSON",
     "encode": "write the embeddings of images, videos or audio to a file",
     "check": "try this installation on a small model, or the engine on a GPU",
     "verify": "compare a model's prompt tokens and logits with those of transformers",

@@ -21,6 +21,7 @@ IS_BATCH = ContextVar("is_batch", default=False)
 STATED_ORIGIN = ContextVar("stated_origin", default="{}")  # of the task's last reply
 _CONNECT_SECONDS = 30
 _LONGEST_EVENT = 2**24
+_JSON = "application/json"
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,7 @@ class Connection:
     def __init__(self, url: str, api_key: str | None, timeout: float = _CONNECT_SECONDS) -> None:
         self.url = base_url(url)
         self.timeout = timeout
-        headers = {"Content-Type": "application/json"}
-        if api_key:
-            headers["Authorization"] = f"Bearer {api_key}"
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), headers=headers, read_bufsize=_LONGEST_EVENT
         )
@@ -72,9 +71,11 @@ class Connection:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def call(self, path: str, body: bytes | None = None, method: str = "") -> HttpReply:
+    async def call(
+        self, path: str, body: bytes | None = None, method: str = "", kind: str = _JSON
+    ) -> HttpReply:
         """Unless told otherwise, a GET without a body and a POST with one."""
-        async with self._open(path, body, method) as response:
+        async with self._open(path, body, method, kind) as response:
             return await _reply(response)
 
     async def events(self, path: str, body: bytes) -> AsyncGenerator[Any]:
@@ -93,7 +94,7 @@ class Connection:
 
     @asynccontextmanager
     async def _open(
-        self, path: str, body: bytes | None, method: str = ""
+        self, path: str, body: bytes | None, method: str = "", kind: str = _JSON
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         seconds = self.timeout if body or method else _CONNECT_SECONDS
         try:
@@ -101,7 +102,8 @@ class Connection:
                 method or ("POST" if body else "GET"),
                 self.url + path,
                 data=body and io.BytesIO(body),  # sent in pieces, so that the loop stays free
-                headers={"X-Priority": "batch"} if IS_BATCH.get() else None,
+                headers={"Content-Type": kind}
+                | ({"X-Priority": "batch"} if IS_BATCH.get() else {}),
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:

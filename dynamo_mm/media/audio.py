@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain, groupby, pairwise
 
 import av
@@ -57,9 +57,26 @@ def decode_audio(
     `progress` gets the count so far, and may raise.
     """
     mixer = _Mixer()
-    samples = _decode(blob, rate, max_seconds, progress, mixer)
+
+    def collect() -> np.ndarray:
+        samples = bytearray()
+        with contextlib.closing(_decode(blob, rate, max_seconds, mixer)) as pieces:
+            for piece in pieces:
+                samples += piece
+                progress(len(samples) // 2)
+        return np.frombuffer(samples, np.int16)
+
+    samples = collect()
     # Only the whole recording tells, and few need a second pass.
-    return _decode(blob, rate, max_seconds, progress, mixer) if mixer.turn_opposed() else samples
+    return collect() if mixer.turn_opposed() else samples
+
+
+def stream_audio(blob: Blob, rate: int) -> tuple[int, Iterator[bytes]]:
+    """The count of `decode_audio`'s samples, and those in pieces, for a file of any length."""
+    mixer = _Mixer()
+    count = sum(map(len, _decode(blob, rate, math.inf, mixer))) // 2
+    mixer.turn_opposed()
+    return count, _decode(blob, rate, math.inf, mixer)
 
 
 class _Mixer:
@@ -90,10 +107,8 @@ class _Mixer:
         return bool(self._signs)
 
 
-def _decode(
-    blob: Blob, rate: int, max_seconds: float, progress: Callable[[int], None], mixer: _Mixer
-) -> np.ndarray:
-    samples = bytearray()
+def _decode(blob: Blob, rate: int, max_seconds: float, mixer: _Mixer) -> Generator[bytes]:
+    is_empty = True
     with _open(blob) as (container, stream):
         spaced = _after_gaps(_frames(container, stream), max_seconds)
         # A stream may change its rate or channels midway, as joined MP3 files do.
@@ -101,14 +116,11 @@ def _decode(
             resampler = av.AudioResampler("flt", rate=rate)
             for gap, frame in chain(frames, [(0.0, None)]):
                 for left in range(round(gap * rate), 0, -rate):
-                    samples += bytes(2 * min(left, rate))
-                    progress(len(samples) // 2)
-                for resampled in resampler.resample(frame):
-                    samples += mixer.mix(resampled)
-                progress(len(samples) // 2)
-    if not samples:
+                    yield bytes(2 * min(left, rate))
+                yield (piece := b"".join(map(mixer.mix, resampler.resample(frame))))
+                is_empty &= not piece
+    if is_empty:
         raise RequestError("The audio has no samples.")
-    return np.frombuffer(samples, np.int16)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ async def model_cards(connection: Connection) -> list[dict[str, Any]]:
     if error := reply.error:
         raise StartupError(f"{connection.url} lists no models: {error}")
     if reply.body.get("data") == []:  # it is starting
-        await _wait_out_outage(connection)
+        await wait_out_outage(connection)
         reply = await connection.call("/v1/models")
     return (reply.body or {}).get("data") or []
 
@@ -54,7 +54,7 @@ def _check_key(connection: Connection, reply: HttpReply) -> None:
         raise StartupError(f"{connection.url} needs its API key: give --api-key")
 
 
-async def _wait_out_outage(connection: Connection) -> None:
+async def wait_out_outage(connection: Connection) -> None:
     deadline = time.monotonic() + OUTAGE_SECONDS
     while time.monotonic() <= deadline:
         with suppress(RequestError):
@@ -72,7 +72,7 @@ class Runner:
         self._source = source
         self._results = results
         self._sender = Sender(SendWindow(concurrency, source.first_window), connection.timeout)
-        self._recover = partial(_wait_out_outage, connection)
+        self._recover = partial(wait_out_outage, connection)
 
     async def run(self) -> None:
         """Raises StartupError if the server is gone or refuses the key: no line is to blame."""

@@ -24,7 +24,7 @@ def cut_to_fit(recording: Recording, window: int) -> list[range]:
         while len(rest) > window:
             latest = min(rest.start + window, rest.stop - _LEAST)
             earliest = max(latest - _SEARCH, rest.start + window // 2)
-            cut = _quietest(recording.samples, earliest, latest)
+            cut = quietest(recording.samples, earliest, latest)
             pieces.append(trim(recording, range(rest.start, cut)))
             rest = trim(recording, range(cut, rest.stop))
         pieces.append(rest)
@@ -45,10 +45,10 @@ def halve(samples: np.ndarray, piece: range) -> tuple[range, range] | None:
     if len(piece) < 2 * _LEAST:
         return None
     third = len(piece) // 3
-    cut = _quietest(samples, piece.start + third, piece.stop - third)
+    cut = quietest(samples, piece.start + third, piece.stop - third)
     return range(piece.start, cut), range(cut, piece.stop)
 
 
-def _quietest(samples: np.ndarray, start: int, end: int) -> int:
+def quietest(samples: np.ndarray, start: int, end: int) -> int:
     energy = np.square(samples[start:end], dtype=np.int64).cumsum()
     return start + int((energy[_BREATH:] - energy[:-_BREATH]).argmin()) + _BREATH // 2
