@@ -16,6 +16,7 @@ from dynamo_mm.protocol.request import (
     Pool,
     Prompt,
     Sampling,
+    Speak,
     Task,
     Token,
 )
@@ -44,7 +45,7 @@ class Itinerary:
 class Attempt:
     """The first choice receives the KV. The others find its blocks in the decode worker's cache.
 
-    A prompt that is pooled has no choices, and one job.
+    A prompt that is pooled or spoken has no choices, and one job.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Attempt:
         self._leader = self._prompt_job = leader
         decode.peer.expect(leader, 0.0 if prefill else decode.cost, route.cache_keys)
         task: Task
-        if isinstance(inspection, Pool):
+        if isinstance(inspection, Pool | Speak):
             task = inspection
         else:
             first: Generate | Export = Export(choices[0].sampling)

@@ -25,6 +25,7 @@ from dynamo_mm.hosting import (
     session_folder,
     usable_cores,
 )
+from dynamo_mm.models.voices import is_voice, open_voice
 from dynamo_mm.protocol.status import WorkerAddress, WorkerStats
 from dynamo_mm.workers.network import choose_nccl_interface, network_in_use
 from dynamo_mm.workers.spec import WorkerSpec, parts_for
@@ -95,6 +96,11 @@ class WorkerActor(BaseActor):
         return None if spec.threads else CoreShare(session_folder() / "cores", self._threads)
 
     def _load(self) -> Engine:
+        if is_voice(self._spec.model):
+            from dynamo_mm.engine.voice import VoiceEngine
+
+            return VoiceEngine(open_voice(self._spec.model, self._spec.revision), self._threads)
+
         from dynamo_mm.engine.loading import load
         from dynamo_mm.engine.torch_engine import TorchEngine
         from dynamo_mm.transfer.sharded import ShardedTransport

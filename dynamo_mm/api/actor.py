@@ -140,8 +140,13 @@ def _open_service(
     with importing() if is_first else nullcontext():
         from dynamo_mm.models.download import fetch_model
         from dynamo_mm.models.registry import open_model
+        from dynamo_mm.models.voices import is_voice, open_voice
         from dynamo_mm.serving.service import Service
+        from dynamo_mm.serving.voice import VoiceService
 
+        if is_voice(config.model):
+            voice = open_voice(config.model, config.revision)
+            return VoiceService(config.frontend, voice, router, media)
         folder = fetch_model(config.model, config.revision, config.mmproj, settings_only=True)
         model = open_model(folder, task=config.task, settings_only=True)
         return Service(config.frontend, model, router, media)

@@ -29,7 +29,7 @@ class ModelCard(ReplySchema):
     created: int
     owned_by: str
     max_model_len: int
-    task: Literal["generate", "transcribe", "embed", "rerank"]
+    task: Literal["generate", "transcribe", "speak", "embed", "rerank"]
     loaded: bool = True  # the fields below are known only then
     parent: str | None = None  # of an adapter
     fingerprint: str | None = None  # of the weights and settings that its answers depend on

@@ -21,8 +21,10 @@ from dynamo_mm.api.openapi import document
 from dynamo_mm.api.operations import ModelCard, ModelList, Status, Workers
 from dynamo_mm.api.playground import markdown, playground
 from dynamo_mm.api.pooling import writer as pooling
+from dynamo_mm.api.realtime.socket import realtime
 from dynamo_mm.api.responses import handlers as responses
 from dynamo_mm.api.responses.writer import Deleted, Response
+from dynamo_mm.api.speech.writer import SPEECH
 from dynamo_mm.api.table import ErrorShape, HttpRoute, served
 from dynamo_mm.api.transcription.writer import TRANSCRIPTIONS, TRANSLATIONS, TranscriptReply
 
@@ -92,6 +94,14 @@ ROUTES: list[HttpRoute] = [
         text_type="text/plain",
     ),
     served("/v1/convert", "Convert a document", CONVERT, ConvertedDocument, body_type=_FORM),
+    served("/v1/audio/speech", "Speak a text", SPEECH, None, text_type="audio/*"),
+    HttpRoute(
+        "GET",
+        "/v1/realtime",
+        "Open a live session, as a WebSocket",
+        realtime,
+        query=(("model", "string"), ("intent", "string")),
+    ),
     served("/v1/embeddings", "Embed texts or media", pooling.EMBEDDINGS, pooling.EmbeddingList),
     *(
         served(path, "Rank documents", pooling.RERANK, pooling.Ranking)

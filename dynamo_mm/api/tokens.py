@@ -16,6 +16,8 @@ from dynamo_mm.offload import offload
 from dynamo_mm.serving.body import Items, TokenId
 from dynamo_mm.serving.options import ModelRequest
 
+_TOKENIZED = ("generate", "embed", "rerank", "transcribe")
+
 
 class TokenizeRequest(ChatPrompt, ModelRequest):
     """Takes either `prompt` or `messages`."""
@@ -51,7 +53,7 @@ class Digest(ReplySchema):
 
 async def tokenize(request: web.Request) -> web.StreamResponse:
     caller = request[CALLER]
-    async with asking(request, TokenizeRequest) as (service, body):
+    async with asking(request, TokenizeRequest, _TOKENIZED) as (service, body):
         if (body.prompt is None) == (not body.messages):
             raise RequestError("Send either prompt or messages.", param="prompt")
         if body.messages:
@@ -78,7 +80,7 @@ async def detokenize(request: web.Request) -> web.StreamResponse:
         service.vocabulary.check(body.tokens, "tokens")
         return service.vocabulary.decode(body.tokens)
 
-    async with asking(request, DetokenizeRequest) as (service, body):
+    async with asking(request, DetokenizeRequest, _TOKENIZED) as (service, body):
         return await send_json(request, {"prompt": await offload(is_large(request), decode)})
 
 

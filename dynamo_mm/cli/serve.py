@@ -117,6 +117,9 @@ def _example(deployment: Deployment, config: FrontendConfig) -> str:
         return f"curl {deployment.url}/v1/models{key}"
     if deployment.task == "transcribe":
         return f"curl {deployment.url}/v1/audio/transcriptions{key} -F file=@YOUR_RECORDING"
+    if deployment.task == "speak":
+        said = shlex.quote(json.dumps({"input": "The kettle has boiled."}))
+        return f"curl {deployment.url}/v1/audio/speech{key} -d {said} -o kettle.mp3"
     content: object = "What is the capital of France?"
     if "image" in deployment.modalities:
         content = [

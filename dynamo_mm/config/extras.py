@@ -8,6 +8,7 @@ from dynamo_mm.errors import StartupError
 EXTRAS = {
     "convert": ("matplotlib", "scipy"),
     "plots": ("matplotlib",),
+    "speech": ("onnxruntime", "piper"),
     "tracing": ("opentelemetry.exporter.otlp.proto.grpc", "opentelemetry.exporter.otlp.proto.http"),
 }
 

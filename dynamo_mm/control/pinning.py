@@ -7,6 +7,7 @@ from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.errors import StartupError
 from dynamo_mm.models.download import fetch_model, is_gguf, pin_model
 from dynamo_mm.models.sources.local_files import NO_MMPROJ, existing_file
+from dynamo_mm.models.voices import is_voice, open_voice
 
 
 def is_trtllm(config: DeploymentConfig) -> bool:
@@ -16,6 +17,8 @@ def is_trtllm(config: DeploymentConfig) -> bool:
 def with_models_pinned(config: DeploymentConfig) -> DeploymentConfig:
     config = replace(config, others=tuple(map(with_models_pinned, config.others)))
     any_format = is_trtllm(config)  # it reads the weights itself
+    if is_voice(config.model):
+        return _with_voice_pinned(config)
     if is_gguf(config.model, config.mmproj) and any_format:
         raise StartupError(f"--engine trtllm does not read GGUF, which {config.model!r} is")
     if config.ray_address is None:
@@ -26,3 +29,13 @@ def with_models_pinned(config: DeploymentConfig) -> DeploymentConfig:
     if config.mmproj and config.mmproj != NO_MMPROJ:
         config = replace(config, mmproj=str(existing_file(config.mmproj)))
     return replace(config, model=model, revision=commit)
+
+
+def _with_voice_pinned(config: DeploymentConfig) -> DeploymentConfig:
+    ranks = {name: role.engine.tensor_parallel_size for name, role in config.roles.items()}
+    if ranks != {"aggregated": 1} or is_trtllm(config):
+        raise StartupError("a voice runs whole on each of its --workers, and on our own engine")
+    voice = open_voice(config.model, config.revision)
+    if voice.commit and config.ray_address:
+        return replace(config, revision=voice.commit)
+    return replace(config, model=str(voice.file), revision=None)

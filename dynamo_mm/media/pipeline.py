@@ -57,7 +57,7 @@ class MediaPipeline:
     def __init__(
         self,
         config: FrontendConfig,
-        model: "Model",
+        model: "Model | None",
         adapter: MediaAdapter | None,
         towers_on_gpu: Callable[[], bool],
         commons: MediaCommons,
@@ -69,14 +69,14 @@ class MediaPipeline:
         self._sources = Sources(config.media, self._lanes, commons.uploads)
         self._cache = ProcessorCache(int(config.mm_processor_cache_gb * 1024 * MB), commons.cache)
         self._decoder = None
-        if adapter is not None and not config.text_only:
+        if model and adapter is not None and not config.text_only:
             self._decoder = MediaDecoder(config.media, model, adapter, self._lanes, self._cache)
             try:
                 resolve(MediaOptions(), config, self._option_names)
             except RequestError as error:
                 raise StartupError(str(error)) from None
         self._sees_pages = bool(self._decoder and adapter and "image" in adapter.markers)
-        self._reads_text = not model.pooling  # an embedder's texts are its inputs
+        self._reads_text = not (model and model.pooling)  # an embedder's texts are its inputs
         self._shared = SharedWork()
         self._uuids = commons.uuids
         self.cache_hits = 0  # parts that needed no decoding of their own

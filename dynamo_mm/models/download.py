@@ -39,7 +39,7 @@ def fetch_model(
         return derived_folder(_find_gguf(name_or_dir, revision, mmproj, bar))
     if folder := _local_folder(name_or_dir, revision):
         return folder
-    with _explaining(name_or_dir, revision):
+    with explaining(name_or_dir, revision):
         folder = _with_settings(name_or_dir, revision, settings_only)
         if _missing(folder, weight_files(folder)):
             _fetch_weights(name_or_dir, folder, bar)
@@ -55,13 +55,13 @@ def pin_model(
     """
     if is_gguf(name_or_dir):
         if remote := _on_hub(name_or_dir):
-            with _explaining(name_or_dir, revision):
+            with explaining(name_or_dir, revision):
                 return name_or_dir, remote.commit(revision)
         in_ollama = name_or_dir.startswith(ollama.PREFIX)
         return name_or_dir if in_ollama else str(existing_file(name_or_dir)), revision
     if folder := _local_folder(name_or_dir, revision):
         return str(folder), None
-    with _explaining(name_or_dir, revision):
+    with explaining(name_or_dir, revision):
         return name_or_dir, _with_settings(name_or_dir, revision, settings_only).name
 
 
@@ -80,7 +80,7 @@ def fetch_adapter(name_or_dir: str, files: Sequence[str]) -> Path:
 
     if folder := _local_folder(name_or_dir, None):
         return folder
-    with _explaining(name_or_dir, None):
+    with explaining(name_or_dir, None):
         folder = Path(hf_hub_download(name_or_dir, files[0])).parent
         _fetch_those_there(name_or_dir, folder, files[1:])
         return folder
@@ -92,7 +92,7 @@ def _on_hub(name: str) -> HubGguf | None:
 
 def _find_gguf(name: str, revision: str | None, mmproj: str | None, bar: Any) -> GgufModel:
     if remote := _on_hub(name):
-        with _explaining(name, revision):
+        with explaining(name, revision):
             model = find_beside(str(remote.fetch(revision, with_projector=not mmproj, bar=bar)))
     elif revision is not None:
         raise StartupError(f"--revision is for a model on the Hub, but {name!r} is not there")
@@ -226,7 +226,7 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def _explaining(name: str, revision: str | None) -> Iterator[None]:
+def explaining(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except StartupError:

@@ -153,6 +153,17 @@ class Align:
 
 
 @message
+class Speak:
+    """Find a voice's int16 samples for a clause, whose tokens are its code points."""
+
+    speaker: int | None
+    speed: float
+
+
+LONGEST_CLAUSE = 300
+
+
+@message
 class Scores:
     """A row for each token that `blocks.scored_tokens` marks."""
 
@@ -161,7 +172,7 @@ class Scores:
     ranks: np.ndarray  # int32 [tokens]; the likeliest token has 1
 
 
-Inspection = Pool | Score | Align
+Inspection = Pool | Score | Align | Speak
 Task = Generate | Export | Inspection
 Findings = Scores | np.ndarray
 

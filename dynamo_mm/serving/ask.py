@@ -110,6 +110,16 @@ class SpeechAsk:
 
 
 @dataclass(frozen=True)
+class VoiceAsk:
+    """Its events are the samples of each clause, as int16."""
+
+    clauses: Sequence[str]
+    speaker: str
+    speed: float
+    rate: int
+
+
+@dataclass(frozen=True)
 class VectorAsk:
     """Its events are the vectors, in order."""
 
@@ -131,4 +141,4 @@ class ScoreAsk:
     document_tokens: int | None = None  # to which each is cut
 
 
-Ask = TextAsk | SpeechAsk | VectorAsk | ScoreAsk
+Ask = TextAsk | SpeechAsk | VoiceAsk | VectorAsk | ScoreAsk

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _ROUTES = {
     "generate": "/v1/chat/completions, /v1/responses, /v1/messages and /v1/completions",
     "transcribe": "/v1/audio/transcriptions and /v1/audio/translations",
+    "speak": "/v1/audio/speech",
     "embed": "/v1/embeddings, /v1/rerank and /score",
     "rerank": "/v1/rerank and /score",
 }

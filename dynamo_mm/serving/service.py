@@ -10,7 +10,7 @@ from dynamo_mm.router.interface import Backend
 from dynamo_mm.serving.activity import Activity
 from dynamo_mm.serving.adapters import Adapter, open_adapter
 from dynamo_mm.serving.ask import Ask
-from dynamo_mm.serving.facts import read_facts
+from dynamo_mm.serving.facts import ModelFacts, read_facts
 from dynamo_mm.serving.fingerprint import digest_of, model_digest
 from dynamo_mm.serving.generator import TextGenerator
 from dynamo_mm.serving.output.vocabulary import InputVocabulary, Vocabulary
@@ -32,19 +32,7 @@ class Service:
     def __init__(
         self, config: FrontendConfig, model: "Model", backend: Backend, commons: MediaCommons
     ) -> None:
-        self.config = config
-        self.name = config.served_model_name
-        self.backend = backend
-        self.created = int(time.time())
-        self.identity = ""  # of its weights, as its workers tell it
-        self.numerics = ""  # as in `ModelState`
-        self.is_awaited = False  # likewise
-        self.settings: dict[str, Any] = {}  # that are not at their defaults
-        self._digest = model_digest(model, config)
-        self.facts = read_facts(model)
-        self.task = self.facts.task
-        self.activity = Activity()
-        self.adapters: dict[str, Adapter] = {}
+        self._begin(config, backend, read_facts(model), model_digest(model, config))
         self._adaptable_layers = cache(model.adaptable_layers)
         tokenizer = model.load_tokenizer()
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
@@ -53,8 +41,6 @@ class Service:
             tokenizer, model.shape.vocab_size
         )
         self.media = MediaPipeline(config, model, adapter, lambda: backend.towers_on_gpu, commons)
-        # What a client needs to have pages read.
-        self.page_facts: dict[str, Any] = {}
         if adapter and "image" in adapter.markers:
             has_doctags = "<doctag>" in tokenizer.get_added_vocab()
             self.page_facts["page_format"] = "doctags" if has_doctags else model.page_format
@@ -79,6 +65,24 @@ class Service:
             end_tokens = model.stop_token_ids(tokenizer)
             rules = SamplingRules(self.vocabulary, end_tokens, model.generation_defaults)
             self._performer = TextGenerator(self.prompts, self.vocabulary, rules, backend)
+
+    def _begin(
+        self, config: FrontendConfig, backend: Backend, facts: ModelFacts, digest: str
+    ) -> None:
+        self.config = config
+        self.name = config.served_model_name
+        self.backend = backend
+        self.created = int(time.time())
+        self.identity = ""  # of its weights, as its workers tell it
+        self.numerics = ""  # as in `ModelState`
+        self.is_awaited = False  # likewise
+        self.settings: dict[str, Any] = {}  # that are not at their defaults
+        self._digest = digest
+        self.facts = facts
+        self.task = facts.task
+        self.activity = Activity()
+        self.adapters: dict[str, Adapter] = {}
+        self.page_facts: dict[str, Any] = {}  # what a client needs to have pages read
 
     async def start(self, run: Run, ask: Ask) -> Events:
         """A refusal comes from here, or before the first of the events."""

@@ -36,14 +36,20 @@ SPEECH = Path(__file__).with_name("speech") / "german.ogg"
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &"
 
 
-@pytest.fixture(scope="module")
-def browser():
+@contextmanager
+def launched(*flags):
     names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
     if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("no browser: install Debian's chromium, or name one in $CHROMIUM")
     expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_LOOPBACK_ONLY)
+        yield playwright.chromium.launch(executable_path=program, args=[*_LOOPBACK_ONLY, *flags])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched() as browser:
+        yield browser
 
 
 @contextmanager

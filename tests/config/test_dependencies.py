@@ -21,6 +21,7 @@ BEHIND_EXTRAS = {
     "bench/plots.py": "plots",
     "media/documents/letters.py": "convert",
     "media/documents/marks.py": "convert",
+    "engine/voice.py": "speech",
     "serving/tracing.py": "tracing",
 }
 # They come with a CUDA build of torch, with TensorRT-LLM's image, and with a build.
@@ -76,6 +77,7 @@ def test_commands_that_only_talk_to_a_server_load_nothing_large():
     [
         ("convert", "convert page.png -o page.md"),
         ("plots", "bench --results old.json --plot out.png"),
+        ("speech", "serve voice.onnx --port 0"),
         ("tracing", "serve --otlp-traces-endpoint grpc://127.0.0.1:4317"),
     ],
 )

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from urllib.parse import unquote
 
 from dynamo_mm.api.http.usage import UsageReporter
 from dynamo_mm.api.orders import Order
@@ -19,6 +21,7 @@ from dynamo_mm.serving.caller import Caller
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0
+_PROTOCOLS = "Sec-WebSocket-Protocol"
 
 
 class Keys:
@@ -101,7 +104,9 @@ def _offered(headers: Mapping[str, str]) -> list[bytes]:
     scheme, _, given = headers.get("Authorization", "").partition(" ")
     # Anthropic's clients send the second.
     offers = given if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")
-    return [digest_of(offer.strip()) for offer in offers]
+    # A browser's WebSocket can send no headers of its own.
+    named = re.findall(r"openai-insecure-api-key\.([^\s,]+)", headers.get(_PROTOCOLS, ""))
+    return [digest_of(offer.strip()) for offer in (*offers, *map(unquote, named[:1]))]
 
 
 def _version_of(file: Path) -> tuple[int, ...]:

@@ -43,12 +43,13 @@ class WebOrigins:
         return asks and self._allows(request)
 
     def check(self, request: web.Request) -> None:
-        """Any page may post a form or name a picture without a preflight, and so start work."""
+        """Any page may post a form, name a picture or open a WebSocket without a preflight."""
         headers = request.headers
         is_link = headers.get("Sec-Fetch-Mode") != "cors" and "Origin" not in headers
         if is_link and headers.get("Sec-Fetch-Site") == "cross-site":
             raise RequestError("A page of another site may not link to this route.", 403)
-        if "Origin" not in headers or request.method != "POST" or self._allows(request):
+        starts_work = request.method == "POST" or "Upgrade" in headers
+        if "Origin" not in headers or not starts_work or self._allows(request):
             return
         has_key = "Authorization" in headers or "X-Api-Key" in headers
         is_own = headers["Origin"].partition("://")[2] == request.host

@@ -91,7 +91,7 @@ async def show(request: web.Request) -> web.Response:
     with await request[CALLER].admitted():
         name = (await read_body(request, NamedModel)).model
         _, facts, target, stored = await request.app[SITE].catalog.describe(request[CALLER], name)
-        if target:
+        if target and facts.task == "generate":
             prompts = target.service.prompts
             thinks = prompts.reasons or prompts.takes_effort
         else:
