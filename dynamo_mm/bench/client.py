@@ -24,6 +24,7 @@ from dynamo_mm.bench.plan import (
     LoadPlan,
     Patience,
     Query,
+    Script,
     TimedReply,
     User,
     WholeQuery,
@@ -68,7 +69,7 @@ class HttpServer:
         # A compressed stream would arrive in batches.
         self._headers = {"Accept-Encoding": "identity"}
         self.midway: Callable[[], None] = lambda: None  # called once a stream is under way
-        self.weigh: Callable[[], int] = lambda: 0  # its memory, during a batch
+        self.weigh: Callable[[], int] = lambda: 0  # its memory, during a batch or a session
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         listed = uvloop.run(_list_models(url, api_key))
@@ -81,6 +82,8 @@ class HttpServer:
         self._adapters = [name for name, card in listed.items() if card.get("parent") == model]
 
     def run(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
+        if plan.script:
+            return [uvloop.run(self._run_script(plan.script))]
         by_user = [
             [self._prepare(request, user) for request in user.requests] for user in plan.users
         ]
@@ -109,6 +112,20 @@ class HttpServer:
         timeout = aiohttp.ClientTimeout(total=self._timeout_s)
         async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as http:
             return await BatchClient(http, self._api, self.weigh).run(load, self.info.model, users)
+
+    async def _run_script(self, script: Script) -> TimedReply:
+        reply, http = (
+            TimedReply(0, sent=perf_counter()),
+            aiohttp.ClientSession(headers=self._headers),
+        )
+        try:
+            async with http, asyncio.timeout(self._timeout_s):
+                reply.figures = await script(http, self._api, self.weigh)
+        except* (RequestError, aiohttp.ClientError, TimeoutError) as faults:
+            reply.error = one_line(faults.exceptions[0]) or "it took too long"
+        reply.finished = perf_counter()
+        reply.token_times.append(reply.finished)
+        return reply
 
     def _prepare(self, request: Query | WholeQuery, user: User) -> _Exchange:
         headers = {"Content-Type": "application/json"}

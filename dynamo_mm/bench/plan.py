@@ -1,7 +1,7 @@
 """What one run sends, and what comes back."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -70,6 +70,10 @@ class BatchLoad:
     bodies: Sequence[dict[str, Any]]
 
 
+# Gives its own figures, from an HTTP session, the API's URL and a way to weigh the server.
+Script = Callable[[Any, str, Callable[[], int]], Awaitable[dict[str, float]]]
+
+
 @dataclass(frozen=True)
 class LoadPlan:
     users: list[User]
@@ -78,13 +82,14 @@ class LoadPlan:
     # Sent before the clock starts, to fill the server's caches.
     primer: "LoadPlan | None" = None
     # The warm-up, where shorter answers would save no time.
-    brief: Query | WholeQuery | None = None
+    brief: Query | WholeQuery | Script | None = None
     # What is done to the server's processes, which only a suite can do.
     upset: Literal["restart", "kill", "suspend"] | None = None
     # When nobody is being served, the next user comes at once. They must be in order of arrival.
     skips_idle_time: bool = False
     patience: Patience | None = None
     batch: BatchLoad | None = None  # goes through /v1/batches, beside any users
+    script: Script | None = None  # in place of users
     note: str = ""  # for the line that shows progress
 
     @property
@@ -97,6 +102,8 @@ class LoadPlan:
             return LoadPlan(
                 [], batch=replace(self.batch, bodies=self.batch.bodies[-WARM_UP_ARRIVALS:])
             )
+        if callable(self.brief):
+            return LoadPlan([], script=self.brief)
         if self.brief:
             return LoadPlan([User([self.brief])])
         at_once = [user for user in self.users if not user.start_s][: self.concurrency]

@@ -26,6 +26,8 @@ Headline = Literal[
     "lines_per_s",
     "texts_per_s",
     "sound_s_per_s",
+    "transcript_ms",
+    "question_ms",
     "perplexity",
     "pages_per_s",
     "highest_rate_per_s",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import batches, documents, goodput, jobs, scored, storing
+from dynamo_mm.bench import batches, documents, goodput, jobs, live, scored, storing
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.replay import TraceReplay
@@ -197,6 +197,8 @@ NAMED = {
             _named(f"lines_{n}", "lines_per_s", partial(batches.large, lines=n))
             for n in (5000, 50000)
         ),
+        _named("camera", "question_ms", live.camera),
+        _named("frames", "first_token_p50_ms", live.frames_with_question),
         _named("perplexity", "perplexity", scored.perplexity),
         Workload(
             WorkloadInfo(name="storing", headline="storing_ms"),
@@ -213,6 +215,11 @@ OF_A_SUITE = {
         _named("frozen", "gap_max_ms", lambda c: replace(_streams(c, 1, 256), upset="suspend")),
     ]
 }
+OF_A_RECORDING: dict[str, tuple[Headline, Callable[[Path, RandomContent], LoadPlan]]] = {
+    "speech": ("sound_s_per_s", scored.speech),
+    "talk": ("transcript_ms", live.talk),
+    "hour": ("question_ms", live.hour),
+}
 OF_A_DOCUMENT = ("pages", "pages_in_turn")
 
 
@@ -226,8 +233,9 @@ def of_folder(name: str, folder: Path) -> Workload:
     return _named(name, "pages_per_s", partial(documents.convert_folder, folder))
 
 
-def of_recording(recording: Path) -> Workload:
-    return _named("speech", "sound_s_per_s", partial(scored.speech, recording))
+def of_recording(name: str, recording: Path) -> Workload:
+    headline, plan = OF_A_RECORDING[name]
+    return _named(name, headline, partial(plan, recording))
 
 
 def of_goodput(

@@ -21,6 +21,7 @@ from dynamo_mm.bench.suite.run import SuiteRun
 from dynamo_mm.bench.workloads import (
     NAMED,
     OF_A_DOCUMENT,
+    OF_A_RECORDING,
     STANDARD,
     CustomLoad,
     Workload,
@@ -39,7 +40,7 @@ from dynamo_mm.errors import StartupError
 
 _BASELINE = "transformers:"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "documents", "speech", "goodput", "replay"])
+_KNOWN = ", ".join([*NAMED, *OF_A_DOCUMENT, "documents", *OF_A_RECORDING, "goodput", "replay"])
 
 
 def _several(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
@@ -184,10 +185,10 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
             if not args.documents:
                 raise StartupError("The workload documents needs --documents")
             named.append(of_folder(name, args.documents))
-        elif name == "speech":
+        elif name in OF_A_RECORDING:
             if not args.recording:
-                raise StartupError("The workload speech needs --recording")
-            named.append(of_recording(args.recording))
+                raise StartupError(f"The workload {name} needs --recording")
+            named.append(of_recording(name, args.recording))
         elif name not in OF_A_DOCUMENT:
             raise StartupError(f"Unknown workload {name!r}. Choose from {_KNOWN}")
         elif args.document:

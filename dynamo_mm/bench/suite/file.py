@@ -11,6 +11,7 @@ from dynamo_mm.bench.figures import TITLES
 from dynamo_mm.bench.replay import USUAL_REQUESTS, TraceReplay
 from dynamo_mm.bench.workloads import (
     NAMED,
+    OF_A_RECORDING,
     OF_A_SUITE,
     Workload,
     of_folder,
@@ -51,7 +52,7 @@ class SuiteSection(BaseModel, extra="forbid"):
         return of_trace(TraceReplay(self.trace, USUAL_REQUESTS))
 
     def known(self) -> dict[str, Workload]:
-        speech = {"speech": of_recording(self.recording)} if self.recording else {}
+        speech = {n: of_recording(n, self.recording) for n in OF_A_RECORDING if self.recording}
         replay = {"replay": self._replay} if "replay" in self.workloads else {}
         folders = {name: of_folder(name, folder) for name, folder in self.documents.items()}
         return NAMED | OF_A_SUITE | speech | replay | folders | {"goodput": of_goodput()}
