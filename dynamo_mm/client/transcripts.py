@@ -34,12 +34,12 @@ FORMATS = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json"}
 PART_SECONDS = 600
 
 
-class Transcript(NamedTuple):
+class RecordingFile(NamedTuple):
     source: Path
     output: Path
 
 
-def find_recordings(sources: Sequence[Path], output: Path, suffix: str) -> list[Transcript]:
+def find_recordings(sources: Sequence[Path], output: Path, suffix: str) -> list[RecordingFile]:
     """One file may go to a file. Otherwise `output` is a folder, laid out as the sources are."""
     names: dict[Path, Path] = {}
     for source in sources:
@@ -57,21 +57,23 @@ def find_recordings(sources: Sequence[Path], output: Path, suffix: str) -> list[
     if output.suffix and not output.is_dir() and list(names) == list(sources[:1]):
         if output.exists() and (not output.is_file() or output.samefile(sources[0])):
             raise StartupError(f"the output must be a regular file, and not the input: {output}")
-        return [Transcript(sources[0], output)]
+        return [RecordingFile(sources[0], output)]
     if not output.is_dir() and (output.exists() or output.suffix.lower() in FORMATS.values()):
         raise StartupError(f"the output for these inputs must be a folder, which {output} is not")
     stems = Counter(str(name.with_suffix("")).casefold() for name in names.values())
-    found: dict[str, Transcript] = {}
+    found: dict[str, RecordingFile] = {}
     for path, name in names.items():
         stem = name.with_suffix("") if stems[str(name.with_suffix("")).casefold()] == 1 else name
-        each = Transcript(path, output / f"{stem}{suffix}")
+        each = RecordingFile(path, output / f"{stem}{suffix}")
         if (other := found.setdefault(str(each.output).casefold(), each)) is not each:
             raise StartupError(f"{other.source} and {path} would both be written to {each.output}")
     return list(found.values())
 
 
 class TranscriptJob:
-    def __init__(self, files: Sequence[Transcript], kind: str, fields: Mapping[str, str]) -> None:
+    def __init__(
+        self, files: Sequence[RecordingFile], kind: str, fields: Mapping[str, str]
+    ) -> None:
         """`fields` go into each request's form."""
         self._files, self._kind, self._fields = files, kind, dict(fields)
         self.failed = 0
@@ -90,14 +92,14 @@ class TranscriptJob:
         with tqdm(total=0, unit="s", mininterval=interval, smoothing=0) as self._progress:
             await run_bounded(self._transcribe, self._files, at_once)
 
-    async def _transcribe(self, file: Transcript) -> None:
+    async def _transcribe(self, file: RecordingFile) -> None:
         try:
             await self._complete(file)
         except (RequestError, OSError) as error:
             self.failed += 1
             self._progress.write(printable(f"{file.source}: {error}"), file=sys.stderr)
 
-    async def _complete(self, file: Transcript) -> None:
+    async def _complete(self, file: RecordingFile) -> None:
         state, output = file.source.stat(), file.output
         journal = output.with_name(f".{output.name}.parts")
         head = json.dumps([state.st_size, state.st_mtime_ns, self._kind, *self._question])

@@ -15,7 +15,8 @@ from tests.api.scripted import HANG, scripted_server
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 OPTIONS = {"max_tokens": 4, "n": 2, "nvext": {"extra_fields": ["timing", "worker_id"]}}
-ELSEWHERE = "audio|realtime|convert|embed|rerank|score|cancel|digest|files|batches|/api/(copy|create|delete|push)"
+ELSEWHERE = "audio|realtime|convert|embed|rerank|score|cancel|digest|files|batches"
+ELSEWHERE += "|/api/(copy|create|delete|push)"
 GOOD_BODIES = {
     "/v1/chat/completions": {"messages": user("?"), "logprobs": True, "tools": [CLOCK], **OPTIONS},
     "/v1/completions": {"prompt": "?", "logprobs": 1, **OPTIONS},

@@ -11,7 +11,7 @@ from dynamo_mm.api.http.endpoint import GENERATE
 from dynamo_mm.api.http.faults import as_request_error
 from dynamo_mm.api.realtime.body import LiveSettings, ResponseWishes
 from dynamo_mm.api.realtime.conversation import Conversation, LiveItem
-from dynamo_mm.api.realtime.line import Line, new_id, worded
+from dynamo_mm.api.realtime.line import LiveLine, new_id, worded
 from dynamo_mm.media.pcm import to_g711
 from dynamo_mm.serving.ask import VoiceAsk
 from dynamo_mm.serving.output.choice import Delta
@@ -27,7 +27,7 @@ class LiveAnswer:
 
     def __init__(
         self,
-        line: Line,
+        line: LiveLine,
         conversation: Conversation,
         settings: LiveSettings,
         wishes: ResponseWishes,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from dynamo_mm.api.http.endpoint import GENERATE
 from dynamo_mm.api.realtime.body import LiveSettings
 from dynamo_mm.api.realtime.conversation import Conversation, LiveItem
-from dynamo_mm.api.realtime.line import Line
+from dynamo_mm.api.realtime.line import LiveLine
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import PreparedMedia
 from dynamo_mm.protocol.request import TileData
@@ -30,7 +30,7 @@ def glance(media: PreparedMedia) -> torch.Tensor | None:
 
 class Camera:
     def __init__(
-        self, line: Line, conversation: Conversation, settings: Callable[[], LiveSettings]
+        self, line: LiveLine, conversation: Conversation, settings: Callable[[], LiveSettings]
     ) -> None:
         self._line, self._conversation, self._settings = line, conversation, settings
         self._waiting: dict[LiveItem, float] = {}  # frames, by when they came

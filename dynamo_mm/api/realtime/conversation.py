@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dynamo_mm.api.realtime.body import LiveSettings, Retention
-from dynamo_mm.api.realtime.line import Line, new_id
+from dynamo_mm.api.realtime.line import LiveLine, new_id
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.parts import MediaPart
@@ -46,7 +46,7 @@ class LiveItem:
 
 
 class Conversation:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: LiveLine) -> None:
         self.id = new_id("conv")
         self.items: list[LiveItem] = []
         self._line = line

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dynamo_mm.api.realtime.body import LiveTranscription, SoundFormat
-from dynamo_mm.api.realtime.line import Line, new_id, worded
+from dynamo_mm.api.realtime.line import LiveLine, new_id, worded
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.blob import Blob
 from dynamo_mm.media.pcm import Resampler, as_wav, from_g711
@@ -49,7 +49,7 @@ class Hearing:
     """One turn. Without `wishes` it is transcribed only for the chat model, and nothing is told."""
 
     def __init__(
-        self, line: Line, wishes: LiveTranscription | None, item_id: str = "", index: int = 0
+        self, line: LiveLine, wishes: LiveTranscription | None, item_id: str = "", index: int = 0
     ) -> None:
         self.item_id = item_id or new_id("item")
         self._line, self._index = line, index

@@ -43,7 +43,7 @@ def worded(error: RequestError) -> dict[str, Any]:
     return error_body(error)["error"] | code
 
 
-class Line:
+class LiveLine:
     """Sending never waits, so events keep their order. Whoever makes many must await `room`."""
 
     def __init__(self, site: Site, caller: Caller) -> None:

@@ -15,7 +15,7 @@ from dynamo_mm.api.realtime.body import LiveSettings, LiveTranscription, NewItem
 from dynamo_mm.api.realtime.camera import Camera, glance
 from dynamo_mm.api.realtime.conversation import Conversation, LiveItem
 from dynamo_mm.api.realtime.hearing import TRANSCRIBE, Hearing, Microphone
-from dynamo_mm.api.realtime.line import CodedError, Line, new_id
+from dynamo_mm.api.realtime.line import CodedError, LiveLine, new_id
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.data_url import is_data_url
 from dynamo_mm.media.parts import MediaOptions, MediaPart
@@ -30,7 +30,7 @@ _PIECE = 10 * RATE  # of a long event's sound
 
 
 class LiveSession:
-    def __init__(self, line: Line, settings: LiveSettings) -> None:
+    def __init__(self, line: LiveLine, settings: LiveSettings) -> None:
         self.id = new_id("sess")
         self._line, self._settings = line, settings
         self._conversation = Conversation(line)

@@ -12,7 +12,7 @@ from dynamo_mm.api.http.faults import shutting_down
 from dynamo_mm.api.http.site import SITE, Site
 from dynamo_mm.api.http.wire import CALLER
 from dynamo_mm.api.realtime.body import LiveSettings
-from dynamo_mm.api.realtime.line import Line
+from dynamo_mm.api.realtime.line import LiveLine
 from dynamo_mm.api.realtime.session import LiveSession
 from dynamo_mm.config.frontend import MB
 from dynamo_mm.errors import RequestError
@@ -44,7 +44,7 @@ async def realtime(request: web.Request) -> web.StreamResponse:
         "model": query.get("model") or None,
         "audio": {"input": {"turn_detection": {}}},
     }
-    line = Line(site, caller)
+    line = LiveLine(site, caller)
     with line.place:
         await line.admit()
         session = LiveSession(line, validate(LiveSettings, settings))
@@ -67,7 +67,7 @@ async def realtime(request: web.Request) -> web.StreamResponse:
     return socket
 
 
-async def _talk(socket: web.WebSocketResponse, line: Line, session: LiveSession) -> WSCloseCode:
+async def _talk(socket: web.WebSocketResponse, line: LiveLine, session: LiveSession) -> WSCloseCode:
     sending = asyncio.create_task(line.keep_sending(socket))
     listening = asyncio.create_task(_listen(socket, line, session))
     try:
@@ -80,7 +80,9 @@ async def _talk(socket: web.WebSocketResponse, line: Line, session: LiveSession)
         listening.cancel()
 
 
-async def _listen(socket: web.WebSocketResponse, line: Line, session: LiveSession) -> WSCloseCode:
+async def _listen(
+    socket: web.WebSocketResponse, line: LiveLine, session: LiveSession
+) -> WSCloseCode:
     """It reads the next event only once the last is dealt with, so a flood waits in its sender."""
     site, heard_at = line.site, time.monotonic()
     while True:
