@@ -100,6 +100,9 @@ class VoiceEngine:
     def cached_keys(self) -> tuple[bytes, ...]:
         return ()
 
+    def disk_keys(self) -> tuple[bytes, ...]:
+        return ()
+
     def close(self) -> None:
         del self._voice
 

@@ -54,8 +54,8 @@ def _download(name: str, revision: str | None) -> Path:
     model = f"{parts[2]}/{parts[1]}/{parts[3]}/{parts[4]}/{parts[0]}.onnx"
     with explaining(name, revision):
         for file in (f"{model}.json", model):
-            found = try_to_load_from_cache(_REPOSITORY, file, revision=revision)
-            if not isinstance(found, str):
-                found = hf_hub_download(_REPOSITORY, file, revision=revision)
+            kept = try_to_load_from_cache(_REPOSITORY, file, revision=revision)
+            is_kept = isinstance(kept, str)
+            found = str(kept) if is_kept else hf_hub_download(_REPOSITORY, file, revision=revision)
             revision = Path(found).parents[4].name  # so that both files are of one commit
     return Path(found)

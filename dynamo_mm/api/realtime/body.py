@@ -65,7 +65,7 @@ class SoundIn(Body):
 class SoundOut(Body):
     format: SoundFormat = Field(default_factory=SoundFormat)
     voice: Label = "default"
-    speed: float = Field(1.0, ge=0.25, le=4)
+    speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
 class Sounds(Body):
@@ -79,7 +79,7 @@ class TokenLimits(Body):
 
 class Retention(Body):
     type: Literal["retention_ratio"] = "retention_ratio"
-    retention_ratio: float = Field(0.5, ge=0, le=1)
+    retention_ratio: float = Field(default=0.5, ge=0, le=1)
     token_limits: TokenLimits = Field(default_factory=TokenLimits)
 
 

@@ -106,7 +106,7 @@ class Conversation:
         """Without `answers`, it only has the prompt computed. Old items go if they must."""
         wanted, own = settings.max_output_tokens, set(self.items)
         most = (None if wanted == "inf" else wanted) if answers else 0
-        sampling = SamplingOptions(temperature=settings.temperature)
+        sampling = SamplingOptions.model_validate({"temperature": settings.temperature})
         while True:
             kept = set(self.items)
             present = [item for item in items if item in kept or item not in own]

@@ -134,7 +134,12 @@ class LiveLine:
                     await self.admit()
                 elif self.caller.allowance:
                     self._check_tokens(self.caller.allowance)
-                yield await self.site.catalog.assign(run, ModelRequest(model=model), tasks), run
+                yield (
+                    await self.site.catalog.assign(
+                        run, ModelRequest(model=model, priority=0), tasks
+                    ),
+                    run,
+                )
         except Exception as error:
             run.end(failure := as_request_error(error))
             raise failure from None

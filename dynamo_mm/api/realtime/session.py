@@ -129,10 +129,11 @@ class LiveSession:
         if not detection and len(self._buffer) + len(samples) > LONGEST_TURN:
             message = f"A turn may last {LONGEST_TURN // RATE} s. Commit or clear the buffer."
             raise CodedError(message, "input_audio_buffer_full")
+        rules = detection.rules if detection else None
         for at in range(0, len(samples), _PIECE):
             piece = samples[at : at + _PIECE]
             chances = await asyncio.to_thread(self._detector.hear, piece)
-            for is_start, place in self._buffer.add(piece, chances, detection and detection.rules):
+            for is_start, place in self._buffer.add(piece, chances, rules):
                 assert detection
                 when = {f"audio_{'start' if is_start else 'end'}_ms": place * 1000 // RATE}
                 kind = f"input_audio_buffer.speech_{'started' if is_start else 'stopped'}"

@@ -39,7 +39,7 @@ async def realtime(request: web.Request) -> web.StreamResponse:
         raise RequestError("This route takes only a WebSocket.")
     if site.draining:
         raise shutting_down()
-    settings = {
+    settings: dict[str, Any] = {
         "type": "transcription" if query.get("intent") == "transcription" else "realtime",
         "model": query.get("model") or None,
         "audio": {"input": {"turn_detection": {}}},
