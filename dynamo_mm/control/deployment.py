@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
+import socket
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -132,11 +133,14 @@ class Deployment:
             self._ended.set()
 
     def _identity(self, store: Store) -> str:
-        """With the place, or a copy of the folder would take the original's workers."""
+        """By which the next `serve` finds its actors. A copy of its folder has another."""
         if not (self._is_lasting and store.folder):
             return ""
-        own = store.run_now(lambda db: db.note("identity"))
-        return hashlib.sha256(os.fsencode(store.folder.resolve() / own)).hexdigest()[:32]
+        if self._config.state_dir:
+            place = store.folder.resolve() / store.run_now(lambda db: db.note("identity"))
+        else:  # whatever its keys, so that a start with new ones ends frontends that lack them
+            place = store.folder.parent / f"{socket.gethostname()}:{self._config.frontend.port}"
+        return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
 
     async def _supervise(self, store: Store) -> None:
         from dynamo_mm.control.supervisor import Supervisor

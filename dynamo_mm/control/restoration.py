@@ -49,7 +49,7 @@ class Restoration:
                 with _forgiving(f"The model {name!r}"):
                     config = read_requested_model(name, change.settings, self._server)
                     self._wanted[name] = with_models_pinned(config)
-        found = sorted(survivors.find_survivors(), key=lambda each: each.name)
+        found = survivors.find_survivors()
         for each in found:
             note = each.details
             is_alike = isinstance(note, FrontendNote) and note.on_demand == self._on_demand
@@ -78,7 +78,8 @@ class Restoration:
         survivors.end_all_but([*self.frontends.values(), *workers])
 
     def adopt_for(self, model: ServedModel) -> ServedModel:
-        for survivor in self._workers.get(name := model.config.name, ()):
+        own, roles = self._workers.get(name := model.config.name, ()), [*model.config.roles]
+        for survivor in sorted(own, key=lambda w: (roles.index(w.details.role), w.details.number)):
             model.adopt(survivor)
         if model.workers:  # its frontends must not lack an adapter for a moment
             model.adapters = self._changes.adapters(name, model.adapters)

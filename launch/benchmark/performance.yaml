@@ -183,3 +183,11 @@ documents:
       command: dynamo-mm serve ibm-granite/granite-docling-258M --port $PORT --token-gap-target-ms 0 --quantization int8
     docling:
       command: docling/bin/python $SUITE/peer_converter.py docling $PORT
+
+storing:
+  workloads: {storing: 1}
+  also:
+    storing: [storing_image_ms]
+  servers:
+    Ours:
+      command: dynamo-mm serve model --port $PORT --no-drafts

@@ -79,7 +79,7 @@ def parse(module, words):
 def test_objects_and_pods_fit_the_kubernetes_schemas(overlay):
     pods = [{"apiVersion": "v1", "kind": "Pod"} | group["template"] for group in groups(overlay)]
     objects = [*render(overlay)[1], *pods]
-    assert len(objects) == 9
+    assert len(objects) == 10
     for each in objects:
         named = each | {"metadata": {"name": "pod"} | each.get("metadata", {})}
         kubernetes_validate.validate(named, KUBERNETES, strict=True)

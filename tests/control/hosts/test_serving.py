@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -216,6 +217,11 @@ def test_a_node_that_stops_finishes_its_streams_and_its_frontend_moves(cluster, 
     cluster.serve.wait_to_say(f"frontend-1 is ready: http://{cluster.decode.ip}:8000")
     assert "is dead" not in cluster.serve.output
     assert workers(cluster)["prefill-0"]["state"] == "starting"
+
+    def actors():
+        return re.findall(r"ray::(?:Frontend|Worker)", cluster.decode.run("ps", "-eo", "args"))
+
+    assert len(actors()) == 2
     cluster.serve.terminate()
     assert cluster.serve.finish() == 0
-    wait_until(lambda: "ray::" not in cluster.decode.run("ps", "-eo", "args"))
+    wait_until(lambda: not actors())
