@@ -8,6 +8,10 @@ class StartupError(Exception):
     """A command cannot go on as it was asked to."""
 
 
+class ShortageError(StartupError):
+    """It lacks memory or GPUs, which another model might give up."""
+
+
 class RequestError(Exception):
     """One request is refused or has failed. The message goes to the client as it is."""
 

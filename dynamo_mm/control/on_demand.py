@@ -13,13 +13,11 @@ from dynamo_mm.config.deployment import DeploymentConfig
 from dynamo_mm.control.frontends import ManagedFrontend
 from dynamo_mm.control.pinning import with_models_pinned
 from dynamo_mm.control.served_model import ServedModel
-from dynamo_mm.errors import RequestError, StartupError
+from dynamo_mm.errors import RequestError, ShortageError, StartupError
 from dynamo_mm.protocol.status import Idleness, WantedModel
 
 logger = logging.getLogger(__name__)
 
-# Only a worker knows what a model needs on its device, and it says so before it reads weights.
-_SHORTAGES = ("too little memory", "too few GPUs", "ran out of memory")
 _LEAST_CONTEXT = 8192  # for less than this, an idle model has to give way
 _BUSY_SECONDS = 300.0  # that a load waits for another model's requests to end
 _EXIT_SECONDS = 10.0
@@ -72,9 +70,8 @@ class OnDemand:
         """False if another model has to leave first."""
         try:
             model = await self.add(config)
-        except StartupError as error:
-            could_fit = self._held() and wanted.size < psutil.virtual_memory().total
-            if could_fit and any(words in str(error) for words in _SHORTAGES):
+        except ShortageError:  # a worker says so before it reads any weights
+            if self._held() and wanted.size < psutil.virtual_memory().total:
                 return False
             raise
         contexts = [each.endpoint.engine.max_seq_len for each in model.workers if each.endpoint]

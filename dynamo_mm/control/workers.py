@@ -58,13 +58,15 @@ class WorkerPool:
                 logger.warning("%s", note)
 
     def promised_on(self, node: str) -> int:
-        """The bytes that other models' caches may still take."""
-        return sum(
-            other.endpoint.engine.cache_bytes
+        """What other models' caches may still take, and their mapped weights, which look free."""
+        others = [
+            (rank, other.endpoint.engine)
             for other in self.everyone()
-            for place in other.restarter.placements
+            for rank, place in enumerate(other.restarter.placements)
             if other.endpoint and other not in self.workers and place.node_id == node
-        )
+        ]
+        files = {(rank, *file) for rank, engine in others for file in engine.mapped_files}
+        return sum(engine.cache_bytes for _, engine in others) + sum(size for *_, size in files)
 
     async def count_actors_on(self, node: str) -> int:
         deadline = time.monotonic() + _NEIGHBOUR_WAIT_SECONDS

@@ -10,10 +10,11 @@ from dynamo_mm.config.engine import EngineConfig
 from dynamo_mm.engine.cache import memory
 from dynamo_mm.engine.decode_graphs import DecodeGraphs, cuda_capture
 from dynamo_mm.engine.drafts.loading import DraftModel, load_draft_model, open_draft_model
-from dynamo_mm.errors import StartupError
+from dynamo_mm.errors import ShortageError, StartupError
 from dynamo_mm.kernels import Kernels, default_dtype, select_kernels
 from dynamo_mm.models.caches import CacheGroup, KvGroup
 from dynamo_mm.models.interface import Decoder, ModelShape, Tower
+from dynamo_mm.models.loading.cache import mapped_files
 from dynamo_mm.models.loading.lora.bank import AdapterBank
 from dynamo_mm.models.lone_sequence import LoneSequence
 from dynamo_mm.models.registry import Model
@@ -89,6 +90,7 @@ class Loaded:
             modalities=self.model.modalities if self.tower else (),
             on_gpu=self.on_gpu,
             cache_bytes=sum(pool.nbytes for pool in (*self.pools, self.embeddings) if pool.is_cpu),
+            mapped_files=tuple(mapped_files.items()),
             transport=transport,
             description=description,
             notes=() if self.on_gpu else tuple(f"{key} applies only on a GPU" for key in unused),
@@ -129,7 +131,7 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     share = needs.gpu_share * (config.gpu_memory_utilization or 1)
     room = _gpu_room(device, share) if on_gpu else needs.host_bytes
     if weights + memory.WORKING_BYTES > room:
-        raise StartupError(
+        raise ShortageError(
             f"too little memory: a worker needs {memory.gib(weights + memory.WORKING_BYTES)} for "
             f"the model, and has {memory.gib(room)}"
         )

@@ -90,6 +90,7 @@ class EngineInfo:
     modalities: tuple[str, ...] = ()  # that its tower takes
     on_gpu: bool = False
     cache_bytes: int = 0  # of its host's memory, which it takes only as its caches fill
+    mapped_files: tuple[tuple[str, int], ...] = ()  # of weights, each with its size
     disk: str = ""  # equal for workers that find each other's pages there
     lends_by: str = ""  # the transport over which it lends and borrows pages
 

@@ -85,6 +85,7 @@ def test_even_the_first_load_maps_the_file(checkpoint, folder):
     decoder = open_model(checkpoint("llama")).load_decoder(select_kernels(CPU, BF16))
     (path,) = entries(folder)
     assert decoder and str(path) in {each.path for each in psutil.Process().memory_maps()}
+    assert cache.mapped_files[path.name] == path.stat().st_size
 
 
 def test_another_quantization_release_or_checkpoint_is_not_mistaken(

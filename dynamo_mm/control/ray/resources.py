@@ -12,7 +12,7 @@ from dynamo_mm.config.deployment import DeploymentConfig, RoleConfig
 from dynamo_mm.config.trtllm import TrtllmConfig
 from dynamo_mm.control.ray import runtime, survivors
 from dynamo_mm.control.ray.restarter import ActorPlan
-from dynamo_mm.errors import StartupError
+from dynamo_mm.errors import ShortageError, StartupError
 from dynamo_mm.workers.actor import WorkerActor
 from dynamo_mm.workers.rank_actors import FollowerActor, LeaderActor
 from dynamo_mm.workers.trtllm_actor import TrtllmActor
@@ -46,7 +46,7 @@ def check_own_host(role: RoleConfig, gpus: float, taken: Sequence[float]) -> Non
     asked, present = [gpus] * count_actors(role), int(ray.cluster_resources().get("GPU", 0))
     if not fits_on(present, [*taken, *asked]):
         others = f", where other workers take {sum(taken):g}" * any(taken)
-        raise StartupError(
+        raise ShortageError(
             f"too few GPUs: it needs {sum(asked):g}, and this host has {present}{others}. "
             "Use fewer workers or a smaller --gpus, or more hosts with --ray-address"
         )

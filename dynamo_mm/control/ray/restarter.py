@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from dynamo_mm.control.ray import survivors
 from dynamo_mm.control.ray.survivors import Survivor
-from dynamo_mm.errors import StartupError
+from dynamo_mm.errors import ShortageError, StartupError
 from dynamo_mm.hosting import Placement
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Restarter:
                 ready_at = time.monotonic()
                 await self._watch()
             except Exception as error:
-                cause = describe(error)
+                cause, is_short = describe(error), _is_shortage(error)
             finally:
                 for actor in self.actors:
                     ray.kill(actor)
@@ -117,7 +117,8 @@ class Restarter:
             if self._is_moving or (was_adopted and not self.first_start.done()):
                 continue
             if not self.first_start.done():
-                self.first_start.set_exception(StartupError(f"{self.name}: {cause}"))
+                kind = ShortageError if is_short else StartupError
+                self.first_start.set_exception(kind(f"{self.name}: {cause}"))
                 return
             if time.monotonic() - ready_at > _STEADY_SECONDS:
                 backoff = _BACKOFF_SECONDS[0]
@@ -176,6 +177,14 @@ class Restarter:
             await asyncio.sleep(PROBE_SECONDS)
 
 
+def _is_shortage(error: Exception) -> bool:
+    if isinstance(error, RayTaskError):
+        return isinstance(error.cause, ShortageError)
+    # Ray tells of an actor that its memory monitor has killed only in words.
+    is_killed = isinstance(error, RayError) and "running low on memory" in str(error)
+    return is_killed or isinstance(error, ShortageError)
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, RayTaskError):
         if not isinstance(error.cause, StartupError):
@@ -188,6 +197,5 @@ def describe(error: Exception) -> str:
     if isinstance(error, RuntimeEnvSetupError):
         return f"--runtime-env could not be set up: {str(error).strip().splitlines()[-1]}"
     if isinstance(error, RayError):
-        out_of_memory = "running low on memory" in str(error)
-        return "its host ran out of memory" if out_of_memory else "its process has ended"
+        return "its host ran out of memory" if _is_shortage(error) else "its process has ended"
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

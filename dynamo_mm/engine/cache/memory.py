@@ -19,7 +19,7 @@ from dynamo_mm.engine.cache.groups import (
     window_blocks,
 )
 from dynamo_mm.engine.reporter import Reporter
-from dynamo_mm.errors import StartupError
+from dynamo_mm.errors import ShortageError, StartupError
 from dynamo_mm.models.caches import CacheGroup, KvGroup
 
 GIB = 1 << 30
@@ -73,15 +73,16 @@ class PoolPlan:
         wanted = max(self._most_in(_USUAL_HOST_POOL_BYTES), -(-self.context // size))
         blocks = min(limits or [wanted, self._most_in(room)])
         if blocks < 1:
-            raise StartupError("too little memory: the KV cache has no room for a single block")
+            raise ShortageError("too little memory: the KV cache has no room for a single block")
         if self._bytes(blocks) > room:
-            raise StartupError(
+            raise ShortageError(
                 f"too little memory: kv_cache_config asks for {gib(self._bytes(blocks))}, "
                 f"and this worker has {gib(room)} to spare"
             )
         if config.max_seq_len and blocks * size < self.context:
             reason = f"the KV cache has room for {blocks * size} tokens"
-            raise StartupError(f"max_seq_len is {self.context}, but {reason}")
+            kind = StartupError if config.kv_max_tokens or config.kv_max_bytes else ShortageError
+            raise kind(f"max_seq_len is {self.context}, but {reason}")
         return blocks
 
     def _count(self, group: KvGroup, blocks: int) -> int:

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _MOST_BYTES = 64 << 30
 _LONGEST_WAIT_S = 120
 
+mapped_files: dict[str, int] = {}  # by this process, each with its size
+
 
 def cached_matrices(description: object, make: Callable[[], list[Weight]]) -> list[Weight]:
     """`description` has all that `make` depends on, except our own code."""
@@ -48,6 +50,7 @@ def _read(folder: Path, key: str) -> list[Weight] | None:
             if path.name == f"{key}-{_checksum(path)}":
                 with suppress(OSError):
                     path.touch()
+                mapped_files[path.name] = path.stat().st_size
                 torch.serialization.add_safe_globals([Weight, *Weight.__subclasses__()])
                 return torch.load(path, mmap=True, weights_only=True)
     return None
