@@ -8,7 +8,7 @@ import asyncio
 import gc
 import json
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -206,7 +206,7 @@ class HttpServer:
 
 
 async def _without_idle_time(
-    users: list[User], acts: list[Callable[[], Coroutine[Any, Any, None]]]
+    users: list[User], acts: Sequence[Callable[[], Coroutine[Any, Any, None]]]
 ) -> None:
     zero, served = perf_counter(), set[asyncio.Task[None]]()
     next_starts = [*(user.start_s for user in users[1:]), math.inf]

@@ -172,12 +172,12 @@ def _answers(
         if "encode" in roles and not traffic.images:
             yield f"{name}: this load has nothing to encode."
             continue
-        print(f"Simulating {name}", file=sys.stderr, flush=True)
         sizer = Sizer(simulator, roles)
         if not sizer.is_possible:
             yield f"{name}: {_too_slow(sizer.alone)}"
             continue
         for workers in args.workers or [None]:
+            print(f"Simulating {name}", *[workers] * bool(workers), file=sys.stderr, flush=True)
             if workers and workers < len(roles):
                 yield f"{name}: it takes at least {len(roles)} workers."
             elif (

@@ -95,18 +95,16 @@ class Simulator:
         clock: VirtualClock,
     ) -> FleetRun:
         workers, members = dict[str, Any](), []
+        speed = self.network_gbps * 1e9 / 8
+        make = partial(SimulatedWorker, self._loaded, self.profile, clock, bytes_per_second=speed)
         for role, count in fleet.items():
             for name in (f"{role}-{number}" for number in range(count)):
-                how = {
-                    "has_tower": parts_for(role, fleet)[1],
-                    "bytes_per_second": self.network_gbps * 1e9 / 8,
-                }
-                workers[name] = worker = SimulatedWorker(self._loaded, self.profile, clock, **how)
+                workers[name] = worker = make(has_tower=parts_for(role, fleet)[1])
                 address = WorkerAddress(name, 0, b"", worker.engine.info)
                 members.append(Member(WorkerStatus(name, role, "ready"), address))
 
-        def busy_seconds() -> Counter[str]:
-            seconds = Counter[str]()
+        def busy_seconds() -> dict[str, float]:
+            seconds = dict.fromkeys(fleet, 0.0)
             for row in router.workers():
                 seconds[row.role] += row.stats.busy_seconds / fleet[row.role]
             return seconds
@@ -114,7 +112,7 @@ class Simulator:
         router = Router(_ROUTING, lambda name, *_: asyncio.sleep(0, workers[name]))
         router.set_members(members)
         await asyncio.sleep(1)
-        run, zero, before, requests = FleetRun(), clock.now, Counter[str](), []
+        run, zero, before, requests = FleetRun(), clock.now, busy_seconds(), []
         for number, start in enumerate(starts):
             await asyncio.sleep(zero + start - clock.now)
             if number == skipped:
@@ -126,8 +124,8 @@ class Simulator:
         else:
             if not skipped:  # a steady load is measured without its end, as without its start
                 await asyncio.gather(*requests)
-            busy, seconds = busy_seconds() - before, clock.now - zero - starts[skipped]
-            run.busy = {role: min(busy[role] / seconds, 1) for role in fleet}
+            busy, seconds = busy_seconds(), clock.now - zero - starts[skipped]
+            run.busy = {role: min((busy[role] - before[role]) / seconds, 1) for role in fleet}
             await asyncio.gather(*requests)
         for request in requests:
             request.cancel()

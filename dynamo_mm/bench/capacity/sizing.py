@@ -16,11 +16,12 @@ TOPOLOGIES = {
 }
 # A run lasts this many first-token targets, so that a queue that grows slowly still misses it.
 _WINDOW = 20
-_LEAST_REQUESTS = 300
+# Beyond the second number, a run is shortened by up to half.
+_LEAST_REQUESTS, _MANY_REQUESTS = 300, 1500
 _GROWTH = 1.05
 # A load with more tokens in a run is sized as several equal fleets, of at least so many workers.
 _TOKENS_IN_A_RUN, _LEAST_PART = 100_000, 8
-# A larger fleet is run only once, for half as long, at the rate per worker that this one reached.
+# A larger fleet is run only once, and briefly, at the rate per worker that this one reached.
 LARGEST_SEARCHED = 64
 
 
@@ -64,14 +65,16 @@ class Sizer:
 
     def _search(self, workers: int) -> SizedFleet | None:
         fleet, best = _divide(workers, self._work), None
-        rates = RateSearch(0.6 * workers / sum(self._work.values()), factor=1.3, within=1.05)
+        # The larger a fleet is, the less of it must stand ready for bursts.
+        guess = (workers - 0.8 * math.sqrt(workers)) / sum(self._work.values())
+        rates = RateSearch(guess, factor=1.2, within=1.05)
         while not rates.is_over:
             run, tried = self._try(fleet, rates.rate), {tuple(fleet.values())}
             other = fleet
-            # A rate fails only once moving workers to the role at fault leads back to an old split.
+            # Before a rate fails, workers are moved to the role at fault.
             while not _passes(run):
                 other = _shifted(other, self._most_to_blame(run), run.misses)
-                if tuple(other.values()) in tried or len(tried) > 2 * len(fleet):
+                if tuple(other.values()) in tried or len(tried) > len(fleet):
                     break
                 tried.add(tuple(other.values()))
                 run = self._try(other, rates.rate)
@@ -84,8 +87,8 @@ class Sizer:
         if (small := self.highest_rate(LARGEST_SEARCHED)) is None:
             return None
         fleet, rate = _divide(workers, small.fleet), small.rate * workers / LARGEST_SEARCHED
-        count = max(_LEAST_REQUESTS, round(rate * self._seconds / 2))
-        run = self._simulator.run(fleet, arrivals(count, rate), count // 4)
+        count = max(_LEAST_REQUESTS, round(rate * self._seconds / 4))
+        run = self._simulator.run(fleet, arrivals(count, rate), count // 3)
         return SizedFleet(fleet, rate, run)
 
     @property
@@ -94,7 +97,11 @@ class Sizer:
         return max(_WINDOW * first_token, _WINDOW / 2 * self._answer_seconds)
 
     def _try(self, fleet: Fleet, rate: float) -> FleetRun:
-        count = max(_LEAST_REQUESTS, round(rate * self._seconds))
+        for role, work in self._work.items():
+            if rate * work > fleet[role]:  # its queue would grow for ever, however slowly
+                return FleetRun(misses=Counter([role]))
+        count = round(rate * self._seconds)
+        count = max(_LEAST_REQUESTS, min(count, _MANY_REQUESTS), count // 2)
         skipped = count // 5
         patience = allowed_misses(count - skipped)
         return self._simulator.run(fleet, arrivals(count, rate), skipped, patience)
