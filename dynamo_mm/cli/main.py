@@ -24,7 +24,7 @@ COMMANDS = {
     "cache": "show or clear the KV and embeddings that are kept on disk",
     "chat": "ask a running server a question",
     "batch": "answer a file in OpenAI's batch format, or ask about each file of a folder",
-    "convert": "turn PDFs, scans and pictures into Markdown",
+    "convert": "turn PDFs, scans and Office files into Markdown, blocks or chunks",
     "transcribe": "write the words of recordings as text, subtitles or JSON",
     "encode": "write the embeddings of images, videos or audio to a file",
     "check": "try this installation on a small model, or the engine on a GPU",
