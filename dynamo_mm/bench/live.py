@@ -69,7 +69,13 @@ class _Session:
         due = perf_counter()
         while not self.times[_STOPPED]:
             await self.tell("input_audio_buffer.append", audio=base64.b64encode(ticks()).decode())
-            await asyncio.sleep((due := due + pause) - perf_counter())
+            if pause:
+                await asyncio.sleep((due := due + pause) - perf_counter())
+                continue
+            # In step with the server, or the next turn would begin before this one's answer.
+            self.times["session.updated"] = 0
+            await self.tell("session.update", session={})
+            await self.time_of("session.updated")
         done, heard = await self.time_of("response.done"), await self.time_of(_HEARD)
         sounded = self.times["response.output_audio.delta"] or done
         return 1000 * (heard - self.times[_STOPPED]), 1000 * (sounded - heard)
@@ -162,8 +168,7 @@ def hour(recording: Path, content: RandomContent) -> LoadPlan:
                 for _ in range(_FRAMES_A_MINUTE):
                     await session.film(content)
                     await session.ask()
-                await session.speak(tick, _TICK_SECONDS / 20)
-                await session.tell("input_audio_buffer.clear")
+                await session.speak(tick, 0)
                 await session.tell("input_audio_buffer.append", audio=silence)
                 waits.append(await session.ask())
                 sizes.append(weigh())
