@@ -33,6 +33,9 @@ vllm:
       command: dynamo-mm serve model --port $PORT --no-drafts --quantization int4
       only: [decode_1, perplexity]
       needs: {decode_1: [0.124, GB]}
+    Ours with 8-bit KV:
+      command: dynamo-mm serve model --port $PORT --no-drafts --kv-cache-dtype int8
+      only: [decode_16, long_prompt, perplexity]
 
 q4_k_m:
   # The restart comes first, so that memory too is that of a second start.
@@ -159,6 +162,16 @@ large_batch:
   servers:
     Ours:
       command: dynamo-mm serve sentence-transformers/all-MiniLM-L6-v2 --port $PORT
+
+live:
+  recording: speech.wav
+  workloads: {talk: 1, camera: 1, frames: 1, hour: 1}
+  also:
+    talk: [first_sound_ms]
+    hour: [earlier_question_ms, memory_growth_mb]
+  servers:
+    Ours:
+      command: dynamo-mm serve --config $SUITE/live.yaml --port $PORT
 
 image_budget:
   workloads: {photo: 1}
