@@ -17,6 +17,7 @@ from dynamo_mm.client.terminal import one_line
 from dynamo_mm.errors import RequestError
 
 _CHATS, _WORDS, _TOKENS = 256, 64, 32
+_STREAMS = 16
 _LINE_BYTES = 4000
 _POLL_SECONDS = 0.2
 _ENDED = ("completed", "failed", "expired", "cancelled")
@@ -46,7 +47,7 @@ def unbatched(content: RandomContent, concurrency: int) -> LoadPlan:
 
 def beside(content: RandomContent, lines: int, *, with_images: bool = False) -> LoadPlan:
     """Streams that do not overlap, at moments that have nothing to do with a worker's steps."""
-    starts = content.random.uniform(0, 0.3, 16) + range(16)
+    starts = content.random.uniform(0, 0.3, _STREAMS) + range(_STREAMS)
     users = [User([ask([content.text(110)], 8)], start) for start in starts]
     bodies = _chats(content, lines, with_images=with_images)
     return LoadPlan(users, batch=BatchLoad("chat/completions", bodies) if lines else None)

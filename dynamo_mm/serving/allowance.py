@@ -55,6 +55,13 @@ class Meter:
             self._tokens.spend(tokens, limits[1]) if limits[1] else 0,
         )
 
+    @property
+    def is_half_spent(self) -> bool:
+        limits = self.key.requests_per_minute, self.key.tokens_per_minute
+        return any(
+            2 * spent > (limit or 0) for spent, limit in zip(self.spend(), limits, strict=True)
+        )
+
     def admit(self, running: int) -> tuple[str, float] | None:
         """Returns why not, and for how long."""
         key = self.key
@@ -111,9 +118,9 @@ class Allowance:
         key = self.key
         return bool(key.requests_per_minute or key.tokens_per_minute or key.concurrent_requests)
 
-    async def admit(self) -> None:
+    async def admit(self, *, leaves_half: bool = False) -> None:
         """Raises `OverLimitError`. Enter `running` with no pause."""
-        refusal = await self.report(has_more=True)
+        refusal = await self.report(has_more=True, leaves_half=leaves_half)
         if refusal and not refusal[1] and self._running < (self.key.concurrent_requests or 0):
             await asyncio.sleep(_LEAVING_SECONDS)
             refusal = await self.report(has_more=True)
@@ -135,10 +142,14 @@ class Allowance:
             self._tokens += tokens
             self._meter.spend(tokens=tokens)
 
-    async def report(self, *, has_more: bool = False) -> tuple[str, float] | None:
+    async def report(
+        self, *, has_more: bool = False, leaves_half: bool = False
+    ) -> tuple[str, float] | None:
         if not self._has_limits:
             return None
         async with self._turn:
+            if leaves_half and self._meter.is_half_spent:
+                return "The rest of this key's limit is left for its other requests.", 1
             if time.monotonic() >= self._alone_until:
                 use = KeyUse(self.digest, self.key, self._running, self._tokens, has_more)
                 self._tokens = 0

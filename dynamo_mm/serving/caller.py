@@ -46,10 +46,10 @@ class Caller:
         allowed = self.allowance.key.models if self.allowance else None
         return allowed is None or any(name in allowed for name in names)
 
-    async def admitted(self) -> AbstractContextManager[None]:
+    async def admitted(self, *, leaves_half: bool = False) -> AbstractContextManager[None]:
         """Raises `OverLimitError`. Enter it with no pause."""
         if self.allowance:
-            await self.allowance.admit()
+            await self.allowance.admit(leaves_half=leaves_half)
         return self.running()
 
     def running(self) -> AbstractContextManager[None]:

@@ -45,7 +45,7 @@ async def answer_line(site: Site, caller: Caller, claim: Claim, line: BatchReque
     REQUESTER.set(Requester(caller.standing, claim))
     failure: RequestError | None = RequestError("", HUNG_UP)
     try:
-        with await caller.admitted():
+        with await caller.admitted(leaves_half=True):
             run = site.catalog.begin(caller, endpoint.name, endpoint.id_prefix)
             reply = await _reply(site, run, claim, line)
         failure = None

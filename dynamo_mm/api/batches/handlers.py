@@ -67,7 +67,9 @@ class BatchList(Paged):
 
 
 async def create_batch(request: web.Request) -> web.Response:
-    site, body, caller = request.app[SITE], await read_body(request, NewBatch), request[CALLER]
+    site, caller = request.app[SITE], request[CALLER]
+    with await caller.admitted():
+        body = await read_body(request, NewBatch)
     if body.endpoint not in ENDPOINTS:
         raise RequestError(f"endpoint must be one of {', '.join(ENDPOINTS)}.", param="endpoint")
     site.catalog.require_task(ENDPOINTS[body.endpoint].tasks)

@@ -78,7 +78,8 @@ async def upload_file(request: web.Request) -> web.Response:
         return name[:_LONGEST_NAME].encode(errors="replace").decode() or "upload"
 
     try:
-        form = validate(FileForm, await read_form(request, pass_on))
+        with await request[CALLER].admitted():
+            form = validate(FileForm, await read_form(request, pass_on))
     except BaseException:
         abandoning = asyncio.ensure_future(site.order("files.abandon", upload))
         abandoning.add_done_callback(lambda done: done.cancelled() or done.exception())

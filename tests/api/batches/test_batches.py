@@ -245,6 +245,21 @@ def test_a_batch_whose_frontends_keep_dying_is_given_up(checkpoint, own_desks, m
         ]
 
 
+def test_a_batch_waits_for_its_keys_rate_and_leaves_half_of_it(checkpoint, tmp_path):
+    (file := tmp_path / "keys.yaml").write_text(
+        "keys: [{key: k, tenant: a, requests_per_minute: 12}]"
+    )
+    with (
+        scripted_server(checkpoint("llama"), api_keys=file) as server,
+        Client(server.client.url, "k") as maker,
+    ):
+        made = begin(maker.openai, [QUICK] * 99)
+        wait_until(lambda: maker.openai.batches.retrieve(made.id).request_counts.completed >= 5)
+        assert [maker.text() for _ in range(4)] == ["ok"] * 4
+        batch = maker.openai.batches.retrieve(made.id)
+        assert (batch.status, batch.request_counts.failed) == ("in_progress", 0)
+
+
 def test_a_batch_leaves_its_key_room_and_stops_when_the_key_is_removed(checkpoint, tmp_path):
     file, other = tmp_path / "keys.yaml", "{key: sk-other, tenant: a}"
     file.write_text(f"keys: [{{key: sk-few, tenant: a, concurrent_requests: 4}}, {other}]")
