@@ -5,8 +5,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from dynamo_mm.errors import RequestError
 from dynamo_mm.protocol.request import AssetSource, Findings, Inspection, Prompt, Sampling, Token
 from dynamo_mm.protocol.status import WorkerStatus
+
+
+class QueueTimeoutError(RequestError):
+    """Nothing is wrong with the request or the workers, which had too much else to do."""
 
 
 @dataclass

@@ -23,7 +23,7 @@ from dynamo_mm.protocol.request import (
 from dynamo_mm.router.asset_relay import AssetRelay
 from dynamo_mm.router.attempt import Attempt, Continuation, Itinerary
 from dynamo_mm.router.connections import WorkerConnections
-from dynamo_mm.router.interface import Move, Trace
+from dynamo_mm.router.interface import Move, QueueTimeoutError, Trace
 from dynamo_mm.router.peer import Peer
 from dynamo_mm.router.policy import Demand, Pick, Policy
 
@@ -115,7 +115,7 @@ class RoutedRequest:
             if waited > self._config.worker_wait_timeout:
                 self.fail(RequestError(f"No worker became ready in {waited:.0f} s.", 503))
         elif waited > self._config.queue_timeout:
-            self.fail(RequestError(f"The request waited {waited:.0f} s for its turn.", 503))
+            self.fail(QueueTimeoutError(f"The request waited {waited:.0f} s for its turn.", 503))
 
     @property
     def has_begun(self) -> bool:

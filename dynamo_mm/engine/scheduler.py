@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import time
 from collections.abc import Container, Iterable, Iterator
 from collections.abc import Sequence as Many
@@ -56,15 +57,22 @@ class Scheduler:
     def queue(self, sequence: Sequence, *, first: bool = False) -> None:
         self.waiting.add(sequence, size_class(sequence), first=first)
 
-    def schedule(self, prefill_allowance: float, crowding: Container[Party] = ()) -> list[Chunk]:
+    def schedule(
+        self,
+        prefill_allowance: float,
+        crowding: Container[Party] = (),
+        for_batches: float = math.inf,
+    ) -> list[Chunk]:
         """Every decode, then prefill up to the token budget and an allowance of `token_cost`.
 
         The `crowding` parties sit this step out, unless nobody else has a prompt to compute.
+        Batches together get at most `for_batches` tokens.
         """
         prompts = [s for s in self.running.values() if not (s.awaits_kv or s.is_decoding)]
         if not any(s.party not in crowding and self._can_prefill(s) for s in prompts if crowding):
             crowding = ()
-        chunks = self._schedule_decodes(crowding)
+        chunks = self._schedule_decodes(crowding, for_batches)
+        for_batches -= sum(chunk.sequence.standing.is_batch for chunk in chunks)
         budget = self._config.max_num_tokens - sum(chunk.end - chunk.start for chunk in chunks)
         decodes = len(chunks)
         for sequence in self.shares.order(
@@ -72,22 +80,24 @@ class Scheduler:
         ):
             if budget <= 0 or prefill_allowance <= 0:
                 break
-            if sequence.party in crowding or sequence.job not in self.running:
+            room = min(budget, for_batches) if sequence.standing.is_batch else budget
+            if room <= 0 or sequence.party in crowding or sequence.job not in self.running:
                 continue
             cost = token_cost(sequence.computed)
             is_first = len(chunks) == decodes
-            limit = int(min(budget, max(prefill_allowance / cost, _LEAST_CHUNK if is_first else 1)))
+            limit = int(min(room, max(prefill_allowance / cost, _LEAST_CHUNK if is_first else 1)))
             if count := self._prefill_count(sequence, limit, is_first=is_first):
                 chunks.append(self._chunk(sequence, count))
                 self._reporter.working.add(sequence.job)
                 budget -= count
+                for_batches -= count * sequence.standing.is_batch
                 prefill_allowance -= count * cost
         return chunks
 
-    def has_prompts(self) -> bool:
+    def has_prompts(self, but_for: Container[Party] = ()) -> bool:
         """Whether a step could compute any of one now."""
         prompts = (s for s in self.running.values() if not (s.awaits_kv or s.is_decoding))
-        return any(map(self._can_prefill, prompts))
+        return any(s.party not in but_for and self._can_prefill(s) for s in prompts)
 
     def admit(self) -> list[Sequence]:
         """Start waiting sequences, in turn, each with room for all of its known tokens."""
@@ -227,7 +237,7 @@ class Scheduler:
     def _can_prefill(self, sequence: Sequence) -> bool:
         return self._prefill_count(sequence, self._config.max_num_tokens, is_first=True) > 0
 
-    def _schedule_decodes(self, crowding: Container[Party]) -> list[Chunk]:
+    def _schedule_decodes(self, crowding: Container[Party], for_batches: float) -> list[Chunk]:
         chunks, budget = list[Chunk](), self._config.max_num_tokens
         for sequence in list(self.running.values()):
             if budget <= sequence.replays:
@@ -242,6 +252,7 @@ class Scheduler:
             if (
                 sequence.is_decoding
                 and sequence.party not in crowding
+                and (for_batches > 0 or not sequence.standing.is_batch)
                 and not (sequence.awaits_kv or sequence.is_at_limit)
                 and sequence.job in self.running
                 and self._media_limit(sequence) > sequence.computed
@@ -249,6 +260,7 @@ class Scheduler:
             ):
                 chunks.append(self._chunk(sequence, 1 + sequence.replays))
                 budget -= 1 + sequence.replays
+                for_batches -= sequence.standing.is_batch
         chunks = [chunk for chunk in chunks if chunk.sequence.job in self.running]
         # Neighbours share the reading of their adapter.
         return sorted(chunks, key=lambda chunk: chunk.sequence.adapter)

@@ -1,5 +1,7 @@
 """Divides a worker among its tenants: who goes first, and who has to make room."""
 
+import math
+import time
 from collections.abc import Collection
 
 from dynamo_mm.engine.sequence import Chunk, Sequence
@@ -12,6 +14,11 @@ _PIXELS_PER_COST = 768
 _SHORT_TOKENS = 256
 # A party with this many times another's running work is not paced for at the other's expense.
 _CROWDING = 4
+# A step cannot be interrupted. So for a while after a request that somebody waited for, batches
+# get steps that are just long enough to be worth reading the weights for.
+_WARY_SECONDS = 60.0
+_WARY_TOKENS = {False: 32, True: 256}  # by whether it is a GPU
+WARY_SLICE_SECONDS = 0.015  # of the tower
 
 
 def size_class(sequence: Sequence) -> int:
@@ -22,6 +29,20 @@ def size_class(sequence: Sequence) -> int:
 class Shares(Ledger):
     def __init__(self) -> None:
         super().__init__(_HALF_LIFE)
+        self._awaited_at = -math.inf
+
+    @property
+    def is_wary(self) -> bool:
+        return time.monotonic() - self._awaited_at < _WARY_SECONDS
+
+    def batch_tokens(self, *, on_gpu: bool) -> float:
+        """How many the next step may compute for batches."""
+        return _WARY_TOKENS[on_gpu] if self.is_wary else math.inf
+
+    def charge(self, standing: Standing, cost: float) -> None:
+        super().charge(standing, cost)
+        if not standing.is_batch:
+            self._awaited_at = time.monotonic()
 
     def charge_chunk(self, chunk: Chunk) -> None:
         cost = chunk.end - chunk.start + (_OUTPUT_TOKEN_COST - 1) * chunk.samples

@@ -26,6 +26,7 @@ from dynamo_mm.engine.reporter import Reporter
 from dynamo_mm.engine.runner import ModelRunner
 from dynamo_mm.engine.scheduler import Scheduler
 from dynamo_mm.engine.sequence import Sequence
+from dynamo_mm.engine.shares import WARY_SLICE_SECONDS
 from dynamo_mm.engine.step_executor import StepExecutor
 from dynamo_mm.engine.tasks import assign
 from dynamo_mm.engine.tiers.page_bytes import PageBytes
@@ -178,16 +179,24 @@ class TorchEngine:
         spare = self._pacer.spare_seconds(streaming=streaming)
         if has_rested and streaming:
             spare -= self._pacer.seconds_since_step()
-        if encoding := self._tiles.is_encoding:
+        encoding = self._tiles.is_encoding
+        for_batches = self._scheduler.shares.batch_tokens(on_gpu=self._on_gpu)
+        parties = {s.party: s.standing.is_batch for s in running} if encoding else {}
+        if (batches := {party for party in parties if parties[party]}) and batches <= crowding:
+            # The prompt that is first in line gets the step, or else the tower that it waits for.
+            encoding, for_batches = not self._scheduler.has_prompts(crowding), 0
+        if encoding:
             started = time.perf_counter()
             share = spare / 2 if self._was_prefilling else spare
-            self._tiles.encode(self._pacer.encode_seconds(share, streaming=streaming))
+            is_brief = for_batches < math.inf and 0 < len(batches) == len(parties)
+            seconds = self._pacer.encode_seconds(share, streaming=streaming)
+            self._tiles.encode(min(seconds, WARY_SLICE_SECONDS) if is_brief else seconds)
             if streaming:
                 spare -= time.perf_counter() - started
         known = len(self._scheduler.running)
         launched = self._executor.in_flight
         allowance = self._pacer.prefill_allowance(spare, streaming=streaming)
-        chunks = self._scheduler.schedule(allowance, crowding)
+        chunks = self._scheduler.schedule(allowance, crowding, for_batches)
         self._was_prefilling = any(not chunk.sequence.is_decoding for chunk in chunks)
         self._executor.run(chunks, spare - self._pacer.prefill_seconds(chunks))
         for sequence, start, end, *_ in chunks:

@@ -2,9 +2,11 @@ import random
 import threading
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
+from dynamo_mm.engine import shares
 from dynamo_mm.engine.tiles.encoder import Owner
 from dynamo_mm.protocol.fairness import FairQueue, Ledger, Standing
 from dynamo_mm.protocol.messages import Compute, MediaReady, Output
@@ -111,6 +113,56 @@ def test_batch_work_gives_way_and_still_advances(model):
     while len(echo.tokens) < 68:
         echo.step()
     assert 2 <= sum(job.startswith("batch") for job in echo.tokens) <= 7
+
+
+def test_batches_take_short_steps_only_for_a_while_after_another_request(model, monkeypatch):
+    def computed():
+        return echo.engine.stats().prompt_tokens_computed + echo.engine.stats().generated_tokens
+
+    def largest_step(name):
+        batch, totals = Standing(is_batch=True), [computed()]
+        jobs = {f"{name}{n}": [n + 1] * 20 for n in range(50)}
+        wanted = {job: submit(echo, job, prompt, 9, standing=batch) for job, prompt in jobs.items()}
+        while any(len(echo.tokens.get(job, ())) < 9 for job in jobs):
+            echo.step()
+            totals.append(computed())
+        assert {job: echo.tokens[job] for job in jobs} == wanted
+        return max(after - before for before, after in pairwise(totals))
+
+    echo = Echo(model, kv_max_tokens=4096, max_batch_size=64, enable_block_reuse=False)
+    assert largest_step("before") >= 50
+    submit(echo, "chat", [1] * 8, 1)
+    echo.finish()
+    assert largest_step("beside") <= 32 + 2  # a prompt's last token also gives the answer's first
+    monkeypatch.setattr(shares, "_WARY_SECONDS", 0)
+    assert largest_step("after") >= 50
+
+
+def test_a_prompt_does_not_wait_for_a_batchs_media(model):
+    echo = Echo(model, kv_max_tokens=4096)
+    echo.engine._tiles._encoder._batch_pixels = 1
+    clip = [(frame, 9) for frame in range(40)]
+    wanted = {"clip": submit(echo, "clip", clip, 1, standing=Standing(is_batch=True))}
+    while not (encoded := echo.engine.stats().tiles_encoded):
+        echo.step()
+    wanted["chat"] = submit(echo, "chat", [2] * 20, 1)
+    steps_until(echo, "chat")
+    assert echo.engine.stats().tiles_encoded == encoded
+    echo.finish()
+    assert echo.tokens == wanted
+
+
+def test_one_tenants_batch_passes_the_media_of_anothers(model):
+    echo = Echo(model, kv_max_tokens=4096)
+    echo.engine._tiles._encoder._batch_pixels = 1
+    heavy, light = (Standing(name, is_batch=True) for name in "ab")
+    wanted = {str(n): submit(echo, str(n), [(n, 9)], 1, standing=heavy) for n in range(20)}
+    while not echo.engine.stats().tiles_encoded:
+        echo.step()
+    wanted["light"] = submit(echo, "light", [2] * 20, 1, standing=light)
+    assert steps_until(echo, "light") <= 2
+    echo.finish()
+    assert echo.tokens == wanted
 
 
 def test_short_prompts_pass_a_long_one_which_still_advances(model):

@@ -15,6 +15,7 @@ from dynamo_mm.errors import RequestError
 from dynamo_mm.media.memory import Claim
 from dynamo_mm.media.requester import REQUESTER, Requester
 from dynamo_mm.offload import offload
+from dynamo_mm.router.interface import QueueTimeoutError
 from dynamo_mm.serving.batch.item import BatchRequest
 from dynamo_mm.serving.body import parse
 from dynamo_mm.serving.caller import Caller
@@ -52,7 +53,9 @@ async def answer_line(site: Site, caller: Caller, claim: Claim, line: BatchReque
         return LineAnswer(200, run.id, reply, run.model, run.usage())
     except Exception as caught:
         failure = as_request_error(caught)
-        return LineAnswer(failure.status, run and run.id, error_body(failure))
+        # However slow the workers are, a line only ever waits longer for them.
+        status = 429 if isinstance(failure, QueueTimeoutError) else failure.status
+        return LineAnswer(status, run and run.id, error_body(failure))
     finally:
         claim.release()
         if run:

@@ -67,7 +67,7 @@ class OwnedServer:
                 log.seek(0)
                 print(printable(log.read()[-_LOG_SHOWN:]), file=sys.stderr)
                 raise StartupError(f"{self._label} did not start: {error}") from None
-        self.info = self._http.info
+        self.info, self._http.weigh = self._http.info, self._private_memory
 
     def stop(self) -> None:
         processes = self._processes()
@@ -150,6 +150,14 @@ class OwnedServer:
                     so_far, is_file = sizes[part.path], part.path.startswith("/")
                     sizes[part.path] = max(so_far, part.rss) if is_file else so_far + part.pss
         return sizes.total()
+
+    def _private_memory(self) -> int:
+        """Quick enough to be read during a run."""
+        total = 0
+        for process in self._processes():
+            with suppress(psutil.Error):
+                total += (held := process.memory_info()).rss - held.shared
+        return total
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._timeout_s

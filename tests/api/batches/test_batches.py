@@ -9,6 +9,7 @@ import pytest
 
 from dynamo_mm.api.batches import desk, survey
 from dynamo_mm.errors import RequestError
+from dynamo_mm.router.interface import QueueTimeoutError
 from tests.api.batches.jobs import CHAT, answers, begin, chat_body, ended, lines_for, rows
 from tests.api.client import Client
 from tests.api.scripted import HANG, scripted_server
@@ -141,18 +142,20 @@ def test_a_batch_that_is_cut_short_keeps_its_answers_and_names_the_rest(scripted
     wait_until(lambda: all(each.closed.is_set() for each in scripted.backend.generations))
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_lines_wait_for_a_server_that_is_full_or_has_no_workers(scripted, client, status):
+@pytest.mark.parametrize(
+    ("kind", "status"), [(RequestError, 429), (QueueTimeoutError, 503), (RequestError, 503)]
+)
+def test_lines_wait_for_a_server_that_is_full_or_has_no_workers(scripted, client, kind, status):
     def refuse(*asked, **more):
         tries.append(asked)
-        scripted.backend.ready = status == 429
-        raise RequestError("Not now.", status)
+        scripted.backend.ready = is_full
+        raise kind("Not now.", status)
 
-    tries = []
+    tries, is_full = [], (kind, status) != (RequestError, 503)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scripted.backend, "submit", refuse)
         made = begin(client, [QUICK] * 3)
-        wait_until(lambda: len(tries) >= (12 if status == 429 else 3))
+        wait_until(lambda: len(tries) >= (12 if is_full else 3))
     scripted.backend.ready = True
     assert len(answers(client, made)) == 3
 
