@@ -1,12 +1,13 @@
 """Opens a checkpoint folder as a model of a known family, or of the fallback."""
 
 import copy
+import gc
 import hashlib
 import json
 import math
 import re
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -282,7 +283,8 @@ class Model:
         self, part: Any, kernels: Kernels, quantization: str | None, bank: AdapterBank | None = None
     ) -> Weights:
         quantization = None if self._source.is_widened else quantization
-        how = self._source, kernels, Rounding(quantization, part, self.config.text.hidden_size)
+        kind = part if self.shape.caches else "tower"  # an encoder of texts is as one
+        how = self._source, kernels, Rounding(quantization, kind, self.config.text.hidden_size)
         weights = Weights(*how)
         if self._ranks and part == "decoder" and self._plan.splits:
             weights = ShardedWeights(*how, self._ranks, self._plan.splits)
@@ -294,10 +296,12 @@ class Model:
     def _cached_weights(
         self, part: str, kernels: Kernels, quantization: str | None, bank: AdapterBank | None
     ) -> Weights:
-        def make() -> list[Weight]:
-            first = self._weights(part, kernels, quantization)
+        def make(instruction_set: str) -> list[Weight]:
+            # Neither these kernels' spare memory nor the cycles of this load may outlive its file.
+            first = self._weights(part, NativeKernels(instruction_set), quantization)
             first.made = []
             self._load(part, first)
+            gc.collect()
             return first.made
 
         weights = self._weights(part, kernels, quantization, bank)
@@ -309,7 +313,7 @@ class Model:
             which = (is_predictor, bool(self.pooling), ranks) if part == "decoder" else None
             how = kernels.instruction_set, quantization
             description = self.identity, folder, stamps, which, how
-            weights.ready = iter(cached_matrices(description, make))
+            weights.ready = iter(cached_matrices(description, partial(make, how[0])))
         return weights
 
     def _require_adaptable(self) -> None:

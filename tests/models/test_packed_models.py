@@ -18,6 +18,7 @@ from dynamo_mm.engine.loading import Needs, load
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import Kernels
 from dynamo_mm.models.download import fetch_model
+from dynamo_mm.models.loading import weights
 from dynamo_mm.models.registry import open_model
 from tests.api.media.chat import ask, image, sound
 from tests.api.media.reference import expected
@@ -164,6 +165,15 @@ def test_rounding_reaches_all_but_routers_and_convolutions(family, floats, check
     model.load_decoder(kernels, "int8")
     model.load_tower(kernels, "int8")
     assert sum(weight.format == "float" for weight in kernels.weights) == floats
+
+
+def test_only_a_large_table_of_tokens_is_rounded(checkpoint, monkeypatch):
+    model = open_model(checkpoint("qwen2"))
+    small, expected = model.weight_bytes("decoder", torch.float32, "int8"), logits_of(model)
+    monkeypatch.setattr(weights, "_SMALL_TABLE", 0)
+    saved = small - open_model(checkpoint("qwen2")).weight_bytes("decoder", torch.float32, "int8")
+    assert saved == model.shape.vocab_size * (64 * 4 - 64 - 4 - 1)
+    assert (logits_of(model, torch.float32, "int8") - expected).norm() < 0.05 * expected.norm()
 
 
 def test_rounding_a_packed_checkpoint_changes_only_its_floats(checkpoint, tmp_path):

@@ -1,7 +1,9 @@
 """Weights from the cache are those that a plain load gives, whatever has happened to the disk."""
 
+import gc
 import os
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -59,6 +61,23 @@ def test_every_family_loads_the_same_weights_without_rounding_again(
         driver.tower = driver.tower and model.load_tower(*how)
         assert torch.equal(driver.logits(prompt), expected)
         monkeypatch.setattr(Rounding, "__call__", None)
+
+
+def test_a_first_load_keeps_only_the_mapped_copy(checkpoint, monkeypatch):
+    """A worker freezes the collector once it has loaded, so no later pass would free the other."""
+    made, write = [], cache._write
+
+    def noting(folder, key, matrices):
+        made.extend(weakref.ref(each.data) for each in matrices)
+        return write(folder, key, matrices)
+
+    monkeypatch.setattr(cache, "_write", noting)
+    gc.disable()
+    try:
+        open_model(checkpoint("llama")).load_decoder(select_kernels(CPU, BF16))
+        assert made and not any(data() is not None for data in made)
+    finally:
+        gc.enable()
 
 
 def test_each_rank_has_its_own_share(checkpoint, tmp_path, folder):

@@ -24,6 +24,8 @@ _ACTIVATIONS = {
     "silu": "silu",
 }
 _TABLE_ROWS = 8192
+# Up to so many values, a table's model is so quick that widening its rows would slow every step.
+_SMALL_TABLE = 1 << 25
 
 
 def kernel_activation(name: str) -> str:
@@ -78,7 +80,7 @@ class Weights:
         """From token ids to their rows."""
         if packed := self._packed(name, rows, width):
             return self.layer(name, packed).rows
-        if self._rounding.quantization:
+        if self._rounding.quantization and rows * width > _SMALL_TABLE:
             # Rows are only looked up, so they stay in their order and out of the kernels' layout.
             plain = Kernels(self.kernels.device, self.kernels.dtype, "")
             return plain.linear(self._once(lambda: self._rounded(name, rows, width, plain))).rows
