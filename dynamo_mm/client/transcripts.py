@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from dynamo_mm.api.transcription.subtitles import subtitles
 from dynamo_mm.client.batch.folder import find_files, report_skipped
-from dynamo_mm.client.batch.runner import model_cards, wait_out_outage
+from dynamo_mm.client.batch.runner import model_card, model_cards, wait_out_outage
 from dynamo_mm.client.connection import IS_BATCH, Connection
 from dynamo_mm.client.terminal import printable
 from dynamo_mm.errors import RequestError, StartupError
@@ -83,6 +83,7 @@ class TranscriptJob:
         cards = [card for card in await model_cards(connection) if model in (None, card["id"])]
         if not (card := next((each for each in cards if each.get("task") == "transcribe"), None)):
             raise StartupError(f"{connection.url} has no speech model {model or ''}".strip())
+        card = await model_card(connection, card["id"])  # loaded, or it would have no fingerprint
         self._connection, self._sender = connection, Sender(SendWindow(at_once), connection.timeout)
         self._fields |= {"model": card["id"], "response_format": "verbose_json"}
         if self._kind != "text":
