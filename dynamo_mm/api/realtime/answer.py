@@ -39,7 +39,7 @@ class LiveAnswer:
         self.is_done = False
         self._line, self._conversation, self._settings = line, conversation, settings
         self._is_kept, self._metadata = wishes.conversation == "auto", wishes.metadata
-        self._voice, self._on_end = voice, on_end
+        self._voice, self._on_end, self._is_aside = voice, on_end, wishes.input is not None
         self._output: list[LiveItem] = []
         self._open: LiveItem | None = None
         self._run: Run | None = None
@@ -60,7 +60,9 @@ class LiveAnswer:
                 await asyncio.wait(hearings)
             async with self._line.running(self._settings.model, GENERATE) as (service, run):
                 self._run = run
-                batches = await self._conversation.start(service, run, self._settings, items)
+                batches = await self._conversation.start(
+                    service, run, self._settings, items, is_aside=self._is_aside
+                )
                 async with aclosing(batches):
                     async for batch in batches:
                         for delta in batch:

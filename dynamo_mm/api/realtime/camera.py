@@ -38,6 +38,7 @@ class Camera:
         self._task: asyncio.Task[None] | None = None
         self._is_behind = False
         self._paid = 0  # tokens of the prompt that the key has been charged for
+        self._paid_for: list[object] = []  # the settings and items that made that prompt
 
     def see(self, frame: LiveItem, look: torch.Tensor | None) -> None:
         """For an item that has just been added."""
@@ -81,9 +82,11 @@ class Camera:
             # An answer would meet the same refusal, and then tell the client.
             with suppress(RequestError):
                 async with self._line.running(settings.model, GENERATE, is_counted=False) as work:
-                    work[1].paid_tokens = self._paid
+                    made_of = [settings, *items]
+                    has_only_grown = made_of[: len(self._paid_for)] == self._paid_for
+                    work[1].paid_tokens = self._paid * has_only_grown
                     events = await conversation.start(*work, settings, items, answers=False)
                     self._is_behind |= not set(conversation.items).issuperset(items)
-                    self._paid = work[1].prompt_tokens
+                    self._paid, self._paid_for = work[1].prompt_tokens, made_of
                     async for _ in events:
                         pass

@@ -102,8 +102,12 @@ class Conversation:
         items: Sequence[LiveItem],
         *,
         answers: bool = True,
+        is_aside: bool = False,
     ) -> Events:
-        """Without `answers`, it only has the prompt computed. Old items go if they must."""
+        """Without `answers`, it only has the prompt computed. Old items go if they must.
+
+        A request that `is_aside` has chosen its own items, so its length says nothing of ours.
+        """
         wanted, own = settings.max_output_tokens, set(self.items)
         most = (None if wanted == "inf" else wanted) if answers else 0
         sampling = SamplingOptions.model_validate({"temperature": settings.temperature})
@@ -116,11 +120,12 @@ class Conversation:
                 break
             except RequestError as error:
                 is_over = any(words in str(error) for words in _OVERFLOWS)
-                if not (is_over and own.issuperset(items) and self._shorten(settings)):
+                if is_aside or not (is_over and self._shorten(settings)):
                     raise
         # Ahead of need, so that the next question finds the shorter chat computed.
         asked = _retention(settings).token_limits.post_instructions
-        if run.prompt_tokens > min(asked or _USUAL_TOKENS, service.max_tokens * 7 // 8):
+        limit = min(asked or _USUAL_TOKENS, service.max_tokens * 7 // 8)
+        if run.prompt_tokens > limit and not is_aside:
             self._shorten(settings)
         return events
 

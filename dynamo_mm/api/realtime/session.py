@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dynamo_mm.api.http.endpoint import GENERATE
+from dynamo_mm.api.http.wording import dumps
 from dynamo_mm.api.realtime import body
 from dynamo_mm.api.realtime.answer import LiveAnswer
 from dynamo_mm.api.realtime.body import LiveSettings, LiveTranscription, NewItem, ResponseWishes
@@ -41,6 +42,7 @@ class LiveSession:
         self._transcribing: dict[asyncio.Task[None], int] = {}  # with the bytes that each holds
         self._answer: LiveAnswer | None = None
         self._due: LiveItem | None = None  # a turn that is to be answered
+        self._settings_size = 0
         self._hears = False  # the chat model takes sound itself
         self._handlers: dict[str, tuple[type[body.LiveEvent], Callable[[Any], Awaitable[None]]]] = {
             "session.update": (body.SessionUpdate, self._update),
@@ -57,12 +59,16 @@ class LiveSession:
 
     @property
     def size(self) -> int:
-        return self._conversation.size + 2 * len(self._buffer) + sum(self._transcribing.values())
+        sound = 2 * len(self._buffer) + sum(self._transcribing.values())
+        return self._conversation.size + self._settings_size + sound
+
+    @property
+    def is_answering(self) -> bool:
+        return self._answer is not None and not self._answer.is_done
 
     @property
     def is_busy(self) -> bool:
-        is_answering = self._answer is not None and not self._answer.is_done
-        return bool(is_answering or self._hearing or self._transcribing)
+        return bool(self.is_answering or self._hearing or self._transcribing)
 
     async def open(self) -> None:
         """Raises `RequestError` if the server has no model for it."""
@@ -108,6 +114,7 @@ class LiveSession:
         if sound.format != self._microphone.form:
             self._microphone = Microphone(sound.format)
         told = settings.told() | {"id": self.id, "object": "realtime.session"}
+        self._settings_size = len(dumps(told))
         self._line.send(news, session=told)
 
     async def _voice(self, settings: LiveSettings, *, is_needed: bool = False) -> str | None:
@@ -139,7 +146,10 @@ class LiveSession:
                 kind = f"input_audio_buffer.speech_{'started' if is_start else 'stopped'}"
                 self._line.send(kind, item_id=self._turn().item_id, **when)
                 if not is_start:
-                    await self._end_turn(self._buffer.take(place), detection.create_response)
+                    try:
+                        await self._end_turn(self._buffer.take(place), detection.create_response)
+                    except RequestError as error:  # the rest of the sound must still be judged
+                        self._line.complain(error)
                     continue
                 self._due = None
                 if self._answer and detection.interrupt_response:
@@ -198,7 +208,7 @@ class LiveSession:
         if (turn := self._due) and turn.hearings:
             await asyncio.wait(turn.hearings)
         voice = await self._voice(self._settings, is_needed=True)
-        if turn and turn is self._due and (self._answer is None or self._answer.is_done):
+        if turn and turn is self._due and not self.is_answering:
             self._due = None
             if turn.parts:
                 self._start(self._settings, ResponseWishes(), self._conversation.items, voice)

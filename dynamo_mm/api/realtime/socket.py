@@ -1,6 +1,7 @@
 """The life of a session's WebSocket."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,10 @@ _INLINE_BYTES = 128 * 1024
 _IDLE_SECONDS = 900
 _LOOK_SECONDS = 0.5  # between looks at whether the server is stopping
 _GOODBYE_SECONDS = 1.0
+_KEPT_EVENTS = ("input_audio_buffer.append", "conversation.item.create", "session.update")
+
+# Its one warning quotes the subprotocols that a client has offered, and so its key.
+logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
 
 
 async def realtime(request: web.Request) -> web.StreamResponse:
@@ -84,7 +89,7 @@ async def _listen(
     socket: web.WebSocketResponse, line: LiveLine, session: LiveSession
 ) -> WSCloseCode:
     """It reads the next event only once the last is dealt with, so a flood waits in its sender."""
-    site, heard_at = line.site, time.monotonic()
+    site, claim, heard_at = line.site, requester().claim, time.monotonic()
     while True:
         await line.room()
         await asyncio.sleep(0)
@@ -97,7 +102,7 @@ async def _listen(
         try:
             message = await socket.receive(_LOOK_SECONDS)
         except TimeoutError:
-            if session.is_busy or time.monotonic() - heard_at < _IDLE_SECONDS:
+            if session.is_answering or time.monotonic() - heard_at < _IDLE_SECONDS:
                 continue
             line.complain(RequestError(f"No event has come for {_IDLE_SECONDS} s.", 408))
             return WSCloseCode.OK
@@ -106,9 +111,11 @@ async def _listen(
         heard_at, event, data = time.monotonic(), {}, message.data
         try:
             event = await offload(len(data) > _INLINE_BYTES, partial(_parse, data))
-            if event.get("type") in ("input_audio_buffer.append", "conversation.item.create"):
+            if event.get("type") in _KEPT_EVENTS:
                 _keep(site, session.size + len(data))
             await session.handle(event)
+            if event["type"] != "input_audio_buffer.append":  # which is too frequent to count twice
+                claim.hold_media(min(0, session.size - claim.held))
         except Exception as error:
             own_id = event.get("event_id")
             line.complain(error, own_id[:1024] if isinstance(own_id, str) else None)
@@ -118,8 +125,12 @@ def _keep(site: Site, size: int) -> None:
     """Sessions last long, so together they get only what large requests leave free."""
     claim = requester().claim
     more = size - claim.held
-    if more > 0 and sum(each.held for each in site.live_claims) + more > site.memory.capacity / 4:
-        raise RequestError("Live sessions hold all of their memory (--request-memory-mb).", 429)
+    if more > 0:
+        free = site.memory.capacity / 4 - sum(each.held for each in site.live_claims) - more
+        tenant = claim.standing.tenant
+        own = more + sum(each.held for each in site.live_claims if each.standing.tenant == tenant)
+        if free < (own if tenant else 0):  # no tenant takes more than it leaves
+            raise RequestError("Live sessions hold all of their memory (--request-memory-mb).", 429)
     claim.hold_media(more)
 
 

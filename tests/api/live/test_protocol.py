@@ -12,7 +12,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from dynamo_mm.api.realtime import camera, line
+from dynamo_mm.api.realtime import socket as live_socket
 from dynamo_mm.errors import RequestError
+from dynamo_mm.serving.allowance import Allowance
 from tests.api.client import CLOCK, picture, text_part, user
 from tests.api.live.talking import encoded, frame, talking
 from tests.api.scripted import HANG, scripted_server
@@ -259,6 +261,61 @@ def test_sessions_share_a_part_of_the_memory_and_give_it_back(checkpoint):
                 in other.refused("conversation.item.create", **large)["message"]
             )
         wait_until(lambda: not server.frontend.site.memory.used)
+
+
+def test_a_tenant_leaves_memory_to_the_others_and_settings_count(checkpoint):
+    def of(tenant):
+        return session_of(server, extra_headers={"X-Tenant-Id": tenant})
+
+    with (
+        scripted_server(checkpoint("llama"), request_memory_mb=1) as server,
+        of("a") as talk,
+        of("b") as other,
+    ):
+        item = talk.add("x" * 100_000)
+        more = {"instructions": "x" * 100_000}
+        assert "--request-memory-mb" in talk.refused("session.update", session=more)["message"]
+        other.add("x" * 50_000)
+        talk.send("conversation.item.delete", item_id=item)
+        wait_until(lambda: server.frontend.site.memory.used < 60_000)
+
+
+def test_a_long_question_on_the_side_leaves_the_conversation_whole(scripted):
+    length = scripted.backend.max_seq_len * 15 // 16
+    with session_of(scripted) as talk:
+        first, _ = talk.add("Alpha"), talk.add("Beta")
+        long = _item({"type": "input_text", "text": "\x01" * length})["item"]
+        assert talk.respond(conversation="none", input=[long])["usage"]["input_tokens"] > length
+        assert first not in dropped(talk, "truncated")
+
+
+def test_a_frame_in_the_place_of_another_is_charged_too(checkpoint, tmp_path, monkeypatch):
+    (keys := tmp_path / "keys.yaml").write_text("keys: [{key: secret-key-of-a, tenant: a}]")
+    spent = []
+    monkeypatch.setattr(Allowance, "spend", lambda _, tokens: spent.append(tokens))
+    with (
+        scripted_server(checkpoint("smolvlm"), api_keys=keys) as server,
+        session_of(server, "secret-key-of-a") as talk,
+    ):
+        item = talk.add(frame(picture(1)))
+        wait_until(lambda: len(spent) > 1)
+        talk.send("conversation.item.delete", item_id=item)
+        talk.add(frame(picture(2)))
+        wait_until(lambda: sum(spent) >= 2 * server.backend.generations[0].prompt.length)
+
+
+def test_a_client_that_vanishes_in_mid_turn_is_let_go(scripted, monkeypatch):
+    with session_of(scripted) as talk:
+        talk.update(audio={"input": {"turn_detection": None}})
+        talk.send("input_audio_buffer.append", audio=encoded(tones(0.5).tobytes()))
+        talk.update()
+        monkeypatch.setattr(live_socket, "_IDLE_SECONDS", 0)
+        assert "No event" in talk.until("error")["error"]["message"]
+
+
+def test_a_key_among_the_subprotocols_is_never_logged(scripted, caplog):
+    with connect(address(scripted), proxy=None, subprotocols=["openai-insecure-api-key.hush"]):
+        assert "hush" not in caplog.text
 
 
 def test_a_client_that_never_reads_is_cut_off_and_harms_no_other(scripted, monkeypatch):
