@@ -95,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
             notes.append(answer)
         else:
             rows.append(answer)
+            print(f"  {answer[0]} takes {answer[2]} requests/s", file=sys.stderr, flush=True)
     if found := len(rows) > 1:
         print(f"Simulated, with times in ms:\n\n{columns(rows, 1)}\n")
     print("".join(f"{note}\n" for note in notes), end="")
