@@ -5,7 +5,6 @@ import json
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import Any, BinaryIO
 
@@ -155,8 +154,7 @@ class BatchClient:
 
 
 def _lines(load: BatchLoad, model: str) -> Iterator[bytes]:
-    line = partial(dict, method="POST", url=f"/v1/{load.route}")
+    call = {"method": "POST", "url": f"/v1/{load.route}"}
     for number, body in enumerate(load.bodies):
-        yield (
-            json.dumps(line(custom_id=str(number), body={"model": model, **body})).encode() + b"\n"
-        )
+        line = {"custom_id": str(number), **call, "body": {"model": model, **body}}
+        yield json.dumps(line).encode() + b"\n"

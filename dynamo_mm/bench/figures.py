@@ -67,7 +67,8 @@ def measure(replies: list[TimedReply], targets: Targets) -> dict[str, float]:
         figures |= _of_documents(answered, duration)
     if foreground := [reply for reply in answered if not reply.background]:
         figures |= _latencies(foreground)
-    if background := [reply for reply in answered if reply.background]:
+    streams = (reply for reply in answered if "lines_per_s" not in reply.figures)  # and no batch
+    if background := [reply for reply in streams if reply.background]:
         last_stream_end = max((reply.finished for reply in foreground), default=0)
         figures["background_overlaps"] = sum(reply.sent < last_stream_end for reply in background)
         figures["background_first_token_p50_ms"] = median(map(_first_token_ms, background))

@@ -55,7 +55,7 @@ async def answer_line(site: Site, caller: Caller, claim: Claim, line: BatchReque
         failure = as_request_error(caught)
         # However slow the workers are, a line only ever waits longer for them.
         status = 429 if isinstance(failure, QueueTimeoutError) else failure.status
-        return LineAnswer(status, run and run.id, error_body(failure))
+        return LineAnswer(status, run.id if run else None, error_body(failure))
     finally:
         claim.release()
         if run:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dynamo_mm.api.batches.survey import Fault, fault
+from dynamo_mm.api.batches.survey import BatchFault, fault
 from dynamo_mm.api.files.desk import (
     BATCH_SECONDS,
     CONTENT,
@@ -152,7 +152,7 @@ class StoredBatch:
             return False
         return not is_whole
 
-    def stop(self, db: Transaction, status: str, faults: Sequence[Fault] = ()) -> Any:
+    def stop(self, db: Transaction, status: str, faults: Sequence[BatchFault] = ()) -> Any:
         """It takes no more results. One that has stopped already stays as it is."""
         if (reply := self.read(db))["status"] in ("validating", "in_progress"):
             reply["errors"] = {"object": "list", "data": faults} if faults else None

@@ -13,16 +13,16 @@ MOST_LINES = 250_000
 LONGEST_LINE_MB = 128
 _MOST_FAULTS = 100
 
-Fault = dict[str, Any]
+BatchFault = dict[str, Any]
 
 
-def fault(code: str, message: str, line: int | None = None) -> Fault:
+def fault(code: str, message: str, line: int | None = None) -> BatchFault:
     return {"code": code, "message": message, "line": line, "param": None}
 
 
-def survey(file: BinaryIO, endpoint: str) -> tuple[list[Place], list[Fault]]:
+def survey(file: BinaryIO, endpoint: str) -> tuple[list[Place], list[BatchFault]]:
     """Slow. With any fault, nothing may run."""
-    places, faults = list[Place](), list[Fault]()
+    places, faults = list[Place](), list[BatchFault]()
     for place, request in placed(_within_limits(file, faults), route=endpoint):
         places.append(place)
         if request.fault:
@@ -35,7 +35,7 @@ def survey(file: BinaryIO, endpoint: str) -> tuple[list[Place], list[Fault]]:
     return list(in_order(places)), faults
 
 
-def _within_limits(file: BinaryIO, faults: list[Fault]) -> Iterator[Line]:
+def _within_limits(file: BinaryIO, faults: list[BatchFault]) -> Iterator[Line]:
     """The supervisor parses these, so none may take much of its memory."""
     for count, line in enumerate(lines_of(file, LONGEST_LINE_MB * MB)):
         try:
