@@ -12,7 +12,7 @@ import torch
 
 from dynamo_mm.kernels import Weight, select_kernels
 from dynamo_mm.models.download import fetch_model
-from dynamo_mm.models.loading import cache
+from dynamo_mm.models.loading import cache, weights
 from dynamo_mm.models.loading.rounding import Rounding
 from dynamo_mm.models.registry import Model, open_model
 from tests.models.driver import Driver, image_part, user
@@ -51,6 +51,7 @@ def logits(directory, quantization="int4"):
 def test_every_family_loads_the_same_weights_without_rounding_again(
     family, checkpoint, monkeypatch
 ):
+    monkeypatch.setattr(weights, "_SMALL_TABLE", 0)
     quantization = (None, "int8", "int4")[FAMILIES.index(family) % 3]
     driver = uncached(lambda: Driver(checkpoint(family), BF16, quantization))
     prompt = driver.prompt([user(*[image_part(40, 30)] * bool(driver.adapter), "What is it?")])

@@ -6,6 +6,7 @@ import torch
 
 from dynamo_mm.errors import StartupError
 from dynamo_mm.kernels import select_kernels
+from dynamo_mm.models.loading import weights
 from dynamo_mm.models.lone_sequence import LoneSequence
 from dynamo_mm.models.registry import open_model
 from dynamo_mm.protocol import codec
@@ -66,7 +67,8 @@ def test_three_ranks_divide_biases_and_widths_that_leave_a_remainder(tmp_path, t
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-def test_sharding_costs_the_fast_kernels_little_accuracy(checkpoint, quantization):
+def test_sharding_costs_the_fast_kernels_little_accuracy(checkpoint, quantization, monkeypatch):
+    monkeypatch.setattr(weights, "_SMALL_TABLE", 0)
     model = open_model(checkpoint("qwen3"))
     exact, fast = logits_of(model), (torch.bfloat16, quantization)
     logits, _ = on_every_rank(2, lambda ranks: logits_of(model.shard(ranks), *fast))
