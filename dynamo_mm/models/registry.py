@@ -283,7 +283,7 @@ class Model:
         self, part: Any, kernels: Kernels, quantization: str | None, bank: AdapterBank | None = None
     ) -> Weights:
         quantization = None if self._source.is_widened else quantization
-        kind = part if self.shape.caches else "tower"  # an encoder of texts is as one
+        kind: Any = part if self.shape.caches else "tower"  # a text encoder is rounded as one
         how = self._source, kernels, Rounding(quantization, kind, self.config.text.hidden_size)
         weights = Weights(*how)
         if self._ranks and part == "decoder" and self._plan.splits:
