@@ -145,6 +145,8 @@ class HttpServer:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            # Servers get the same content, and those on one host may share a disk cache.
+            "cache_salt": self.info.label,
             **request.fields,
         }
         if self._adapters and request.adapter is not None:

@@ -83,8 +83,9 @@ class LoadPlan:
     primer: "LoadPlan | None" = None
     # The warm-up, where shorter answers would save no time.
     brief: Query | WholeQuery | Script | None = None
-    # What is done to the server's processes, which only a suite can do.
-    upset: Literal["restart", "kill", "suspend"] | None = None
+    # What is done to the server's processes, which only a suite can do. Unlike a restart, the time
+    # to reopen does not count.
+    upset: Literal["restart", "reopen", "kill", "suspend"] | None = None
     # When nobody is being served, the next user comes at once. They must be in order of arrival.
     skips_idle_time: bool = False
     patience: Patience | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dynamo_mm.bench import batches, documents, goodput, jobs, live, scored, storing
+from dynamo_mm.bench import batches, documents, goodput, jobs, live, returning, scored, storing
 from dynamo_mm.bench.content import Part, RandomContent
 from dynamo_mm.bench.plan import Dialogue, LoadPlan, Message, Query, User, ask
 from dynamo_mm.bench.replay import TraceReplay
@@ -179,6 +179,9 @@ NAMED = {
         _named("tenants_idle", "first_token_p99_ms", partial(_tenants, heavy=None)),
         _named("tenants_unfair", "first_token_p99_ms", partial(_tenants, heavy="light")),
         _named("prefill", "prefill_tokens_per_s", _prefill),
+        _named("document", "first_token_p50_ms", returning.document),
+        _named("conversations", "first_token_mean_ms", returning.conversations),
+        _named("never_again", "requests_per_s", returning.never_again),
         _named("photo", "first_token_p50_ms", _photo),
         _named("embeddings", "texts_per_s", scored.embeddings),
         _named("batch", "lines_per_s", batches.batched),
@@ -211,6 +214,8 @@ OF_A_SUITE = {
     workload.info.name: workload
     for workload in [
         _named("restart", "first_token_p50_ms", _restart),
+        _named("known_document", "first_token_p50_ms", returning.known_document),
+        _named("known_photo", "first_token_p50_ms", returning.known_photo),
         _named("killed", "gap_max_ms", lambda c: replace(_streams(c, 1, 256), upset="kill")),
         _named("frozen", "gap_max_ms", lambda c: replace(_streams(c, 1, 256), upset="suspend")),
     ]

@@ -204,3 +204,18 @@ storing:
   servers:
     Ours:
       command: dynamo-mm serve model --port $PORT --no-drafts
+
+after_restart:
+  workloads: {document: 1, known_document: 1, photo: 1, known_photo: 1}
+  servers:
+    Ours:
+      command: dynamo-mm serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct --port $PORT --no-drafts
+
+disk:
+  # The pool holds 4,000 tokens, a quarter of the conversations. So every page has to be written at once.
+  workloads: {conversations: 1, never_again: 3}
+  servers:
+    Without the disk:
+      command: dynamo-mm serve model --port $PORT --no-drafts --kv-cache-memory-bytes 92160000 --disk-cache-gb 0
+    With the disk:
+      command: dynamo-mm serve model --port $PORT --no-drafts --kv-cache-memory-bytes 92160000

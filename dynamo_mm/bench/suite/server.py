@@ -100,12 +100,12 @@ class OwnedServer:
         return replies
 
     def _upset(self, plan: LoadPlan, on_reply: Callable[[], None]) -> list[TimedReply]:
-        if plan.upset == "restart":
+        if plan.upset in ("restart", "reopen"):
             self.stop()
             started = time.perf_counter()
             self.start()
             (reply,) = self._http.run(plan, on_reply)
-            reply.sent = started
+            reply.sent = started if plan.upset == "restart" else reply.sent
             return [reply]
         harmed: set[int] = set()
 

@@ -15,6 +15,7 @@ from dynamo_mm.engine.tiers.page_bytes import PageBytes
 from dynamo_mm.engine.tiers.source import Page, PageName, ReadRate
 from dynamo_mm.engine.tiers.stores import PageStore
 from dynamo_mm.transfer.interface import EMBEDDINGS
+from dynamo_mm.transfer.sharded import when_all
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 _SHARE_WHILE_BUSY = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
 _TIDY_SECONDS = 600.0
-_READERS = 4
+_READERS, _RUNS = 8, 4
 
 
 class Keeper:
@@ -49,15 +50,24 @@ class Keeper:
         return self.store.takes(name[0]) and self.store.holds(name)
 
     def read(self, pages: Sequence[Page], done: Callable[[Sequence[Page]], None]) -> None:
-        def load() -> None:
-            started, arrived = time.perf_counter(), []
-            for page in pages:
+        """In several runs at once: a pool's memory is slow to fill for the first time."""
+        started, arrived = time.perf_counter(), list[Page]()
+
+        def load(run: Sequence[Page]) -> None:
+            for page in run:
                 if self._try(partial(self._memory.fill, page, partial(self.store.load, page.name))):
                     arrived.append(page)
+            one_ended(True)
+
+        def ended(_: bool) -> None:
             self.rate.observe(arrived, time.perf_counter() - started)
             done(arrived)
 
-        self._readers.submit(load)
+        size = -(-len(pages) // _RUNS)
+        runs = [pages[start : start + size] for start in range(0, len(pages), size)]
+        one_ended = when_all(len(runs), ended)
+        for run in runs:
+            self._readers.submit(load, run)
 
     def keep(self, pages: Iterable[Page]) -> None:
         """They must stay unchanged until `lose`."""
