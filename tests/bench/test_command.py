@@ -22,6 +22,8 @@ def test_servers_take_turns_on_equal_content(capsys):
     with scripted_server() as one, scripted_server() as two:
         urls = ["--url", f"P/D={one.url}/v1/", "--vs", two.url.removeprefix("http://")]
         assert run_bench("decode_16", *urls, "--repeats", 2) == 0
+    first, second = ({body.pop("cache_salt") for body in each.bodies} for each in (one, two))
+    assert len(first) == len(second) == 1 and first != second
     assert sorted(map(str, one.bodies)) == sorted(map(str, two.bodies))
     assert len({str(body["messages"]) for body in one.bodies}) == 3 * 16
     assert one.bodies[0]["model"] == "scripted"
