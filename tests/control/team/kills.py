@@ -71,6 +71,7 @@ class Kills:
                 if life == 0:
                     self._set_up()
                 self._check(server)
+                print(f"Checked: {dict(self.counts)}", flush=True)
                 if life < kills:
                     self._work_until_killed(server)
                 else:
