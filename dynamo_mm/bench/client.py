@@ -233,9 +233,8 @@ async def _judge(run: asyncio.Future[Any], unjudged: list[_Exchange], patience: 
         unjudged = [each for each in good if not each.reply.finished]
     run.cancel()
     await asyncio.wait([run])
-    for exchange in everything:
-        if not exchange.reply.finished:
-            exchange.reply.error, exchange.reply.finished = GIVEN_UP, perf_counter()
+    for reply in (each.reply for each in everything if not each.reply.finished):
+        reply.error, reply.finished = GIVEN_UP, perf_counter() if reply.sent else 0.0
 
 
 async def _list_models(url: str, api_key: str | None) -> dict[str, dict[str, Any]]:

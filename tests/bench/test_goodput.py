@@ -99,6 +99,8 @@ def test_a_run_is_given_up_while_its_late_requests_still_wait(script):
         patience = Patience(lambda reply: meets(reply, targets), 1)
         replies = send(server, starts=[0, 0, 3600], patience=patience)
     assert [reply.error for reply in replies] == [GIVEN_UP] * 3 and len(server.bodies) == 2
+    # Or a suite would take the server for hung, and stop it.
+    assert replies[2].finished - replies[2].sent == 0
 
 
 def test_the_command_searches_with_a_load_of_ones_own(tmp_path, monkeypatch, capsys):
