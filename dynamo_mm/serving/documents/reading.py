@@ -28,6 +28,9 @@ SERVER_FAULTS = (401, 429, 502, 503, 504)
 _REGION_EDGE = 2048
 # Shares of the layer's characters. A formula's may be commands in the model's answer.
 _LEAST_OF_TEXT, _LEAST_OF_FORMULA = 0.9, 0.6
+_MOST_OF_TEXT = 1.15
+# granite-docling often forgets to open the brace of an array's cell that holds only a sign.
+_UNOPENED = re.compile(r"& ([=<>]) \}(?= &)")
 _TAG = re.compile(r" \\tag\{[^{}]*\}$")
 
 
@@ -143,7 +146,7 @@ async def _read_region(block: Block, picture: Image.Image, model: PageModel) -> 
         latex = " ".join(each.text.strip("$ \n") for each in found) + "".join(
             _TAG.findall(block.text)
         )
-        return [replace(block, text=latex, read_by="model")]
+        return [replace(block, text=_UNOPENED.sub(r"& { \1 }", latex), read_by="model")]
     # A crop's edge looks like a page's, but is none.
     kinds = [block.kind if e.kind.startswith("page_") else e.kind for e in found]
     return [replace(e, kind=kind, box=block.box) for e, kind in zip(found, kinds, strict=True)]
@@ -161,4 +164,7 @@ def _agrees(block: Block, found: Sequence[Block]) -> bool:
     is_alike = (own & read).total() >= (
         _LEAST_OF_FORMULA if block.kind == "formula" else _LEAST_OF_TEXT
     ) * own.total()
+    most = _MOST_OF_TEXT * (own.total() + block.text.count("\ufffd"))
+    if block.kind not in ("formula", "table") and read.total() > most:
+        return False  # it wrote a line twice, or made one up
     return is_alike and (not block.rows or own_numbers <= numbers)

@@ -101,6 +101,17 @@ def test_an_answer_must_keep_the_letters_and_numbers_that_the_layer_has(own, rea
     assert _agrees(own, [read]) == agrees
 
 
+def test_a_paragraph_that_the_model_adds_to_is_refused():
+    own = Block("paragraph", 1, None, "text", "The fare is \ufffd a head")
+    read = Block("paragraph", 1, None, "model", "The fare is € a head")
+    assert _agrees(own, [read]) and not _agrees(own, [read, read])
+
+
+def test_a_brace_that_the_model_forgot_to_open_is_opened():
+    result, _ = read(WITH_FORMULA, f"<formula>{BOX}{{ y }} & = }} & {{ a b + 2 }}</formula>")
+    assert result.blocks[1].text.startswith("{ y } & { = } & { a b")
+
+
 def test_a_server_that_is_away_is_no_reason_to_fall_back():
     with pytest.raises(RequestError, match="Away"):
         read(WITH_FORMULA, RequestError("Away.", 503))
