@@ -96,7 +96,7 @@ def test_status_in_a_terminal_follows_the_load_until_it_is_interrupted(server):
     try:
         wait_until(lambda: shows(rb"Ready: 1 of 1 encode(?s:.*)TOKENS/S"))
         with busy(1, lambda _: describe(server, 0), pause=0.1):
-            wait_until(lambda: shows(rb"decode-0 [^\n]* [1-9]\d*\x1b\[K"))
+            wait_until(lambda: shows(rb"decode-0 [^\n]* [1-9]\d* +\d+%\x1b\[K"))
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
         assert shows(rb"\x1b\[\?1049l\Z"), "the usual screen is not back"
