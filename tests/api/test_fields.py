@@ -114,6 +114,7 @@ def test_an_ignored_field_is_logged_once_as_text_and_the_log_has_an_end(
     scripted, caplog, monkeypatch
 ):
     monkeypatch.setattr(body, "_ignored", set())
+    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter(body.__name__)])
     with caplog.at_level(logging.INFO, body.__name__):
         for _ in range(2):
             scripted.client.chat(**{"new\nERROR \x1b[0m": "secret", "y" * 5000: 1})

@@ -217,7 +217,7 @@ def test_the_manual_names_every_metric_and_route(scripted):
     assert "requests_total" in names
     assert [n for n in names if f"`{n}`" not in manual and not n.endswith("_created")] == []
     for path in scripted.client.raw("/openapi.json").json()["paths"]:
-        assert path.replace("{model}", "NAME").replace("{response_id}", "ID") + "`" in manual
+        assert re.sub(r"{\w+_id}", "ID", path.replace("{model}", "NAME")) + "`" in manual
 
 
 def test_health_waits_for_every_model_to_start_and_the_list_does_not(scripted, monkeypatch):

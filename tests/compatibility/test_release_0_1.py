@@ -26,6 +26,8 @@ SURFACE = json.loads((RELEASE / "surface.json").read_bytes())
 
 def part_of(today, released):
     """Today's value, without what was added since."""
+    if isinstance(today, list) and isinstance(released, list) and len(today) == len(released):
+        return list(map(part_of, today, released))
     if not (isinstance(today, dict) and isinstance(released, dict)):
         return today
     return {key: part_of(today[key], released[key]) for key in released if key in today}

@@ -12,7 +12,7 @@
     button.type = "button";
     button.setAttribute("aria-pressed", "false");
   }
-  $("attach").after(talk, film);
+  $("settings").prepend(talk, film); // which a phone folds away
   $("attachments").before(view);
 
   let socket = null;

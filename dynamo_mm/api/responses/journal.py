@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from dynamo_mm.api.http.wording import each_joined
+from dynamo_mm.api.http.wording import each_joined, json_text
 from dynamo_mm.api.responses import shelf
 from dynamo_mm.api.responses.growing import GrowingResponse
 from dynamo_mm.api.responses.shelf import Record, record_of
@@ -222,7 +222,7 @@ def _while_running(key: str) -> str:
 def _add_tokens(
     db: Transaction, name: str, tokens: Sequence[Token], usage: Mapping[str, Any]
 ) -> None:
-    content = json.dumps({"tokens": list(map(asdict, tokens)), "usage": usage})
+    content = "".join(json_text({"tokens": map(asdict, tokens), "usage": usage}))
     db.attach(name, f"tokens/{uuid.uuid4().hex[:16]}", content.encode())
 
 

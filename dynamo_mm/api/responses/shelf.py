@@ -51,7 +51,7 @@ def count_events(db: Transaction, key: str) -> int:
 def append_events(db: Transaction, key: str, events: Sequence[str]) -> None:
     if events:
         name = _events_name(count_events(db, key) + len(events))
-        db.attach(key, name, json.dumps(events).encode())
+        db.attach(key, name, "".join(json_text(list(events))).encode())
 
 
 def read_events(db: Transaction, key: str, first: int = 0, most_runs: int = -1) -> list[str]:

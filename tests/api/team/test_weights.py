@@ -74,7 +74,7 @@ async def assets_sent():
     link = SimpleNamespace(
         send=lambda each: sent.append(each.asset), drain=lambda: asyncio.sleep(0)
     )
-    peer = Peer("", None, link, CacheIndex(), "")
+    peer = Peer("", SimpleNamespace(disk=""), link, CacheIndex(), "")
     for standing in ARRIVALS:
         peer.supply(peer.open(None), standing, standing)
     await peer._sending
