@@ -22,6 +22,7 @@ _SMALL_REACHES = {"sliding_window": 7, "attention_chunk_size": 16}
 LONGEST_REACH = max(_SMALL_REACHES.values())
 _CHUNKS = 5
 _MOST_COMPARED = 64
+_TOKENS_PER_TIE = 16
 _BLOCK = 16
 
 
@@ -33,6 +34,7 @@ class Sample:
     is_media: torch.Tensor
     compared: torch.Tensor  # token indices
     logits: torch.Tensor
+    has_experts: bool
 
 
 @contextmanager
@@ -63,7 +65,9 @@ def take_sample(model: Any, tokenizer: Any, pictures: images.Pictures | None, ax
     compared = torch.linspace(0, len(ids) - 1, _MOST_COMPARED, device=device).long().unique()
     output = model(**inputs, use_cache=False, logits_to_keep=compared)
     is_media = ids == (pictures.placeholder_id if pictures else -1)
-    return Sample(ids, positions, rows, is_media, compared, survey.wanted_logits(output, compared))
+    has_experts = bool(getattr(model.config.get_text_config(), "num_experts_per_tok", 0))
+    logits = survey.wanted_logits(output, compared)
+    return Sample(ids, positions, rows, is_media, compared, logits, has_experts)
 
 
 def compare(
@@ -85,7 +89,12 @@ def compare(
         wanted = torch.isin(chunk, sample.compared).nonzero()[:, 0] + 1
         step = Step(sample.token_ids[tokens], sample.positions[:, tokens], media, views, wanted)
         found.append(decoder.logits(decoder.forward(step)))
-    error = relative_error(torch.cat(found).cpu().numpy(), sample.logits.cpu().numpy())
+    ours, theirs = torch.cat(found).cpu().numpy(), sample.logits.cpu().numpy()
+    error = relative_error(ours, theirs)
+    if sample.has_experts and kernels.dtype != torch.float32:
+        # At a near tie, rounding gives a token other experts. A wrong attention shows in many.
+        alike = (ours - theirs).var(-1).argsort()[: len(ours) - len(ours) // _TOKENS_PER_TIE]
+        error = relative_error(ours[alike], theirs[alike])
     limit = TOLERANCES[str(kernels.dtype).removeprefix("torch.")]
     if not error <= limit:
         subject = "text" if sample.rows is None else "a picture"
