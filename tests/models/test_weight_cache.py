@@ -115,7 +115,7 @@ def test_another_quantization_release_or_checkpoint_is_not_mistaken(
     edit_tensors(directory, dict)
     before, identity = logits(directory), open_model(directory).identity
     assert not torch.equal(logits(directory, "int8"), before)
-    monkeypatch.setattr(cache, "_code_digest", lambda: "the next release")
+    monkeypatch.setattr(cache, "code_digest", lambda: "the next release")
     logits(directory)
     assert len(entries(folder)) == 3
 
