@@ -137,6 +137,11 @@ class Allowance:
             self._running -= 1
             self._on_change(self, self._has_limits)
 
+    def check_tokens(self) -> None:
+        """For more work of a request that has been admitted. Raises `OverLimitError`."""
+        if (limit := self.key.tokens_per_minute) and limit - self._meter.spend()[1] < 1:
+            raise OverLimitError("This key has used its tokens for this minute.", 1)
+
     def spend(self, tokens: int) -> None:
         if self.key.tokens_per_minute:
             self._tokens += tokens

@@ -16,7 +16,6 @@ from dynamo_mm.api.http.wording import dumps
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.memory import Claim
 from dynamo_mm.media.requester import REQUESTER, Requester
-from dynamo_mm.serving.allowance import Allowance, OverLimitError
 from dynamo_mm.serving.caller import Caller
 from dynamo_mm.serving.options import ModelRequest
 from dynamo_mm.serving.record import HUNG_UP
@@ -64,10 +63,6 @@ class LiveLine:
                 await self.caller.admitted()
             finally:
                 self.place.enter_context(self.caller.running())
-
-    def _check_tokens(self, allowance: Allowance) -> None:
-        if allowance.headers().get("x-ratelimit-remaining-tokens") == "0":
-            raise OverLimitError("This key has used its tokens for this minute.", 1)
 
     def send(self, kind: str, **fields: Any) -> None:
         self._unsent.append(text := dumps({"type": kind, "event_id": new_id("event"), **fields}))
@@ -133,7 +128,7 @@ class LiveLine:
                 if is_counted:
                     await self.admit()
                 elif self.caller.allowance:
-                    self._check_tokens(self.caller.allowance)
+                    self.caller.allowance.check_tokens()
                 yield (
                     await self.site.catalog.assign(
                         run, ModelRequest(model=model, priority=0), tasks
