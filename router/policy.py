@@ -51,6 +51,8 @@ class Policy:
     def for_prompt(
         self, role: str, peers: Sequence[Peer], demand: Demand, lenders: Sequence[Peer] = ()
     ) -> Pick:
+        if len(peers) == 1 and not (demand.block_hashes or demand.tiles):
+            return Pick(peers[0], demand.tokens, 0)  # as for each of a request's thousands of texts
         slots = np.fromiter([peer.slot for peer in peers], np.intp)
         blocks = self._index.prefix_blocks(demand.block_hashes)
         held = np.stack([blocks * peers[0].engine.block_size, self._index.tile_rows(demand.tiles)])

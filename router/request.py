@@ -129,13 +129,13 @@ class RoutedRequest:
             return None
         output = next((choice.output for choice in self._unfinished.values()), [])
         tokens, engine = self._prompt.length + len(output), peers[0].engine
-        hashes = BlockHashes(self._prompt, engine.block_size).extend(output)
         # An inspection makes no use of the cache, but for the tokens before a pooled span.
         asked = self._inspection
         reuses = engine.shares_blocks and (not asked or (isinstance(asked, Pool) and asked.start))
         distinct = {tile.key: tile for item in self._prompt.items for tile in item.tiles}
         tiles = [tile for key, tile in distinct.items() if needs_tower(self._assets[key])]
-        demand = Demand(tokens, hashes if reuses else (), tiles, self._prompt.adapter)
+        hashes = BlockHashes(self._prompt, engine.block_size).extend(output) if reuses else []
+        demand = Demand(tokens, hashes, tiles, self._prompt.adapter)
         keys = [*demand.block_hashes, *(tile.key for tile in demand.tiles)]
         keys += filter(None, [demand.adapter])
         decode = self._pick(role, peers, demand)

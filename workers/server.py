@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from dynamo_mm.engine.interface import Engine
 from dynamo_mm.logs import about
-from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, Link, listen
+from dynamo_mm.protocol.link import HEARTBEAT_SECONDS, Link, SharedLink, listen
 from dynamo_mm.protocol.messages import (
     Advanced,
     Cancel,
@@ -40,6 +40,7 @@ class WorkerServer:
         self.broken = asyncio.Event()  # the engine has crashed or is stuck
         self._load = load
         self._cores = cores
+        self._routing = threading.RLock()  # for the next three, since the engine's thread reports
         self._links: set[Link] = set()
         self._link_of: dict[str, Link] = {}  # by job
         self._request_of: dict[str, str] = {}
@@ -56,7 +57,7 @@ class WorkerServer:
         self._loaded: asyncio.Future[Engine] = self._loop.create_future()
         self._thread.start()
         self._engine = await self._loaded
-        self._listener, address = await listen(host, self._talk)
+        self._listener, address = await listen(host, self._talk, SharedLink)
         self._beating = asyncio.create_task(self._beat())
         return WorkerAddress(*address, self._engine.info)
 
@@ -86,7 +87,10 @@ class WorkerServer:
             while not self._stopping:
                 self._last_turn = time.monotonic()
                 if self._wait_for_work(engine):
-                    post(self._deliver, engine.step(), engine.stats())
+                    report, stats = engine.step(), engine.stats()
+                    # The frontend can then pass it on before the next step needs every core.
+                    with self._routing:
+                        self._deliver(report, stats)
         except Exception:
             logger.exception("The engine has crashed")
             post(self._break)
@@ -115,18 +119,21 @@ class WorkerServer:
                 link.send(dataclasses.replace(report, events=tuple(own), stats=stats))
 
     async def _talk(self, link: Link) -> None:
-        self._links.add(link)
         try:
-            held = self._engine.cached_keys()
-            on_disk = self._engine.disk_keys() if self._engine.info.disk else ()
-            link.send(Report((), self.stats, stored=held, disk_stored=on_disk))
+            with self._routing:
+                self._links.add(link)
+                held = self._engine.cached_keys()
+                on_disk = self._engine.disk_keys() if self._engine.info.disk else ()
+                link.send(Report((), self.stats, stored=held, disk_stored=on_disk))
             while True:
                 if command := await link.receive():
-                    self._pass_on(command, link)
+                    with self._routing:
+                        self._pass_on(command, link)
         finally:
-            self._links.discard(link)
-            for job in [job for job, owner in self._link_of.items() if owner is link]:
-                self._pass_on(Cancel(job), link)
+            with self._routing:
+                self._links.discard(link)
+                for job in [job for job, owner in self._link_of.items() if owner is link]:
+                    self._pass_on(Cancel(job), link)
 
     def _pass_on(self, command: Command, link: Link) -> None:
         if isinstance(command, Compute | Encode | Lend):

@@ -16,7 +16,8 @@ _ROWS_AT_ONCE = 256
 
 def logits_in_slices(decoder: Decoder, hidden: torch.Tensor) -> Iterator[torch.Tensor]:
     """Every rank of a group must cut alike, since they exchange each slice."""
-    return map(decoder.logits, hidden.split(_ROWS_AT_ONCE))
+    slices = hidden.split(_ROWS_AT_ONCE) if hidden.shape[0] > _ROWS_AT_ONCE else [hidden]
+    return map(decoder.logits, slices)
 
 
 class HeadPlan:

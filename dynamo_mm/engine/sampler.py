@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from dynamo_mm.engine import logit_rules
@@ -99,5 +100,6 @@ def _row_maxima(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scores, token_ids = logits.max(-1)
         return scores, token_ids
     # numpy's argmax is vectorised and torch's is not. Both take NaN for the largest value.
-    token_ids = torch.from_numpy(logits.numpy().argmax(-1))
-    return logits.gather(1, token_ids[:, None])[:, 0], token_ids
+    rows = logits.numpy()
+    token_ids = rows.argmax(-1)
+    return torch.from_numpy(rows[np.arange(len(rows)), token_ids]), torch.from_numpy(token_ids)

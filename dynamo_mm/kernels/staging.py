@@ -26,7 +26,7 @@ def copy_into(target: torch.Tensor, values: HostValues) -> None:
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """The result may be read once the device has finished all that was launched before."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
 
 
 def _as_tensor(values: HostValues) -> torch.Tensor:

@@ -22,6 +22,8 @@ def cut_to_length(prompt: Prompt, columns: np.ndarray) -> np.ndarray:
 
     Which rows really go is known only after encoding; outside the spans this is already exact.
     """
+    if not prompt.items:
+        return columns.copy()
     keep = np.ones(len(prompt.token_ids), bool)
     for item in prompt.items:
         end = item.offset + item.length

@@ -8,6 +8,7 @@ which it learns through Ray; nothing is decoded before that has matched.
 import asyncio
 import hmac
 import secrets
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -43,8 +44,7 @@ class Link:
     def send(self, value: Any) -> None:
         """Never blocks or fails: a broken link shows in `receive`."""
         if not self._writer.is_closing():
-            body = codec.encode(value)
-            self._writer.write(len(body).to_bytes(_HEADER_BYTES, "little") + body)
+            self._writer.write(_frame(value))
 
     async def drain(self) -> None:
         """Wait until most of what was sent has left, or the link has ended."""
@@ -76,8 +76,49 @@ class Link:
         self._writer.transport.abort()
 
 
+class SharedLink(Link):
+    """Any thread may send. A message leaves at once, without waiting for the loop to get the GIL."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        super().__init__(reader, writer)
+        self._loop = asyncio.get_running_loop()
+        # The loop may close its own descriptor at any time, and the number is then reused.
+        self._socket = writer.get_extra_info("socket").dup()
+        self._socket.setblocking(False)
+        self._turn = threading.Lock()
+        self._unsent: list[bytes] = []
+
+    def send(self, value: Any) -> None:
+        frame = _frame(value)
+        with self._turn:
+            if self._writer.is_closing():
+                return
+            if not (self._unsent or self._writer.transport.get_write_buffer_size()):
+                with suppress(OSError):
+                    frame = frame[self._socket.send(frame) :]
+            if frame:
+                self._unsent.append(frame)
+                self._loop.call_soon_threadsafe(self._flush)
+
+    def close(self) -> None:
+        with self._turn:
+            super().close()
+            self._socket.close()
+
+    def _flush(self) -> None:
+        with self._turn:
+            if not self._writer.is_closing():
+                self._writer.write(b"".join(self._unsent))
+            self._unsent.clear()
+
+
+def _frame(value: Any) -> bytes:
+    body = codec.encode(value)
+    return len(body).to_bytes(_HEADER_BYTES, "little") + body
+
+
 async def listen(
-    host: str, talk: Callable[[Link], Awaitable[None]]
+    host: str, talk: Callable[[Link], Awaitable[None]], kind: type[Link] = Link
 ) -> tuple[asyncio.Server, Address]:
     """`talk` gets each link that opens with the secret. The link is closed when it ends."""
     secret = secrets.token_bytes(32)
@@ -85,7 +126,7 @@ async def listen(
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # asyncio would log the cancellation that a closing loop brings.
         ends = suppress(OSError, EOFError, asyncio.CancelledError)
-        with ends, closing(Link(reader, writer)) as link:
+        with ends, closing(kind(reader, writer)) as link:
             given = await asyncio.wait_for(reader.readexactly(len(secret)), _GREETING_SECONDS)
             if hmac.compare_digest(given, secret):
                 await talk(link)

@@ -15,8 +15,9 @@ from dynamo_mm.kernels.cpu.attention import NativeAttention, dense_arguments
 from dynamo_mm.kernels.cpu.delta import NativeDeltaRule
 from dynamo_mm.kernels.cpu.experts import NativeExperts
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
-from dynamo_mm.kernels.cpu.linear import NativeLinear, Panels, can_multiply, pack_panels
+from dynamo_mm.kernels.cpu.linear import NativeLinear
 from dynamo_mm.kernels.cpu.mamba import NativeStateSpace
+from dynamo_mm.kernels.cpu.panels import Panels, can_multiply, pack_panels
 from dynamo_mm.kernels.cpu.replay import fuse
 from dynamo_mm.kernels.delta import DeltaRule, DeltaShape
 from dynamo_mm.kernels.experts import Expert, RoutedExperts, Routing
@@ -43,13 +44,14 @@ class NativeKernels(Kernels):
         self.instruction_set = instruction_set
         self._native = instruction_sets()[instruction_set]
         self.prefers_int16 = instruction_set in ("AVX2", "AVX-VNNI", "AVX-512 VNNI")
+        self.narrows_floats = instruction_set == "AVX-512 BF16"
         self._arena = HugePageArena()
 
     def arranged(self, weight: Weight, activation: str | None) -> Weight:
         weight = weight.to(self.device, self.dtype)
         if isinstance(weight, Panels) or not can_multiply(weight):
             return weight
-        return pack_panels(self._native, self._arena, weight, activation)
+        return pack_panels(self._native, self._arena, weight, activation, self.narrows_floats)
 
     def adaptable(
         self,

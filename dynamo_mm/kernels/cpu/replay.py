@@ -1,15 +1,16 @@
 """Replays a run of operations on the C++ kernels, with its checks and buffers made once for a step.
 
-Streaming the weights empties the caches, so the Python around each kernel runs cold. Operation by
-operation, it would take a fifth of a small model's decode step.
+Streaming the weights empties the caches, so Python between the kernels would run cold, and no
+thread could fetch the next one's weights while it waits. So the whole run is one call.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from array import array
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
-from operator import itemgetter
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from dynamo_mm.kernels.batch import CacheView
@@ -24,6 +25,7 @@ from dynamo_mm.kernels.reference import SideBySide
 
 _CACHE_ARGUMENTS, _STATE_ARGUMENTS = 9, 5
 _TOKENS, _THREADS = "tokens", "threads"
+_KINDS = ("linear", "norm", "attention", "experts", "delta")  # as in module.cpp
 
 
 class _Buffer(NamedTuple):
@@ -61,29 +63,30 @@ def _parts(product: Product) -> Sequence[Any]:
 
 
 class Replay(Operation):
-    """A call is recorded as its fixed arguments, and the places of those that a step fills in."""
+    """A call is recorded as places in a table of values, of which a step fills in those with names."""
 
     def __init__(self, native: ModuleType, operations: Sequence[Operation]) -> None:
         self.uses_cache = any(operation.uses_cache for operation in operations)
         self._operations = operations  # they own the memory that their arguments point to
         self._places: dict[Hashable, int] = {}
-        self._calls: list[tuple[Callable[..., None], tuple[float, ...], itemgetter[Any]]] = []
+        self._native = native
         self._latest: dict[str, _Buffer] = {}
         # By rotary table and by cache group, the attention that asks most of it.
         self._rotaries: dict[str, NativeAttention] = {}
         self._groups: dict[int, tuple[NativeAttention, int]] = {}
         self._states: dict[int, tuple[NativeDeltaRule, int]] = {}
-        for operation in operations:
-            for function, fixed, keys in self._record(native, operation):
-                getter = itemgetter(*(self._place(key) for key in keys))
-                self._calls.append((function, fixed, getter))
+        calls = [call for operation in operations for call in self._record(operation)]
+        keys = [key for kind, fixed, rest in calls for key in (_KINDS.index(kind), *fixed, *rest)]
+        self._program = np.array([self._place(key) for key in keys], np.int32)
+        self._bounds = self._program.ctypes.data, self._program.ctypes.data + self._program.nbytes
         # A number stands for itself.
-        self._template = [key if isinstance(key, int) else 0 for key in self._places]
+        numbers = [key if isinstance(key, int | float) else 0 for key in self._places]
+        self._template = array("d", numbers)
         self._buffers = [(key, at) for key, at in self._places.items() if isinstance(key, _Buffer)]
 
     def run(self, values: Values, caches: Sequence[CacheView]) -> None:
         tokens = next(len(values[buffer.name]) for buffer, _ in self._buffers if buffer.is_given)
-        filled, places, held = self._template.copy(), self._places, {}
+        filled, places, held = self._template[:], self._places, {}
         filled[places[_THREADS]] = torch.get_num_threads()
         if _TOKENS in places:
             filled[places[_TOKENS]] = tokens
@@ -102,31 +105,28 @@ class Replay(Operation):
             if batch.num_tokens != tokens:
                 raise ValueError(f"a batch of {batch.num_tokens} tokens was given {tokens} rows")
             at, arguments = places[group, 0], mixer.cache_arguments(pool, layer, batch)
-            filled[at : at + len(arguments)] = arguments
-        for function, fixed, getter in self._calls:
-            function(*fixed, *getter(filled))
+            filled[at : at + len(arguments)] = array("d", arguments)
+        self._native.replay(filled.buffer_info()[0], *self._bounds)
         for name, buffer in self._latest.items():
             values[name] = held[buffer]
 
-    def _record(
-        self, native: ModuleType, step: Any
-    ) -> list[tuple[Callable[..., None], tuple[float, ...], list[Hashable]]]:
+    def _record(self, step: Any) -> list[tuple[str, tuple[float, ...], list[Hashable]]]:
         if isinstance(step, Attend):
-            return [(native.attention, *self._record_attention(step))]
+            return [("attention", *self._record_attention(step))]
         if isinstance(step, Recur):
-            return [(native.delta, *self._record_recurrence(step))]
+            return [("delta", *self._record_recurrence(step))]
         if isinstance(step, Normalize):
             width = len(step.norm.weight)
             x, out = self._read(step.source, width), self._write(step.target, width, step.adds)
             keys = [x, _TOKENS, width, out, step.adds, _THREADS]
-            return [(native.norm, norm_arguments(step.norm, width), keys)]
+            return [("norm", norm_arguments(step.norm, width), keys)]
         if isinstance(step, MixExperts):
             experts: Any = step.experts
             x = self._read(step.source, experts.hidden)
             logits = self._read(step.logits, experts.choices, torch.float32)
             out = self._write(step.target, experts.hidden, step.adds)
             keys = [x, logits, _TOKENS, out, step.adds, _THREADS]
-            return [(native.experts, experts.arguments, keys)]
+            return [("experts", experts.arguments, keys)]
         parts = _parts(step)
         inputs, edges = parts[0].shape[0], [0, *accumulate(part.shape[1] for part in parts)]
         x, dtype = (
@@ -136,7 +136,7 @@ class Replay(Operation):
         out = self._write(step.target, edges[-1], step.adds, dtype)
         keys = [x, _TOKENS, out, step.adds, step.gives_logits, _THREADS]
         return [
-            (native.linear, part.arguments, [*keys, start, edges[-1] - end])
+            ("linear", part.arguments, [*keys, start, edges[-1] - end])
             for part, (start, end) in zip(parts, pairwise(edges), strict=True)
         ]
 

@@ -62,7 +62,8 @@ class _Bert(TextEncoderModel):
     def forward(self, step: Step) -> torch.Tensor:
         kernels, (positions, segments) = self._kernels, step.positions
         segments = segments.clamp(max=len(self._segments) - 1)
-        x = self._words(step.token_ids) + self._segments[segments] + self._positions[positions]
+        x = self._segments.index_select(0, segments).add_(self._words(step.token_ids))
+        x += self._positions.index_select(0, positions)
         x, lengths = kernels.norm(x.to(kernels.dtype), self._norm), text_lengths(positions)
         for layer in self._layers:
             mixed = kernels.dense_attention(layer.qkv(x), self._top["num_attention_heads"], lengths)

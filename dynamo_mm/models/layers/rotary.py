@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from dynamo_mm.models.config import Json, require
@@ -80,7 +81,11 @@ class TextRotary:
     def __call__(self, positions: torch.Tensor) -> torch.Tensor:
         """`positions` is [tokens, position axes]."""
         steps = positions[:, :1] if self._axes is None else positions.index_select(1, self._axes)
-        table = rotary_table(steps * self._rates)
+        if steps.is_cpu:  # torch would wake its threads, which then spin beside the kernels'
+            angles = steps.numpy().astype(np.float32) * self._rates.numpy()
+            table = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+        else:
+            table = rotary_table(steps * self._rates)
         return table if self._scale == 1 else table.mul_(self._scale)
 
 

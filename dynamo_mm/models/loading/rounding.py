@@ -51,10 +51,8 @@ class Rounding:
         """The format, and the inputs to a scale where that is not the whole row."""
         name, narrow = layer.rpartition(".")[2], self.hidden_size <= _NARROW
         # A tower's time goes into arithmetic and not into reading, so 4 bits would save none.
-        if self.part == "tower":
+        if self.part == "tower" or self.quantization == "int8":
             return "int8", None
-        if self.quantization == "int8":
-            return "int8", 64 if narrow else None
         if narrow:
             return ("int4", 32) if name in _GATED or "experts" in layer else ("int8", None)
         return ("int8", None) if name in _VOCABULARY else ("int4", 128 if name in _GATED else 64)

@@ -48,7 +48,6 @@ inline void PyErr_SetString(const char* kind, const char* text) { PyErr_Format(k
 inline PyObject* PyErr_NoMemory() { return PyErr_Format("MemoryError", "%s", ""); }
 
 inline double PyFloat_AsDouble(PyObject* number) { return std::stod(number->text); }
-inline long PyLong_AsLong(PyObject* number) { return std::stol(number->text); }
 inline PyThreadState* PyEval_SaveThread() { return nullptr; }
 inline void PyEval_RestoreThread(PyThreadState*) {}
 

@@ -44,4 +44,4 @@ INLINE void sort_sums(Tile<Words, Rows, 2>&) {}
 }  // namespace
 
 const InstructionSet kNeon{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};
+    kLanes, kLongestSpan, linear, read_rows, norm_rows, attention, experts, delta, mamba};

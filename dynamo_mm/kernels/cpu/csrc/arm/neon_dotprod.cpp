@@ -38,4 +38,4 @@ INLINE void sort_sums(Tile<Words, Rows, 2>&) {}
 #pragma clang attribute pop
 #endif
 
-const InstructionSet kNeonDotprod = kNeon.with_products(kLongestInt4Span, linear, experts);
+const InstructionSet kNeonDotprod = kNeon.with_products(kLongestSpan, linear, experts);

@@ -64,4 +64,4 @@ INLINE void sort_sums(Tile<Words, Rows, 2>& tile) {
 #pragma clang attribute pop
 #endif
 
-const InstructionSet kNeonI8mm = kNeon.with_products(kLongestInt4Span, linear, experts);
+const InstructionSet kNeonI8mm = kNeon.with_products(kLongestSpan, linear, experts);

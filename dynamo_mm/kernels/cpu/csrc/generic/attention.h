@@ -63,6 +63,10 @@ class AttentionWorker {
       convert(query, width_, queries + r * width_);
     }
     if (!in_place_) regroup(span);
+    else if (next && job_.writes) {  // where it will put its last value
+      const int8_t* pair = slot(*next, 1, (next->sequence->context_len - 1) & ~1);
+      for (long at = 0; at < 2 * row_bytes_; at += 64) __builtin_prefetch(pair + at);
+    }
 
     // Skipping whole panels of unseen keys leaves every sum as it was.
     const long last = limits[rows - 1], unit = std::max(kPanel, kGroup);
@@ -72,13 +76,13 @@ class AttentionWorker {
       const int32_t* next_groups[2][kChunk / kGroup];
       auto following = [&](long is_value) {
         const int32_t** groups = next_groups[is_value];
-        Upcoming upcoming{groups, 0, row_bytes_ / 2};
+        Upcoming upcoming{groups, 0, kGroup * row_bytes_ / 4};
         if (!in_place_) return upcoming;
         if (end < last) upcoming.count = find_groups(span, is_value, end, groups);
         else if (next) upcoming.count = find_groups(*next, is_value, first_group(*next), groups);
         return upcoming;
       };
-      Upcoming values{chunk.values, in_place_ * ceil_div(end - start, kGroup), width_};
+      Upcoming values{chunk.values, in_place_ * ceil_div(end - start, kGroup), group_words()};
       Upcoming next_keys = following(0);
       if (job_.narrow) values = following(1);  // widening has read this chunk's
       Visible visible[kTaskRows];

@@ -30,15 +30,20 @@ struct Chunk {
   float soft_cap;        // of unscaled scores, or 0
 };
 
-// Groups that are about to be needed. Blocks are too scattered for the hardware to guess them.
+// Groups that are about to be needed. Blocks are too scattered for the hardware to guess them, and a
+// burst of requests would stall. So a product fetches a line of these for each line that it reads.
 struct Upcoming {
   const int32_t* const* groups;
-  long count, width;
+  long count, words;
 
-  INLINE void prefetch_one() {
-    if (count == 0) return;
-    for (long w = 0; w < kGroup * width / 2; w += 16) __builtin_prefetch(*groups + w, 0, 2);
-    ++groups, --count;
+  // From the group that is being read to the one to fetch. Zero if there is none.
+  INLINE long lead(long index, const int32_t* const* reading) const {
+    return index < count ? groups[index] - reading[index] : 0;
+  }
+
+  void fetch_from(long index) const {
+    for (; index < count; ++index)
+      for (long w = 0; w < words; w += 16) __builtin_prefetch(groups[index] + w, 0, 2);
   }
 };
 
@@ -60,28 +65,33 @@ void score(const Chunk& chunk, const Factor* queries, long count, Upcoming upcom
     auto column = [&](long token) { return chunk.keys[token / kGroup] + token % kGroup; };
     const int32_t* low = column(start);
     const int32_t* high = start + kLanes < count ? column(start + kLanes) : low;
-    for (long token = 0; token < kPanel; token += kGroup) upcoming.prefetch_one();
+    const long lead = upcoming.lead(start / kGroup, chunk.keys);
+    const long next = start + kGroup < count ? upcoming.lead(start / kGroup + 1, chunk.keys) : 0;
     Tile<Floats, Rows, 2> tile{};
-    for (long w = 0; w < words; ++w)
+    for (long w = 0; w < words; ++w) {
+      if (lead) __builtin_prefetch(low + w * kGroup + lead, 0, 2);
+      if (lead && kLanes == 16) __builtin_prefetch(high + w * kGroup + next, 0, 2);
       tile.add_pairs(queries + 2 * w, width, low + w * kGroup, high + w * kGroup);
+    }
     tile.write(scores + start, kChunk);
   }
 }
 
 template <int Rows, int Vectors>
 __attribute__((noinline))
-void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcoming& upcoming,
+void mix(const Chunk& chunk, const Factor* weights, long count, long dim, Upcoming upcoming,
          float* sums) {
   const long width = chunk.width, pairs = ceil_div(count, 2);
   Tile<Floats, Rows, Vectors> tile;
   tile.read(sums + dim, width);
-  const int32_t* values = nullptr;
-  for (long pair = 0; pair < pairs; ++pair, values += width) {
-    if (pair % (kGroup / 2) == 0) {
-      values = chunk.values[pair / (kGroup / 2)] + dim;
-      upcoming.prefetch_one();
+  for (long group = 0, pair = 0; pair < pairs; ++group) {
+    const int32_t* values = chunk.values[group] + dim;
+    const long lead = upcoming.lead(group, chunk.values), end = std::min(pairs, pair + kGroup / 2);
+    ROLLED for (; pair < end; ++pair, values += width) {
+      if (lead) __builtin_prefetch(values + lead, 0, 2);
+      if (lead && kLanes * Vectors > 16) __builtin_prefetch(values + lead + kLanes, 0, 2);
+      tile.add_pairs(weights + 2 * pair, kChunk, values, values + kLanes);
     }
-    tile.add_pairs(weights + 2 * pair, kChunk, values, values + kLanes);
   }
   tile.write(sums + dim, width);
 }
@@ -151,4 +161,5 @@ void attend(const Chunk& chunk, const Queries& queries, long rows, const Visible
       mix<constant, 2>(chunk, weights, count, dim, next_keys, queries.sums);
     if (dim < chunk.width) mix<constant, 1>(chunk, weights, count, dim, next_keys, queries.sums);
   });
+  values.fetch_from(ceil_div(count, kGroup)), next_keys.fetch_from(count / kGroup);
 }

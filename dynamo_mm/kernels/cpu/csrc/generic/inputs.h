@@ -3,13 +3,14 @@
 
 #include "blocks.h"
 
-// An unscaled Hadamard transform of each kMixed values.
-inline void hadamard(float* x, long width) {
+// An unscaled Hadamard transform of each kMixed values, times their `factors` if there are any.
+INLINE void hadamard(float* x, long width, const float* factors = nullptr) {
   constexpr int kVectors = kMixed / kLanes;
   for (float* block = x; block < x + width; block += kMixed) {
     Floats parts[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       parts[v] = load(block + v * kLanes);
+      if (factors) parts[v] *= load(factors + (block - x) + v * kLanes);
       UNROLLED for (int bit = 1; bit < kLanes; bit *= 2)
         parts[v] = dot(__builtin_shuffle(parts[v], lane_indices() ^ bit), parts[v],
                        (lane_indices() & bit) == 0 ? splat(1.f) : splat(-1.f));
@@ -34,11 +35,7 @@ inline const float* arrange(const Weights& weights, const Norm& norm, const bf16
   if (weights.order)
     for (long i = 0; i < inputs; ++i) row[i] = plain[weights.order[i]];
   std::fill(row + inputs, first + padded, 0.f);
-  if (weights.mixing) {
-    for (long i = 0; i < inputs; i += kLanes)
-      store(row + i, load(row + i) * load(weights.mixing + i));
-    hadamard(row, inputs);
-  }
+  if (weights.mixing) hadamard(row, inputs, weights.mixing);
   return first;
 }
 
@@ -102,13 +99,14 @@ void round_inputs(const Weights& weights, const float* x, int zero, int32_t* row
 
 inline long prepared_words(const Weights& weights) {
   const long padded = weights.spans * weights.span;
-  if (weights.format == kFloat || weights.format == kFp8) return padded * sizeof(Factor) / 4;
+  if (weights.format == kFloat || weights.format == kFloat12 || weights.format == kFp8)
+    return padded * sizeof(Factor) / 4;
   const bool wide = weights.format == kInt16 || (weights.format == kInt8 && kSumsInHalves);
   return padded / (wide ? 2 : 4) + kSpanWords * weights.spans;
 }
 
 inline void prepare_row(const Weights& weights, const Norm& norm, const bf16* x, int32_t* out) {
-  if (weights.format == kFloat) {
+  if (weights.format == kFloat || weights.format == kFloat12) {
     ((Factor*)out)[weights.spans * weights.span - 1] = 0;
     return normalize(norm, x, weights.inputs, (Factor*)out);
   }

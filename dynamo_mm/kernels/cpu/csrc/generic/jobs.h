@@ -17,15 +17,15 @@ struct Norm {
 // In the order of ACTIVATIONS in reference.py, with the gated ones last.
 enum Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu2, kSwiglu, kGeglu };
 
-// In the order of _FORMATS in linear.py. The types of ggml.h are numbered from kBlocks.
-enum Format { kFloat, kInt8, kInt4, kFp8, kInt16, kMixedInt8, kBlocks };
+// In the order of FORMATS in panels.py. The types of ggml.h are numbered from kBlocks.
+enum Format { kFloat, kInt8, kInt4, kFp8, kInt16, kMixedInt8, kFloat12, kBlocks };
 
 constexpr long kMixed = 64;  // MIXED in weight.py
 
 // Panels of [words][2 * lanes], where a word holds neighbouring inputs of one output: two bfloat16
 // or int16, four bytes, or eight nibbles of which the low ones come first. In a packed format, each
 // group's words follow a head: its float scale, with its zero in place of the lowest byte.
-// The blocks of a GGUF file keep their own words, as ggml.h says.
+// x86/float12.h and ggml.h describe their own words.
 // A gated panel has gates in its first half and ups in its second.
 struct Weights {
   const int32_t* panels;
@@ -66,6 +66,11 @@ struct LinearJob {
   bool accumulate, float_out;
   long threads;
   long before, after;  // columns of `out` that belong to other layers
+
+  long panel_outputs(long lanes) const { return activation >= kSwiglu ? lanes : 2 * lanes; }
+  long panels(long lanes) const {
+    return (weights.outputs + panel_outputs(lanes) - 1) / panel_outputs(lanes);
+  }
 };
 
 struct RowsJob {
@@ -166,7 +171,7 @@ struct MambaJob {
 };
 
 struct InstructionSet {
-  long lanes, longest_int4_span;
+  long lanes, longest_span;
   void (*linear)(const LinearJob&);
   void (*rows)(const RowsJob&);
   void (*norm)(const NormJob&);
@@ -178,7 +183,7 @@ struct InstructionSet {
   // For a level that adds nothing but integer instructions.
   InstructionSet with_products(long span, decltype(linear) product, decltype(experts) mix) const {
     InstructionSet set = *this;
-    set.longest_int4_span = span, set.linear = product, set.experts = mix;
+    set.longest_span = span, set.linear = product, set.experts = mix;
     return set;
   }
 };

@@ -14,9 +14,10 @@ class LinearWorker {
       : job_(job), weights_(job.weights), reduced_(reduced) {
     // An odd number of cache lines, so that a tile's rows fall into different cache sets.
     stride_ = (ceil_div(prepared_words(weights_), 16) | 1) * 16;
-    panel_outputs_ = job.activation >= kSwiglu ? kLanes : kPanel;
-    panels_ = ceil_div(weights_.outputs, panel_outputs_);
-    const long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
+    panel_outputs_ = job.panel_outputs(kLanes), panels_ = job.panels(kLanes);
+    long blocks = ceil_div(job.rows, std::clamp(kBlockBytes / (4 * stride_), 64l, 256l));
+    // Threads that share a block each prepare all of its rows.
+    if (job.threads > 1 && blocks > job.threads) blocks = round_up(blocks, job.threads);
     block_rows_ = round_up(ceil_div(job.rows, blocks), kTileRows);
     const long format = weights_.format;
     const bool has_streams = kMostStreams > 1 && job.rows <= kFewRows &&
@@ -54,6 +55,8 @@ class LinearWorker {
       widen_fp8(panel, weights_, {soon, 2 * kPanel}, wide);
       panel = wide, ahead.half_step = 0;
     }
+    if constexpr (kHasFloat12)
+      if (format == kFloat12) return share_float12(panel, ahead.next, tiles, first, index);
     each_tile(first, index, [&](auto count, const int32_t* x, float* sums) {
       if (format == kInt8)
         multiply_levels<count, kInt8>(x, stride_, panel, weights_, ahead, sums, streams);
@@ -78,6 +81,28 @@ class LinearWorker {
     });
   }
 
+  template <int Lines = kUnitLines>
+  void share_float12(const int32_t* panel, const char* ahead, long tiles, long first,
+                     long index) const {
+    const long pairs = weights_.inputs / 2, bytes = 4 * kPanel * weights_.words;
+    int32_t* const wide = tiles > 2 ? widened_panel(pairs) : nullptr;
+    each_tile(first, index, [&](auto count, const int32_t* x, float* sums) {
+      if (tiles == 1) {
+        multiply_float12<count, Lines>(x, stride_, panel, weights_, ahead, wide, sums);
+      } else if (tiles == 2) {
+        multiply_float12<count, Lines / 2>(x, stride_, panel, weights_, ahead, wide, sums);
+        ahead += bytes / 2;
+      } else if (x == x_) {
+        multiply_float12<kTileRows, 1>(x, stride_, panel, weights_, ahead, wide, sums);
+        ahead += 16 * pairs;
+      } else {
+        const long half_step = ceil_div(bytes - 16 * pairs, 2 * pairs * (tiles - 1));
+        multiply_floats<count>(x, stride_, wide, pairs, {ahead, half_step}, sums);
+        ahead += 2 * half_step * pairs;
+      }
+    });
+  }
+
   template <int MostRows = kTileRows, class Multiply>
   INLINE void each_tile(long first, long index, Multiply multiply) const {
     alignas(64) float sums[std::max(kTileRows, kFewRows * kMostStreams) * kPanel];
@@ -86,7 +111,9 @@ class LinearWorker {
       const long count = std::min<long>(MostRows, end - row);
       // Each row of the output is on another line, which would otherwise miss after the product.
       for (long r = row; r < row + count; ++r)
-        __builtin_prefetch((bf16*)job_.out + row_start(r) + index * panel_outputs_);
+        for (long line = 0; line <= job_.float_out; ++line)
+          __builtin_prefetch((char*)job_.out + 64 * line +
+                             ((row_start(r) + index * panel_outputs_) << (1 + job_.float_out)));
       const int32_t* x = x_ + (row - first) * stride_;
       with_rows<MostRows>(count, [&](auto rows) { multiply(rows, x, sums); });
       for (long s = 0; index + s * columns_ < panels_; ++s)
@@ -101,8 +128,12 @@ class LinearWorker {
   void prepare(long first, long rows) {
     static thread_local Scratch<int32_t> block;
     x_ = block.get(block_rows_ * stride_);
-    for (long r = 0; r < rows; ++r)
-      prepare_row(weights_, job_.norm, job_.x + (first + r) * weights_.inputs, x_ + r * stride_);
+    const long inputs = weights_.inputs;
+    for (long r = 0; r < rows; ++r) {
+      const bf16* row = job_.x + (first + r) * inputs;
+      for (long i = 0; r + 2 < rows && i < inputs; i += 32) __builtin_prefetch(row + 2 * inputs + i);
+      prepare_row(weights_, job_.norm, row, x_ + r * stride_);
+    }
     prepared_ = first;
   }
 
@@ -111,31 +142,47 @@ class LinearWorker {
     for (long r = 0; reduced_ && r < rows; ++r)
       if (const Reduced& own = reduced_[first + r]; own.update)
         expand(own, panel, sums + r * kPanel);
-    for (long lane = 0; lane < kPanel && job_.bias; lane += kLanes) {
-      const Floats bias = load(job_.bias + panel * kPanel + lane);
-      for (float* y = sums + lane; y < sums + rows * kPanel; y += kPanel) store(y, load(y) + bias);
-    }
-    if (job_.activation == kSwiglu)
-      for (float* y = sums; y < sums + rows * kPanel; y += kPanel)
-        store(y, times_sigmoid(load(y) * load(y + kLanes), load(y)));
-    else if (job_.activation == kGeglu)
-      for (float* y = sums; y < sums + rows * kPanel; y += kPanel)
-        store(y, gelu_tanh(load(y)) * load(y + kLanes));
-    else
-      activate(job_.activation, sums, rows * kPanel);
-
-    const long outputs = weights_.outputs;
+    const long column = panel * panel_outputs_, left = weights_.outputs - column;
+    const long width = job_.before + weights_.outputs + job_.after;
     const bool float_out = job_.float_out, accumulate = job_.accumulate;
+    const bool is_plain = !float_out && left >= panel_outputs_;
     void* const out = job_.out;
-    for (long lane = 0; lane < panel_outputs_; lane += kLanes) {
-      const long column = panel * panel_outputs_ + lane, count = outputs - column;
-      for (long row = 0; row < rows && count > 0; ++row) {
-        const long at = row_start(first + row) + column;
-        const Floats y = load(sums + row * kPanel + lane);
-        if (float_out) store((float*)out + at, y, count);
-        else store((bf16*)out + at, accumulate ? y + load((bf16*)out + at, count) : y, count);
-      }
+    auto put = [&](long at, Floats y, long count) INLINED {
+      bf16* narrow = (bf16*)out + at;
+      if (is_plain) store(narrow, accumulate ? y + load(narrow) : y);
+      else if (float_out && count >= kLanes) store((float*)out + at, y);
+      else if (count > 0) put_part(at, y, count);
+    };
+    Floats biases[2] = {};
+    if (job_.bias) std::memcpy(biases, job_.bias + panel * kPanel, sizeof biases);
+    auto each_row = [&](auto&& use) INLINED {
+      for (long r = 0, at = row_start(first) + column; r < rows; ++r, at += width, sums += kPanel)
+        use(at, load(sums) + biases[0], load(sums + kLanes) + biases[1]);
+    };
+    auto gate = [&](auto f) INLINED {
+      each_row([&](long at, Floats gate, Floats up) INLINED { put(at, f(gate) * up, left); });
+    };
+    auto apply = [&](auto f) INLINED {
+      each_row([&](long at, Floats low, Floats high) INLINED {
+        put(at, f(low), left), put(at + kLanes, f(high), left - kLanes);
+      });
+    };
+    switch (job_.activation) {
+      case kNone: return apply([](Floats x) { return x; });
+      case kGelu: return apply([](Floats x) { return gelu(x); });
+      case kGeluTanh: return apply([](Floats x) { return gelu_tanh(x); });
+      case kQuickGelu: return apply([](Floats x) { return times_sigmoid(x, 1.702f * x); });
+      case kSilu: return apply([](Floats x) { return times_sigmoid(x, x); });
+      case kRelu2: return apply([](Floats x) { return x < 0.f ? Floats{} : x * x; });
+      case kSwiglu: return gate([](Floats x) { return times_sigmoid(x, x); });
+      case kGeglu: return gate([](Floats x) { return gelu_tanh(x); });
     }
+  }
+
+  __attribute__((noinline)) void put_part(long at, Floats y, long count) const {
+    bf16* narrow = (bf16*)job_.out + at;
+    if (job_.float_out) store((float*)job_.out + at, y, count);
+    else store(narrow, job_.accumulate ? y + load(narrow, count) : y, count);
   }
 
   const LinearJob& job_;

@@ -31,7 +31,10 @@ void read_rows(const RowsJob& job) {
     const long slot = job.slots[n];
     const int32_t* column = weights.panels + slot / kPanel * weights.words * kPanel + slot % kPanel;
     bf16* out = job.out + n * inputs;
-    if (weights.format == kFloat) {
+    if constexpr (kHasFloat12)
+      if (weights.format == kFloat12)
+        column = widen_float12(column - slot % kPanel, weights) + slot % kPanel;
+    if (weights.format == kFloat || weights.format == kFloat12) {
       for (long i = 0; i < inputs; ++i) out[i] = column[i / 2 * kPanel] >> i % 2 * 16;
       continue;
     }

@@ -77,6 +77,20 @@ void multiply_floats(const int32_t* x, long stride, const int32_t* panel, long w
   }
 }
 
+// Only a level that multiplies bfloat16 has panels of float12, and defines these two.
+constexpr bool kHasFloat12 = std::is_same_v<Factor, bf16>;
+constexpr int kUnitLines = 6;
+
+// The panel as one of bfloat16. Valid until the next call.
+template <class = void>
+const int32_t* widen_float12(const int32_t* panel, const Weights& weights);
+
+// The very sums of `multiply_floats`. For each unit it fetches so many lines from `ahead` on. With
+// only one, many tiles follow, and it leaves them the panel in `wide`.
+template <int Rows, int Lines>
+void multiply_float12(const int32_t* x, long stride, const int32_t* panel, const Weights& weights,
+                      const char* ahead, int32_t* wide, float* out);
+
 // Levels are summed as integers within a span. A group's zero is taken off afterwards.
 template <int Rows, Format format>
 void multiply_levels(const int32_t* x, long stride, const int32_t* panel, const Weights& weights,
@@ -108,6 +122,7 @@ void multiply_levels(const int32_t* x, long stride, const int32_t* panel, const 
                   scale_at(spans + r * stride));
         };
         auto close = [&](auto&& scaled) {
+          asm volatile("" : "+r"(out));  // or g++ keeps a copy of the totals on the stack
           const int32_t* head = heads + s * streams.gap;
           const Floats scales[] = {scale_of(load(head)), scale_of(load(head + kLanes))};
           const float taken = kDroppedBits<format> ? 128 : 0;  // by the sums' start

@@ -2,6 +2,11 @@
 // each instruction set, on top of that file's vector primitives.
 #pragma once
 
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
 constexpr float kLog2E = 1.44269504f;
 
 using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
@@ -21,11 +26,11 @@ inline Words lane_indices() {
 
 // `x` in the first `count` lanes, `fill` in the rest.
 inline Floats keep_first(long count, Floats x, float fill) {
-  return lane_indices() < int32_t(count) ? x : splat(fill);
+  return count >= kLanes ? x : lane_indices() < int32_t(count) ? x : splat(fill);
 }
 
 template <class T>
-inline Floats load(const T* p, long count) {
+INLINE Floats load(const T* p, long count) {
   if (count >= kLanes) return load(p);
   T part[kLanes] = {};
   std::memcpy(part, p, count * sizeof(T));
@@ -33,16 +38,25 @@ inline Floats load(const T* p, long count) {
 }
 
 template <class T>
-inline void store(T* p, Floats x, long count) {
+INLINE void store(T* p, Floats x, long count) {
   if (count >= kLanes) return store(p, x);
   T part[kLanes];
   store(part, x);
   std::memcpy(p, part, count * sizeof(T));
 }
 
+// Calls `body(start, count)`, in such a way that whole vectors need no test of their count.
+template <class Body>
+INLINE void each_vector(long width, Body body) {
+  long i = 0;
+  for (; i + kLanes <= width; i += kLanes) body(i, kLanes);
+  if (i < width) body(i, width - i);
+}
+
 template <class From, class To>
 inline void convert(const From* from, long width, To* to) {
-  for (long i = 0; i < width; i += kLanes) store(to + i, load(from + i, width - i), width - i);
+  if constexpr (std::is_same_v<From, To>) std::copy_n(from, width, to);
+  else each_vector(width, [&](long i, long n) INLINED { store(to + i, load(from + i, n), n); });
 }
 
 // Exact at 0 and at minus infinity, and within 1e-4 elsewhere: enough for a bfloat16 result.
@@ -65,50 +79,38 @@ inline float softplus(float x) { return x > 20.f ? x : std::log1p(std::exp(x)); 
 // It ends at zero, because subnormal products are slow.
 inline float decay_by(float fading) { return fading > 40.f ? 0.f : std::exp(-fading); }
 
-// Abramowitz and Stegun, 7.1.26.
+// The logarithm of the normal distribution's tail is fitted, which leaves an error of 1e-6.
 inline Floats gelu(Floats x) {
-  const Floats t = 1.f / (1.f + 0.23164189f * absolute(x));
-  const Floats series =
-      t * (0.254829592f +
-           t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const Floats tail = 0.5f * series * exp2(x * x * (-0.5f * kLog2E));
-  return x * (x > 0.f ? 1.f - tail : tail);
+  const Floats a = absolute(x), higher = -0.051925545f + a * (0.007096994f - a * 0.0004724951f);
+  const Floats tail = exp2(-1.f + a * (-1.1509553f + a * (-0.45977868f + a * higher)));
+  return maximum(x, Floats{}) - a * tail;
 }
-
 inline Floats gelu_tanh(Floats x) {
-  return times_sigmoid(x, x * (1.59576912f + 0.07135482f * x * x));
+  return x / (1.f + exp2(x * (-1.59576912f * kLog2E - 0.07135482f * kLog2E * x * x)));
 }
 
-inline void activate(long activation, float* values, long count) {
-  auto apply = [&](auto function) {
-    for (long i = 0; i < count; i += kLanes) store(values + i, function(load(values + i)));
-  };
-  switch (activation) {
-    case kGelu: return apply([](Floats x) { return gelu(x); });
-    case kGeluTanh: return apply([](Floats x) { return gelu_tanh(x); });
-    case kQuickGelu: return apply([](Floats x) { return times_sigmoid(x, 1.702f * x); });
-    case kSilu: return apply([](Floats x) { return times_sigmoid(x, x); });
-    case kRelu2: return apply([](Floats x) { return x < 0.f ? Floats{} : x * x; });
-  }
+// The sum of `term(start, count)` over a row, in two chains so that neither waits.
+template <class Term>
+INLINE float sum_row(long width, Term term) {
+  Floats sum{}, other{};
+  each_vector(width, [&](long i, long n) INLINED { std::swap(sum += term(i, n), other); });
+  return sum_lanes(sum + other);
 }
 
 template <class To>
-void normalize(const Norm& norm, const bf16* x, long width, To* out) {
+void normalize(const Norm norm, const bf16* x, long width, To* out) {
   if (!norm.weight) return convert(x, width, out);
-  Floats sum{}, squares{};
-  if (norm.centered)
-    for (long i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
-  const float mean = sum_lanes(sum) / width;
-  for (long i = 0; i < width; i += kLanes) {
-    const Floats deviation = keep_first(width - i, load(x + i, width - i) - mean, 0.f);
-    squares += deviation * deviation;
-  }
-  const float scale = 1.f / std::sqrt(sum_lanes(squares) / width + norm.eps);
-  for (long i = 0; i < width; i += kLanes) {
-    Floats y = (load(x + i, width - i) - mean) * scale * load(norm.weight + i, width - i);
-    if (norm.bias) y += load(norm.bias + i, width - i);
-    store(out + i, y, width - i);
-  }
+  auto value = [&](long i, long n) INLINED { return load(x + i, n); };
+  const float mean = norm.centered ? sum_row(width, value) / width : 0;
+  const float squares = sum_row(width, [&](long i, long n) INLINED {
+    const Floats deviation = keep_first(n, value(i, n) - mean, 0.f);
+    return deviation * deviation;
+  });
+  const float scale = 1.f / std::sqrt(squares / width + norm.eps);
+  each_vector(width, [&](long i, long n) INLINED {
+    const Floats y = (value(i, n) - mean) * scale * load(norm.weight + i, n);
+    store(out + i, norm.bias ? y + load(norm.bias + i, n) : y, n);
+  });
 }
 
 [[maybe_unused]] void norm_rows(const NormJob& job) {
@@ -118,6 +120,8 @@ void normalize(const Norm& norm, const bf16* x, long width, To* out) {
     const long width = job.width;
     for (long row = task * kTaskRows; row < std::min(job.rows, (task + 1) * kTaskRows); ++row) {
       bf16 *out = job.out + row * width, *own = job.accumulate ? scratch.get(width) : out;
+      for (long i = 0; i < width; i += 32)
+        __builtin_prefetch(job.x + (row + 2) * width + i), __builtin_prefetch(out + 2 * width + i);
       normalize(job.norm, job.x + row * width, width, own);
       for (long i = 0; job.accumulate && i < width; i += kLanes)
         store(out + i, load(out + i, width - i) + load(own + i, width - i), width - i);

@@ -9,11 +9,6 @@
 
 #include "rowwise.h"
 
-#define INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
-
 constexpr long kPanel = 2 * kLanes;
 constexpr int32_t kNibbles = 0x0f0f0f0f;
 
@@ -26,6 +21,18 @@ INLINE const int32_t* afresh(const int32_t* address) {
 INLINE Words high_halves() {
   static constexpr Words kMask = Words{} + ~0xffff;
   return load(afresh((const int32_t*)&kMask));
+}
+
+// A table for `look_up`.
+template <class Byte>
+INLINE Words repeated(const Byte (&values)[16], int added = 0) {
+  Words table;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+    uint32_t word = 0;
+    UNROLLED for (int b = 0; b < 4; ++b) word |= uint32_t(values[lane % 4 * 4 + b] + added) << 8 * b;
+    table[lane] = word;
+  }
+  return table;
 }
 
 // Weights that will be needed soon, requested a little at each step so that memory stays busy.

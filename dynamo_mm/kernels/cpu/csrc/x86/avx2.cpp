@@ -26,4 +26,4 @@ namespace {
 }  // namespace
 
 const InstructionSet kAvx2{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};
+    kLanes, kLongestSpan, linear, read_rows, norm_rows, attention, experts, delta, mamba};

@@ -27,4 +27,4 @@ namespace {
 }  // namespace
 
 const InstructionSet kAvx512{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};
+    kLanes, kLongestSpan, linear, read_rows, norm_rows, attention, experts, delta, mamba};

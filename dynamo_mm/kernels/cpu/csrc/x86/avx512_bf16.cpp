@@ -31,6 +31,7 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
+#include "float12.h"
 #include "linear.h"
 #include "lookup.h"
 #include "mamba.h"
@@ -38,4 +39,4 @@ inline Floats dot(Floats sum, Words x, Words weights) {
 }  // namespace
 
 const InstructionSet kAvx512Bf16{
-    kLanes, kLongestInt4Span, linear, read_rows, norm_rows, attention, experts, delta, mamba};
+    kLanes, kLongestSpan, linear, read_rows, norm_rows, attention, experts, delta, mamba};

@@ -16,7 +16,7 @@ namespace {
 
 #include "tile.h"
 
-constexpr long kLongestInt4Span = 256;
+constexpr long kLongestSpan = 256;
 constexpr bool kSumsInHalves = false;
 
 template <Format format>
@@ -67,4 +67,4 @@ INLINE void add_bytes(Tile<Words, Rows, 2>& tile, const int32_t* x, long stride,
 
 }  // namespace
 
-const InstructionSet kAvxVnni = kAvx2.with_products(kLongestInt4Span, linear, experts);
+const InstructionSet kAvxVnni = kAvx2.with_products(kLongestSpan, linear, experts);

@@ -8,7 +8,7 @@
 
 #include "tile.h"
 
-constexpr long kLongestInt4Span = 32;
+constexpr long kLongestSpan = 32;
 constexpr bool kSumsInHalves = true;
 
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));

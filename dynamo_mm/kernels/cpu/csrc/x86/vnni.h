@@ -4,7 +4,7 @@
 
 #include "tile.h"
 
-constexpr long kLongestInt4Span = 256;
+constexpr long kLongestSpan = 256;
 constexpr bool kSumsInHalves = false;
 
 template <Format format>
