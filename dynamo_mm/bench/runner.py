@@ -4,7 +4,7 @@ import sys
 import time
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from dynamo_mm.bench.content import RandomContent
@@ -19,7 +19,11 @@ SETTLE_S = 1.5
 
 
 def run_workload(
-    workload: Workload, servers: Sequence[Contender], repeats: int, results: Results
+    workload: Workload,
+    servers: Sequence[Contender],
+    repeats: int,
+    results: Results,
+    before_turn: Callable[[str], None] = lambda label: None,
 ) -> None:
     """Add a warm-up and `repeats` trials for each server. One server is loaded at a time."""
     info = workload.info
@@ -36,6 +40,8 @@ def run_workload(
             server, dialogue, plan = turns.popleft()
             if len(servers) > 1:
                 time.sleep(SETTLE_S)
+            if repeat:
+                before_turn(server.info.label)
             title = f"{stage} {server.info.label}"
             if plan.note:
                 _show(f"{title}: {plan.note}\n")

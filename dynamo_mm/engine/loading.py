@@ -143,7 +143,8 @@ def load(model: Model, config: EngineConfig, needs: Needs, device: torch.device)
     draft_bytes = min(room // 8, room if on_gpu else memory.GIB // 2) if draft else 0
     room -= draft_bytes + (0 if on_gpu else arena_bytes)
 
-    plan = memory.PoolPlan(shape.caches if needs.decoder else (), config, context, kv_dtype)
+    caches = shape.caches if needs.decoder else ()
+    plan = memory.PoolPlan(caches, config, context, kv_dtype, "speech" in model.modalities)
     blocks = needs.agree(plan.count_blocks(room, device) if plan.caches else 0)
     max_seq_len = min(context, blocks * config.tokens_per_block) if shape.caches else context
 

@@ -1,7 +1,6 @@
 """Penalties, biases and masks. The host lists a batch's changes, and each kind is applied once."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence as Many
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from dynamo_mm.engine import transcript
 from dynamo_mm.engine.rows import changing_rows
 from dynamo_mm.engine.sequence import Sequence
 from dynamo_mm.kernels.staging import to_device
-from dynamo_mm.protocol.request import Sampling, TranscriptRules
+from dynamo_mm.protocol.request import Sampling
 
 
 class Row(NamedTuple):
@@ -97,13 +96,14 @@ def _bias(logits: torch.Tensor, rows: Many[Row]) -> None:
 
 
 def _follow_transcripts(logits: torch.Tensor, rows: Many[Row]) -> None:
-    followers: dict[TranscriptRules, list[int]] = defaultdict(list)  # a model has one set of rules
-    for row, (_, sampling, _) in enumerate(rows):
-        if sampling.transcript is not None:
-            followers[sampling.transcript].append(row)
-    for rules, members in followers.items():
-        with changing_rows(logits, members) as part:
-            transcript.follow(rules, part, [rows[row].sequence.output for row in members])
+    followers = {
+        row: (sampling.transcript, sequence.output)
+        for row, (sequence, sampling, _) in enumerate(rows)
+        if sampling.transcript is not None
+    }
+    if followers:
+        with changing_rows(logits, list(followers)) as part:
+            transcript.follow(part, list(followers.values()))
 
 
 def _forbid(logits: torch.Tensor, rows: Many[Row]) -> None:

@@ -36,7 +36,9 @@ class _AskedLogprobs:
 
     def fetch(self, token_ids: torch.Tensor) -> None:
         chosen = self._all.gather(1, take_rows(token_ids, list(self._counts))[:, None])
-        self._parts = [to_host(p) for p in (chosen, *self._all.topk(max(self._counts.values())))]
+        most = max(self._counts.values())
+        best = (self._all if most else chosen).topk(most)  # even none would take a pass over all
+        self._parts = [to_host(part) for part in (chosen, *best)]
         del self._all  # it is large, and the next step may be launched before this one is read
 
     def read(self) -> dict[int, tuple[float, tuple[tuple[int, float], ...]]]:

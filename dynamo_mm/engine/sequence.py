@@ -71,7 +71,8 @@ class Sequence:
         self.standing = command.prompt.standing
         self.party = self.standing.party
         # The choices of one request share their prompt's blocks even when requests don't.
-        self.keeps_blocks = share_blocks  # in the stores, for later requests
+        # In the stores, for later requests. A speech model's KV is little work from its tile.
+        self.keeps_blocks = share_blocks and command.prompt.sound is None
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None
@@ -108,6 +109,10 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.sampling is not None and self.known - self.computed == 1 + self.replays
+
+    @property
+    def is_streaming(self) -> bool:
+        return bool(self.output and self.sampling and self.sampling.is_paced and self.is_decoding)
 
     @property
     def is_at_limit(self) -> bool:

@@ -16,6 +16,7 @@ from dynamo_mm.engine.adapters import AdapterCache
 from dynamo_mm.engine.assets import MissingAssets
 from dynamo_mm.engine.cache.memory import PAGE_ROWS, manage
 from dynamo_mm.engine.cache.reads import PendingReads
+from dynamo_mm.engine.cache.reserve import Reserve
 from dynamo_mm.engine.drafts.drafter import Drafter
 from dynamo_mm.engine.drafts.model import ModelGuesser
 from dynamo_mm.engine.grammar import ConstraintCompiler
@@ -81,6 +82,8 @@ class TorchEngine:
 
         reporter = self._reporter = Reporter()
         groups = self._groups = manage(loaded.model.shape.caches, loaded.pools, config, reporter)
+        owned = zip(groups, loaded.pools, strict=True)
+        self._reserves = [Reserve(group.pool, memory) for group, memory in owned if memory.is_cpu]
         missing = self._missing = MissingAssets(reporter)
         cache = self._cache = EmbeddingCache(len(loaded.embeddings), PAGE_ROWS, missing, reporter)
         arena = EmbeddingArena(loaded.embeddings)
@@ -112,6 +115,9 @@ class TorchEngine:
 
     def wait(self, timeout: float) -> bool:
         if not self._has_work:
+            is_idle = timeout > 0 and not self._rests_until
+            while is_idle and self._inbox.empty() and any(map(Reserve.extend, self._reserves)):
+                pass
             rest = self._rests_until - time.perf_counter() if self._rests_until else math.inf
             try:
                 self._taken.append(self._inbox.get(timeout=max(0, min(timeout, rest))))
@@ -175,7 +181,7 @@ class TorchEngine:
         if not self._take_cores(running):
             return False
         crowding = self._scheduler.shares.crowding(running)
-        streaming = any(s.output and s.is_decoding and s.party not in crowding for s in running)
+        streaming = any(s.is_streaming and s.party not in crowding for s in running)
         spare = self._pacer.spare_seconds(streaming=streaming)
         if has_rested and streaming:
             spare -= self._pacer.seconds_since_step()

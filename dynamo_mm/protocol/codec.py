@@ -6,7 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import msgpack
 import numpy as np
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 
 _T = TypeVar("_T")
 _ARRAY = "ndarray"

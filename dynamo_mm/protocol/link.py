@@ -77,7 +77,7 @@ class Link:
 
 
 class SharedLink(Link):
-    """Any thread may send. A message leaves at once, without waiting for the loop to get the GIL."""
+    """Any thread may send. A message leaves at once, and not when the loop gets the GIL."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         super().__init__(reader, writer)

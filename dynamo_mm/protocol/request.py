@@ -18,6 +18,7 @@ class TranscriptRules:
     latest_first_time: int
     never: tuple[int, ...]
     never_first: tuple[int, ...]
+    earliest_open_end: int = 0  # `end` cannot follow a segment's start before this time
 
 
 @message
@@ -40,6 +41,7 @@ class Sampling:
     grammar: str | None = None  # an llguidance grammar that has passed validation
     seed_given: bool = False  # by the client
     transcript: TranscriptRules | None = None
+    is_paced: bool = True  # or else nobody waits for single tokens, and prompts may stall it
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     bad_words: tuple[str, ...] = ()
 

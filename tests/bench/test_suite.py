@@ -28,7 +28,7 @@ with scripted_server(full_answer if held else lambda body: [600], port=int(os.en
 @pytest.fixture
 def run_suite(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "SETTLE_S", 0)
-    monkeypatch.setattr(ceilings, "ceilings", lambda: {"GB": 20, "GFLOP": 100, "GOP": 200})
+    monkeypatch.setattr(ceilings, "speed", {"GB": 20, "GFLOP": 100, "GOP": 200}.get)
     (tmp_path / "peer.py").write_text(PEER)
 
     def run(suite, *arguments):
@@ -62,7 +62,8 @@ def test_a_suite_owns_its_servers_and_a_broken_one_costs_only_itself(run_suite, 
     out, err = capsys.readouterr()
     assert "absent is left out" in out and "broken did not start" in out and "bad flag" in err
     assert "| Figure | small | large |" in out and "## other" not in out
-    assert "| Its ceiling | 40.0 | - |" in out and "| Its ceiling | 250 | - |" in out
+    assert "| Its ceiling | 40.0 at 20.0 GB/s | - |" in out
+    assert "| Its ceiling | 250 at 200 GOP/s | - |" in out
     figures = measured(tmp_path / "one.json")
     assert figures.keys() == {("decode_1", "small"), ("restart", "small"), ("decode_1", "large")}
     small, large = (figures["decode_1", name]["memory_gb"] for name in ("small", "large"))

@@ -1,8 +1,10 @@
 import random
 
 import pytest
+import torch
 
 from dynamo_mm.engine.cache.block_pool import BlockPool
+from dynamo_mm.engine.cache.reserve import Reserve
 from dynamo_mm.engine.reporter import Reporter
 
 
@@ -42,3 +44,24 @@ def test_a_prefix_outlasts_its_tail():
     pool.release(blocks)
     pool.allocate(1)
     assert pool.match([b"a", b"b", b"c"]) == blocks[:2]
+
+
+def test_a_reserve_touches_only_blocks_that_were_never_used():
+    pool, memory = BlockPool(12), torch.ones(12, 2, 4096)
+    reserve = Reserve(pool, memory)
+
+    def touched():
+        while reserve.extend():
+            pass
+        found = (memory.view(torch.uint8) != 1).flatten(1).any(1).nonzero().flatten().tolist()
+        memory.view(torch.uint8).fill_(1)
+        return found
+
+    memory.view(torch.uint8).fill_(1)
+    assert touched() == []
+    pool.release(pool.allocate(3))
+    assert touched() == [3, 4, 5]
+    pool.allocate(2)
+    assert touched() == []
+    pool.allocate(6)
+    assert touched() == [8, 9, 10, 11]

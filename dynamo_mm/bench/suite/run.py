@@ -6,15 +6,20 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from dynamo_mm.bench.figures import TITLES
 from dynamo_mm.bench.report import notes, number, with_range
 from dynamo_mm.bench.results import Results, lower_is_better
 from dynamo_mm.bench.runner import run_workload
-from dynamo_mm.bench.suite.file import Resource, SuiteSection
+from dynamo_mm.bench.suite.file import SuiteSection
 from dynamo_mm.bench.suite.server import OwnedServer
 from dynamo_mm.errors import StartupError
+
+# The host's, just before each trial, by its workload and server.
+Speeds = dict[tuple[str, str], list[float]]
 
 
 class SuiteRun:
@@ -24,22 +29,20 @@ class SuiteRun:
         self._blank, self._repeats, self._timeout_s = blank, repeats, timeout_s
         self._output = output
         self._has_failed = False
+        self._speeds: Speeds = {}
 
     def measure(self, sections: dict[str, SuiteSection], folder: Path) -> int:
         """Returns 1 if a server or a request failed."""
-        from dynamo_mm.bench.suite.ceilings import ceilings
-
         if self._output and not self._output.is_dir():
             raise StartupError(f"With --suite, --output must be a folder: {self._output} is none")
         # As an exception, so that the servers are stopped.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        limits = ceilings()
         self._blank.client = f"{_processor()}, {self._blank.client}"
-        shown = ", ".join(f"{number(value)} {unit}/s" for unit, value in limits.items())
-        print(f"{self._blank.client}. Ceilings: {shown}.", flush=True)
+        print(f"{self._blank.client}.", flush=True)
         for name, section in sections.items():
             print(f"\n## {name}\n", flush=True)
             results, labels = self._blank.model_copy(deep=True), list(section.servers)
+            self._speeds.clear()
             for start in range(0, len(labels), 2):
                 try:
                     self._pair(name, section, labels[start : start + 2], folder, results)
@@ -47,7 +50,7 @@ class SuiteRun:
                     self._fail(error)
             self._has_failed |= any(trial.failures for trial in results.trials)
             if results.servers:
-                rows = [f"| {' | '.join(row)} |" for row in _table(section, results, limits)]
+                rows = [f"| {' | '.join(row)} |" for row in _table(section, results, self._speeds)]
                 print(*rows, "", notes(results), sep="\n", flush=True)
         return int(self._has_failed)
 
@@ -73,18 +76,23 @@ class SuiteRun:
             for workload, repeats in section.workloads.items():
                 if servers := [server for server, own in started if workload in own]:
                     count = self._repeats or repeats
-                    run_workload(section.known()[workload], servers, count, results)
+                    gauge = partial(self._gauge, section, workload)
+                    run_workload(section.known()[workload], servers, count, results, gauge)
                     if self._output:
                         results.save(self._output / f"{name}.json")
+
+    def _gauge(self, section: SuiteSection, workload: str, label: str) -> None:
+        from dynamo_mm.bench.suite.ceilings import speed
+
+        if need := section.servers[label].needs.get(workload):
+            self._speeds.setdefault((workload, label), []).append(speed(need[1]))
 
     def _fail(self, error: StartupError) -> None:
         self._has_failed = True
         print(f"FAILED: {error}\n", flush=True)
 
 
-def _table(
-    section: SuiteSection, results: Results, limits: dict[Resource, float]
-) -> Iterator[list[str]]:
+def _table(section: SuiteSection, results: Results, speeds: Speeds) -> Iterator[list[str]]:
     yield ["Figure", *(server.label for server in results.servers)]
     yield ["---"] * (1 + len(results.servers))
     for workload in results.workloads:
@@ -95,11 +103,18 @@ def _table(
                 ratio = series.advantage_over(first, figure)
                 cells.append(with_range(series, figure) + (f", **{ratio:.2f}**" if ratio else ""))
             yield [f"`{workload.name}`, {TITLES[figure]}", *cells]
-            needs = [section.servers[s.label].needs.get(workload.name) for s in results.servers]
-            if figure == workload.headline and any(needs):
-                rates = [need and limits[need[1]] / need[0] for need in needs]
-                best = [1000 / r if r and lower_is_better(figure) else r for r in rates]
-                yield ["Its ceiling", *map(number, best)]
+            own = [(s.label, speeds.get((workload.name, s.label))) for s in results.servers]
+            if figure == workload.headline and any(found for _, found in own):
+                cells = ["Its ceiling"]
+                for label, found in own:
+                    need = section.servers[label].needs.get(workload.name)
+                    cells.append(_ceiling(figure, median(found), *need) if found and need else "-")
+                yield cells
+
+
+def _ceiling(figure: str, speed: float, work: float, unit: str) -> str:
+    best = 1000 * work / speed if lower_is_better(figure) else speed / work
+    return f"{number(best)} at {number(speed)} {unit}/s"
 
 
 def _processor() -> str:

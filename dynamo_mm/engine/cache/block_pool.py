@@ -16,6 +16,7 @@ class BlockPool:
         self._references = [0] * size
         # A stack, so that memory that is already mapped and warm is used again first.
         self._blank = list(reversed(range(size)))
+        self.ever_used = 0  # those are the first ones
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
         self.block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -45,6 +46,7 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """`count` must be at most `free`."""
         blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self.ever_used = max(self.ever_used, self.size - len(self._blank))
         self.retain(blocks)
         return blocks
 

@@ -25,6 +25,8 @@ from dynamo_mm.models.caches import CacheGroup, KvGroup
 GIB = 1 << 30
 PAGE_ROWS = 64
 _USUAL_HOST_POOL_BYTES = 2 * GIB
+# A recording's KV is of no use for long, and a CPU gains nothing from reading more pieces at once.
+_USUAL_SPEECH_PIECES = 12
 _USUAL_GPU_FRACTION = 0.9
 _MOST_BLOCKS = 1 << 26
 # Where memory is short, a Window group still gets this part of a Full group's blocks.
@@ -46,6 +48,7 @@ class PoolPlan:
     config: EngineConfig
     context: int  # the longest sequence wanted
     dtype: torch.dtype
+    is_speech: bool = False
 
     def pools(self, blocks: int) -> list[torch.Tensor]:
         """On the meta device."""
@@ -71,6 +74,8 @@ class PoolPlan:
             usual = 1 if config.gpu_memory_utilization else _USUAL_GPU_FRACTION
             limits.append(self._most_in(int(room * (config.free_gpu_memory_fraction or usual))))
         wanted = max(self._most_in(_USUAL_HOST_POOL_BYTES), -(-self.context // size))
+        if self.is_speech:
+            wanted = min(wanted, _USUAL_SPEECH_PIECES * -(-self.context // size))
         blocks = min(limits or [wanted, self._most_in(room)])
         if blocks < 1:
             raise ShortageError("too little memory: the KV cache has no room for a single block")

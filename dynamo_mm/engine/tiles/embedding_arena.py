@@ -21,13 +21,14 @@ class EmbeddingArena:
         return rows.ravel()[: entry.tile.rows]
 
     def read(self, rows: np.ndarray) -> torch.Tensor:
-        return self._rows[torch.from_numpy(rows)]
+        return self._rows.index_select(0, torch.from_numpy(rows))
 
     def write(self, entry: CachedTile, embedding: torch.Tensor) -> bool:
         """Return whether the embedding has the tile's shape, and so was written."""
         fits = embedding.shape == (entry.tile.rows, self._rows.shape[1])
         if fits:
-            self._rows[torch.from_numpy(self.rows_of(entry))] = embedding.to(self._rows)
+            rows = torch.from_numpy(self.rows_of(entry))
+            self._rows.index_copy_(0, rows, embedding.to(self._rows))
         return fits
 
     def rows_to_keep(self, clip: Iterable[CachedTile], dropped: int) -> np.ndarray:

@@ -24,9 +24,9 @@ def narrowed(parts: Iterable[torch.Tensor], arena: HugePageArena) -> torch.Tenso
     words, outputs = bodies[0].shape
     spare = max(map(len, patches)) // outputs + 1
     data = arena.empty((len(bodies), spare + words, outputs), torch.int32)
-    for panel, body, own in zip(data.numpy().view(np.uint32), bodies, patches, strict=True):
+    for panel, body, fixes in zip(data.numpy().view(np.uint32), bodies, patches, strict=True):
         panel[:spare], panel[spare:] = _NO_UNIT << 16, body
-        panel.flat[: len(own)] = own
+        panel.flat[: len(fixes)] = fixes
     return data
 
 

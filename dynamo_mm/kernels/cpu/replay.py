@@ -63,7 +63,7 @@ def _parts(product: Product) -> Sequence[Any]:
 
 
 class Replay(Operation):
-    """A call is recorded as places in a table of values, of which a step fills in those with names."""
+    """A call is recorded as places in a table of values. A step fills in those that have names."""
 
     def __init__(self, native: ModuleType, operations: Sequence[Operation]) -> None:
         self.uses_cache = any(operation.uses_cache for operation in operations)

@@ -117,7 +117,8 @@ class _AudioEntry:
             step = Step(step.token_ids[own], step.positions[:, own], None, caches, wanted)
         step, values = self._embed(step)
         # A graph's padding has the position 0.
-        values[STREAM] += self._positions[(step.positions[0] - self._text_start).clamp_(min=0)]
+        positions = (step.positions[0] - self._text_start).clamp_(min=0)
+        values[STREAM] += self._positions.index_select(0, positions)
         return step, values
 
     def keys(self, layer: int, source: torch.Tensor) -> torch.Tensor:

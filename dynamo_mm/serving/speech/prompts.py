@@ -7,12 +7,14 @@ import numpy as np
 
 from dynamo_mm.errors import RequestError
 from dynamo_mm.media.tiles import build_item
+from dynamo_mm.media.voice import RATE
 from dynamo_mm.models.interface import SpeechFormat
 from dynamo_mm.models.media import Layout
 from dynamo_mm.protocol.request import Align, Hint, MediaItem, Prompt, Sampling, TranscriptRules
 from dynamo_mm.serving.prompt.builder import BuiltPrompt
 
 _PLACEHOLDER, _PADDING = 0, 1  # the model reads neither id
+LEAST_OMITTED = 3 * RATE // 2  # samples
 
 
 class SpeechPrompts:
@@ -75,17 +77,23 @@ class SpeechPrompts:
         prompt = Prompt(token_ids, (item,), None, salt, hints=hints, sound=samples)
         return BuiltPrompt(prompt, {d.key: d for d in audio.data}, ("audio",), inspection=alignment)
 
-    def transcribing(self, room: int, temperature: float, seed: int) -> Sampling:
+    def transcribing(self, room: int, temperature: float, seed: int, cut_at: int) -> Sampling:
+        """`cut_at` is the length of a piece that was cut from a long recording, or else 0.
+
+        A model leaves out a last phrase that may go on beyond its window. But such a piece ends
+        in a pause, so a phrase that starts well before that has to be written.
+        """
         form = self.form
+        times = form.first_time, form.latest_first_time
+        last_open = form.first_time + (cut_at - LEAST_OMITTED) * form.rows // form.window
         return Sampling(
             room,
             temperature,
             seed=seed,
             stop_token_ids=(form.end,),
             logprobs=0,
-            transcript=TranscriptRules(
-                form.end, form.first_time, form.latest_first_time, form.never, form.never_first
-            ),
+            transcript=TranscriptRules(form.end, *times, form.never, form.never_first, last_open),
+            is_paced=not cut_at,
         )
 
     def one_of(self, tokens: Sequence[int]) -> Sampling:

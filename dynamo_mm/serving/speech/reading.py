@@ -1,7 +1,9 @@
 """What a speech model wrote for one window of audio."""
 
+import math
 import zlib
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from dynamo_mm.models.interface import SpeechFormat
@@ -11,6 +13,9 @@ from dynamo_mm.serving.output.vocabulary import Vocabulary
 # The thresholds of the Whisper paper.
 _MOST_COMPRESSION = 2.4
 _LEAST_LOGPROB = -1.0
+_SURE = math.log(0.5)
+# Of letters, in a row. Another spelling of a name differs by fewer, and another phrase by more.
+_MOST_RESPELLED = 8
 
 
 class Phrase(NamedTuple):
@@ -33,10 +38,20 @@ class WindowReading:
         self.is_cut_off = tokens[-1].finish_reason == "length"
         self.mean_logprob = sum(token.logprob or 0.0 for token in tokens) / len(tokens)
         self.is_doubtful = self.mean_logprob < _LEAST_LOGPROB
-        text = vocabulary.decode(token for token in self._ids if token < form.end).strip().encode()
+        written = vocabulary.decode(token for token in self._ids if token < form.end)
+        self._letters = [letter for letter in written.casefold() if letter.isalnum()]
+        unsure = (t.token_id for t in tokens if (t.logprob or 0) < _SURE and t.token_id < form.end)
+        self.has_unsure_word = any(map(str.isalnum, vocabulary.decode(unsure)))
+        text = written.strip().encode()
         self.compression_ratio = len(text) / len(zlib.compress(text))
         self.repeats_itself = self.compression_ratio > _MOST_COMPRESSION
         self.is_sound = not (self.repeats_itself or self.is_doubtful or self.is_cut_off)
+
+    def respells(self, other: "WindowReading") -> bool:
+        changes = SequenceMatcher(None, self._letters, other._letters, autojunk=False).get_opcodes()
+        sizes = [max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal"]
+        is_little = sum(sizes) <= max(_MOST_RESPELLED, len(other._letters) // 8)
+        return is_little and max(sizes, default=0) <= _MOST_RESPELLED
 
     @property
     def finished(self) -> list[int]:

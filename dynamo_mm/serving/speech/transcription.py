@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -20,20 +20,18 @@ from dynamo_mm.serving.ask import SpeechAsk
 from dynamo_mm.serving.output.vocabulary import Vocabulary
 from dynamo_mm.serving.run import Events, Run
 from dynamo_mm.serving.speech.cuts import cut_to_fit, halve, trim
-from dynamo_mm.serving.speech.prompts import SpeechPrompts
+from dynamo_mm.serving.speech.prompts import LEAST_OMITTED, SpeechPrompts
 from dynamo_mm.serving.speech.reading import Phrase, WindowReading
 from dynamo_mm.serving.speech.words import TimedWord, timed_words
 
-# A piece waits for the text of the one before, so a batch is filled from several chains of them.
-# Each chain costs a draft, so they are no shorter than filling the batch needs.
-_CHAINS_AT_ONCE = 8
-_SHORTEST_CHAIN, _LONGEST_CHAIN = 2, 8
+_PIECES_AT_ONCE = 8
 _EARLIER_TOKENS = 96  # the rest of the context is left for what the piece says
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MOST_NO_SPEECH = 0.6  # as in the Whisper paper
+_SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 # These are samples of speech.
 _LEAST_SPEECH = RATE // 5
-_LEAST_OMITTED = 3 * RATE // 2
+_SLIVER = 3 * RATE // 5  # mostly the margin, for which a model would invent a phrase
 _ENOUGH_FOR_LANGUAGE = 10 * RATE
 
 
@@ -67,6 +65,14 @@ class Passage:
         self.words += later.words
         self.before_next = later.before_next
         return self
+
+
+# Waits for the tokens that a piece is to see, which its first reading does not need.
+Before = Callable[[], Awaitable[Sequence[int]]]
+
+
+def _known(tokens: Sequence[int]) -> Before:
+    return lambda: asyncio.sleep(0, tokens)
 
 
 class Heard(NamedTuple):
@@ -103,33 +109,27 @@ class _Transcription:
         self._seed = secrets.randbits(63) if ask.seed is None else ask.seed
         self._language = prompts.language_code(ask.language) if ask.language else ""
         self._context_length = model.backend.max_seq_len
-        self._drafts: dict[range, Sequence[int]] = {}  # a second reading checks them, many at once
 
     async def events(self, recording: Recording) -> Events:
         """A passage for each piece that has words, in order, as soon as it is done."""
         form = self._form
         self._recording = recording
-        is_long = len(recording.samples) > form.window
-        pieces = await offload(is_long, lambda: cut_to_fit(recording, form.window))
+        self._is_long = len(recording.samples) > form.window
+        pieces = await offload(self._is_long, lambda: cut_to_fit(recording, form.window))
         prompt = self._ask.prompt
         self._prompt = await offload(bool(prompt), lambda: self._prompts.context(prompt))
         self._language = self._language or await self._detect_language(pieces)
         self._written_language = "en" if self._task == "translate" else self._language
         if (room := self._room(self._opening(()))) < 1:
             raise too_long(self._context_length - room, self._context_length)
-        turns, numbers = asyncio.Semaphore(_CHAINS_AT_ONCE), itertools.count()
-        chain = min(max(math.ceil(len(pieces) / _CHAINS_AT_ONCE), _SHORTEST_CHAIN), _LONGEST_CHAIN)
+        turns, numbers = asyncio.Semaphore(_PIECES_AT_ONCE), itertools.count()
 
         async def transcribe(index: int) -> Passage:
-            if index % chain:
-                before = (await tasks[index - 1]).before_next
-            else:
-                await turns.acquire()
-                before = await self._draft(pieces[index - 1]) if index else ()
-            passage = await self._passage(pieces[index], before)
-            if (index + 1) % chain == 0:
-                turns.release()
-            return passage
+            async def before() -> Sequence[int]:
+                return (await tasks[index - 1]).before_next if index else ()
+
+            async with turns:
+                return await self._passage(pieces[index], before)
 
         tasks = [asyncio.create_task(transcribe(index)) for index in range(len(pieces))]
         try:
@@ -153,43 +153,41 @@ class _Transcription:
         piece = max(pieces, key=lambda piece: min(len(piece), _ENOUGH_FOR_LANGUAGE))
         return codes[(await self._first_token(piece, list(codes))).token_id]
 
-    async def _draft(self, piece: range) -> Sequence[int]:
-        """What a chain's first piece sees, long before the chain before it gets that far."""
-        (reading,) = await self._read(piece, (), [0.0], 0)
-        self._drafts[piece] = reading.finished
-        return reading.finished if reading.is_sound else ()
-
-    async def _passage(self, piece: range, before: Sequence[int]) -> Passage:
+    async def _passage(self, piece: range, before: Before) -> Passage:
         if self._speech_in(piece) < _LEAST_SPEECH:
-            return Passage(before_next=before)
+            return Passage(before_next=await before())
         piece = trim(self._recording, piece)
-        reading, no_speech = await self._best_reading(piece, before), 0.0
+        reading, no_speech = await self._best_reading(piece), 0.0
         if reading.is_doubtful or self._ask.rates_silence:
             token = await self._first_token(piece, [self._form.no_speech])
             no_speech = math.exp(token.logprob or 0.0)
         if reading.is_doubtful and no_speech > _MOST_NO_SPEECH:
-            return Passage(before_next=before)
+            return Passage(before_next=await before())
         if reading.is_cut_off:
             if halves := halve(self._recording.samples, piece):
                 first = await self._passage(halves[0], before)
-                return first.extend(await self._passage(halves[1], first.before_next))
+                return first.extend(await self._passage(halves[1], _known(first.before_next)))
             if not reading.repeats_itself:
                 raise RequestError(
                     f"The speech at {piece.start / RATE:.0f} s takes more than the "
                     f"{self._room(self._opening(()))} tokens that the context has left. "
                     "Shorten the prompt, or raise max_seq_len."
                 )
+        earlier = await before()
+        reading = await self._respelled(piece, reading, earlier)
         phrases, done = reading.phrases(len(piece))
         end = phrases[-1].end if phrases else 0
-        if end and self._speech_in(piece[end:]) > _LEAST_OMITTED:
+        if end and self._speech_in(piece[end:]) > LEAST_OMITTED:
             done = end  # a model may take a pause for the end
+        elif len(piece) - done < _SLIVER:
+            done = len(piece)
         segments = [self._segment(piece, phrase, reading, no_speech) for phrase in phrases]
         words = (
             await self._words(piece, done, segments) if self._ask.times_words and segments else []
         )
         # Text that may be a loop or a guess would lead the next piece astray.
-        before = [*before, *reading.finished][-_EARLIER_TOKENS:] if reading.is_sound else ()
-        return Passage(segments, words).extend(await self._passage(piece[done:], before))
+        earlier = [*earlier, *reading.finished][-_EARLIER_TOKENS:] if reading.is_sound else ()
+        return Passage(segments, words).extend(await self._passage(piece[done:], _known(earlier)))
 
     def _segment(
         self, piece: range, phrase: Phrase, reading: WindowReading, no_speech: float
@@ -237,14 +235,25 @@ class _Transcription:
         """Aligning a transcript takes one more token than writing it."""
         return self._context_length - self._form.text_start - len(opening) - self._ask.times_words
 
-    async def _best_reading(self, piece: range, before: Sequence[int]) -> WindowReading:
-        """The text before can also make a model loop, or skip what seems to be said already."""
+    async def _respelled(
+        self, piece: range, reading: WindowReading, earlier: Sequence[int]
+    ) -> WindowReading:
+        """The text before may settle how words are written, but not what is heard.
+
+        After it, a model also copies phrases from there, and skips those that seem said already.
+        """
+        opening = self._opening(earlier)
+        if opening == self._opening(()) or self._room(opening) < 1 or reading.repeats_itself:
+            return reading
+        last = self._vocabulary.decode(token for token in earlier if token < self._form.end)
+        if not reading.has_unsure_word and last.rstrip().endswith(_SENTENCE_ENDS):
+            return reading
+        temperatures = [self._ask.temperature]
+        (again,) = await self._read(piece, earlier, temperatures, self._seed, reading.finished)
+        return again if again.is_sound and again.respells(reading) else reading
+
+    async def _best_reading(self, piece: range) -> WindowReading:
         temperature = self._ask.temperature
-        opening = self._opening(before)
-        if opening != self._opening(()) and self._room(opening) > 0:
-            (first,) = await self._read(piece, before, [temperature], self._seed)
-            if first.is_sound and first.phrases(len(piece))[0]:
-                return first
         (first,) = await self._read(piece, (), [temperature], self._seed)
         if temperature or not first.repeats_itself:
             return first
@@ -253,16 +262,20 @@ class _Transcription:
         return next((r for r in others if not (r.repeats_itself or r.is_doubtful)), first)
 
     async def _read(
-        self, piece: range, before: Sequence[int], temperatures: Sequence[float], seed: int
+        self,
+        piece: range,
+        before: Sequence[int],
+        temperatures: Sequence[float],
+        seed: int,
+        draft: Sequence[int] = (),
     ) -> list[WindowReading]:
         opening = self._opening(before)
+        cut_at = len(piece) if self._is_long else 0
         choices = [
-            self._prompts.transcribing(self._room(opening), temperature, seed)
+            self._prompts.transcribing(self._room(opening), temperature, seed, cut_at)
             for temperature in temperatures
         ]
-        answers, _ = await self._generate(
-            piece, opening, choices, draft=self._drafts.pop(piece, ())
-        )
+        answers, _ = await self._generate(piece, opening, choices, draft=draft)
         return [
             WindowReading(tokens, temperature, self._form, self._vocabulary)
             for tokens, temperature in zip(answers, temperatures, strict=True)

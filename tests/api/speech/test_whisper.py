@@ -22,8 +22,9 @@ from safetensors.torch import load_file, save_file
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
 from dynamo_mm.models.download import fetch_model
+from dynamo_mm.protocol.request import Token
 from dynamo_mm.serving.run import Run
-from dynamo_mm.serving.speech import transcription
+from dynamo_mm.serving.speech import reading
 from tests.api.test_openapi import CHECKS
 from tests.media.test_audio import decode
 from tests.models.driver import edit_json
@@ -36,6 +37,7 @@ STORY = decode(Path(__file__).with_name("story.ogg").read_bytes())
 WORDS = Path(__file__).with_name("story.txt").read_text()
 GERMAN = decode(Path(__file__).with_name("german.ogg").read_bytes())
 CLIPS = [STORY[: 6 * RATE], STORY[10 * RATE : 14 * RATE]]
+AS_IT_IS = {"add_special_tokens": False}
 WITH_WORDS = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
 
 
@@ -248,29 +250,65 @@ def test_cues_cover_only_speech_in_short_lines_at_the_files_times(served, kind, 
     assert likeness(" ".join(line for *_, lines in found for line in lines), WORDS[:170]) > 0.8
 
 
-@pytest.mark.parametrize("chain", [1, 2])
-def test_a_piece_sees_the_prompt_and_then_the_text_before(served, prompts, monkeypatch, chain):
-    monkeypatch.setattr(transcription, "_LONGEST_CHAIN", chain)
+def test_a_piece_is_read_after_the_prompt_and_again_after_the_text_before(served, prompts):
     transcribe(served, spaced(CLIPS[0], 5, GERMAN), language="en", prompt="A tale.")
     assert prompts[0][1] == " A tale."
-    later = next(text for samples, text in prompts if not np.array_equal(samples, prompts[0][0]))
-    assert later.startswith(" A tale.") and "end of a narrow road" in later
+    first, *later = (text for samples, text in prompts if len(samples) != len(prompts[0][0]))
+    assert first == " A tale."
+    assert any(text.startswith(" A tale.") and "end of a narrow road" in text for text in later)
 
 
-def test_a_short_recording_fills_a_batch_and_its_drafts_are_checked_again(served, monkeypatch):
+def test_first_readings_fill_a_batch_and_are_the_drafts_of_the_second(served, monkeypatch):
     asked, complete = [], Run.complete
 
     async def note(run, backend, built, samplings):
         has_context = built.prompt.length > 1540
         asked.append((has_context, bool(built.prompt.hints)))
-        if len(asked) == 1:  # the first piece ends after the second's draft
+        if len(asked) == 1:
             await asyncio.to_thread(wait_until, lambda: len(asked) > 2)
         return await complete(run, backend, built, samplings)
 
     monkeypatch.setattr(Run, "complete", note)
     transcribe(served, spaced(CLIPS[0], 4, CLIPS[1], 4, GERMAN), language="en")
-    assert asked[:3] == [(False, False), (False, False), (True, False)]
-    assert (True, True) in asked
+    assert asked[:3] == [(False, False)] * 3
+    assert (True, True) in asked and (True, False) not in asked
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_taken"),
+    [
+        (" village", " Villedge", True),
+        (" village", " village and the lighthouse keeper slept", False),
+        (" failed in the whole", "", False),
+    ],
+)
+def test_the_text_before_may_respell_words_but_not_add_or_drop_them(
+    served, monkeypatch, old, new, is_taken
+):
+    sound, complete, changed = spaced(CLIPS[0], 5, CLIPS[1]), Run.complete, []
+    encode = partial(tf.AutoTokenizer.from_pretrained(fetch_model(MODEL)).encode, **AS_IT_IS)
+
+    async def misread(run, backend, built, samplings):
+        if not built.prompt.hints:
+            return await complete(run, backend, built, samplings)
+        ids, before, after = (
+            "".join(map(chr, each))
+            for each in (built.prompt.hints[0].tokens, encode(old), encode(new))
+        )
+        changed.append(before in ids)
+        return [[Token(ord(each), None, -0.1) for each in ids.replace(before, after)]], None
+
+    monkeypatch.setattr(reading, "_SURE", 0.0)
+    monkeypatch.setattr(Run, "complete", misread)
+    text = transcribe(served, sound, language="en").text
+    assert any(changed)
+    assert (old not in text or bool(new and new in text)) == is_taken
+
+
+def test_the_last_phrase_of_a_long_piece_is_written_in_the_same_reading(served, prompts):
+    reply = transcribe(served, np.tile(STORY, 2), language="en")
+    assert likeness(reply.text, 2 * WORDS) > 0.93
+    assert len({samples.tobytes() for samples, _ in prompts}) == 3
 
 
 def test_a_piece_that_repeats_itself_is_not_shown_to_the_next(served, prompts):

@@ -276,14 +276,15 @@ void attention(const AttentionJob& job) {
       std::fill_n(job.out + s->first_token * width, s->query_len * width, 0);
       continue;
     }
-    for (long head = 0; head < job.kv_heads; ++head) {
+    for (long head = 0; head < job.kv_heads; ++head)
       for (long row = 0; job.reads && row < rows; row += kTaskRows)
         reads.push_back({s, head, row, std::min(rows, row + kTaskRows)});
-      // Cut at fixed positions, so that two threads never share a word of values.
-      if (stores && !writes_its_own(s))
-        for (long at = s->past(); at < length; at = writes.back().end)
+    // Cut at fixed positions, so that two threads never share a word of values. In their order, or
+    // all threads would wait for the same new page.
+    if (stores && !writes_its_own(s))
+      for (long at = s->past(); at < length; at = writes.back().end)
+        for (long head = 0; head < job.kv_heads; ++head)
           writes.push_back({s, head, at, std::min(length, round_up(at + 1, kWriteTokens))});
-    }
   }
   AttentionWorker worker(job);
   parallel_for(writes.size(), job.threads, [&](long task) { worker.write(writes[task]); });

@@ -126,16 +126,13 @@ __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries,
     peaks[r] = max_lane(maximum(low, high));
   }
   for (long r = 0; r < rows; ++r) {
-    Floats total = load(queries.totals + r * kLanes);
-    if (peaks[r] != queries.peaks[r]) {
-      const Floats decay = exp2(splat((queries.peaks[r] - peaks[r]) * scale));
-      float* sums = queries.sums + r * width;
-      for (long d = 0; d < width; d += kLanes) store(sums + d, load(sums + d) * decay);
-      total *= decay;
-      queries.peaks[r] = peaks[r];
-    }
-    // A row's window may begin in a later chunk.
+    // A row's window may begin in a later chunk. Testing whether the peak rose would cost more.
     const Floats peak = splat(peaks[r] == -INFINITY ? 0.f : peaks[r]);
+    const Floats decay = exp2((queries.peaks[r] - peak) * scale);
+    float* sums = queries.sums + r * width;
+    for (long d = 0; d < width; d += kLanes) store(sums + d, load(sums + d) * decay);
+    Floats total = load(queries.totals + r * kLanes) * decay;
+    queries.peaks[r] = peaks[r];
     for (long i = r * kChunk; i < r * kChunk + count; i += kPanel) {
       const Floats low = rough_exp2((load(scores + i) - peak) * scale);
       const Floats high = rough_exp2((load(scores + i + kLanes) - peak) * scale);
