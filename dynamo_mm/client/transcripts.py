@@ -37,6 +37,7 @@ PART_SECONDS = 600
 class RecordingFile(NamedTuple):
     source: Path
     output: Path
+    is_named: bool = False  # the output, by the user, who therefore means to replace it
 
 
 def find_recordings(sources: Sequence[Path], output: Path, suffix: str) -> list[RecordingFile]:
@@ -57,7 +58,7 @@ def find_recordings(sources: Sequence[Path], output: Path, suffix: str) -> list[
     if output.suffix and not output.is_dir() and list(names) == list(sources[:1]):
         if output.exists() and (not output.is_file() or output.samefile(sources[0])):
             raise StartupError(f"the output must be a regular file, and not the input: {output}")
-        return [RecordingFile(sources[0], output)]
+        return [RecordingFile(sources[0], output, is_named=True)]
     if not output.is_dir() and (output.exists() or output.suffix.lower() in FORMATS.values()):
         raise StartupError(f"the output for these inputs must be a folder, which {output} is not")
     stems = Counter(str(name.with_suffix("")).casefold() for name in names.values())
@@ -103,6 +104,8 @@ class TranscriptJob:
     async def _complete(self, file: RecordingFile) -> None:
         state, output = file.source.stat(), file.output
         journal = output.with_name(f".{output.name}.parts")
+        if output.exists() and not (file.is_named or journal.exists()):
+            raise RequestError(f"{output} is not a transcript of ours, so move it or change -o")
         head = json.dumps([state.st_size, state.st_mtime_ns, self._kind, *self._question])
         lines = journal.read_text("utf-8").split("\n")[:-1] if journal.exists() else []
         parts = [json.loads(line) for line in lines[1:]] if lines[:1] == [head] else []

@@ -7,7 +7,7 @@ from dynamo_mm.client.transcripts import RecordingFile, TranscriptJob
 from tests.support.sounds import tones, wav_bytes
 
 
-def test_an_edited_transcript_stays_whether_or_not_the_model_was_loaded(tmp_path):
+def test_an_edited_transcript_and_a_file_of_the_users_stay(tmp_path):
     card = {"id": "whisper", "task": "transcribe"}
     whole = card | {"fingerprint": "1"}
     heard = {"language": "en", "duration": 1, "segments": [{"start": 0, "end": 1, "text": "Hi"}]}
@@ -23,6 +23,9 @@ def test_an_edited_transcript_stays_whether_or_not_the_model_was_loaded(tmp_path
         asyncio.run(TranscriptJob([file], "text", {}).run(connection, 1, None))
         return file.output.read_text()
 
+    file.output.write_text("notes")
+    assert run(whole) == run(whole) == "notes"
+    file.output.unlink()
     assert run(card | {"loaded": False}) == "Hi\n"
     file.output.write_text("mine")
     assert run(whole) == "mine"

@@ -166,7 +166,15 @@ def _choose(
     guesses: dict[Sequence, Guess], batch: int, cost: StepCost, budget: int
 ) -> dict[Sequence, int]:
     """The likeliest tokens first, while each raises the step's tokens per time."""
-    offers = [(chance, sequence) for sequence, guess in guesses.items() for chance in guess.chances]
+    # A stream that hurries spares no step while others still need theirs. So a guess that nobody
+    # asked for counts for less, by the part of a step that such streams take whatever the batch.
+    unhelped = 1 - sum(guess.worth >= 1 for guess in guesses.values()) / batch if batch > 1 else 0
+    unasked = 1 - unhelped * max(0, 1 - cost.share * batch)
+    offers = [
+        (chance * (unasked if guess.source == "repeats" else 1), sequence)
+        for sequence, guess in guesses.items()
+        for chance in guess.chances
+    ]
     offers.sort(key=lambda offer: -offer[0])
     counts, tokens, time = dict[Sequence, int](), float(batch), 1.0
     for chance, sequence in offers[:budget]:

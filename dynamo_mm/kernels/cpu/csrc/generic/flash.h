@@ -38,7 +38,7 @@ struct Upcoming {
 
   // From the group that is being read to the one to fetch. Zero if there is none.
   INLINE long lead(long index, const int32_t* const* reading) const {
-    return index < count ? groups[index] - reading[index] : 0;
+    return index < count ? (intptr_t(groups[index]) - intptr_t(reading[index])) / 4 : 0;
   }
 
   void fetch_from(long index) const {
