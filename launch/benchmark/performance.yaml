@@ -5,7 +5,7 @@
 # and its attention. GOP is for weights that are multiplied in 8-bit integers.
 
 vllm:
-  workloads: {decode_1: 3, decode_16: 1, long_prompt: 2, image_1: 3, image_again: 1, interference: 1, perplexity: 1}
+  workloads: {decode_1: 3, decode_16: 3, long_prompt: 3, image_1: 3, image_again: 1, interference: 1, perplexity: 1}
   also:
     decode_16: [frontend_us]
     interference: [background_first_token_p50_ms]
@@ -24,7 +24,7 @@ vllm:
       needs: {decode_1: [0.273, GB], decode_16: [0.48, GFLOP], long_prompt: [566, GFLOP], image_1: [233, GFLOP]}
     Ours:
       command: dynamo-mm serve model --port $PORT --no-drafts
-      # With BF16 instructions, a weight takes 12 bits.
+      # With BF16 instructions a weight takes 12 bits. Without them, a token reads what vLLM's does.
       needs: {decode_1: [0.209, GB], decode_16: [0.48, GFLOP], long_prompt: [566, GFLOP], image_1: [233, GFLOP]}
     Ours in int8:
       command: dynamo-mm serve model --port $PORT --no-drafts --quantization int8
@@ -99,7 +99,7 @@ speech:
       needs: {speech: [13.8, GOP]}
 
 drafts:
-  workloads: {decode_16: 1, prediction: 1}
+  workloads: {decode_16: 5, prediction: 1}
   servers:
     Without drafts:
       command: dynamo-mm serve model --port $PORT --no-drafts

@@ -16,6 +16,7 @@ _LEAST_LOGPROB = -1.0
 _SURE = math.log(0.5)
 # Of letters, in a row. Another spelling of a name differs by fewer, and another phrase by more.
 _MOST_RESPELLED = 8
+_MOST_TIMES_EARLIER = 50  # a second
 
 
 class Phrase(NamedTuple):
@@ -48,6 +49,9 @@ class WindowReading:
         self.is_sound = not (self.repeats_itself or self.is_doubtful or self.is_cut_off)
 
     def respells(self, other: "WindowReading") -> bool:
+        """If it ended too soon by its own times, the rest would be transcribed twice."""
+        if max(self._ids, default=0) < max(other._ids, default=0) - _MOST_TIMES_EARLIER:
+            return False
         changes = SequenceMatcher(None, self._letters, other._letters, autojunk=False).get_opcodes()
         sizes = [max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal"]
         is_little = sum(sizes) <= max(_MOST_RESPELLED, len(other._letters) // 8)

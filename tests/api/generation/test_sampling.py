@@ -110,8 +110,13 @@ def test_choices_share_one_prefill_and_one_transfer(api, stream, reference):
     assert reply.usage.prompt_tokens == single.usage.prompt_tokens
     assert reply.usage.prompt_tokens_details.cached_tokens == 0
     assert reply.usage.completion_tokens == 24
-    for counter in ("tiles_encoded", "kv_bytes_received", "embedding_bytes_received"):
+    for counter in ("tiles_encoded", "kv_bytes_received"):
         assert three[counter] == one[counter], counter
+    # Decode reads embeddings beside its steps, and gives that up if the answer ends first.
+    with api.counting() as long:
+        api.answer(QUESTION, stream=stream, max_tokens=300, ignore_eos=True, **cold())
+    assert three["embedding_bytes_received"] <= long["embedding_bytes_received"]
+    assert (long["embedding_bytes_received"] > 0) == api.is_split
     assert (one["kv_bytes_received"] > 0) == api.is_split
     # A block that a choice will write to cannot be shared, so each computes its own last one.
     last_block = (reply.usage.prompt_tokens - 1) % api.deployment.engine.tokens_per_block + 1
