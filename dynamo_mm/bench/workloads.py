@@ -73,7 +73,7 @@ def _interference(content: RandomContent) -> LoadPlan:
         User([_ask_about(content, content.image())], start_s=2 + 1.5 * index, background=True)
         for index in range(6)
     ]
-    return LoadPlan(_streams(content, 4, 256).users + images)
+    return LoadPlan(_streams(content, 4, 1024).users + images)
 
 
 def _arriving(content: RandomContent, requests: list[Query], rate: float) -> LoadPlan:

@@ -38,6 +38,16 @@ vllm:
       command: dynamo-mm serve model --port $PORT --no-drafts --kv-cache-dtype int8
       only: [decode_16, long_prompt, perplexity]
 
+avx2:
+  workloads: {long_prompt: 2, image_1: 3}
+  servers:
+    In floats:
+      command: dynamo-mm serve model --port $PORT --no-drafts
+      env: &avx2 {DYNAMO_MM_INSTRUCTION_SET: AVX2}
+    In int8:
+      command: dynamo-mm serve model --port $PORT --no-drafts --quantization int8
+      env: *avx2
+
 q4_k_m:
   # The restart comes first, so that memory too is that of a second start.
   workloads: {restart: 1, decode_1: 1, prefill: 1}

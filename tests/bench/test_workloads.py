@@ -36,7 +36,7 @@ def as_file(url):
         ("long_prompt", None, [(2000, 0, 4)]),
         ("image_1", None, [(8, 1, 4)]),
         ("image_4", 4, [(8, 1, 64)] * 8),
-        ("interference", None, [(110, 0, 256)] * 4 + [(8, 1, 4)] * 6),
+        ("interference", None, [(110, 0, 1024)] * 4 + [(8, 1, 4)] * 6),
     ],
 )
 def test_a_workload_sends_what_its_definition_says_and_nothing_twice(name, concurrency, shapes):

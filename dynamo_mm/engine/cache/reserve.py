@@ -11,6 +11,7 @@ import torch
 from dynamo_mm.engine.cache.block_pool import BlockPool
 
 _MOST_BYTES = 48 << 20
+_LARGEST_BLOCK = 1 << 20  # or those bytes would hold too little of a prompt to matter
 
 
 class Reserve:
@@ -21,8 +22,9 @@ class Reserve:
 
     def extend(self) -> bool:
         """By one block, up to as many as have been used. Returns whether it did."""
-        used, block = self._pool.ever_used, max(self._touched, self._pool.ever_used)
-        if block >= min(self._pool.size, used + min(used, _MOST_BYTES // self._blocks[0].size)):
+        used, size = self._pool.ever_used, self._blocks.shape[1]
+        block, end = max(self._touched, used), used + min(used, _MOST_BYTES // size)
+        if size > _LARGEST_BLOCK or block >= min(self._pool.size, end):
             return False
         self._blocks[block, :: mmap.PAGESIZE] = 0
         self._touched = block + 1
