@@ -347,6 +347,8 @@ def with_another_language(folder):
 @pytest.mark.usefixtures("cheap_drafts")
 def test_another_whisper_drafts_and_changes_nothing(served, tmp_path):
     engine = {"draft_model": str(with_another_language(tmp_path / "draft")), "drafts": False}
+    # Or the clock would decide how long a draft is, and so how much of it one miss wastes.
+    engine |= {"max_draft_tokens": 2, "token_gap_target_ms": 0}
     with local_deployment(fetch_model(MODEL), "split", engine=engine) as drafting:
         subtitles = transcribe(drafting, STORY[: 25 * RATE], response_format="srt")
         stats = drafting.workers["decode-0"].engine.stats()
