@@ -40,7 +40,7 @@ class WorkerServer:
         self.broken = asyncio.Event()  # the engine has crashed or is stuck
         self._load = load
         self._cores = cores
-        self._routing = threading.RLock()  # for the next three, since the engine's thread reports
+        self._routing = threading.Lock()  # for the next three, since the engine's thread reports
         self._links: set[Link] = set()
         self._link_of: dict[str, Link] = {}  # by job
         self._request_of: dict[str, str] = {}

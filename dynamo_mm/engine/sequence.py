@@ -70,9 +70,9 @@ class Sequence:
         self.adapter = command.prompt.adapter
         self.standing = command.prompt.standing
         self.party = self.standing.party
-        # The choices of one request share their prompt's blocks even when requests don't.
         # In the stores, for later requests. A speech model's KV is little work from its tile.
         self.keeps_blocks = share_blocks and command.prompt.sound is None
+        # The choices of one request share their prompt's blocks even when requests don't.
         scope = "" if share_blocks else command.request
         self.hashes = BlockHashes(command.prompt, block_size, scope)
         self.grammar: Grammar | None = None

@@ -15,7 +15,7 @@ from dynamo_mm.protocol.request import TranscriptRules
 
 def follow(logits: torch.Tensor, rows: Sequence[tuple[TranscriptRules, Sequence[int]]]) -> None:
     """Rule out, in each row of one model's `logits`, what cannot come after that row's output."""
-    # On a CPU they are changed in place by numpy, which takes a tenth of torch's time.
+    # On a CPU they are changed in place by numpy, since torch would wake its threads.
     barriers = logits.numpy() if logits.is_cpu else np.zeros(logits.shape, np.float32)
     for scores, (rules, output) in zip(barriers, rows, strict=True):
         for tokens in _forbidden(rules, output):

@@ -1,7 +1,7 @@
 """Has the host provide a pool's next memory while the engine is idle.
 
 A pool takes memory only as it is used. On some virtual machines a new page is so slow to come that
-a long prompt would spend a tenth of its time waiting.
+a long prompt would noticeably wait for it.
 """
 
 import mmap

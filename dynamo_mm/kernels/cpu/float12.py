@@ -8,7 +8,7 @@ import torch
 from dynamo_mm.kernels.cpu.huge_pages import HugePageArena
 
 _NO_UNIT = 0xFFFF
-# Of a panel's weights. Trained ones need a tenth as many, but a pruned matrix would need more.
+# Of a panel's weights. Most trained matrices need far fewer, and a pruned one far more.
 _MOST_PATCHED = 0.01
 
 

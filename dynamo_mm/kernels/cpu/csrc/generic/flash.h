@@ -126,7 +126,7 @@ __attribute__((noinline)) void soften(const Chunk& chunk, const Queries queries,
     peaks[r] = max_lane(maximum(low, high));
   }
   for (long r = 0; r < rows; ++r) {
-    // A row's window may begin in a later chunk. Testing whether the peak rose would cost more.
+    // A row's window may begin in a later chunk.
     const Floats peak = splat(peaks[r] == -INFINITY ? 0.f : peaks[r]);
     const Floats decay = exp2((queries.peaks[r] - peak) * scale);
     float* sums = queries.sums + r * width;

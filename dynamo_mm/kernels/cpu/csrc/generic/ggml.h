@@ -20,7 +20,13 @@ INLINE Words moved(Words bytes, int from, int count, int to = 0) {
 }
 
 INLINE Words translated(const int8_t (&values)[16], int zero, Words nibbles) {
-  return look_up(repeated(values, zero), nibbles);
+  Words table;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+    uint32_t word = 0;
+    UNROLLED for (int b = 0; b < 4; ++b) word |= uint32_t(values[lane % 4 * 4 + b] + zero) << 8 * b;
+    table[lane] = word;
+  }
+  return look_up(table, nibbles);
 }
 
 // `Steps` words of levels share a scale. Levels are below 64, unless `Zero` is 128.

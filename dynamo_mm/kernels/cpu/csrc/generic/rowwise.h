@@ -85,6 +85,7 @@ inline Floats gelu(Floats x) {
   const Floats tail = exp2(-1.f + a * (-1.1509553f + a * (-0.45977868f + a * higher)));
   return maximum(x, Floats{}) - a * tail;
 }
+
 inline Floats gelu_tanh(Floats x) {
   return x / (1.f + exp2(x * (-1.59576912f * kLog2E - 0.07135482f * kLog2E * x * x)));
 }

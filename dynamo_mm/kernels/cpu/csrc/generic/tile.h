@@ -23,18 +23,6 @@ INLINE Words high_halves() {
   return load(afresh((const int32_t*)&kMask));
 }
 
-// A table for `look_up`.
-template <class Byte>
-INLINE Words repeated(const Byte (&values)[16], int added = 0) {
-  Words table;
-  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
-    uint32_t word = 0;
-    UNROLLED for (int b = 0; b < 4; ++b) word |= uint32_t(values[lane % 4 * 4 + b] + added) << 8 * b;
-    table[lane] = word;
-  }
-  return table;
-}
-
 // Weights that will be needed soon, requested a little at each step so that memory stays busy.
 struct Prefetcher {
   const char* next;
